@@ -1,0 +1,71 @@
+"""The element types. They are NumPy's own dtype objects, in every layer."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+
+BOOL: DType = np.dtype(np.bool_)
+I8: DType = np.dtype(np.int8)
+I16: DType = np.dtype(np.int16)
+I32: DType = np.dtype(np.int32)
+I64: DType = np.dtype(np.int64)
+U8: DType = np.dtype(np.uint8)
+U16: DType = np.dtype(np.uint16)
+U32: DType = np.dtype(np.uint32)
+U64: DType = np.dtype(np.uint64)
+F16: DType = np.dtype(np.float16)
+BF16: DType = np.dtype(ml_dtypes.bfloat16)
+F32: DType = np.dtype(np.float32)
+F64: DType = np.dtype(np.float64)
+
+SHORT_NAMES: dict[DType, str] = {
+    BOOL: "bool",
+    I8: "i8",
+    I16: "i16",
+    I32: "i32",
+    I64: "i64",
+    U8: "u8",
+    U16: "u16",
+    U32: "u32",
+    U64: "u64",
+    F16: "f16",
+    BF16: "bf16",
+    F32: "f32",
+    F64: "f64",
+}
+_HALVES = frozenset({F16, BF16})
+_FLOATS = _HALVES | {F32, F64}
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in _FLOATS
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype in _HALVES
+
+
+def widened(dtype: DType) -> DType:
+    """The type that arithmetic on `dtype` runs in: 16-bit floats are computed in f32."""
+    return F32 if dtype in _HALVES else dtype
+
+
+def holds_exactly(wide: DType, narrow: DType) -> bool:
+    """Whether every value of `narrow` is also a value of `wide`."""
+    if is_float(wide) and not is_float(narrow):
+        return wide.itemsize > narrow.itemsize
+    if is_float(narrow):
+        return wide == narrow or (is_float(wide) and wide.itemsize > narrow.itemsize)
+    return bool(np.can_cast(narrow, wide))
+
+
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest value."""
+    if is_float(dtype):
+        return -np.inf, np.inf
+    if dtype == BOOL:
+        return False, True
+    return np.iinfo(dtype).min, np.iinfo(dtype).max

@@ -1,0 +1,71 @@
+"""The errors that users see, and how to find the line of theirs that caused one."""
+
+import os
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+import numpy as np
+
+_LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep)
+
+
+class Origin(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def user_line() -> Origin | None:
+    """The innermost running line that is neither ours nor NumPy's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_LIBRARIES) and file != "<string>":  # dataclass constructors
+            return Origin(file, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+class RefuseError(Exception):
+    """Base of every error that refuse raises: what went wrong, where, and a way out."""
+
+    def __init__(self, message: str, *, hint: str = "", where: Origin | None = None) -> None:
+        lines = [message, where and f"  at {where}", hint and f"  hint: {hint}"]
+        super().__init__("\n".join(filter(None, lines)))
+
+
+class ArgumentError(RefuseError, ValueError):
+    """An argument has the right type and a value that cannot be used."""
+
+
+class ShapeError(ArgumentError):
+    """Shapes do not fit together."""
+
+
+class DTypeError(RefuseError, TypeError):
+    """An operation does not take this type or dtype."""
+
+
+class BoundsError(RefuseError, IndexError):
+    """An index lies outside its axis."""
+
+
+class UnsupportedError(RefuseError, TypeError, NotImplementedError):
+    """NumPy could do this, and refuse cannot."""
+
+
+class DeviceError(RefuseError, RuntimeError):
+    """There is no usable GPU, or its driver reported a failure."""
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """The GPU has too little free memory."""
+
+
+class SimulationError(RefuseError, RuntimeError):
+    """The simulator caught a kernel doing what a GPU would not forgive."""

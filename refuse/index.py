@@ -1,0 +1,350 @@
+"""Integer index expressions in a normal form, with bounds.
+
+Every expression is `constant + sum(coefficient * atom)`. An atom is a bounded variable, a floor
+division, or a value looked up in an array. `x % n` is written `x - n * (x // n)`, so splitting an
+index and joining it again cancels by plain addition, and equal maps mostly compare equal.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+_CACHED = 4096  # results kept per memoised function, so that memory stays flat
+
+
+class Atom:
+    """An integer in `[low, high]` that sums cannot break down further."""
+
+    __slots__ = ("_hash", "_key", "high", "low", "order", "size", "variables")
+    low: int
+    high: int
+    size: int  # atoms in its whole tree
+    order: tuple[Any, ...]  # sorts the terms of a sum, the same way in every process
+    variables: frozenset[Var]
+
+    def _identify(self, *key: Hashable) -> None:
+        self._key, self._hash = key, hash(key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Atom) and self._key == other._key)
+
+
+class Var(Atom):
+    """A variable in `range(extent)`. One that is `per_lane` differs within a thread's vector."""
+
+    __slots__ = ("extent", "index", "name", "per_lane")
+
+    def __init__(self, name: str, extent: int, per_lane: bool = False) -> None:
+        self.name, self.extent, self.per_lane = name, extent, per_lane
+        self._identify(name, extent)
+        self.low, self.high, self.size, self.order = 0, extent - 1, 1, (0, name)
+        self.variables = frozenset({self})
+        self.index = Index(((self, 1),)) if extent > 1 else ZERO
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Div(Atom):
+    """`numerator // divisor`, rounded down."""
+
+    __slots__ = ("divisor", "numerator")
+
+    def __init__(self, numerator: Index, divisor: int) -> None:
+        self.numerator, self.divisor = numerator, divisor
+        self._identify(numerator, divisor)
+        self.low, self.high = (bound // divisor for bound in numerator.bounds)
+        self.size, self.variables = 1 + numerator.size, numerator.variables
+        self.order = (1, tuple((a.order, k) for a, k in numerator.terms), divisor, numerator.const)
+
+    def __repr__(self) -> str:
+        return f"(({self.numerator}) // {self.divisor})"
+
+
+class Lookup(Atom):
+    """Element `at` of an integer array, known only to lie in `range(extent)`."""
+
+    __slots__ = ("array", "at")
+
+    def __init__(self, array: Hashable, at: tuple[Index, ...], extent: int) -> None:
+        self.array, self.at = array, at
+        self._identify(array, at, extent)
+        self.low, self.high, self.order = 0, extent - 1, (2, extent)
+        self.size = 1 + sum(i.size for i in at)
+        self.variables = frozenset().union(*(i.variables for i in at))
+
+    def __repr__(self) -> str:
+        return f"lookup{list(self.at)}"
+
+
+class Index:
+    """`const + sum(coefficient * atom for atom, coefficient in terms)`. Immutable."""
+
+    __slots__ = ("_bounds", "_hash", "const", "terms")
+
+    def __init__(self, terms: tuple[tuple[Atom, int], ...] = (), const: int = 0) -> None:
+        self.terms, self.const = terms, const
+        self._hash: int | None = None
+        self._bounds: tuple[int, int] | None = None
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash((self.terms, self.const))
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and self.const == other.const and self.terms == other.terms
+
+    def __repr__(self) -> str:
+        parts = [f"{atom}" if k == 1 else f"{k}*{atom}" for atom, k in self.terms]
+        if self.const or not parts:
+            parts.append(str(self.const))
+        return " + ".join(parts).replace("+ -", "- ")
+
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, Index):
+            return dot((self, other), (1, 1))
+        return Index(self.terms, self.const + other) if other else self
+
+    def __sub__(self, other: Index | int) -> Index:
+        return dot((self, other), (1, -1)) if isinstance(other, Index) else self + -other
+
+    def __rsub__(self, other: int) -> Index:
+        return self * -1 + other
+
+    def __mul__(self, n: int) -> Index:
+        if n in (0, 1):
+            return self if n else ZERO
+        return Index(tuple([(atom, k * n) for atom, k in self.terms]), self.const * n)
+
+    def __floordiv__(self, n: int) -> Index:
+        return self if n == 1 else _floor_divide(self, n)
+
+    def __mod__(self, n: int) -> Index:
+        return dot((self, self // n), (1, -n))
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """A least and a greatest value that the expression never passes."""
+        if self._bounds is None:
+            self._bounds = _bounds(self)
+        return self._bounds
+
+    @property
+    def size(self) -> int:
+        return sum(atom.size for atom, _ in self.terms)
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*[atom.variables for atom, _ in self.terms])
+
+    @property
+    def per_lane(self) -> bool:
+        return any(var.per_lane for atom, _ in self.terms for var in atom.variables)
+
+    @property
+    def has_lookup(self) -> bool:
+        """Whether the value depends on the contents of an array."""
+        return any(
+            isinstance(atom, Lookup) or (isinstance(atom, Div) and atom.numerator.has_lookup)
+            for atom, _ in self.terms
+        )
+
+    def uses(self, var: Var) -> bool:
+        return any(var in atom.variables for atom, _ in self.terms)
+
+    def stride(self, var: Var) -> int | None:
+        """What one step of `var` adds, or None if that is not the same for every step."""
+        users = [(atom, k) for atom, k in self.terms if var in atom.variables]
+        if not users:
+            return 0
+        return users[0][1] if len(users) == 1 and users[0][0] == var else None
+
+    def is_multiple_of(self, n: int) -> bool:
+        return self.const % n == 0 and all(k % n == 0 for _, k in self.terms)
+
+    def substitute(self, values: Mapping[Any, Index]) -> Index:
+        """The expression with some atoms replaced, simplified again."""
+        parts = [_substitute(atom, values) for atom, _ in self.terms]
+        return dot(parts, [k for _, k in self.terms]) + self.const
+
+    def at(self, values: Mapping[Var, Any]) -> Any:
+        """The value for given integers or arrays. Other variables, and lookups, count as 0."""
+        total = self.const
+        for atom, k in self.terms:
+            if isinstance(atom, Div):
+                total = total + k * (atom.numerator.at(values) // atom.divisor)
+            elif isinstance(atom, Var):
+                total = total + k * values.get(atom, 0)
+        return total
+
+
+ZERO = Index()
+
+
+def dot(indices: Iterable[Index], weights: Iterable[int]) -> Index:
+    """`sum(index * weight)`."""
+    merged: dict[Atom, int] = {}
+    const = 0
+    for index, weight in zip(indices, weights, strict=True):
+        const += index.const * weight
+        for atom, k in index.terms:
+            merged[atom] = merged.get(atom, 0) + k * weight
+    terms = [term for term in merged.items() if term[1]]
+    if len(terms) > 1:
+        terms.sort(key=lambda term: term[0].order)
+    return Index(tuple(terms), const)
+
+
+def of(atom: Atom) -> Index:
+    return Index(((atom, 1),))
+
+
+def _substitute(atom: Atom, values: Mapping[Any, Index]) -> Index:
+    if atom in values:
+        return values[atom]
+    if isinstance(atom, Div):
+        return atom.numerator.substitute(values) // atom.divisor
+    if isinstance(atom, Lookup):
+        return of(Lookup(atom.array, tuple(i.substitute(values) for i in atom.at), atom.high + 1))
+    return of(atom)
+
+
+def _bounds(index: Index) -> tuple[int, int]:
+    low = high = index.const
+    for atom, k in index.terms:
+        low += k * (atom.low if k > 0 else atom.high)
+        high += k * (atom.high if k > 0 else atom.low)
+    for atom, k in index.terms:
+        # Spot a remainder: m * (x - n * (x // n)) lies in m * [0, n), however large x is.
+        if isinstance(atom, Div) and k % atom.divisor == 0:
+            m = -k // atom.divisor
+            rest = dot((index, atom.numerator, of(atom)), (1, -m, -k))
+            if rest.size < index.size:
+                reach = m * (atom.divisor - 1)
+                rest_low, rest_high = _shared_bounds(rest)
+                low, high = max(low, rest_low + min(0, reach)), min(high, rest_high + max(0, reach))
+    return low, high
+
+
+@lru_cache(_CACHED)
+def _shared_bounds(index: Index) -> tuple[int, int]:
+    return index.bounds
+
+
+def _split(index: Index, n: int) -> tuple[Index, Index]:
+    """`whole` and `rest` with `index == n * whole + rest`."""
+    whole = tuple((atom, k // n) for atom, k in index.terms if k % n == 0)
+    rest = tuple((atom, k) for atom, k in index.terms if k % n)
+    return Index(whole, index.const // n), Index(rest, index.const % n)
+
+
+@lru_cache(_CACHED)
+def _floor_divide(index: Index, n: int) -> Index:
+    # 1. Multiples of n pass through: (n*a + b) // n == a + b // n.
+    whole, rest = _split(index, n)
+    # 2. What stays between two multiples of n is a constant.
+    low, high = rest.bounds
+    if low // n == high // n:
+        return whole + low // n
+    # 3. A low part that cannot carry is dropped: (g*a + b) // (g*m) == a // m if 0 <= b < g.
+    for g in sorted({math.gcd(k, n) for _, k in rest.terms} - {1}, reverse=True):
+        upper, lower = _split(rest, g)
+        low, high = lower.bounds
+        if low // g == high // g:
+            return whole + (upper + low // g) // (n // g)
+    # 4. Divisions nest: (a // m + b) // n == (a + m*b) // (m*n).
+    nested = [atom for atom, k in rest.terms if isinstance(atom, Div) and k == 1]
+    if len(nested) == 1:
+        (inner,) = nested
+        numerator = inner.numerator + (rest - of(inner)) * inner.divisor
+        return whole + numerator // (inner.divisor * n)
+    return whole + of(Div(rest, n))
+
+
+# Shapes
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """The strides of a gapless array whose axes lie in `order`, slowest first; C order if None."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def flatten(index: Sequence[Index], shape: Sequence[int]) -> Index:
+    """An element's position in C order."""
+    return dot(index, dense_strides(shape))
+
+
+def unflatten(position: Index, shape: Sequence[int]) -> tuple[Index, ...]:
+    """The inverse of `flatten`. A position past the end overflows the first axis longer than 1."""
+    index = [ZERO] * len(shape)
+    axes = [axis for axis, n in enumerate(shape) if n > 1]
+    for axis in reversed(axes[1:]):
+        index[axis], position = position % shape[axis], position // shape[axis]
+    if axes:
+        index[axes[0]] = position
+    return tuple(index)
+
+
+class Digit(NamedTuple):
+    """`(var // place) % extent`, and what one step of it adds to some expression."""
+
+    place: int
+    extent: int
+    stride: int
+
+
+def digits(index: Index, var: Var) -> list[Digit] | None:
+    """Split `var` into digits, slowest first, in each of which `index` is linear.
+
+    This recovers the shape and strides of a view. It gives None for a map that has none, such as
+    a roll or a gather.
+    """
+    places = {1, var.extent}
+    for atom, _ in index.terms:
+        if isinstance(atom, Div) and atom.numerator == var.index:
+            places.add(atom.divisor)
+        elif atom != var and var in atom.variables:
+            return None
+    ordered = sorted(places, reverse=True)
+    if any(upper % lower for upper, lower in zip(ordered, ordered[1:], strict=False)):
+        return None
+    start = index.at({})
+    return [
+        Digit(lower, upper // lower, index.at({var: lower}) - start)
+        for upper, lower in zip(ordered, ordered[1:], strict=False)
+    ]
+
+
+# Masks
+
+Mask = tuple[Index, ...]
+"""Conditions that must all hold, each of the form `expression >= 0`."""
+
+NEVER: Mask = (Index(const=-1),)
+
+
+def require(mask: Mask, *conditions: Index) -> Mask:
+    """`mask` and more conditions, leaving out those that bounds decide."""
+    for condition in conditions:
+        low, high = condition.bounds
+        if high < 0 or mask == NEVER:
+            return NEVER
+        if low < 0 and condition not in mask:
+            mask = (*mask, condition)
+    return mask
+
+
+def within(mask: Mask, index: Index, extent: int) -> Mask:
+    """`mask`, and `0 <= index < extent`."""
+    return require(mask, index, extent - 1 - index)

@@ -1,0 +1,424 @@
+"""The graph: immutable nodes, each an array defined element by element from its operands.
+
+Front ends check what users pass and make promotion and broadcasting explicit, so the nodes here
+are strict, and `assert` guards only against our own mistakes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from refuse import index as ix
+from refuse.dtypes import BOOL, I64, DType
+from refuse.errors import Origin, user_line
+from refuse.index import NEVER, ZERO, Index, Mask
+from refuse.ops import OPS
+
+Shape = tuple[int, ...]
+Indices = tuple[Index, ...]
+
+_serials = itertools.count()
+
+
+class Element(NamedTuple):
+    """`node[index]`, wanted only where `mask` holds. Elsewhere the index may be out of range."""
+
+    node: Node
+    index: Indices
+    mask: Mask = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)  # by identity: hashing never walks the graph
+class Node:
+    """An array of `shape` and `dtype`, computed from `operands`."""
+
+    shape: Shape = field(init=False)
+    dtype: DType = field(init=False)
+    operands: tuple[Node, ...] = field(init=False, default=())
+    serial: int = field(init=False, default_factory=_serials.__next__)  # operands come first
+    origin: Origin | None = field(kw_only=True, default_factory=user_line)
+
+    def _is(self, shape: Iterable[int], dtype: DType, *operands: Node) -> None:
+        vars(self).update(shape=tuple(shape), dtype=dtype, operands=operands)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.dtype}{list(self.shape)})"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def needs(self, index: Indices, mask: Mask) -> list[Element]:
+        """The elements of its operands that one element of this node is made from."""
+        return []
+
+
+# Leaves
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Node):
+    """An argument. Strides count elements; its address is `misalignment` elements past 16 bytes."""
+
+    sizes: Shape
+    type: DType
+    strides: tuple[int, ...]
+    misalignment: int = 0
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        self._is(self.sizes, self.type)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scalar(Node):
+    """A rank-0 value that is passed at each launch."""
+
+    type: DType
+
+    def __post_init__(self) -> None:
+        self._is((), self.type)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Node):
+    """A rank-0 literal. `value` is a Python number that `type` holds exactly."""
+
+    value: Any
+    type: DType
+
+    def __post_init__(self) -> None:
+        self._is((), self.type)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Iota(Node):
+    """out[i] = i, as int64."""
+
+    length: int
+
+    def __post_init__(self) -> None:
+        self._is((self.length,), I64)
+
+
+# Arithmetic
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pointwise(Node):
+    """out[i] = op(*(arg[i] for arg in args)). The args have one shape, or rank 0. See `ops`."""
+
+    op: str
+    args: tuple[Node, ...]
+    type: DType
+
+    def __post_init__(self) -> None:
+        shapes = {arg.shape for arg in self.args} - {()}
+        assert len(shapes) <= 1, (self.op, shapes)
+        assert len(self.args) == OPS[self.op].arity, self.op
+        assert self.op != "where" or self.args[0].dtype == BOOL
+        self._is(shapes.pop() if shapes else (), self.type, *self.args)
+
+    def needs(self, index: Indices, mask: Mask) -> list[Element]:
+        return [Element(arg, index, mask) if arg.shape else Element(arg, ()) for arg in self.args]
+
+
+# Views: each moves elements and changes none
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class View(Node):
+    """out[i] = source[source_index(i)]."""
+
+    source: Node
+
+    def source_index(self, index: Indices) -> Indices:
+        raise NotImplementedError
+
+    def needs(self, index: Indices, mask: Mask) -> list[Element]:
+        return [Element(self.source, self.source_index(index), mask)]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expand(View):
+    """Axes of size 1 grow to `sizes`. A source of lower rank first gains leading axes."""
+
+    sizes: Shape
+
+    def __post_init__(self) -> None:
+        pairs = zip(self.source.shape[::-1], self.sizes[::-1], strict=False)
+        assert self.source.ndim <= len(self.sizes)
+        assert all(have in (1, want) for have, want in pairs), (self.source, self.sizes)
+        self._is(self.sizes, self.source.dtype, self.source)
+
+    def source_index(self, index: Indices) -> Indices:
+        own = index[self.ndim - self.source.ndim :]
+        return tuple(i if n > 1 else ZERO for i, n in zip(own, self.source.shape, strict=True))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reshape(View):
+    """The same elements in the same C order."""
+
+    sizes: Shape
+
+    def __post_init__(self) -> None:
+        assert math.prod(self.sizes) == self.source.size, (self.source, self.sizes)
+        self._is(self.sizes, self.source.dtype, self.source)
+
+    def source_index(self, index: Indices) -> Indices:
+        # Axes are regrouped in the smallest runs of equal size, so the others need no division.
+        result: list[Index] = []
+        position, have, want, run = ZERO, 1, 1, []
+        axes = iter(zip(index, self.shape, strict=True))
+        for n in self.source.shape:
+            want *= n
+            run.append(n)
+            while have < want:
+                i, extent = next(axes)
+                position, have = position * extent + (i if extent > 1 else 0), have * extent
+            if have == want:
+                result += ix.unflatten(position, run)
+                position, have, want, run = ZERO, 1, 1, []
+        return tuple(result)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Permute(View):
+    """Axis k of the result is axis `axes[k]` of the source."""
+
+    axes: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        assert sorted(self.axes) == list(range(self.source.ndim)), self.axes
+        self._is((self.source.shape[axis] for axis in self.axes), self.source.dtype, self.source)
+
+    def source_index(self, index: Indices) -> Indices:
+        return tuple(index[self.axes.index(axis)] for axis in range(self.ndim))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slice(View):
+    """out[i] = source[starts + steps * i], with `sizes` elements per axis. Steps may be negative."""
+
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+    sizes: Shape
+
+    def __post_init__(self) -> None:
+        axes = zip(self.starts, self.steps, self.sizes, self.source.shape, strict=True)
+        assert all(n == 0 or (0 <= a < m and 0 <= a + k * (n - 1) < m) for a, k, n, m in axes)
+        self._is(self.sizes, self.source.dtype, self.source)
+
+    def source_index(self, index: Indices) -> Indices:
+        return tuple(i * k + a for i, k, a in zip(index, self.steps, self.starts, strict=True))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Copy(View):
+    """out[i] = source[i], under a new identity. A `boundary` always ends its kernel."""
+
+    boundary: bool = False
+
+    def __post_init__(self) -> None:
+        self._is(self.source.shape, self.source.dtype, self.source)
+
+    def source_index(self, index: Indices) -> Indices:
+        return index
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pad(Node):
+    """out[i] = source[i - before] where that element exists, otherwise the rank-0 `fill`."""
+
+    source: Node
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    fill: Node
+
+    def __post_init__(self) -> None:
+        assert min(self.before + self.after, default=0) >= 0
+        assert (self.fill.shape, self.fill.dtype) == ((), self.source.dtype)
+        sizes = map(sum, zip(self.before, self.source.shape, self.after, strict=True))
+        self._is(sizes, self.source.dtype, self.source, self.fill)
+
+    def needs(self, index: Indices, mask: Mask) -> list[Element]:
+        inner = tuple(i - n for i, n in zip(index, self.before, strict=True))
+        for i, n, padded in zip(inner, self.source.shape, self.shape, strict=True):
+            mask = ix.within(mask, i, n) if n < padded else mask
+        return [Element(self.fill, ()), *([Element(self.source, inner, mask)] * (mask != NEVER))]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Concat(Node):
+    """The parts, one after another along `axis`."""
+
+    parts: tuple[Node, ...]
+    axis: int
+
+    def __post_init__(self) -> None:
+        first, axis = self.parts[0], self.axis
+        assert len({(p.shape[:axis], p.shape[axis + 1 :], p.dtype) for p in self.parts}) == 1
+        length = sum(part.shape[axis] for part in self.parts)
+        self._is((*first.shape[:axis], length, *first.shape[axis + 1 :]), first.dtype, *self.parts)
+
+    @property
+    def starts(self) -> list[int]:
+        return [0, *itertools.accumulate(part.shape[self.axis] for part in self.parts[:-1])]
+
+    def needs(self, index: Indices, mask: Mask) -> list[Element]:
+        wanted = []
+        for part, start in zip(self.parts, self.starts, strict=True):
+            i = index[self.axis] - start
+            inside = ix.within(mask, i, part.shape[self.axis])
+            if inside != NEVER:
+                wanted.append(
+                    Element(part, (*index[: self.axis], i, *index[self.axis + 1 :]), inside)
+                )
+        return wanted
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gather(Node):
+    """out[i] = source[indices[0][i], indices[1][i], ...], with one integer array per source axis.
+
+    The arrays have one shape. An axis that is only carried along takes a view of an `Iota`, which
+    costs nothing. Negative entries count from the end; others out of range are reported.
+    """
+
+    source: Node
+    indices: tuple[Node, ...]
+
+    def __post_init__(self) -> None:
+        assert len(self.indices) == self.source.ndim
+        assert len({array.shape for array in self.indices}) == 1
+        self._is(self.indices[0].shape, self.source.dtype, self.source, *self.indices)
+
+    def lookups(self, index: Indices, mask: Mask) -> list[Index | ix.Lookup]:
+        """Per source axis, the index itself if it is known now, or else where to look it up."""
+        found: list[Index | ix.Lookup] = []
+        for array, extent in zip(self.indices, self.source.shape, strict=True):
+            at = index
+            while isinstance(array, View) and not isinstance(array, Copy):
+                array, at = array.source, array.source_index(at)
+            known = isinstance(array, Iota) and array.length <= extent
+            found.append(at[0] if known else ix.Lookup((array, mask), at, extent))
+        return found
+
+    def needs(self, index: Indices, mask: Mask) -> list[Element]:
+        """The index entries that must be looked up, and last the source's element."""
+        found = self.lookups(index, mask)
+        arrays = zip(self.indices, found, strict=True)
+        entries = [Element(array, index, mask) for array, i in arrays if isinstance(i, ix.Lookup)]
+        at = tuple(ix.of(i) if isinstance(i, ix.Lookup) else i for i in found)
+        return [*entries, Element(self.source, at, mask)]
+
+
+# Nodes with a loop inside
+
+REDUCTIONS = ("sum", "prod", "max", "min", "argmax", "argmin")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Node):
+    """Folds the sorted `axes` to size 1, in the source's dtype.
+
+    `argmax` and `argmin` give int64: the first winner's position in C order over those axes. On
+    bools, `max` and `min` are `any` and `all`, and there is no `sum` or `prod`.
+    """
+
+    op: str
+    source: Node
+    axes: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        assert self.op in REDUCTIONS, self.op
+        assert list(self.axes) == sorted(set(self.axes) & set(range(self.source.ndim)))
+        sizes = (1 if axis in self.axes else n for axis, n in enumerate(self.source.shape))
+        self._is(sizes, I64 if self.op.startswith("arg") else self.source.dtype, self.source)
+
+    @property
+    def length(self) -> int:
+        """How many elements go into each result."""
+        return math.prod(self.source.shape[axis] for axis in self.axes)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Node):
+    """out[i] = op(source[: i + 1]) along `axis`, for `sum`, `prod`, `max` or `min`."""
+
+    op: str
+    source: Node
+    axis: int
+
+    def __post_init__(self) -> None:
+        assert self.op in REDUCTIONS[:4], self.op
+        self._is(self.source.shape, self.source.dtype, self.source)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Matmul(Node):
+    """out[..., m, n] = sum(a[..., m, :] * b[..., :, n]), for one batch shape and one numeric dtype.
+
+    `tf32` allows f32 operands to be rounded to 10 bits of mantissa.
+    """
+
+    a: Node
+    b: Node
+    tf32: bool = False
+
+    def __post_init__(self) -> None:
+        a, b = self.a, self.b
+        assert (a.shape[:-2], a.shape[-1], a.dtype) == (b.shape[:-2], b.shape[-2], b.dtype), (a, b)
+        self._is((*a.shape[:-1], b.shape[-1]), a.dtype, a, b)
+
+    @property
+    def depth(self) -> int:
+        return self.a.shape[-1]
+
+
+# The whole
+
+
+@dataclass(frozen=True)
+class Output:
+    """A result. It is fresh and C-contiguous unless it names strides, or an input to overwrite.
+
+    Every node reads an overwritten input as it was before the call.
+    """
+
+    node: Node
+    strides: tuple[int, ...] | None = None
+    overwrites: Input | None = None
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    scalars: tuple[Scalar, ...] = ()
+
+
+def ancestors(roots: Iterable[Node]) -> list[Node]:
+    """The roots and all that they are made from, operands before their users."""
+    seen = set(roots)
+    stack = list(seen)
+    while stack:
+        for operand in stack.pop().operands:
+            if operand not in seen:
+                seen.add(operand)
+                stack.append(operand)
+    return sorted(seen, key=lambda node: node.serial)
