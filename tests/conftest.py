@@ -1,0 +1,46 @@
+"""Shared set-up: the devices to test on, a private disk cache, and repeatable Hypothesis runs.
+
+pytest -m gpu                   only the tests that need a GPU
+REFUSE_TEST_SCALE=10 pytest     ten times as many random examples
+pytest --hypothesis-profile=explore     new examples on every run
+"""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import DEVICES, has_gpu
+
+settings.register_profile(
+    "explore",
+    deadline=None,
+    database=None,
+    derandomize=False,
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("repeatable", settings.get_profile("explore"), derandomize=True)
+settings.load_profile("repeatable")
+
+# Several test processes may share one GPU, and JAX would take most of its memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_configure(config):
+    cache = tempfile.mkdtemp(prefix="refuse-cache-")
+    os.environ["REFUSE_CACHE_DIR"] = cache
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=DEVICES, scope="session")
+def device(request):
+    """Runs a test on every back end."""
+    return request.param
