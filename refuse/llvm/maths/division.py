@@ -1,0 +1,73 @@
+"""Division of floats. Remainders and floored quotients are NumPy's, bit for bit."""
+
+import math
+
+from refuse.llvm.builder import Value, Variable
+from refuse.llvm.maths.control import any_lane, out_of_line, patched
+from refuse.llvm.maths.floats import (
+    FORMATS,
+    at_least,
+    copysign,
+    fabs,
+    fma,
+    ldexp,
+    split_exponent,
+)
+
+
+def _short_fmod(a: Value, b: Value, quotient: Value) -> Value:
+    """The exact remainder of positive numbers, while floats can count up to their quotient."""
+    rest = fma(-a.code.intrinsic("trunc", quotient), b, a)
+    rest = (rest < 0.0).select(rest + b, rest)  # the quotient was rounded up to a whole number
+    return (a < b).select(a, rest)
+
+
+@out_of_line
+def _long_fmod(a: Value, b: Value) -> Value:
+    """Long division of positive numbers, in which a digit is nearly a whole mantissa."""
+    digit_bits = FORMATS[a.dtype].mantissa - 1
+    _, b_exponent = split_exponent(b)
+    rest = Variable(((a < math.inf) & (b > 0.0)).select(a, math.nan))
+    with a.code.while_(lambda: any_lane(rest.get() >= b)):
+        dividend = rest.get()
+        _, exponent = split_exponent(dividend)
+        divisor = ldexp(b, at_least(exponent - b_exponent - digit_bits, 0))
+        rest.set(_short_fmod(dividend, divisor, dividend / divisor))
+    return rest.get()
+
+
+def fmod(x: Value, y: Value) -> Value:
+    a, b = fabs(x), fabs(y)
+    quotient = a / b
+    is_long = quotient >= 2.0 ** FORMATS[x.dtype].mantissa
+    rest = patched(_short_fmod(a, b, quotient), is_long, lambda: _long_fmod(a, b))
+    return copysign(rest, x)
+
+
+def _has_wrong_sign(rest: Value, y: Value) -> Value:
+    return rest.differs(0.0) & (rest < 0.0).differs(y < 0.0)
+
+
+def remainder(x: Value, y: Value) -> Value:
+    rest = fmod(x, y)
+    return copysign(_has_wrong_sign(rest, y).select(rest + y, rest), y)
+
+
+def floor_divide(x: Value, y: Value) -> Value:
+    rest = fmod(x, y)
+    nearly_whole = (x - rest) / y
+    nearly_whole = _has_wrong_sign(rest, y).select(nearly_whole - 1.0, nearly_whole)
+    whole = x.code.intrinsic("floor", nearly_whole)
+    whole = (nearly_whole - whole > 0.5).select(whole + 1.0, whole)
+    quotient = x / y
+    return y.equals(0.0).select(quotient, copysign(whole, quotient))
+
+
+def approx_divide(x: Value, y: Value) -> Value:
+    code = x.code
+    if y.lanes >= x.lanes:
+        return code.machine.divide(*code.align(x, y))
+    # One reciprocal serves all lanes. That of a subnormal may overflow, so scale both sides.
+    one = code.constant(1.0, y.dtype)
+    factor = (fabs(y) < 2.0**-126).select(2.0**24, one)
+    return x * factor * code.machine.divide(one, y * factor)

@@ -1,0 +1,47 @@
+"""The error function and its complement."""
+
+import math
+
+from refuse.dtypes import F32, F64
+from refuse.llvm.builder import Value
+from refuse.llvm.maths import coefficients
+from refuse.llvm.maths.control import out_of_line
+from refuse.llvm.maths.exponential import exp_of_pair, normal_exp2
+from refuse.llvm.maths.floats import Coefficients, at_most, copysign, fabs, fma, polynomial
+from refuse.llvm.maths.pairs import exact_product, exact_sum
+
+
+@out_of_line
+def _positive_erfc(x: Value) -> Value:
+    """For f64: `exp(-x**2) / (1 + 2 x)` times a factor that stays between 1 and 1.3."""
+    x = at_most(x, 28.0)
+    t = (exact_sum(x, -4.0) / exact_sum(x, 4.0)).rounded()
+    ratio = exact_sum(polynomial(t, coefficients.ERFC), 1.0) / exact_sum(x + x, 1.0)
+    gaussian = exp_of_pair(exact_product(x, -x))
+    return fma(gaussian, ratio.high, gaussian * ratio.low)
+
+
+def erfc(x: Value) -> Value:
+    if x.dtype == F32:
+        return erfc(x.instruction("fpext", F64)).instruction("fptrunc", F32)
+    tail = _positive_erfc(fabs(x))
+    return (x < 0.0).select(2.0 - tail, tail)
+
+
+def _short_erfc(x: Value, table: Coefficients) -> Value:
+    """For f32 x >= 0, with a small absolute error. From 4 on, erf rounds to 1."""
+    return normal_exp2(x * polynomial(x.code.intrinsic("minnum", x, 4.0), table))
+
+
+def erf(x: Value) -> Value:
+    size = fabs(x)
+    near = fma(polynomial(x * x, coefficients.ERF), size, size)
+    tail = _short_erfc(size, coefficients.ERFC_EXPONENT) if x.dtype == F32 else _positive_erfc(size)
+    return copysign((size < 1.0).select(near, 1.0 - tail), x)
+
+
+def approx_erf(x: Value) -> Value:
+    size = fabs(x)
+    near = size * (2 / math.sqrt(math.pi))
+    tail = _short_erfc(size, coefficients.ROUGH_ERFC_EXPONENT)
+    return copysign((size < 0.008).select(near, 1.0 - tail), x)

@@ -1,0 +1,115 @@
+"""Exponentials. With `x = n log(2) + r` and r small, `exp(x) = 2**n exp(r)`."""
+
+from refuse.dtypes import F32, F64
+from refuse.llvm.builder import Value
+from refuse.llvm.maths import coefficients
+from refuse.llvm.maths.floats import (
+    FORMATS,
+    LN2,
+    at_least,
+    at_most,
+    bits_of,
+    clamp,
+    fabs,
+    fma,
+    nearest_integer,
+    pieces,
+    polynomial,
+    power_of_two,
+    scale,
+)
+from refuse.llvm.maths.pairs import Pair
+
+LOG2_E = float(1 / LN2)
+
+# Beyond this, in either direction, exp is 0 or infinite.
+_LIMIT = {F32: 110.0, F64: 760.0}
+
+
+def has_fast_exp2(x: Value) -> bool:
+    return x.dtype == F32 and x.code.machine.has_exp2
+
+
+def _small_expm1(r: Value) -> Value:
+    return fma(polynomial(r, coefficients.EXP), r * r, r)
+
+
+def _reduce(x: Value, low: Value | None = None) -> tuple[Value, Value]:
+    """q and an i32 n with `exp(x + low) = (1 + q) * 2**n`."""
+    ln2_high, ln2_low = pieces(LN2, x.dtype)
+    whole, n = nearest_integer(x, LOG2_E)
+    r = fma(whole, -ln2_high, x)  # exact
+    r = fma(whole, -ln2_low, r) if low is None else r + fma(whole, -ln2_low, low)
+    return _small_expm1(r), n
+
+
+def _exp_by_instruction(x: Value) -> Value:
+    """`2**n * exp2(x / log(2) - n)`, with 2**n kept normal.
+
+    The instruction is left with whatever n cannot hold, so overflow, subnormal results, infinities
+    and NaN need no code of their own.
+    """
+    code = x.code
+    high, low = pieces(1 / LN2, F32)
+    zero = 1.5 * 2**23 + 127  # adding it rounds, and leaves a biased exponent in the lowest bits
+    shifted = fma(x, high, zero)
+    shifted = code.intrinsic("maxnum", shifted, zero - 126)
+    shifted = code.intrinsic("minnum", shifted, zero + 127)
+    fraction = fma(x, low, fma(x, high, zero - shifted))
+    return code.machine.exp2(fraction) * (bits_of(shifted) << 23).view(F32)
+
+
+def exp(x: Value) -> Value:
+    if has_fast_exp2(x):
+        return _exp_by_instruction(x)
+    q, n = _reduce(clamp(x, _LIMIT[x.dtype]))
+    return scale(q + 1.0, n)
+
+
+def half_exp(x: Value) -> Value:
+    """`exp(x) / 2` for x >= 0, which overflows later than exp does."""
+    q, n = _reduce(at_most(x, _LIMIT[x.dtype]))
+    return scale(q + 1.0, n - 1)
+
+
+def exp_of_pair(x: Pair) -> Value:
+    limit = _LIMIT[x.high.dtype]
+    low = (fabs(x.high) < limit).select(x.low, 0.0)
+    q, n = _reduce(clamp(x.high, limit), low)
+    return scale(q + 1.0, n)
+
+
+def exp2(x: Value) -> Value:
+    if has_fast_exp2(x):
+        is_subnormal = x < -126.0
+        result = x.code.machine.exp2(is_subnormal.select(x + 32.0, x))
+        return is_subnormal.select(result * 2.0**-32, result)
+    x = clamp(x, _LIMIT[x.dtype] * LOG2_E)
+    whole, n = nearest_integer(x, 1.0)
+    return scale(_small_expm1((x - whole) * float(LN2)) + 1.0, n)
+
+
+def normal_exp2(x: Value) -> Value:
+    """`2**x`, where only results in the range of normal numbers need be right."""
+    if has_fast_exp2(x):
+        return x.code.machine.exp2(x)
+    x = clamp(x, FORMATS[x.dtype].bias - 1)
+    whole, n = nearest_integer(x, 1.0)
+    power = power_of_two(n, x.dtype)
+    return fma(_small_expm1((x - whole) * float(LN2)), power, power)
+
+
+def expm1(x: Value) -> Value:
+    # Work on half the result: 2**n may overflow where the result does not.
+    highest = (FORMATS[x.dtype].bias + 1.25) * float(LN2)
+    q, n = _reduce(at_most(at_least(x, -50.0), highest))
+    half_power = power_of_two(n - 1, x.dtype)
+    result = fma(q, half_power, half_power - 0.5) * 2.0
+    return (fabs(x) < 2.0**-60).select(x, result)
+
+
+def approx_exp(x: Value) -> Value:
+    if not has_fast_exp2(x):
+        return exp(x)
+    root = x.code.machine.exp2(x * (LOG2_E / 2))
+    return root * root  # reaches the subnormals, which the instruction would flush

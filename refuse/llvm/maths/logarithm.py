@@ -1,0 +1,112 @@
+"""Logarithms. With `x = (1 + f) * 2**n` and f small, `log(x) = n log(2) + log(1 + f)`."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+from refuse.dtypes import F32, U32, U64
+from refuse.llvm.builder import Value
+from refuse.llvm.maths import coefficients
+from refuse.llvm.maths.exponential import exp, exp2
+from refuse.llvm.maths.floats import (
+    LN2,
+    LN10,
+    fma,
+    pieces,
+    polynomial,
+    reciprocal,
+    split_exponent,
+)
+from refuse.llvm.maths.pairs import Pair, exact_product, exact_sum
+
+
+def _reduce(x: Value) -> tuple[Value, Value, Value]:
+    """n, f and a small c with `log(x) = n log(2) + f + f c`."""
+    m, exponent = split_exponent(x)
+    n = exponent.instruction("sitofp", x.dtype)
+    f = m - 1.0
+    if x.dtype == F32:
+        return n, f, polynomial(f, coefficients.LOG) * f
+    # A series in f would be long. But log(1 + f) = 2 arctanh(s), where s = f / (2 + f).
+    inverse = 1.0 / (m + 1.0)
+    s = f * inverse
+    square = s * s
+    series = polynomial(square, coefficients.ARCTANH) * square
+    return n, f, fma(series, inverse + inverse, -s)
+
+
+def _with_special_values(x: Value, result: Value) -> Value:
+    """Put the logarithms of zero, infinity, NaN and negative numbers into `result`."""
+    unsigned = U32 if x.dtype == F32 else U64
+    is_special = x.view(unsigned) >= x.code.constant(math.inf, x.dtype).view(unsigned)
+    result = is_special.select(fma(x, math.inf, math.inf), result)  # NaN unless x is +inf
+    return x.equals(0.0).select(-math.inf, result)
+
+
+def log(x: Value) -> Value:
+    n, f, c = _reduce(x)
+    return _with_special_values(x, fma(n, float(LN2), fma(f, c, f)))
+
+
+def _log_to_base(x: Value, log_of_base: Fraction) -> Value:
+    """Small terms are added first, so that powers of the base give whole numbers."""
+    n, f, c = _reduce(x)
+    per_f, per_f_low = pieces(1 / log_of_base, x.dtype)
+    per_n, per_n_low = pieces(LN2 / log_of_base, x.dtype)
+    small = f * fma(c, per_f, per_f_low)
+    if per_n_low:
+        small = fma(n, per_n_low, small)
+    return _with_special_values(x, fma(n, per_n, fma(f, per_f, small)))
+
+
+def log2(x: Value) -> Value:
+    return _log_to_base(x, LN2)
+
+
+def log10(x: Value) -> Value:
+    return _log_to_base(x, LN10)
+
+
+def log1p(x: Value) -> Value:
+    total = x + 1.0
+    lost = x - (total - 1.0)
+    n, f, c = _reduce(total)
+    small = fma(f, c, lost * reciprocal(total))
+    result = _with_special_values(total, fma(n, float(LN2), f + small))
+    return total.equals(1.0).select(x, result)
+
+
+def log_as_pair(x: Value) -> Pair:
+    """The logarithm of an f64, to about 64 bits. Special values are in the high part."""
+
+    def constant(number: Fraction) -> Pair:
+        return Pair(*(x.code.constant(piece, x.dtype) for piece in pieces(number, x.dtype)))
+
+    zero = x.code.constant(0.0, x.dtype)
+    m, exponent = split_exponent(x)
+    s = Pair(m - 1.0, zero) / exact_sum(m, 1.0)
+    square = s * s
+    tail = exact_product(square.rounded(), polynomial(square.high, coefficients.ARCTANH_TAIL))
+    arctanh = s + s * square * (constant(Fraction(1, 3)) + tail)
+    n = Pair(exponent.instruction("sitofp", x.dtype), zero)
+    result = n * constant(LN2) + Pair(arctanh.high * 2.0, arctanh.low * 2.0)
+    return Pair(_with_special_values(x, result.high), result.low)
+
+
+def _log_of_sum(x: Value, y: Value, power: Callable[[Value], Value], log_of_base: float) -> Value:
+    """`log(power(x) + power(y))` in the base of `power`, taking out the larger term."""
+    x_leads = x > y
+    larger, smaller = x_leads.select(x, y), x_leads.select(y, x)
+    gap = exact_sum(smaller, -larger)
+    ratio = power(gap.high)
+    ratio = (ratio > 0.0).select(fma(ratio, gap.low * log_of_base, ratio), ratio)
+    ratio = x.equals(y).select(1.0, ratio)  # two infinities have no gap
+    return fma(log1p(ratio), 1 / log_of_base, larger)
+
+
+def logaddexp(x: Value, y: Value) -> Value:
+    return _log_of_sum(x, y, exp, 1.0)
+
+
+def logaddexp2(x: Value, y: Value) -> Value:
+    return _log_of_sum(x, y, exp2, float(LN2))
