@@ -161,14 +161,15 @@ def _bytes_in_mantissas(x: Value, dtype: DType, base: float) -> tuple[Value, flo
     Each byte replaces the lowest byte of `base`, a float whose last bit is worth 1.
     """
     code, size = x.code, dtype.itemsize
+    words, offset = x.view(U32), base
     if x.dtype.kind == "i":
-        x, offset = (x.view(U32) ^ 0x80808080).view(U8), base + 128
-    else:
-        offset = base
+        words, offset = words ^ 0x80808080, base + 128
+    # Frozen words stay whole, so that each register of the result takes one byte permute.
+    words = code.value(f"freeze {words}", U32, words.lanes)
     filler = code.constant(base, dtype).spread(x.lanes // size).view(U8)
     upper_bytes = range(x.lanes + 1, x.lanes + size)
     order = [byte for lane in range(x.lanes) for byte in (lane, *upper_bytes)]
-    return x.pick(order, filler).view(dtype), offset
+    return words.view(U8).pick(order, filler).view(dtype), offset
 
 
 def _bytes_to_f16(x: Value) -> Value:
@@ -178,5 +179,7 @@ def _bytes_to_f16(x: Value) -> Value:
 
 def _bytes_to_bf16(x: Value) -> Value:
     shifted, offset = _bytes_in_mantissas(x, F32, 2.0**23)
-    halves = (shifted - offset).view(BF16)
-    return halves.pick(range(1, halves.lanes, 2))  # eight bits fit in the upper half
+    singles = (shifted - offset).view(U8)
+    # Eight bits fit in a bf16, so the lower halves are zero.
+    upper_halves = [byte for byte in range(singles.lanes) if byte % 4 >= 2]
+    return singles.pick(upper_halves).view(BF16)

@@ -1,9 +1,9 @@
-"""Branches and calls for code that works on several lanes at once."""
+"""How a maths function runs: behind a branch, out of line, or in a wider type."""
 
 from collections.abc import Callable
 from functools import wraps
 
-from refuse.dtypes import BOOL, SHORT_NAMES
+from refuse.dtypes import BOOL, F64, SHORT_NAMES
 from refuse.llvm.builder import Value, Variable
 
 
@@ -32,5 +32,19 @@ def out_of_line(function: Callable[..., Value]) -> Callable[..., Value]:
         dtype, lanes = args[0].dtype, args[0].lanes
         name = f"refuse_{function.__name__.lstrip('_')}_{SHORT_NAMES[dtype]}x{lanes}"
         return code.subroutine(name, dtype, function, *args)
+
+    return call
+
+
+def in_f64(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Serve f32 operands with a function of f64, where speed matters less than its precision."""
+
+    @wraps(function)
+    def call(*operands: Value) -> Value:
+        dtype = operands[0].dtype
+        if dtype == F64:
+            return function(*operands)
+        wide = (x.instruction("fpext", F64) for x in operands)
+        return function(*wide).instruction("fptrunc", dtype)
 
     return call

@@ -2,10 +2,10 @@
 
 import math
 
-from refuse.dtypes import F32, F64
+from refuse.dtypes import F32
 from refuse.llvm.builder import Value
 from refuse.llvm.maths import coefficients
-from refuse.llvm.maths.control import out_of_line
+from refuse.llvm.maths.control import in_f64, out_of_line
 from refuse.llvm.maths.exponential import exp_of_pair, normal_exp2
 from refuse.llvm.maths.floats import Coefficients, at_most, copysign, fabs, fma, polynomial
 from refuse.llvm.maths.pairs import exact_product, exact_sum
@@ -21,9 +21,8 @@ def _positive_erfc(x: Value) -> Value:
     return fma(gaussian, ratio.high, gaussian * ratio.low)
 
 
+@in_f64
 def erfc(x: Value) -> Value:
-    if x.dtype == F32:
-        return erfc(x.instruction("fpext", F64)).instruction("fptrunc", F32)
     tail = _positive_erfc(fabs(x))
     return (x < 0.0).select(2.0 - tail, tail)
 

@@ -26,7 +26,7 @@ LOG2_E = float(1 / LN2)
 _LIMIT = {F32: 110.0, F64: 760.0}
 
 
-def has_fast_exp2(x: Value) -> bool:
+def _has_instruction(x: Value) -> bool:
     return x.dtype == F32 and x.code.machine.has_exp2
 
 
@@ -60,7 +60,7 @@ def _exp_by_instruction(x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    if has_fast_exp2(x):
+    if _has_instruction(x):
         return _exp_by_instruction(x)
     q, n = _reduce(clamp(x, _LIMIT[x.dtype]))
     return scale(q + 1.0, n)
@@ -80,7 +80,7 @@ def exp_of_pair(x: Pair) -> Value:
 
 
 def exp2(x: Value) -> Value:
-    if has_fast_exp2(x):
+    if _has_instruction(x):
         is_subnormal = x < -126.0
         result = x.code.machine.exp2(is_subnormal.select(x + 32.0, x))
         return is_subnormal.select(result * 2.0**-32, result)
@@ -91,7 +91,7 @@ def exp2(x: Value) -> Value:
 
 def normal_exp2(x: Value) -> Value:
     """`2**x`, where only results in the range of normal numbers need be right."""
-    if has_fast_exp2(x):
+    if _has_instruction(x):
         return x.code.machine.exp2(x)
     x = clamp(x, FORMATS[x.dtype].bias - 1)
     whole, n = nearest_integer(x, 1.0)
@@ -109,7 +109,7 @@ def expm1(x: Value) -> Value:
 
 
 def approx_exp(x: Value) -> Value:
-    if not has_fast_exp2(x):
+    if not _has_instruction(x):
         return exp(x)
     root = x.code.machine.exp2(x * (LOG2_E / 2))
     return root * root  # reaches the subnormals, which the instruction would flush

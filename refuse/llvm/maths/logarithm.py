@@ -1,13 +1,13 @@
 """Logarithms. With `x = (1 + f) * 2**n` and f small, `log(x) = n log(2) + log(1 + f)`."""
 
 import math
-from collections.abc import Callable
 from fractions import Fraction
 
 from refuse.dtypes import F32, U32, U64
 from refuse.llvm.builder import Value
 from refuse.llvm.maths import coefficients
-from refuse.llvm.maths.exponential import exp, exp2
+from refuse.llvm.maths.control import in_f64, out_of_line
+from refuse.llvm.maths.exponential import exp_of_pair
 from refuse.llvm.maths.floats import (
     LN2,
     LN10,
@@ -17,7 +17,7 @@ from refuse.llvm.maths.floats import (
     reciprocal,
     split_exponent,
 )
-from refuse.llvm.maths.pairs import Pair, exact_product, exact_sum
+from refuse.llvm.maths.pairs import Pair, as_pair, constant_pair, exact_product, exact_sum
 
 
 def _reduce(x: Value) -> tuple[Value, Value, Value]:
@@ -78,35 +78,44 @@ def log1p(x: Value) -> Value:
 
 def log_as_pair(x: Value) -> Pair:
     """The logarithm of an f64, to about 64 bits. Special values are in the high part."""
-
-    def constant(number: Fraction) -> Pair:
-        return Pair(*(x.code.constant(piece, x.dtype) for piece in pieces(number, x.dtype)))
-
-    zero = x.code.constant(0.0, x.dtype)
     m, exponent = split_exponent(x)
-    s = Pair(m - 1.0, zero) / exact_sum(m, 1.0)
+    s = as_pair(m - 1.0) / exact_sum(m, 1.0)
     square = s * s
     tail = exact_product(square.rounded(), polynomial(square.high, coefficients.ARCTANH_TAIL))
-    arctanh = s + s * square * (constant(Fraction(1, 3)) + tail)
-    n = Pair(exponent.instruction("sitofp", x.dtype), zero)
-    result = n * constant(LN2) + Pair(arctanh.high * 2.0, arctanh.low * 2.0)
+    arctanh = s + s * square * (constant_pair(Fraction(1, 3), x) + tail)
+    n = as_pair(exponent.instruction("sitofp", x.dtype))
+    result = n * constant_pair(LN2, x) + Pair(arctanh.high * 2.0, arctanh.low * 2.0)
     return Pair(_with_special_values(x, result.high), result.low)
 
 
-def _log_of_sum(x: Value, y: Value, power: Callable[[Value], Value], log_of_base: float) -> Value:
-    """`log(power(x) + power(y))` in the base of `power`, taking out the larger term."""
+def _log_of_sum(x: Value, y: Value, log_of_base: Fraction) -> Value:
+    """`larger + log(1 + base**(smaller - larger))`, with the logarithm in that base.
+
+    The two terms cancel in a result near 0. There the error is in ulp of the larger operand.
+    """
+
+    def times(pair: Pair, factor: Fraction) -> Pair:
+        return pair if factor == 1 else pair * constant_pair(factor, x)
+
     x_leads = x > y
     larger, smaller = x_leads.select(x, y), x_leads.select(y, x)
-    gap = exact_sum(smaller, -larger)
-    ratio = power(gap.high)
-    ratio = (ratio > 0.0).select(fma(ratio, gap.low * log_of_base, ratio), ratio)
-    ratio = x.equals(y).select(1.0, ratio)  # two infinities have no gap
-    return fma(log1p(ratio), 1 / log_of_base, larger)
+    ratio = exp_of_pair(times(exact_sum(smaller, -larger), log_of_base))
+    total = exact_sum(ratio, 1.0)
+    n, f, c = _reduce(total.high)
+    ln2 = constant_pair(LN2, x)
+    logarithm = Pair(n * ln2.high, n * ln2.low) + Pair(f, fma(f, c, total.low / total.high))
+    result = (times(logarithm, 1 / log_of_base) + as_pair(larger)).rounded()
+    result = (ratio > 0.0).select(result, larger + ratio)  # an infinite gap, or NaN
+    return x.equals(y).select(x + float(LN2 / log_of_base), result)
 
 
+@in_f64
+@out_of_line
 def logaddexp(x: Value, y: Value) -> Value:
-    return _log_of_sum(x, y, exp, 1.0)
+    return _log_of_sum(x, y, Fraction(1))
 
 
+@in_f64
+@out_of_line
 def logaddexp2(x: Value, y: Value) -> Value:
-    return _log_of_sum(x, y, exp2, float(LN2))
+    return _log_of_sum(x, y, LN2)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from fractions import Fraction
 
 from refuse.llvm.builder import Operand, Value
-from refuse.llvm.maths.floats import fma
+from refuse.llvm.maths.floats import fma, pieces
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,15 @@ class Pair:
 
     def rounded(self) -> Value:
         return self.high + self.low
+
+
+def as_pair(x: Value) -> Pair:
+    return Pair(x, x.code.constant(0.0, x.dtype))
+
+
+def constant_pair(number: Fraction, like: Value) -> Pair:
+    high, low = (like.code.constant(piece, like.dtype) for piece in pieces(number, like.dtype))
+    return Pair(high, low)
 
 
 def exact_sum(a: Value, b: Operand) -> Pair:

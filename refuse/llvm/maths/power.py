@@ -2,20 +2,24 @@
 
 import math
 
-from refuse.dtypes import F32, F64
+from refuse.dtypes import F32
 from refuse.llvm.builder import Value
-from refuse.llvm.maths.control import out_of_line
+from refuse.llvm.maths.control import in_f64, out_of_line
 from refuse.llvm.maths.exponential import exp, exp_of_pair, normal_exp2
 from refuse.llvm.maths.floats import FORMATS, copysign, fabs, fma, is_ordinary, sqrt
 from refuse.llvm.maths.logarithm import log, log2, log_as_pair
 from refuse.llvm.maths.pairs import Pair, exact_product
 
 
+@in_f64
+def _single_power(x: Value, y: Value) -> Value:
+    return exp(y * log(x))
+
+
 def _positive_power(x: Value, y: Value) -> Value:
-    """`exp(y log(x))`. Exp magnifies the error of the product, which so needs extra precision."""
+    """`exp(y log(x))`. Exp magnifies the error of the product, so that needs extra precision."""
     if x.dtype == F32:
-        product = y.instruction("fpext", F64) * log(x.instruction("fpext", F64))
-        return exp(product).instruction("fptrunc", F32)
+        return _single_power(x, y)
     logarithm = log_as_pair(x)
     product = exact_product(y, logarithm.high)
     return exp_of_pair(Pair(product.high, fma(y, logarithm.low, product.low)))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from refuse.dtypes import F32, F64, I32, I64, U64
 from refuse.llvm.builder import Value
 from refuse.llvm.maths import coefficients
-from refuse.llvm.maths.control import patched
+from refuse.llvm.maths.control import in_f64, patched
 from refuse.llvm.maths.floats import (
     PI,
     fabs,
@@ -108,14 +108,13 @@ def _periodic(function: Callable[[Value, Value], Value], x: Value) -> Value:
     def huge_body(lane: Value) -> Value:
         return function(*_reduce_huge(lane))
 
+    @in_f64
     def huge_lane(lane: Value) -> Value:
         return code.subroutine(f"refuse_huge{function.__name__}", F64, huge_body, lane)
 
     def huge() -> Value:
         safe = is_huge.select(size, limit)  # other lanes must not read outside the table
-        if x.dtype == F64:
-            return code.each_lane(huge_lane, safe)
-        return code.each_lane(huge_lane, safe.instruction("fpext", F64)).instruction("fptrunc", F32)
+        return code.each_lane(huge_lane, safe)
 
     return patched(function(*_reduce_moderate(size)), is_huge, huge)
 
