@@ -55,6 +55,14 @@ class BoundsError(RefuseError, IndexError):
     """An index lies outside its axis."""
 
 
+class AxisError(RefuseError, np.exceptions.AxisError):
+    """An array has no such axis."""
+
+
+class RangeError(RefuseError, OverflowError):
+    """A Python number does not fit in a dtype."""
+
+
 class UnsupportedError(RefuseError, TypeError, NotImplementedError):
     """NumPy could do this, and refuse cannot."""
 

@@ -1,0 +1,34 @@
+"""Runs NumPy code on stand-ins for its arguments, and records the graph that it computes."""
+
+# Importing a module of operations registers them with the tracer.
+from refuse.frontends.numpy import (  # noqa: F401
+    creation,
+    elementwise,
+    indexing,
+    joining,
+    products,
+    reductions,
+    ufuncs,
+    views,
+)
+from refuse.frontends.numpy.tracer import Tracer
+from refuse.frontends.numpy.tracing import (
+    Fixed,
+    FromArgument,
+    FromHost,
+    FromOutput,
+    Trace,
+    is_traced,
+    trace,
+)
+
+__all__ = [
+    "Fixed",
+    "FromArgument",
+    "FromHost",
+    "FromOutput",
+    "Trace",
+    "Tracer",
+    "is_traced",
+    "trace",
+]

@@ -1,0 +1,218 @@
+"""Mutable memory on top of an immutable graph.
+
+An array is a `Storage` seen through a list of steps. Reading applies the steps to the storage's
+present node. Writing undoes them, last first, and gives the storage a new node, which every other
+view of it then sees.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from refuse.dtypes import DType
+from refuse.errors import ArgumentError, UnsupportedError, user_line
+from refuse.frontends import compose
+from refuse.ir import Node, Shape
+
+Strides = tuple[int, ...]
+
+
+class Storage:
+    """One block of memory, as NumPy would have allocated it."""
+
+    __slots__ = ("node", "read_only", "twins", "stale")
+
+    def __init__(self, node: Node, read_only: str = "") -> None:
+        self.node = node
+        self.read_only = read_only  # why, if it is
+        self.twins: list[Storage] = []  # a shared list of those that may be the same memory
+        self.stale = False  # whether a twin was written to
+
+    def twin(self, node: Node, read_only: str) -> Storage:
+        """Storage for what NumPy would make either a view of this one or a copy."""
+        other = Storage(node, read_only)
+        other.twins = self.twins = self.twins or [self]
+        other.twins.append(other)
+        return other
+
+    def check_fresh(self) -> None:
+        if self.stale:
+            raise UnsupportedError(
+                "this array may or may not share memory with one that was written to: "
+                "they are linked by a reshape that copies or not, as NumPy lays memory out",
+                hint="call .copy() before the reshape to share memory, or after it not to",
+                where=user_line(),
+            )
+
+    def write(self, steps: Sequence[Step], new: Node) -> None:
+        """Replaces the elements that `steps` lead to."""
+        self.check_fresh()
+        if reason := self.why_read_only(steps):
+            raise ArgumentError(
+                f"assignment destination is read-only: it is {reason}",
+                hint="write to a .copy() of it",
+                where=user_line(),
+            )
+        olds = [self.node]
+        for step in steps[:-1]:
+            olds.append(step.read(olds[-1]))
+        for step in reversed(steps):
+            new = step.write(olds.pop(), new)
+        self.node = new
+        for twin in self.twins:
+            twin.stale = twin is not self
+
+    def why_read_only(self, steps: Sequence[Step]) -> str:
+        reasons = (step.what for step in steps if isinstance(step, ReadOnly))
+        return next(reasons, self.read_only)
+
+
+# Layouts. NumPy's strides matter for one thing only: whether a reshape is a view or a copy.
+
+
+@functools.lru_cache(maxsize=1024)
+def contiguous_strides(shape: Shape) -> Strides:
+    strides, stride = [], 1
+    for n in reversed(shape):
+        strides.append(stride)
+        stride *= n
+    return tuple(reversed(strides))
+
+
+@functools.lru_cache(maxsize=1024)
+def in_c_order(shape: Shape, strides: Strides | None) -> bool:
+    """Whether NumPy is sure to make C-contiguous results from this operand."""
+    if strides is None:
+        return sum(n > 1 for n in shape) <= 1
+    used = [abs(stride) for stride, n in zip(strides, shape, strict=True) if n > 1]
+    return all(outer > inner for outer, inner in itertools.pairwise(used))
+
+
+def may_overlap_itself(shape: Shape, strides: Strides) -> bool:
+    reach = 0
+    for stride, n in sorted(zip(map(abs, strides), shape, strict=True)):
+        if n > 1 and stride <= reach:
+            return 0 not in shape
+        reach += stride * (n - 1)
+    return False
+
+
+def reshaped_strides(shape: Shape, strides: Strides, new_shape: Shape) -> Strides | None:
+    """The strides after a reshape, or None if NumPy would have to copy."""
+    if 0 in shape or strides == contiguous_strides(shape):
+        return contiguous_strides(new_shape)
+    never_read = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
+    try:
+        return never_read.reshape(new_shape, copy=False).strides
+    except ValueError:
+        return None
+
+
+# Steps
+
+
+class Step:
+    """One way of viewing an array."""
+
+    def read(self, source: Node) -> Node:
+        raise NotImplementedError
+
+    def write(self, source: Node, new: Node) -> Node:
+        """`source`, changed so that reading it gives `new`."""
+        raise NotImplementedError
+
+    def strides(self, shape: Shape, strides: Strides) -> Strides | None:
+        """The view's strides, given its source's, or None if they are not known."""
+        return None
+
+
+@dataclass(frozen=True)
+class Sliced(Step):
+    ranges: tuple[range, ...]
+
+    def read(self, source: Node) -> Node:
+        return compose.sliced(source, self.ranges)
+
+    def write(self, source: Node, new: Node) -> Node:
+        return compose.update_slice(source, self.ranges, new)
+
+    def strides(self, shape: Shape, strides: Strides) -> Strides:
+        pairs = zip(strides, self.ranges, strict=True)
+        return tuple(stride * r.step if len(r) > 1 else stride for stride, r in pairs)
+
+
+@dataclass(frozen=True)
+class Permuted(Step):
+    axes: tuple[int, ...]
+
+    def read(self, source: Node) -> Node:
+        return compose.permute(source, self.axes)
+
+    def write(self, source: Node, new: Node) -> Node:
+        return compose.unpermute(new, self.axes)
+
+    def strides(self, shape: Shape, strides: Strides) -> Strides:
+        return tuple(strides[axis] for axis in self.axes)
+
+
+@dataclass(frozen=True)
+class Reshaped(Step):
+    shape: Shape
+
+    def read(self, source: Node) -> Node:
+        return compose.reshape(source, self.shape)
+
+    def write(self, source: Node, new: Node) -> Node:
+        return compose.reshape(new, source.shape)
+
+    def strides(self, shape: Shape, strides: Strides) -> Strides | None:
+        return reshaped_strides(shape, strides, self.shape)
+
+
+@dataclass(frozen=True)
+class Reinterpreted(Step):
+    dtype: DType
+
+    def read(self, source: Node) -> Node:
+        return compose.bitcast(source, self.dtype)
+
+    def write(self, source: Node, new: Node) -> Node:
+        return compose.bitcast(new, source.dtype)
+
+    def strides(self, shape: Shape, strides: Strides) -> Strides:
+        return strides
+
+
+@dataclass(frozen=True)
+class Picked(Step):
+    """One position of an axis, known only at run time. The axis stays, at size 1."""
+
+    axis: int
+    index: Node
+
+    def read(self, source: Node) -> Node:
+        return compose.take(source, compose.flatten(self.index), self.axis)
+
+    def write(self, source: Node, new: Node) -> Node:
+        position = compose.checked_index(self.index, source.shape[self.axis])
+        hit = compose.pointwise("equal", compose.iota(source.shape, self.axis), position)
+        return compose.where(hit, new, source)
+
+    def strides(self, shape: Shape, strides: Strides) -> Strides:
+        return strides
+
+
+@dataclass(frozen=True)
+class ReadOnly(Step):
+    """A view that follows its source and cannot be written to."""
+
+    what: str
+    function: Callable[[Node], Node]
+
+    def read(self, source: Node) -> Node:
+        return self.function(source)

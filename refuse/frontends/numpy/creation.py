@@ -1,0 +1,206 @@
+"""New arrays, copies, and questions about shape and dtype."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refuse.dtypes import F64, I64, limits
+from refuse.frontends import compose
+from refuse.frontends.numpy.operands import (
+    as_node,
+    as_shape,
+    as_tracer,
+    check_cast,
+    checked_dtype,
+    hollow,
+)
+from refuse.frontends.numpy.scalars import HostScalar, demand
+from refuse.frontends.numpy.tracer import Tracer, fresh, implements
+from refuse.frontends.numpy.views import contiguous, diagonal, is_contiguous
+from refuse.ir import Node
+
+
+def _laid_out(node: Node, order: str | None, prototype: Any = None) -> Tracer:
+    """A new array in `order`, where "K" and "A" follow the prototype."""
+    if order not in ("C", "F", "K", "A", None):
+        raise ValueError(f"order must be one of 'C', 'F', 'A' or 'K', not {order!r}")
+    return fresh(node, None if order == "F" else [] if order == "C" else [prototype])
+
+
+# One value everywhere
+
+
+@implements(np.full)
+def full(
+    shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None
+) -> Tracer:
+    value = as_node(fill_value, None if dtype is None else checked_dtype(dtype))
+    return _laid_out(compose.expand(value, as_shape(shape)), order)
+
+
+@implements(np.full_like)
+def full_like(
+    a: Tracer,
+    fill_value: Any,
+    dtype: Any = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
+) -> Tracer:
+    filled = full(a.shape if shape is None else shape, fill_value, dtype or a.dtype)
+    return _laid_out(filled.node, order, a)
+
+
+def _filled(value: int) -> Callable[..., Tracer]:
+    def implementation(shape: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tracer:
+        return full(shape, value, dtype or F64, *args, **kwargs)
+
+    return implementation
+
+
+def _filled_like(value: int) -> Callable[..., Tracer]:
+    return lambda a, *args, **kwargs: full_like(a, value, *args, **kwargs)
+
+
+implements(np.zeros, np.empty)(_filled(0))
+implements(np.ones)(_filled(1))
+implements(np.zeros_like, np.empty_like)(_filled_like(0))
+implements(np.ones_like)(_filled_like(1))
+
+
+# Patterns
+
+
+@implements(np.arange)
+def arange(*args: Any, dtype: Any = None, device: Any = None, **bounds: Any) -> Node:
+    if not bounds and len(args) <= 3 and all(type(x) is int and abs(x) < 2**62 for x in args):
+        values = range(*args)
+        wanted = I64 if dtype is None else checked_dtype(dtype)
+        ends = (values.start, values.start + len(values) * values.step)
+        if wanted.kind in "iu":
+            lowest, highest = limits(wanted)
+        else:  # NumPy steps in the float type, which is exact only so far
+            highest = 2 ** (4 * wanted.itemsize + 7) if wanted.itemsize >= 4 else -1
+            lowest = -highest
+        if lowest <= min(ends) and max(ends) <= highest:
+            return compose.cast(compose.progression(values.start, values.step, len(values)), wanted)
+    known = {name: demand(value) for name, value in bounds.items()}
+    if dtype is not None:
+        known["dtype"] = dtype
+    return as_node(np.arange(*demand(args), **known))
+
+
+def _banded(comparison: str) -> Callable[..., Tracer]:
+    def implementation(
+        N: int, M: Any = None, k: int = 0, dtype: Any = None, order: str = "C", device: Any = None
+    ) -> Tracer:
+        rows, columns = hollow((N, N if M is None else M)).shape
+        band = compose.pointwise(comparison, compose.diagonals(rows, columns), operator.index(k))
+        return _laid_out(compose.cast(band, checked_dtype(dtype)), order)
+
+    return implementation
+
+
+eye = implements(np.eye)(_banded("equal"))
+implements(np.tri)(_banded("less_equal"))
+implements(np.identity)(lambda n, dtype=None: eye(n, dtype=dtype))
+
+
+@implements(np.diag)
+def diag(v: Tracer, k: int = 0) -> Tracer | Node:
+    if v.ndim == 2:
+        return diagonal(v, k)
+    if v.ndim != 1:
+        raise ValueError(f"diag takes one or two axes, not shape {v.shape}")
+    by_column = compose.pad_axis(v.node, 0, max(k, 0), max(-k, 0))
+    return compose.where(eye(by_column.size, k=k, dtype=bool).node, by_column, 0)
+
+
+# Copies and conversions
+
+
+@implements(np.ndarray.astype, np.astype)
+def astype(
+    a: Tracer,
+    dtype: Any,
+    order: str = "K",
+    casting: str = "unsafe",
+    subok: bool = True,
+    copy: bool = True,
+    *,
+    device: Any = None,
+) -> Tracer:
+    wanted = checked_dtype(dtype)
+    check_cast(a.dtype, wanted, casting)
+    if a.is_scalar:
+        return fresh(compose.cast(a.node, wanted), is_scalar=True)
+    if copy or wanted != a.dtype:
+        return _laid_out(compose.cast(a.node, wanted), order, a)
+    if order == "F":
+        return contiguous(a.T, a.shape[::-1]).T
+    return contiguous(a, a.shape) if order == "C" and not is_contiguous(a) else a
+
+
+@implements(np.ndarray.copy)
+def copy_method(a: Tracer, order: str = "C") -> Tracer:
+    return astype(a, a.dtype, order)
+
+
+@implements(np.copy)
+def copy(a: Tracer, order: str = "K", subok: bool = False) -> Tracer:
+    return _laid_out(a.node, order, a)
+
+
+@implements(np.array)
+def array(
+    object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", ndmin: int = 0
+) -> Tracer:
+    is_array = hasattr(object, "__dlpack__") or isinstance(object, Tracer) and not object.is_scalar
+    if is_array and not copy:
+        a = as_tracer(object)
+        result = astype(a, dtype or a.dtype, order, copy=False)
+    else:
+        node = as_node(object, None if dtype is None else checked_dtype(dtype))
+        result = _laid_out(node, order, object)
+    return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
+
+
+@implements(np.asarray, np.asanyarray)
+def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Tracer:
+    return array(a, dtype, copy=copy, order=order)
+
+
+@implements(np.ascontiguousarray)
+def ascontiguousarray(a: Any, dtype: Any = None) -> Tracer:
+    return array(a, dtype, copy=None, order="C", ndmin=1)
+
+
+# Questions that need no values
+
+
+def _about_types(function: Callable[..., Any]) -> Callable[..., Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Tracer):
+            return np.broadcast_to(np.zeros((), value.dtype), value.shape)
+        return value.example if isinstance(value, HostScalar) else value
+
+    def implementation(*args: Any, **kwargs: Any) -> Any:
+        return function(*map(plain, args), **{name: plain(x) for name, x in kwargs.items()})
+
+    return implementation
+
+
+for _function in (
+    np.shape,
+    np.ndim,
+    np.size,
+    np.result_type,
+    np.can_cast,
+    np.iscomplexobj,
+    np.isrealobj,
+):
+    implements(_function)(_about_types(_function))

@@ -1,0 +1,135 @@
+"""Turns whatever NumPy accepts as an array into a node, and asks NumPy about dtypes."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refuse.dtypes import BOOL, SHORT_NAMES, DType
+from refuse.frontends import compose
+from refuse.frontends.numpy.aliasing import Storage
+from refuse.frontends.numpy.recording import active
+from refuse.frontends.numpy.scalars import HostScalar, demand
+from refuse.frontends.numpy.tracer import Tracer, fresh, unsupported
+from refuse.ir import Node, Shape
+
+# What promotion sees of an operand: a dtype, or `int` or `float` for a weak Python number.
+Kind = Any
+
+ABSENT: Any = object()  # the default of a parameter for which None means something
+
+
+def is_foreign(value: Any) -> bool:
+    """Whether this is an array of another library, or one of ours on a device."""
+    if isinstance(value, Tracer | HostScalar | np.ndarray | np.generic):
+        return False
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
+def checked_dtype(dtype: Any) -> DType:
+    found = np.dtype(dtype)
+    if found not in SHORT_NAMES:
+        raise unsupported(f"dtype {found}", "use bool, an integer, or a float of 16 to 64 bits")
+    return found
+
+
+def holds_tracer(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(holds_tracer, value))
+    return isinstance(value, Tracer)
+
+
+def to_host(value: Any) -> np.ndarray:
+    """Anything without tracers in it, as a plain array."""
+    if is_foreign(value):
+        from refuse.runtime.arrays import to_numpy
+
+        return to_numpy(value)
+    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
+        raise unsupported(f"an array of type {type(value).__name__}", "convert it with np.asarray")
+    array = np.asarray(demand(value))
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def operand(value: Any) -> Any:
+    """`value` as a node, unless it is a weakly typed number, which must wait for its dtype."""
+    if isinstance(value, Tracer):
+        return value.node
+    if isinstance(value, Node):
+        return value
+    if isinstance(value, HostScalar):
+        weak = type(value.example) is float
+        return value if weak else value.as_node(checked_dtype(type(value.example)))
+    if isinstance(value, int | float) and not isinstance(value, np.generic):
+        return compose.constant(value, BOOL) if isinstance(value, bool) else value
+    if holds_tracer(value):
+        parts = [as_node(part) for part in value]
+        dtype = np.result_type(*{part.dtype for part in parts})
+        return compose.stack([compose.cast(part, dtype) for part in parts], 0)
+    array = to_host(value)
+    checked_dtype(array.dtype)
+    return active().capture(array)
+
+
+def kind_of(value: Any) -> Kind:
+    """The kind of what `operand` returned."""
+    if isinstance(value, Node):
+        return value.dtype
+    return int if isinstance(value, int) else float
+
+
+def as_node(value: Any, dtype: DType | None = None) -> Node:
+    """`np.asarray(value, dtype)`."""
+    if dtype is not None and isinstance(value, list | tuple) and not holds_tracer(value):
+        value = np.array(demand(value), dtype)
+    value = operand(value)
+    if isinstance(value, Node):
+        return value if dtype is None else compose.cast(value, dtype)
+    if isinstance(value, HostScalar):
+        return value.as_node(checked_dtype(dtype))
+    if dtype is None:
+        dtype = checked_dtype(np.asarray(value).dtype)
+    return compose.constant(value, dtype)
+
+
+def as_tracer(value: Any) -> Tracer:
+    """`np.asarray(value)`, for a function that returns a view of it."""
+    if isinstance(value, Tracer):
+        return value
+    if isinstance(value, np.ndarray) or is_foreign(value):
+        return Tracer(Storage(as_node(value), read_only="a captured array"), layout=None)
+    return fresh(as_node(value))
+
+
+def as_shape(shape: Any) -> Shape:
+    return tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+
+
+def hollow(shape: Shape) -> np.ndarray:
+    """An array that takes no memory, for asking NumPy about shapes."""
+    return np.empty(shape, dtype=[])
+
+
+def example(kind: Kind) -> Any:
+    return np.ones(1, kind) if isinstance(kind, np.dtype) else kind(1)
+
+
+# The caches are typed because a dtype compares equal to `float` or `int`, which are weak.
+@functools.lru_cache(maxsize=None, typed=True)
+def result_dtype(function: Callable[..., Any], *kinds: Kind, **kwargs: Any) -> DType:
+    """The dtype that `function` gives for operands of these kinds."""
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        return checked_dtype(function(*map(example, kinds), **kwargs).dtype)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def common_dtype(*kinds: Kind) -> DType:
+    return checked_dtype(np.result_type(*map(example, kinds)))
+
+
+def check_cast(source: DType, target: DType, casting: Any) -> None:
+    if not np.can_cast(source, target, casting):
+        raise TypeError(f"cannot cast from {source} to {target} by the rule {casting!r}")

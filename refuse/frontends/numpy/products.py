@@ -1,0 +1,106 @@
+"""Products of arrays, other than the ufunc `matmul`."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from refuse.errors import ShapeError, user_line
+from refuse.frontends import compose
+from refuse.frontends.einsum import Label, Term, contract, parse
+from refuse.frontends.numpy.aliasing import ReadOnly
+from refuse.frontends.numpy.operands import (
+    as_node,
+    as_tracer,
+    check_cast,
+    checked_dtype,
+    common_dtype,
+    result_dtype,
+)
+from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
+from refuse.frontends.numpy.ufuncs import apply
+from refuse.ir import Node
+
+
+def _promoted(a: Any, b: Any) -> tuple[Node, Node]:
+    left, right = as_node(a), as_node(b)
+    dtype = result_dtype(np.dot, left.dtype, right.dtype)
+    return compose.cast(left, dtype), compose.cast(right, dtype)
+
+
+def _over_axes(a: Node, b: Node, a_axes: Any, b_axes: Any) -> Node:
+    """Sums the product over pairs of axes. The other axes of `a` come before those of `b`."""
+    left, right = compose.checked_axes(a_axes, a.ndim), compose.checked_axes(b_axes, b.ndim)
+    if [a.shape[axis] for axis in left] != [b.shape[axis] for axis in right]:
+        message = f"shapes {a.shape} and {b.shape} are not aligned on axes {left} and {right}"
+        raise ShapeError(message, where=user_line())
+    partners = dict(zip(right, left, strict=True))
+    a_labels: list[Label] = list(range(a.ndim))
+    b_labels: list[Label] = [partners.get(axis, a.ndim + axis) for axis in range(b.ndim)]
+    kept = [label for label in a_labels + b_labels if label not in left]
+    return contract([Term(a, a_labels), Term(b, b_labels)], kept)
+
+
+@implements(np.dot)
+def dot(a: Any, b: Any, out: Any = None) -> Node:
+    left, right = _promoted(a, b)
+    if left.ndim == 0 or right.ndim == 0:
+        return apply(np.multiply, left, right)
+    if right.ndim <= 2:
+        return compose.matmul(left, right)
+    return _over_axes(left, right, -1, -2)
+
+
+@implements(np.vdot)
+def vdot(a: Any, b: Any) -> Node:
+    return compose.matmul(*map(compose.flatten, _promoted(a, b)))
+
+
+@implements(np.inner)
+def inner(a: Any, b: Any) -> Node:
+    left, right = _promoted(a, b)
+    axes = (-1,) if left.ndim and right.ndim else ()
+    return _over_axes(left, right, axes, axes)
+
+
+@implements(np.outer)
+def outer(a: Any, b: Any, out: Any = None) -> Node:
+    column = compose.unsqueeze(compose.flatten(as_node(a)), 1)
+    return apply(np.multiply, column, compose.flatten(as_node(b)))
+
+
+@implements(np.tensordot, np.linalg.tensordot)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Tracer:
+    if not np.iterable(axes):
+        count = operator.index(axes)
+        axes = (range(-count, 0), range(count))
+    return fresh(_over_axes(*_promoted(a, b), *axes))
+
+
+@implements(np.linalg.matmul)
+def matmul(a: Any, b: Any) -> Node:
+    return apply(np.matmul, a, b)
+
+
+@implements(np.einsum)
+def einsum(
+    subscripts: Any,
+    *operands: Any,
+    out: Any = None,
+    dtype: Any = None,
+    casting: str = "safe",
+    optimize: Any = False,
+) -> Node | Tracer:
+    if not isinstance(subscripts, str):
+        raise unsupported("einsum with lists of axes", "give the subscripts as a string")
+    nodes = [as_node(x) for x in operands]
+    common = common_dtype(*(x.dtype for x in nodes)) if dtype is None else checked_dtype(dtype)
+    for node in nodes:
+        check_cast(node.dtype, common, casting)
+    terms, labels = parse(subscripts, [compose.cast(node, common) for node in nodes])
+
+    if len(terms) == 1 and labels and set(terms[0].labels) == set(labels) and out is None:
+        view = ReadOnly("a view by einsum", lambda x: contract([Term(x, terms[0].labels)], labels))
+        return as_tracer(operands[0]).through(view)
+    result = contract(terms, labels)
+    return fresh(result, None) if result.shape and out is None else result

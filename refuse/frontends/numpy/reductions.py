@@ -1,0 +1,356 @@
+"""Reductions, statistics and running sums."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refuse.dtypes import BOOL, F64, I64, DType, is_float, widened
+from refuse.errors import ArgumentError, ShapeError, user_line
+from refuse.frontends import compose
+from refuse.frontends.compose import Axes, cast, pointwise
+from refuse.frontends.numpy.operands import ABSENT, as_node, checked_dtype, result_dtype
+from refuse.frontends.numpy.scalars import demand
+from refuse.frontends.numpy.tracer import implements, unsupported
+from refuse.frontends.numpy.ufuncs import apply, as_mask
+from refuse.ir import Node
+
+_OPS: dict[Any, str] = {
+    np.add: "sum",
+    np.multiply: "prod",
+    np.maximum: "max",
+    np.minimum: "min",
+    np.logical_or: "max",
+    np.logical_and: "min",
+}
+
+# These have no node, and give the same result in any order, so they fold pairwise.
+_ASSOCIATIVE = frozenset(
+    {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.logical_xor, np.gcd}
+    | {np.fmax, np.fmin, np.hypot, np.logaddexp, np.logaddexp2}
+)
+
+
+def _axes(axis: Any, x: Node) -> Axes:
+    if x.ndim == 0 and axis in (0, -1):
+        return ()
+    return compose.checked_axes(axis, x.ndim)
+
+
+def _finish(x: Node, axes: Axes, keepdims: bool) -> Node:
+    return x if keepdims else compose.squeeze(x, axes)
+
+
+def _optional_dtype(dtype: Any) -> DType | None:
+    return None if dtype is None else checked_dtype(dtype)
+
+
+# Folds
+
+
+@implements(np.ufunc.reduce)
+def reduce(
+    ufunc: np.ufunc,
+    array: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = ABSENT,
+    where: Any = True,
+) -> Node:
+    if ufunc not in _OPS and ufunc not in _ASSOCIATIVE:
+        raise unsupported(f"{ufunc.__name__}.reduce")
+    x = as_node(array)
+    axes = _axes(axis, x)
+    x = cast(x, result_dtype(ufunc.reduce, x.dtype, dtype=_optional_dtype(dtype)))
+    start = None if initial is ABSENT or initial is None else as_node(initial, x.dtype)
+    if start is not None and start.shape:
+        raise ShapeError(f"initial must be a scalar, not of shape {start.shape}", where=user_line())
+
+    is_empty = compose.count(x, axes) == 0
+    if where is not True or is_empty:
+        neutral = _identity(ufunc, x.dtype) or start
+        if neutral is None:
+            what = "an empty axis" if is_empty else "a where= mask"
+            message = f"{ufunc.__name__} has no identity, so reducing over {what} needs initial="
+            raise ArgumentError(message, where=user_line())
+        if is_empty:
+            x = compose.expand(neutral, tuple(1 if k in axes else n for k, n in enumerate(x.shape)))
+        else:
+            x = compose.where(compose.expand(as_mask(where), x.shape), x, neutral)
+
+    result = compose.reduce(_OPS[ufunc], x, axes) if ufunc in _OPS else _fold(ufunc, x, axes)
+    if start is not None:
+        result = apply(ufunc, start, result)
+    return _finish(result, axes, keepdims)
+
+
+def _identity(ufunc: np.ufunc, dtype: DType) -> Node | None:
+    if ufunc.identity is None:
+        return None
+    return compose.constant(np.array(ufunc.identity).astype(dtype).item(), dtype)
+
+
+def _fold(ufunc: np.ufunc, x: Node, axes: Axes) -> Node:
+    """Halves each axis until one element is left."""
+    for axis in axes:
+        leftovers = []
+        while (n := x.shape[axis]) > 1:
+            if n % 2:
+                leftovers.append(compose.slice_axis(x, axis, slice(n - 1, n)))
+            front = compose.slice_axis(x, axis, slice(n // 2))
+            x = apply(ufunc, front, compose.slice_axis(x, axis, slice(n // 2, n // 2 * 2)))
+        for leftover in leftovers:
+            x = apply(ufunc, x, leftover)
+    identity = _identity(ufunc, x.dtype)
+    return x if identity is None else apply(ufunc, identity, x)
+
+
+def _without_nan(a: Any, replacement: float) -> Node:
+    x = as_node(a)
+    return compose.where(compose.is_nan(x), replacement, x) if is_float(x.dtype) else x
+
+
+def _arithmetic(ufunc: np.ufunc, skip_nan: bool = False) -> Callable[..., Node]:
+    def implementation(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        initial: Any = ABSENT,
+        where: Any = True,
+    ) -> Node:
+        x = _without_nan(a, ufunc.identity) if skip_nan else a
+        return reduce(ufunc, x, axis, dtype, None, keepdims, initial, where)
+
+    return implementation
+
+
+def _selecting(ufunc: np.ufunc) -> Callable[..., Node]:
+    def implementation(
+        a: Any,
+        axis: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        initial: Any = ABSENT,
+        where: Any = True,
+    ) -> Node:
+        return reduce(ufunc, a, axis, None, None, keepdims, initial, where)
+
+    return implementation
+
+
+def _selecting_numbers(ufunc: np.ufunc, loser: float) -> Callable[..., Node]:
+    def implementation(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Node:
+        x = as_node(a)
+        best = reduce(ufunc, _without_nan(x, loser), axis, keepdims=keepdims)
+        if not is_float(x.dtype):
+            return best
+        all_nan = reduce(np.logical_and, compose.is_nan(x), axis, keepdims=keepdims)
+        return compose.where(all_nan, math.nan, best)
+
+    return implementation
+
+
+def _position(op: str) -> Callable[..., Node]:
+    def implementation(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Node:
+        if isinstance(axis, tuple | list):
+            raise TypeError(f"{op} takes one axis or None, not {axis}")
+        x = as_node(a)
+        axes = _axes(axis, x)
+        return _finish(compose.reduce(op, x, axes), axes, keepdims)
+
+    return implementation
+
+
+implements(np.sum)(_arithmetic(np.add))
+implements(np.prod)(_arithmetic(np.multiply))
+implements(np.nansum)(_arithmetic(np.add, skip_nan=True))
+implements(np.nanprod)(_arithmetic(np.multiply, skip_nan=True))
+implements(np.max, np.amax)(_selecting(np.maximum))
+implements(np.min, np.amin)(_selecting(np.minimum))
+implements(np.any)(_selecting(np.logical_or))
+implements(np.all)(_selecting(np.logical_and))
+implements(np.nanmax)(_selecting_numbers(np.maximum, -math.inf))
+implements(np.nanmin)(_selecting_numbers(np.minimum, math.inf))
+implements(np.argmax)(_position("argmax"))
+implements(np.argmin)(_position("argmin"))
+
+
+@implements(np.ptp)
+def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Node:
+    highest = reduce(np.maximum, a, axis, keepdims=keepdims)
+    return apply(np.subtract, highest, reduce(np.minimum, a, axis, keepdims=keepdims))
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:
+    return reduce(np.add, as_node(a, BOOL), axis, keepdims=keepdims)
+
+
+@implements(np.trace)
+def trace(
+    a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
+) -> Node:
+    return reduce(np.add, compose.diagonal(as_node(a), offset, axis1, axis2), -1, dtype)
+
+
+# Statistics. They work in f32 on 16-bit floats.
+
+
+def _prepared(function: Any, a: Any, dtype: Any) -> tuple[Node, DType]:
+    """The operand in the dtype to work in, and the dtype of the result."""
+    x = as_node(a)
+    result = result_dtype(function, x.dtype, dtype=_optional_dtype(dtype))
+    if not is_float(result):
+        raise unsupported(f"{function.__name__} with dtype={result}", "use astype on the result")
+    return cast(x if dtype is None else cast(x, result), widened(result)), result
+
+
+def _average(x: Node, axes: Axes, where: Any, correction: float = 0) -> Node:
+    """The sum of the chosen elements, over their number less `correction`."""
+    if where is True:
+        count = max(compose.count(x, axes) - correction, 0)
+        return pointwise("divide", compose.reduce("sum", x, axes), count)
+    mask = compose.expand(as_mask(where), x.shape)
+    counts = cast(compose.reduce("sum", cast(mask, I64), axes), x.dtype)
+    if correction:
+        counts = pointwise("maximum", pointwise("subtract", counts, correction), 0)
+    return pointwise("divide", compose.reduce("sum", compose.where(mask, x, 0), axes), counts)
+
+
+def _numbers_among(x: Node, where: Any) -> Node:
+    return pointwise("bitwise_and", pointwise("equal", x, x), as_mask(where))
+
+
+def _mean(skip_nan: bool) -> Callable[..., Node]:
+    def implementation(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        *,
+        where: Any = True,
+    ) -> Node:
+        x, result = _prepared(np.mean, a, dtype)
+        axes = compose.checked_axes(axis, x.ndim)
+        mean = _average(x, axes, _numbers_among(x, where) if skip_nan else where)
+        return _finish(compose.narrow(mean, result), axes, keepdims)
+
+    return implementation
+
+
+def _deviation(function: Any, skip_nan: bool) -> Callable[..., Node]:
+    def implementation(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: Any = 0,
+        keepdims: bool = False,
+        *,
+        where: Any = True,
+        mean: Any = None,
+        correction: Any = None,
+    ) -> Node:
+        if correction is not None and ddof != 0:
+            raise ArgumentError("give ddof or correction, not both", where=user_line())
+        x, result = _prepared(function, a, dtype)
+        axes = compose.checked_axes(axis, x.ndim)
+        chosen = _numbers_among(x, where) if skip_nan else where
+        centre = _average(x, axes, chosen) if mean is None else as_node(mean, x.dtype)
+        centred = pointwise("subtract", x, centre)
+        squares = pointwise("multiply", centred, centred)
+        spread = _average(squares, axes, chosen, float(ddof if correction is None else correction))
+        if skip_nan:  # NumPy gives NaN here, not infinity, when too few numbers are left
+            counts = compose.reduce("sum", cast(chosen, F64), axes)
+            enough = pointwise("greater", counts, float(correction or ddof))
+            spread = compose.where(enough, spread, math.nan)
+        if function is np.std:
+            spread = pointwise("sqrt", spread)
+        return _finish(compose.narrow(spread, result), axes, keepdims)
+
+    return implementation
+
+
+implements(np.mean)(_mean(skip_nan=False))
+implements(np.nanmean)(_mean(skip_nan=True))
+implements(np.var)(_deviation(np.var, skip_nan=False))
+implements(np.std)(_deviation(np.std, skip_nan=False))
+implements(np.nanvar)(_deviation(np.var, skip_nan=True))
+implements(np.nanstd)(_deviation(np.std, skip_nan=True))
+
+
+@implements(np.linalg.norm)
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Node:
+    node = as_node(x)
+    axes = compose.checked_axes(axis, node.ndim)
+    if len(axes) not in (1, 2) and (axis is not None or ord is not None):
+        raise ShapeError(f"a norm takes one or two axes, not {len(axes)}", where=user_line())
+    if len(axes) == 2 and ord not in (None, "fro", "f"):
+        raise unsupported(f"the matrix norm of order {ord}")
+    order = demand(ord) if len(axes) == 1 and ord is not None else 2
+    return vector_norm(node, axis=axes, keepdims=keepdims, ord=order)
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Node:
+    order = demand(ord)
+    if isinstance(order, str):
+        raise ArgumentError(f"invalid norm order {order!r} for vectors", where=user_line())
+    node = as_node(x)
+    axes = compose.checked_axes(axis, node.ndim)
+    dtype = result_dtype(np.linalg.norm, node.dtype)
+    node = cast(node, widened(dtype))
+    size = pointwise("absolute", node)
+    if order == math.inf:
+        result = reduce(np.maximum, size, axes, keepdims=True, initial=None if node.size else 0)
+    elif order == -math.inf:
+        result = reduce(np.minimum, size, axes, keepdims=True)
+    elif order == 0:
+        result = compose.reduce("sum", cast(cast(node, BOOL), node.dtype), axes)
+    else:
+        powers = compose.power(node if order == 2 else size, order)
+        result = compose.power(compose.reduce("sum", powers, axes), 1 / order)
+    return _finish(compose.narrow(result, dtype), axes, keepdims)
+
+
+# Running results
+
+
+@implements(np.ufunc.accumulate)
+def accumulate(
+    ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None
+) -> Node:
+    if ufunc not in _OPS:
+        raise unsupported(f"{ufunc.__name__}.accumulate")
+    x = as_node(array)
+    x = cast(x, result_dtype(ufunc.accumulate, x.dtype, dtype=_optional_dtype(dtype)))
+    return compose.scan(_OPS[ufunc], x, compose.checked_axis(axis, x.ndim))
+
+
+def _running(ufunc: np.ufunc) -> Callable[..., Node]:
+    def implementation(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        *,
+        include_initial: bool = False,
+    ) -> Node:
+        x = as_node(a)
+        if axis is None or x.ndim == 0:
+            x = compose.flatten(x)
+        axis = compose.checked_axis(axis or 0, x.ndim)
+        result = accumulate(ufunc, x, axis, dtype)
+        return compose.pad_axis(result, axis, int(include_initial), 0, ufunc.identity)
+
+    return implementation
+
+
+implements(np.cumsum, np.cumulative_sum)(_running(np.add))
+implements(np.cumprod, np.cumulative_prod)(_running(np.multiply))

@@ -1,0 +1,175 @@
+"""The stand-in for a Python float argument, whose value may change from call to call."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refuse import ir
+from refuse.dtypes import F64, DType, is_float
+from refuse.frontends import compose
+from refuse.frontends.numpy.recording import HostStep, active
+from refuse.frontends.numpy.tracer import Tracer, dispatch
+
+
+def demand(value: Any) -> Any:
+    """`value` with each stand-in replaced by its number, on which the plan then depends."""
+    if type(value) in (list, tuple):
+        return type(value)(map(demand, value))
+    if not isinstance(value, HostScalar):
+        return value
+    value.recording.check_active()
+    value.recording.demanded |= value.sources
+    return value.example
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, HostScalar | int | float | np.generic)
+
+
+def _record(function: Callable[..., Any], *operands: Any) -> HostScalar:
+    """Calls `function` now, and again on the host at every launch."""
+    proxies = [x for x in operands if isinstance(x, HostScalar)]
+    for proxy in proxies:
+        proxy.recording.check_active()
+    recording = active()
+    slots = [x.slot if isinstance(x, HostScalar) else recording.new_slot(x) for x in operands]
+    result = recording.new_slot(function(*(recording.slots[slot] for slot in slots)))
+    recording.steps.append(HostStep(result, function, tuple(slots)))
+    return HostScalar(result, frozenset().union(*(proxy.sources for proxy in proxies)))
+
+
+def _arithmetic(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """A binary operator and its reflection."""
+
+    def forward(self: HostScalar, other: Any) -> Any:
+        return _record(function, self, other) if _is_scalar(other) else NotImplemented
+
+    def reflected(self: HostScalar, other: Any) -> Any:
+        return _record(function, other, self) if _is_scalar(other) else NotImplemented
+
+    return forward, reflected
+
+
+def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: HostScalar, other: Any) -> Any:
+        return function(demand(self), demand(other)) if _is_scalar(other) else NotImplemented
+
+    return method
+
+
+def _demanding(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: HostScalar, *args: Any, **kwargs: Any) -> Any:
+        return function(demand(self), *args, **kwargs)
+
+    return method
+
+
+class HostScalar:
+    """A float argument, or a scalar computed from some.
+
+    It is no subclass of `float`, which `math.sqrt` would read without our knowing.
+    """
+
+    __slots__ = ("recording", "slot", "sources")
+
+    def __init__(self, slot: int, sources: frozenset[int]) -> None:
+        self.recording = active()
+        self.slot = slot
+        self.sources = sources  # the float arguments that it is computed from
+
+    @property
+    def example(self) -> Any:
+        """Its value in the call being traced. Only the type is the same in other calls."""
+        return self.recording.slots[self.slot]
+
+    def as_node(self, dtype: DType) -> ir.Node:
+        self.recording.check_active()
+        own = getattr(self.example, "dtype", dtype if is_float(dtype) else F64)
+        node = self.recording.scalars.setdefault((self.slot, own), ir.Scalar(own))
+        return compose.cast(node, dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        self.recording.check_active()
+        if method == "__call__" and ufunc.nout == 1 and not kwargs and all(map(_is_scalar, inputs)):
+            return _record(ufunc, *inputs)
+        operands = (*inputs, *kwargs.get("out", ()), kwargs.get("where"))
+        if not any(isinstance(x, Tracer) for x in operands):
+            if "out" in kwargs or all(map(_is_scalar, inputs)):
+                return _on_the_host(getattr(ufunc, method), inputs, kwargs)
+        return dispatch(getattr(np.ufunc, method), (ufunc, *inputs), kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if Tracer in types:
+            return NotImplemented
+        if function is np.clip and not kwargs and all(x is None or _is_scalar(x) for x in args):
+            return _record(function, *args)
+        return _on_the_host(function, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.example, name):
+            raise AttributeError(f"a float argument has no attribute {name!r}")
+        return getattr(demand(self), name)
+
+    def __repr__(self) -> str:
+        return f"HostScalar({type(self.example).__name__})"
+
+    def __neg__(self) -> HostScalar:
+        return _record(operator.neg, self)
+
+    def __pos__(self) -> HostScalar:
+        return self
+
+    def __abs__(self) -> HostScalar:
+        return _record(abs, self)
+
+    def __copy__(self) -> HostScalar:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> HostScalar:
+        return self
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    __add__, __radd__ = _arithmetic(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(operator.mod)
+    __pow__, __rpow__ = _arithmetic(operator.pow)
+
+    __eq__ = _comparison(operator.eq)
+    __ne__ = _comparison(operator.ne)
+    __lt__ = _comparison(operator.lt)
+    __le__ = _comparison(operator.le)
+    __gt__ = _comparison(operator.gt)
+    __ge__ = _comparison(operator.ge)
+
+    __array__ = _demanding(np.asarray)
+    __bool__ = _demanding(bool)
+    __ceil__ = _demanding(math.ceil)
+    __float__ = _demanding(float)
+    __floor__ = _demanding(math.floor)
+    __format__ = _demanding(format)
+    __hash__ = _demanding(hash)
+    __int__ = _demanding(int)
+    __round__ = _demanding(round)
+    __str__ = _demanding(str)
+    __trunc__ = _demanding(math.trunc)
+
+
+numbers.Real.register(HostScalar)
+
+
+def _on_the_host(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    return function(*demand(args), **{name: demand(value) for name, value in kwargs.items()})

@@ -1,0 +1,326 @@
+"""The stand-in for an array, and how NumPy's calls on it reach our implementations."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from refuse import errors
+from refuse.dtypes import DType, is_float
+from refuse.errors import DTypeError, RefuseError, ShapeError, UnsupportedError, user_line
+from refuse.frontends import compose
+from refuse.frontends.numpy.aliasing import Step, Storage, Strides, contiguous_strides, in_c_order
+from refuse.frontends.numpy.recording import active
+from refuse.ir import Node, Shape
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+
+# Where NumPy checks arguments for us, its error becomes ours. Subclasses come first.
+_OUR_ERRORS: dict[type[Exception], type[RefuseError]] = {
+    np.exceptions.AxisError: errors.AxisError,
+    OverflowError: errors.RangeError,
+    IndexError: errors.BoundsError,
+    ValueError: errors.ArgumentError,
+    TypeError: errors.DTypeError,
+}
+
+
+def implements(*functions: Any) -> Callable[[Function], Function]:
+    """Registers what to run in place of NumPy's `functions`.
+
+    It may return a bare node for a fresh result, which at rank 0 is a NumPy scalar. It can then
+    ignore its `out` parameter, which `dispatch` fills.
+    """
+
+    def register(implementation: Function) -> Function:
+        IMPLEMENTATIONS.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
+def unsupported(what: str, hint: str = "") -> UnsupportedError:
+    hint = hint or "do this outside the jitted function, and pass the result as an argument"
+    return UnsupportedError(f"{what} is not supported inside jit", hint=hint, where=user_line())
+
+
+def dispatch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs our version of a NumPy function."""
+    implementation = IMPLEMENTATIONS.get(function)
+    if implementation is None:
+        raise unsupported(_name(function))
+    try:
+        result = implementation(*args, **kwargs)
+    except RefuseError:
+        raise
+    except tuple(_OUR_ERRORS) as error:
+        try:
+            inspect.signature(implementation).bind(*args, **kwargs)
+        except TypeError as mismatch:
+            raise unsupported(f"this call of {_name(function)} ({mismatch})") from None
+        ours = next(ours for kind, ours in _OUR_ERRORS.items() if isinstance(error, kind))
+        raise ours(str(error), where=user_line()) from error
+    if not isinstance(result, Node):
+        return result
+    out = _argument("out", implementation, args, kwargs)
+    if isinstance(out, tuple):  # as the methods of ufuncs pass it
+        (out,) = out
+    if out is None:
+        return fresh(result, [*args, *kwargs.values()], is_scalar=not result.shape)
+    return _fill(destination(out), result)
+
+
+def _name(function: Any) -> str:
+    return f"{getattr(function, '__module__', 'numpy')}.{function.__name__}"
+
+
+def _argument(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    code = function.__code__
+    positional = dict(zip(code.co_varnames[: code.co_argcount], args, strict=False))
+    return kwargs.get(name, positional.get(name))
+
+
+def _fill(out: Tracer, result: Node) -> Tracer:
+    if out.shape != result.shape:
+        message = f"out has shape {out.shape}, and the result has shape {result.shape}"
+        raise ShapeError(message, where=user_line())
+    if out.dtype != result.dtype and not (is_float(out.dtype) and is_float(result.dtype)):
+        raise unsupported(f"an out of {out.dtype} for a result of {result.dtype}", "use astype")
+    out.write(compose.cast(result, out.dtype))
+    return out
+
+
+def destination(out: Any) -> Tracer:
+    """`out`, if it can be written to."""
+    if isinstance(out, np.ndarray):
+        raise unsupported(
+            "writing a traced value into a plain NumPy array",
+            "make the array with like=, as in np.zeros(n, like=x), or pass it as an argument",
+        )
+    if not isinstance(out, Tracer) or out.is_scalar:
+        raise DTypeError("only arrays can be written to, not scalars", where=user_line())
+    return out
+
+
+def fresh(node: Node, operands: Sequence[Any] | None = (), is_scalar: bool = False) -> Tracer:
+    """A new array, laid out as NumPy would from `operands`. None leaves the layout open."""
+    known = in_c_order(node.shape, None) or (operands is not None and _in_c_order(operands))
+    strides = contiguous_strides(node.shape) if known else None
+    return Tracer(Storage(node), strides, is_scalar=is_scalar)
+
+
+def _in_c_order(value: Any) -> bool:
+    if isinstance(value, Tracer):
+        return in_c_order(value.shape, value.layout)
+    if isinstance(value, np.ndarray):
+        return in_c_order(value.shape, value.strides)
+    if isinstance(value, list | tuple):
+        return all(map(_in_c_order, value))
+    return not hasattr(value, "__dlpack__")
+
+
+def _method(function: Any) -> Callable[..., Any]:
+    def method(self: Tracer, *args: Any, **kwargs: Any) -> Any:
+        self.recording.check_active()
+        return dispatch(function, (self, *args), kwargs)
+
+    return method
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
+    def method(self: Tracer, other: Any) -> Any:
+        return ufunc(self, other) if self.is_scalar else ufunc(self, other, out=self)
+
+    return method
+
+
+def _needs_values(what: str, hint: str) -> Callable[..., NoReturn]:
+    def method(self: Tracer, *args: Any, **kwargs: Any) -> NoReturn:
+        self.recording.check_active()
+        message = f"{what} needs the values of a traced array, which are not known yet"
+        raise UnsupportedError(message, hint=hint, where=user_line())
+
+    return method
+
+
+class Tracer(NDArrayOperatorsMixin):
+    """An array inside a jitted function. It has a shape and a dtype, and no values yet."""
+
+    __slots__ = ("recording", "storage", "steps", "layout", "is_scalar", "_node", "_read_from")
+
+    def __init__(self, storage: Storage, layout: Strides | None, is_scalar: bool = False) -> None:
+        self.recording = active()
+        self.storage = storage
+        self.steps: tuple[Step, ...] = ()
+        self.layout = layout  # the strides that NumPy would have, in elements, if they are known
+        self.is_scalar = is_scalar  # a NumPy scalar is immutable, unlike an array of rank 0
+        self._node = self._read_from = storage.node
+
+    @property
+    def node(self) -> Node:
+        """The array's present value."""
+        self.recording.check_active()
+        self.storage.check_fresh()
+        if self._read_from is not self.storage.node:
+            self._node = self._read_from = self.storage.node
+            for step in self.steps:
+                self._node = step.read(self._node)
+        return self._node
+
+    def write(self, new: Node) -> None:
+        assert (new.shape, new.dtype) == (self.shape, self.dtype)
+        self.recording.check_active()
+        self.storage.write(self.steps, new)
+        self._node, self._read_from = new, self.storage.node
+
+    def through(self, step: Step) -> Tracer:
+        """A view that shares this array's memory."""
+        node = step.read(self.node)
+        if self.is_scalar:
+            return fresh(node, is_scalar=not node.shape)
+        layout = None if self.layout is None else step.strides(self.shape, self.layout)
+        view = Tracer(self.storage, layout)
+        view.steps, view._node = (*self.steps, step), node
+        return view
+
+    # NumPy's hooks
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **kwargs: Any) -> Any:
+        self.recording.check_active()
+        return dispatch(getattr(np.ufunc, method), (ufunc, *inputs), kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        self.recording.check_active()
+        return dispatch(function, args, kwargs)
+
+    # Attributes
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._node.ndim
+
+    @property
+    def size(self) -> int:
+        return self._node.size
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self._node.nbytes
+
+    T = property(_method(np.transpose))
+    mT = property(_method(np.matrix_transpose))
+    real = property(_method(np.real))
+    imag = property(_method(np.imag))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
+            raise AttributeError(f"a traced array has no attribute {name!r}")
+
+        def missing(*args: Any, **kwargs: Any) -> NoReturn:
+            raise unsupported(f"ndarray.{name}")
+
+        return missing
+
+    def __repr__(self) -> str:
+        return f"Tracer({self.dtype}{list(self.shape)})"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("an array of rank 0 has no length", where=user_line())
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tracer]:
+        return (self[i] for i in range(len(self)))
+
+    # Methods
+
+    __getitem__ = _method(operator.getitem)
+    __setitem__ = _method(operator.setitem)
+    all = _method(np.all)
+    any = _method(np.any)
+    argmax = _method(np.argmax)
+    argmin = _method(np.argmin)
+    astype = _method(np.ndarray.astype)
+    clip = _method(np.clip)
+    conj = conjugate = _method(np.real)
+    copy = _method(np.ndarray.copy)
+    cumprod = _method(np.cumprod)
+    cumsum = _method(np.cumsum)
+    diagonal = _method(np.diagonal)
+    dot = _method(np.dot)
+    fill = _method(np.ndarray.fill)
+    flatten = _method(np.ndarray.flatten)
+    max = _method(np.max)
+    mean = _method(np.mean)
+    min = _method(np.min)
+    prod = _method(np.prod)
+    ravel = _method(np.ravel)
+    repeat = _method(np.repeat)
+    reshape = _method(np.ndarray.reshape)
+    round = _method(np.round)
+    squeeze = _method(np.squeeze)
+    std = _method(np.std)
+    sum = _method(np.sum)
+    swapaxes = _method(np.swapaxes)
+    take = _method(np.take)
+    trace = _method(np.trace)
+    transpose = _method(np.ndarray.transpose)
+    var = _method(np.var)
+    view = _method(np.ndarray.view)
+
+    def __copy__(self) -> Tracer:
+        return fresh(self.node, [self], self.is_scalar)
+
+    def __deepcopy__(self, memo: Any) -> Tracer:
+        return self.__copy__()
+
+    def __pow__(self, exponent: Any) -> Any:
+        # ndarray takes this short cut, and on bools it changes the result's dtype.
+        if type(exponent) is int and exponent == 2 and not self.is_scalar:
+            return np.square(self)
+        return np.power(self, exponent)
+
+    __iadd__ = _in_place(np.add)
+    __isub__ = _in_place(np.subtract)
+    __imul__ = _in_place(np.multiply)
+    __imatmul__ = _in_place(np.matmul)
+    __itruediv__ = _in_place(np.divide)
+    __ifloordiv__ = _in_place(np.floor_divide)
+    __imod__ = _in_place(np.remainder)
+    __ipow__ = _in_place(np.power)
+    __ilshift__ = _in_place(np.left_shift)
+    __irshift__ = _in_place(np.right_shift)
+    __iand__ = _in_place(np.bitwise_and)
+    __ixor__ = _in_place(np.bitwise_xor)
+    __ior__ = _in_place(np.bitwise_or)
+
+    __array__ = _needs_values(
+        "conversion to a plain NumPy array",
+        "leave out np.asarray, use x.astype for a dtype, and make new arrays with like=x",
+    )
+    __bool__ = _needs_values("a truth value", "choose with np.where, and combine with & and |")
+    __contains__ = _needs_values("the operator `in`", "use (x == value).any()")
+    __float__ = __int__ = __complex__ = __index__ = __round__ = item = tolist = _needs_values(
+        "conversion to a Python number",
+        "keep it an array of rank 0 and use NumPy's functions; to index a plain NumPy array "
+        "with it, pass that array as an argument or wrap it in np.asarray(table, like=x)",
+    )

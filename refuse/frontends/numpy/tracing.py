@@ -1,0 +1,139 @@
+"""Calls a function on stand-ins, and gathers the graph that it built."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refuse import ir
+from refuse.frontends.numpy.aliasing import Storage, may_overlap_itself
+from refuse.frontends.numpy.operands import as_node, is_foreign
+from refuse.frontends.numpy.recording import ACTIVE, Recording
+from refuse.frontends.numpy.scalars import HostScalar
+from refuse.frontends.numpy.tracer import Tracer
+
+
+@dataclass(frozen=True)
+class FromOutput:
+    """The result is `graph.outputs[index]`."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class FromArgument:
+    """The result is the mutated argument `graph.inputs[index]` itself."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class FromHost:
+    """The result is a function of the list of float arguments."""
+
+    function: Callable[[Sequence[float]], Any]
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """The result is no array, and the same in every call."""
+
+    value: Any
+
+
+Result = FromOutput | FromArgument | FromHost | Fixed
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a function does to arguments of given shapes and dtypes.
+
+    The graph's inputs are the array arguments and then the `captured` arrays. Its outputs are the
+    array results and then the mutated arguments. `scalars` maps the float arguments to the values
+    of `graph.scalars`. The trace holds only while the `demanded` float arguments keep their bits.
+    """
+
+    graph: ir.Graph
+    captured: tuple[np.ndarray, ...]
+    scalars: Callable[[Sequence[float]], list[Any]]
+    demanded: frozenset[int]
+    results: tuple[Result, ...]
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, Tracer | HostScalar)
+
+
+def trace(
+    fn: Callable[[list[Any]], list[Any]],
+    leaves: Sequence[ir.Input | float],
+    immutable: Collection[ir.Input] = (),
+) -> Trace:
+    """Calls `fn` with a stand-in for each leaf. `immutable` names those that are NumPy scalars."""
+    recording = Recording([leaf for leaf in leaves if not isinstance(leaf, ir.Input)])
+    token = ACTIVE.set(recording)
+    try:
+        inputs = [leaf for leaf in leaves if isinstance(leaf, ir.Input)]
+        arrays = {leaf: _argument(leaf, leaf in immutable) for leaf in inputs}
+        floats = (HostScalar(k, frozenset({k})) for k in range(recording.float_count))
+        stand_ins = [arrays[x] if isinstance(x, ir.Input) else next(floats) for x in leaves]
+        return _gather(recording, arrays, fn(stand_ins))
+    finally:
+        ACTIVE.reset(token)
+
+
+def _argument(leaf: ir.Input, is_scalar: bool) -> Tracer:
+    overlaps = may_overlap_itself(leaf.shape, leaf.strides)
+    storage = Storage(leaf, read_only="an argument whose elements overlap" if overlaps else "")
+    return Tracer(storage, leaf.strides, is_scalar)
+
+
+def _gather(recording: Recording, arrays: dict[ir.Input, Tracer], returned: list[Any]) -> Trace:
+    mutated = {leaf: tracer for leaf, tracer in arrays.items() if tracer.node is not leaf}
+    positions = {id(arrays[leaf]): k for k, leaf in enumerate(arrays) if leaf in mutated}
+    outputs: list[ir.Output] = []
+    results: list[Result] = []
+    for value in returned:
+        if id(value) in positions:
+            results.append(FromArgument(positions[id(value)]))
+        elif isinstance(value, HostScalar):
+            value.recording.check_active()
+            results.append(_from_host(recording, value.slot))
+        elif _is_array(value):
+            results.append(FromOutput(len(outputs)))
+            outputs.append(ir.Output(as_node(value)))
+        else:
+            results.append(Fixed(value))
+    outputs += [ir.Output(tracer.node, overwrites=leaf) for leaf, tracer in mutated.items()]
+
+    used = set(ir.ancestors(output.node for output in outputs))
+    captured = {node: array for node, array in recording.captured.items() if node in used}
+    slots = {node: slot for (slot, _), node in recording.scalars.items() if node in used}
+    return Trace(
+        graph=ir.Graph((*arrays, *captured), tuple(outputs), tuple(slots)),
+        captured=tuple(captured.values()),
+        scalars=_as_python_numbers(recording, list(slots.values())),
+        demanded=frozenset(recording.demanded),
+        results=tuple(results),
+    )
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, str | bytes | type):
+        return False
+    return isinstance(value, Tracer | np.ndarray | np.generic) or is_foreign(value)
+
+
+def _from_host(recording: Recording, slot: int) -> FromHost:
+    program = recording.host_program([slot])
+    return FromHost(lambda floats: program(floats)[0])
+
+
+def _as_python_numbers(
+    recording: Recording, slots: list[int]
+) -> Callable[[Sequence[float]], list[Any]]:
+    program = recording.host_program(slots)
+    if not any(isinstance(recording.slots[slot], np.generic) for slot in slots):
+        return program
+    return lambda floats: [x.item() if isinstance(x, np.generic) else x for x in program(floats)]

@@ -1,0 +1,346 @@
+"""Calls of ufuncs: NumPy's promotion, and those ufuncs that the graph has no op for."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from refuse import ir
+from refuse.dtypes import BF16, BOOL, F16, I32, I64, U8, U64, DType, is_float, limits
+from refuse.errors import ArgumentError, user_line
+from refuse.frontends import compose
+from refuse.frontends.compose import cast, is_nan, pointwise, where
+from refuse.frontends.numpy.operands import (
+    Kind,
+    as_node,
+    checked_dtype,
+    example,
+    kind_of,
+    operand,
+)
+from refuse.frontends.numpy.scalars import demand
+from refuse.frontends.numpy.tracer import destination, fresh, implements, unsupported
+from refuse.ir import Node
+from refuse.ops import COMPARISONS, OPS
+
+
+@implements(np.ufunc.__call__)
+def call(
+    ufunc: np.ufunc,
+    *inputs: Any,
+    out: Sequence[Any] | None = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
+    order: str = "K",
+    subok: bool = True,
+    **core_axes: Any,
+) -> Any:
+    if out is None or out is ...:
+        targets = [None] * ufunc.nout
+    else:
+        targets = [None if x is None else destination(x) for x in out]
+    if dtype is not None:
+        dtype = checked_dtype(dtype)
+    out_dtypes = [None if target is None else target.dtype for target in targets]
+    nodes = _results(ufunc, inputs, dtype, casting, out_dtypes, core_axes)
+    mask = None if where is True else as_mask(where)
+
+    results = []
+    for node, target in zip(nodes, targets, strict=True):
+        if target is None:
+            if mask is not None:  # NumPy leaves the other elements unset
+                node = compose.where(mask, node, 0)
+            layout_from = None if order == "F" else [*inputs, where]
+            results.append(fresh(node, layout_from, not node.shape and out is not ...))
+            continue
+        node = cast(node, target.dtype)
+        if mask is not None:
+            node = compose.where(mask, node, target.node)
+        target.write(compose.expand(node, target.shape))
+        results.append(target)
+    return results[0] if ufunc.nout == 1 else tuple(results)
+
+
+@implements(np.ufunc.outer)
+def outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
+    left, right = as_node(a), as_node(b)
+    left = compose.reshape(left, left.shape + (1,) * right.ndim)
+    return call(ufunc, fresh(left, [a]), fresh(right, [b]), **options)
+
+
+def as_mask(value: Any) -> Node:
+    """The argument `where=`."""
+    mask = as_node(value)
+    if mask.shape and mask.dtype != BOOL:
+        raise TypeError(f"where= must hold bools, not {mask.dtype}")
+    return cast(mask, BOOL)
+
+
+def apply(ufunc: np.ufunc, *inputs: Any, dtype: DType | None = None) -> Node:
+    """`ufunc(*inputs)`, for use within other operations."""
+    casting = "same_kind" if dtype is None else "unsafe"
+    return _results(ufunc, inputs, dtype, casting, [None], {})[0]
+
+
+def _results(
+    ufunc: np.ufunc,
+    inputs: Sequence[Any],
+    dtype: DType | None,
+    casting: str,
+    out_dtypes: Sequence[DType | None],
+    core_axes: dict[str, Any],
+) -> list[Node]:
+    name = ufunc.__name__
+    if name not in LOWERINGS and name not in OPS:
+        raise unsupported(f"the ufunc {name}")
+    if extra := core_axes.keys() - ({"axis"} if name == "vecdot" else set()):
+        raise unsupported(f"{name} with {', '.join(sorted(extra))}=", "use astype and moveaxis")
+    if name in ("power", "float_power"):
+        inputs = [inputs[0], demand(inputs[1])]
+    if name == "power":
+        _check_exponent(inputs[0], inputs[1], dtype)
+    operands = [operand(x) for x in inputs]
+    loop = _loop(ufunc, dtype, casting, *map(kind_of, operands), *out_dtypes)
+    if name in COMPARISONS and (known := _compare_out_of_range(name, operands, loop[0])):
+        return [known]
+
+    args = [as_node(x, wanted) for x, wanted in zip(operands, loop, strict=False)]
+    if name in COMPARISONS and args[0].dtype != args[1].dtype:
+        return [_compare_mixed_signs(name, *args)]
+    if not is_float(loop[0]) and name in _WITHOUT_FRACTIONS:
+        return [_WITHOUT_FRACTIONS[name](*args)]
+    if loop[0] == BOOL and name in _ON_BOOLS:
+        return [pointwise(_ON_BOOLS[name], *args)]
+    if name not in LOWERINGS:
+        return [pointwise(name, *args)]
+    results = LOWERINGS[name](*args, **core_axes)
+    return [results] if isinstance(results, Node) else list(results)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _loop(ufunc: np.ufunc, dtype: DType | None, casting: Any, *kinds: Kind) -> tuple[DType, ...]:
+    """The dtypes of the inputs and outputs of the loop that NumPy would run."""
+    signature = (None,) * ufunc.nin + (dtype,) * ufunc.nout
+    if any(kind is BF16 for kind in kinds) and dtype is None:
+        kinds = _as_seen_by_ml_dtypes(ufunc, kinds)
+    loop = ufunc.resolve_dtypes(kinds, signature=signature, casting=casting)
+    return tuple(map(checked_dtype, loop))
+
+
+def _as_seen_by_ml_dtypes(ufunc: np.ufunc, kinds: tuple[Kind, ...]) -> tuple[Kind, ...]:
+    return kinds
+
+
+def _check_exponent(base: Any, exponent: Any, dtype: DType | None) -> None:
+    """Integers have no negative powers. An exponent that is traced cannot be checked."""
+    if not isinstance(exponent, int | np.integer | np.ndarray | list | tuple):
+        return
+    loop = _loop(
+        np.power, dtype, "unsafe", kind_of(operand(base)), kind_of(operand(exponent)), None
+    )
+    if not is_float(loop[0]) and np.any(np.less(exponent, 0)):
+        message = "integers to negative integer powers are not allowed"
+        raise ArgumentError(message, hint="make the base a float first", where=user_line())
+
+
+# Comparisons
+
+
+def _compare_out_of_range(name: str, operands: Sequence[Any], dtype: DType) -> Node | None:
+    """A Python integer that `dtype` cannot hold compares the same way with every element."""
+    if dtype.kind not in "iu":
+        return None
+    lowest, highest = limits(dtype)
+    if not any(isinstance(x, int) and not lowest <= x <= highest for x in operands):
+        return None
+    shape = compose.broadcast_shape(*(x.shape for x in operands if isinstance(x, Node)))
+    answer = getattr(np, name)(*(example(x.dtype) if isinstance(x, Node) else x for x in operands))
+    return compose.full(shape, answer.item(), BOOL)
+
+
+def _compare_mixed_signs(name: str, a: Node, b: Node) -> Node:
+    """int64 against uint64, exactly."""
+    signed = a if a.dtype == I64 else b
+    if_negative = getattr(np, name)(*((-1, 0) if signed is a else (0, -1)))
+    unsigned = pointwise(name, cast(a, U64), cast(b, U64))
+    return where(pointwise("less", signed, 0), bool(if_negative), unsigned)
+
+
+# Ufuncs made of other ops. Their operands have the dtypes of NumPy's loop.
+
+
+def _same(x: Node) -> Node:
+    return x
+
+
+def _magnitude(x: Node) -> Node:
+    return x if x.dtype.kind in "bu" else pointwise("absolute", x)
+
+
+def _is_finite(x: Node) -> Node:
+    return pointwise("less", _magnitude(x), math.inf)
+
+
+def _logical(op: str) -> Callable[..., Node]:
+    return lambda *args: pointwise(op, *(cast(x, BOOL) for x in args))
+
+
+def _sign(x: Node) -> Node:
+    zero_or_nan = _magnitude(x)
+    return where(pointwise("greater", x, 0), 1, where(pointwise("less", x, 0), -1, zero_or_nan))
+
+
+def _integer_sign(x: Node) -> Node:
+    at_most_one = pointwise("minimum", x, 1)
+    return at_most_one if x.dtype.kind == "u" else pointwise("maximum", at_most_one, -1)
+
+
+def _integer_reciprocal(x: Node) -> Node:
+    with np.errstate(all="ignore"):
+        of_zero = np.reciprocal(np.zeros(1, x.dtype)).item()  # differs between processors
+    truncated = where(pointwise("equal", _magnitude(x), 1), x, 0)
+    return where(pointwise("equal", x, 0), of_zero, truncated)
+
+
+def _heaviside(x: Node, at_zero: Node) -> Node:
+    step = where(is_nan(x), x, cast(pointwise("greater", x, 0), x.dtype))
+    return where(pointwise("equal", x, 0), at_zero, step)
+
+
+def _power(x: Node, exponent: Node) -> Node:
+    literal = exponent
+    while isinstance(literal, ir.Pointwise) and literal.op == "cast":
+        literal = literal.args[0]
+    if isinstance(literal, ir.Constant) and literal.value in (-2, -1, 0, 0.5, 1, 2, 3, 4):
+        if literal is exponent or is_float(x.dtype):
+            return compose.power(x, literal.value)
+    return pointwise("power", x, exponent)
+
+
+def _lcm(a: Node, b: Node) -> Node:
+    # Unsigned, as in NumPy: the magnitude of the least integer has no signed form.
+    unsigned = np.dtype(f"u{a.dtype.itemsize}")
+    x, y = cast(_magnitude(a), unsigned), cast(_magnitude(b), unsigned)
+    quotient = pointwise("floor_divide", x, pointwise("gcd", x, y))
+    return cast(pointwise("multiply", quotient, y), a.dtype)
+
+
+def _scaled(factor: float) -> Callable[[Node], Node]:
+    return lambda x: compose.narrow(pointwise("multiply", compose.widen(x), factor), x.dtype)
+
+
+def _ldexp(x: Node, exponent: Node) -> Node:
+    if exponent.dtype.itemsize > I32.itemsize:
+        lowest, highest = limits(I32)
+        exponent = pointwise("minimum", pointwise("maximum", exponent, lowest), highest)
+    return pointwise("ldexp", x, cast(exponent, I32))
+
+
+def _modf(x: Node) -> tuple[Node, Node]:
+    whole = pointwise("trunc", x)
+    infinite = pointwise("equal", _magnitude(x), math.inf)
+    fraction = where(infinite, 0, pointwise("subtract", x, whole))
+    return pointwise("copysign", fraction, x), whole
+
+
+def _frexp(x: Node) -> tuple[Node, Node]:
+    info = ml_dtypes.finfo(x.dtype)
+    subnormal = pointwise("less", _magnitude(x), float(info.smallest_normal))
+    normal = where(subnormal, pointwise("multiply", x, 2.0**info.nmant), x)
+    bits = compose.bitcast(_magnitude(normal), np.dtype(f"i{x.dtype.itemsize}"))
+    biased = cast(pointwise("right_shift", bits, info.nmant), I32)
+    bias = where(subnormal, compose.constant(info.minexp - info.nmant, I32), info.minexp)
+    ordinary = pointwise("bitwise_and", _is_finite(x), pointwise("not_equal", x, 0))
+    exponent = where(ordinary, pointwise("add", biased, bias), 0)
+    return pointwise("ldexp", x, pointwise("negative", exponent)), exponent
+
+
+def _spacing(x: Node) -> Node:
+    # NumPy steps away from zero, except that float16 always steps up.
+    outwards = compose.constant(math.inf, x.dtype)
+    if x.dtype == BF16:
+        outwards = pointwise("copysign", outwards, x)
+    elif x.dtype != F16:
+        outwards = where(pointwise("less", x, 0), -math.inf, outwards)
+    gap = pointwise("subtract", pointwise("nextafter", x, outwards), x)
+    return where(_is_finite(x), gap, math.nan)
+
+
+def _vecdot(a: Node, b: Node, axis: int = -1) -> Node:
+    def along_last(x: Node) -> Node:
+        last = compose.checked_axis(axis, x.ndim)
+        return compose.permute(x, [*(k for k in range(x.ndim) if k != last), last])
+
+    a, b = along_last(a), along_last(b)
+    product = compose.matmul(compose.unsqueeze(a, a.ndim - 1), compose.unsqueeze(b, b.ndim))
+    return compose.reshape(product, product.shape[:-2])
+
+
+def _matvec(matrix: Node, vector: Node) -> Node:
+    if matrix.ndim < 2 or vector.ndim < 1:
+        raise ValueError(f"shapes {matrix.shape} and {vector.shape} are no matrix and vector")
+    product = compose.matmul(matrix, compose.unsqueeze(vector, vector.ndim))
+    return compose.reshape(product, product.shape[:-1])
+
+
+def _vecmat(vector: Node, matrix: Node) -> Node:
+    if matrix.ndim < 2 or vector.ndim < 1:
+        raise ValueError(f"shapes {vector.shape} and {matrix.shape} are no vector and matrix")
+    product = compose.matmul(compose.unsqueeze(vector, vector.ndim - 1), matrix)
+    return compose.squeeze(product, (product.ndim - 2,))
+
+
+LOWERINGS: dict[str, Callable[..., Any]] = {
+    "absolute": _magnitude,
+    "bitwise_count": lambda x: cast(pointwise("bitwise_count", x), U8),
+    "conjugate": _same,
+    "deg2rad": _scaled(math.pi / 180),
+    "degrees": _scaled(180 / math.pi),
+    "divmod": lambda a, b: (pointwise("floor_divide", a, b), pointwise("remainder", a, b)),
+    "fabs": _magnitude,
+    "float_power": lambda a, b: pointwise("power", a, b),
+    "frexp": _frexp,
+    "heaviside": _heaviside,
+    "isfinite": _is_finite,
+    "isinf": lambda x: pointwise("equal", _magnitude(x), math.inf),
+    "isnan": is_nan,
+    "lcm": _lcm,
+    "ldexp": _ldexp,
+    "logical_and": _logical("bitwise_and"),
+    "logical_not": _logical("invert"),
+    "logical_or": _logical("bitwise_or"),
+    "logical_xor": _logical("bitwise_xor"),
+    "matmul": compose.matmul,
+    "matvec": _matvec,
+    "modf": _modf,
+    "positive": _same,
+    "power": _power,
+    "rad2deg": _scaled(180 / math.pi),
+    "radians": _scaled(math.pi / 180),
+    "reciprocal": lambda x: pointwise("divide", 1, x),
+    "sign": _sign,
+    "spacing": _spacing,
+    "square": lambda x: pointwise("multiply", x, x),
+    "vecdot": _vecdot,
+    "vecmat": _vecmat,
+}
+
+_WITHOUT_FRACTIONS: dict[str, Callable[..., Node]] = {
+    "ceil": _same,
+    "floor": _same,
+    "fmax": lambda a, b: pointwise("maximum", a, b),
+    "fmin": lambda a, b: pointwise("minimum", a, b),
+    "isfinite": lambda x: compose.full(x.shape, True, BOOL),
+    "isinf": lambda x: compose.full(x.shape, False, BOOL),
+    "isnan": lambda x: compose.full(x.shape, False, BOOL),
+    "reciprocal": _integer_reciprocal,
+    "rint": _same,
+    "sign": _integer_sign,
+    "trunc": _same,
+}
+
+_ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}

@@ -1,0 +1,259 @@
+"""Functions whose results share memory with their argument.
+
+NumPy itself checks the arguments and works out the new axes, on an array that takes no memory.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refuse.errors import ArgumentError, ShapeError, user_line
+from refuse.frontends import compose
+from refuse.frontends.numpy.aliasing import (
+    Permuted,
+    ReadOnly,
+    Reinterpreted,
+    Reshaped,
+    Sliced,
+    contiguous_strides,
+    reshaped_strides,
+)
+from refuse.frontends.numpy.operands import as_shape, as_tracer, checked_dtype, hollow, to_host
+from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
+from refuse.ir import Node, Shape
+
+# Order of axes
+
+
+def _permuting(function: Callable[..., Any]) -> Callable[..., Tracer]:
+    def implementation(a: Tracer, *args: Any, **kwargs: Any) -> Tracer:
+        numbered = hollow(tuple(range(a.ndim)))  # axis k has size k
+        return a.through(Permuted(function(numbered, *args, **kwargs).shape))
+
+    return implementation
+
+
+for _function in (
+    np.transpose,
+    np.ndarray.transpose,
+    np.matrix_transpose,
+    np.linalg.matrix_transpose,
+    np.swapaxes,
+    np.moveaxis,
+    np.rollaxis,
+):
+    implements(_function)(_permuting(_function))
+
+
+# Shapes
+
+
+def reshaped(a: Tracer, shape: Shape, copy: bool | None = None) -> Tracer:
+    """A view where NumPy makes one, and a copy where it copies."""
+    if copy:
+        return fresh(compose.reshape(a.node, shape))
+    only_units_differ = [n for n in a.shape if n != 1] == [n for n in shape if n != 1]
+    if only_units_differ or a.size == 0:
+        return a.through(Reshaped(shape))
+    if a.layout is None:
+        return _view_or_copy(a, shape)
+    if reshaped_strides(a.shape, a.layout, shape) is not None:
+        return a.through(Reshaped(shape))
+    if copy is False:
+        raise ArgumentError("unable to avoid a copy while reshaping", where=user_line())
+    return fresh(compose.reshape(a.node, shape))
+
+
+def _view_or_copy(a: Tracer, shape: Shape) -> Tracer:
+    node = compose.reshape(a.node, shape)
+    return Tracer(a.storage.twin(node, a.storage.why_read_only(a.steps)), layout=None)
+
+
+def _reversed_axes(a: Tracer) -> Tracer:
+    return a.through(Permuted(tuple(reversed(range(a.ndim)))))
+
+
+def _is_fortran(order: str | None) -> bool:
+    if order not in ("C", "F", None):
+        raise unsupported(f"order={order!r}", "use order='C' or order='F'")
+    return order == "F"
+
+
+@implements(np.reshape)
+def reshape(a: Tracer, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tracer:
+    sizes = hollow(a.shape).reshape(shape).shape
+    if _is_fortran(order):
+        return _reversed_axes(reshaped(_reversed_axes(a), sizes[::-1], copy))
+    return reshaped(a, sizes, copy)
+
+
+@implements(np.ndarray.reshape)
+def reshape_method(a: Tracer, *shape: Any, order: str = "C", copy: bool | None = None) -> Tracer:
+    return reshape(a, shape[0] if len(shape) == 1 else shape, order, copy=copy)
+
+
+def is_contiguous(a: Tracer) -> bool | None:
+    """Whether NumPy's array would be C-contiguous, if that is known."""
+    if a.layout is None:
+        return None
+    axes = zip(a.shape, a.layout, contiguous_strides(a.shape), strict=True)
+    return all(n == 1 or have == want for n, have, want in axes)
+
+
+def contiguous(a: Tracer, shape: Shape) -> Tracer:
+    """A view of a C-contiguous array, and a copy of any other."""
+    known = is_contiguous(a)
+    return _view_or_copy(a, shape) if known is None else reshaped(a, shape, copy=not known)
+
+
+@implements(np.ravel)
+def ravel(a: Tracer, order: str = "C") -> Tracer:
+    return contiguous(_reversed_axes(a) if _is_fortran(order) else a, (a.size,))
+
+
+@implements(np.ndarray.flatten)
+def flatten(a: Tracer, order: str = "C") -> Node:
+    return compose.flatten(ravel(a, order).node)
+
+
+@implements(np.squeeze)
+def squeeze(a: Tracer, axis: Any = None) -> Tracer:
+    return reshaped(a, hollow(a.shape).squeeze(axis).shape)
+
+
+@implements(np.expand_dims)
+def expand_dims(a: Tracer, axis: Any) -> Tracer:
+    return reshaped(a, np.expand_dims(hollow(a.shape), axis).shape)
+
+
+def _at_least(function: Callable[..., Any]) -> Callable[..., Any]:
+    def implementation(*arrays: Any) -> Any:
+        tracers = map(as_tracer, arrays)
+        results = tuple(reshaped(a, function(hollow(a.shape)).shape) for a in tracers)
+        return results[0] if len(results) == 1 else results
+
+    return implementation
+
+
+for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
+    implements(_function)(_at_least(_function))
+
+
+# Parts
+
+
+def _along(a: Tracer, axis: int, part: slice) -> Tracer:
+    ranges = (range(n)[part] if k == axis else range(n) for k, n in enumerate(a.shape))
+    return a.through(Sliced(tuple(ranges)))
+
+
+@implements(np.flip)
+def flip(m: Tracer, axis: Any = None) -> Tracer:
+    if m.ndim == 0:
+        return fresh(m.node, is_scalar=True)
+    axes = compose.checked_axes(axis, m.ndim)
+    ranges = (range(n)[::-1] if k in axes else range(n) for k, n in enumerate(m.shape))
+    return m.through(Sliced(tuple(ranges)))
+
+
+implements(np.flipud)(lambda m: flip(m, 0))
+implements(np.fliplr)(lambda m: flip(m, 1))
+
+
+@implements(np.array_split)
+def array_split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
+    axis = compose.checked_axis(axis, ary.ndim)
+    cuts = to_host(indices_or_sections).tolist()
+    if not isinstance(cuts, list):
+        sections = int(cuts)
+        if sections <= 0:
+            raise ArgumentError("the number of sections must be larger than 0", where=user_line())
+        size, larger = divmod(ary.shape[axis], sections)
+        cuts = [k * size + min(k, larger) for k in range(1, sections)]
+    bounds = itertools.pairwise([0, *cuts, None])
+    return [_along(ary, axis, slice(start, stop)) for start, stop in bounds]
+
+
+@implements(np.split)
+def split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
+    parts = array_split(ary, indices_or_sections, axis)
+    if not np.iterable(indices_or_sections) and parts[0].shape != parts[-1].shape:
+        raise ShapeError(
+            f"axis {axis} of shape {ary.shape} does not split into {len(parts)} equal parts",
+            hint="np.array_split allows unequal ones",
+            where=user_line(),
+        )
+    return parts
+
+
+implements(np.vsplit)(lambda ary, indices_or_sections: split(ary, indices_or_sections, 0))
+implements(np.dsplit)(lambda ary, indices_or_sections: split(ary, indices_or_sections, 2))
+
+
+@implements(np.hsplit)
+def hsplit(ary: Tracer, indices_or_sections: Any) -> list[Tracer]:
+    return split(ary, indices_or_sections, 1 if ary.ndim > 1 else 0)
+
+
+@implements(np.unstack)
+def unstack(x: Tracer, *, axis: int = 0) -> tuple[Tracer, ...]:
+    return tuple(_permuting(np.moveaxis)(x, axis, 0))
+
+
+# Views that cannot be written to
+
+
+@implements(np.broadcast_to)
+def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Tracer:
+    sizes = as_shape(shape)
+    return as_tracer(array).through(ReadOnly("a broadcast", lambda x: compose.expand(x, sizes)))
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Tracer, ...]:
+    arrays = [as_tracer(x) for x in args]
+    shape = compose.broadcast_shape(*(a.shape for a in arrays))
+    return tuple(a if a.shape == shape else broadcast_to(a, shape) for a in arrays)
+
+
+@implements(np.diagonal)
+def diagonal(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+    k = operator.index(offset)
+    return a.through(ReadOnly("a diagonal", lambda x: compose.diagonal(x, k, axis1, axis2)))
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(x: Tracer, window_shape: Any, axis: Any = None) -> Tracer:
+    widths = as_shape(window_shape)
+    axes = range(x.ndim) if axis is None else as_shape(axis)
+    np.lib.stride_tricks.sliding_window_view(np.broadcast_to(False, x.shape), widths, axis)
+    windows = [(k % x.ndim, width) for k, width in zip(axes, widths, strict=True)]
+
+    def read(node: Node) -> Node:
+        for k, width in windows:
+            node = compose.windows(node, k, width)
+        return node
+
+    return x.through(ReadOnly("a view of windows", read))
+
+
+# Other meanings of the same memory
+
+
+@implements(np.ndarray.view)
+def view(a: Tracer, dtype: Any = None) -> Tracer:
+    new = a.dtype if dtype is None else checked_dtype(dtype)
+    if new.itemsize != a.itemsize:
+        raise unsupported(f"a view of {a.dtype} as {new}", "view it as a dtype of the same size")
+    return a.through(Reinterpreted(new))
+
+
+implements(np.real)(lambda val: val)
+
+
+@implements(np.imag)
+def imag(val: Tracer) -> Tracer:
+    return val.through(ReadOnly("an imaginary part", lambda x: compose.full(x.shape, 0, x.dtype)))
