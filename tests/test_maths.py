@@ -176,7 +176,7 @@ def instructions(op, source, dtype):
 @pytest.mark.parametrize(
     ("op", "budget"),
     [
-        *[("exp", 9), ("log", 25), ("tanh", 14), ("erf", 19), ("rsqrt", 1)],
+        *[("exp", 9), ("log", 25), ("tanh", 14), ("erf", 17), ("rsqrt", 1)],
         *[("approx_exp", 3), ("approx_tanh", 8), ("approx_erf", 14)],
     ],
 )

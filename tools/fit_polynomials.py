@@ -43,7 +43,10 @@ def odd_series(name: str, function: Callable, high: float, **terms: int) -> Fit:
 
 
 def erfc_exponent(low: float, terms: int) -> Fit:
-    """A fit for the absolute error of erfc, which is also that of erf."""
+    """A fit for the absolute error of erfc, which is also that of erf.
+
+    Nothing bounds x where it is used: choose a number of terms for which P keeps falling after 4.
+    """
     return Fit(
         f"erfc(x) = 2**(x P(x)) for {low} <= x <= 4",
         lambda x: mp.log(mp.erfc(x), 2) / x,
@@ -106,8 +109,8 @@ FITS = {
         1,
         {"F32": 6, "F64": 12},
     ),
-    "ERFC_EXPONENT": erfc_exponent(1, 6),
-    "ROUGH_ERFC_EXPONENT": erfc_exponent(0, 7),
+    "ERFC_EXPONENT": erfc_exponent(1, 5),
+    "ROUGH_ERFC_EXPONENT": erfc_exponent(0, 8),
     "ERFC": Fit(
         "erfc(x) = exp(-x**2) (1 + P((x - 4) / (x + 4))) / (1 + 2 x) for 0 <= x <= 28",
         scaled_erfc,

@@ -28,8 +28,8 @@ def erfc(x: Value) -> Value:
 
 
 def _short_erfc(x: Value, table: Coefficients) -> Value:
-    """For f32 x >= 0, with a small absolute error. From 4 on, erf rounds to 1."""
-    return normal_exp2(x * polynomial(x.code.intrinsic("minnum", x, 4.0), table))
+    """For f32 x >= 0, with a small absolute error. The polynomial keeps falling past its fit."""
+    return normal_exp2(x * polynomial(x, table))
 
 
 def erf(x: Value) -> Value:
