@@ -106,7 +106,7 @@ def layer_norm_bwd(
     g: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, w: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     if x.is_cpu:  # there, the statistics must have the weight's dtype
-        w = w.to(mean.dtype)
+        mean, rstd = mean.to(w.dtype), rstd.to(w.dtype)
     bias = w  # only its shape and dtype are read
     wanted = [True, True, True]
     return torch.ops.aten.native_layer_norm_backward(g, x, w.shape, mean, rstd, w, bias, wanted)

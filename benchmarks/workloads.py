@@ -384,7 +384,7 @@ def gated_mlp(x: Array, a: Array, b: Array) -> Array:
 @workload(
     lambda m, n, k: [bf16(m, k), bf16(k, n, scale=k**-0.5), bf16(n)] * 3,
     full=(8192, 1024, 1024),
-    other=(9001, 768, 1280),
+    other=(7001, 896, 1280),
     small=(70, 40, 32),
     launches=3,
 )

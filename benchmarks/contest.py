@@ -1,0 +1,110 @@
+"""Run a batch of cases in this process: check every contender, then time those that are right."""
+
+import faulthandler
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+
+from benchmarks import clock, contenders
+from benchmarks.cases import Case
+from benchmarks.results import Result
+
+PATIENCE = 120  # seconds that one step may take, before we take it for a hang and exit
+
+# How far an element may be off, relative to its own size plus the typical size in its array.
+TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
+TF32_TOLERANCE = 5e-3
+PEER_ALLOWANCE = 10  # they may round to 16 bits after every op
+
+
+def run_batch(cases: Sequence[Case], names: Sequence[str], device: str) -> list[Result]:
+    results = [Result.of(case) for case in cases]
+    contests = []
+    for case, result in zip(cases, results, strict=True):
+        faulthandler.dump_traceback_later(PATIENCE, exit=True)
+        contests.append(_qualify(case, names, device, result))
+
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    for result, timings in zip(results, clock.time_calls(contests, device), strict=True):
+        result.device = "CPU" if device == "cpu" else torch.cuda.get_device_name()
+        for name, timing in timings.items():
+            result.microseconds[name] = timing.microseconds
+            result.launches[name] = timing.launches
+            result.kernels[name] = timing.kernels
+    faulthandler.cancel_dump_traceback_later()
+    return results
+
+
+def warm_torch_compile(case: Case, device: str) -> None:
+    """Leave the case's kernels in the disk cache. A failure will show again when it counts."""
+    with suppress(Exception):
+        contenders.with_torch_compile(case, case.tensors(device))()
+    torch.cuda.empty_cache()
+
+
+def _qualify(
+    case: Case, names: Sequence[str], device: str, result: Result
+) -> dict[str, clock.Call]:
+    """The calls that give the right answer, and a copy of as many bytes."""
+    tensors = case.tensors(device)
+    expected = contenders.reference(case, tensors)
+    calls = {}
+    output_bytes = 0
+    for name in names:
+        try:
+            call = contenders.CONTENDERS[name](case, tensors)
+            checked_bytes = _check(call, expected, case, 1 if name == "refuse" else PEER_ALLOWANCE)
+        except Exception as error:
+            if name == "refuse" and not isinstance(error, WrongResult):
+                traceback.print_exc(limit=-3)
+            result.failures[name] = f"{type(error).__name__}: {error}"[:300]
+            if device != "cpu":
+                torch.cuda.synchronize()  # raises if the GPU is lost to this process
+        else:
+            calls[name] = call
+            output_bytes = output_bytes or checked_bytes
+
+    if calls:
+        result.nbytes = output_bytes + sum(operand.nbytes for operand in case.operands)
+        calls["copy"] = contenders.copy_of(result.nbytes, device)
+    del expected
+    torch.cuda.empty_cache()  # XLA cannot use what PyTorch keeps
+    return calls
+
+
+class WrongResult(Exception):
+    pass
+
+
+def _check(call: clock.Call, expected: Sequence[torch.Tensor], case: Case, allowance: int) -> int:
+    """Raise unless the call is right. Returns the size of its results in bytes."""
+    # The caching allocator hands the second call the blocks that the first gave back.
+    _poison(call())
+    results = call()
+    clock.wait_for(results)
+    tensors = [r if isinstance(r, torch.Tensor) else torch.from_dlpack(r) for r in results]
+    try:
+        for position, (got, want) in enumerate(zip(tensors, expected, strict=True)):
+            if got.shape != want.shape:
+                raise WrongResult(f"result {position} is {got.shape}, not {want.shape}")
+            tolerance = TF32_TOLERANCE if case.tf32 else TOLERANCES.get(got.dtype, 0)
+            error = _worst_error(got, want)
+            if not error <= tolerance * allowance:
+                raise WrongResult(f"result {position} is off by {error:.2g}")
+    finally:
+        _poison(results)  # or the next contender could inherit a right answer
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _poison(results: Sequence[object]) -> None:
+    for result in results:
+        if isinstance(result, torch.Tensor):
+            result.fill_(torch.nan if result.is_floating_point() else -1)
+
+
+def _worst_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    want = want.double()
+    typical = want.square().mean().sqrt().clamp(min=1e-30)
+    return ((got.double() - want).abs() / (want.abs() + typical)).max().item()
