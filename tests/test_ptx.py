@@ -1,0 +1,72 @@
+"""The PTX that we emit assembles, for every architecture that we support. No GPU is needed."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import refuse
+from benchmarks.workloads import WORKLOADS
+from refuse import Spec
+
+ARCHITECTURES = ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
+
+
+@pytest.fixture(scope="module")
+def ptxas():
+    """The assembler from the nvidia-cuda-nvcc wheel, or else one on the PATH."""
+    in_wheels = [path for folder in sys.path for path in Path(folder).glob("nvidia/*/bin/ptxas")]
+    found = in_wheels[0] if in_wheels else shutil.which("ptxas")
+    return found or pytest.skip("needs ptxas")
+
+
+def assemble(ptxas, plan, arch, folder):
+    assert plan.kernels
+    for kernel in plan.kernels:
+        source = folder / "kernel.ptx"
+        source.write_text(kernel.ptx)
+        command = [ptxas, f"-arch={arch}", "-O1", source, "-o", folder / "kernel.cubin"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, f"{kernel.name}: {done.stderr}"
+
+
+def workloads_by_architecture():
+    """Every workload for sm_90a, and for two of the others in turn, as all pairs take minutes."""
+    others = [arch for arch in ARCHITECTURES if arch != "sm_90a"]
+    for turn, name in enumerate(WORKLOADS):
+        yield name, "full", "sm_90a"
+        yield name, "full", others[turn % len(others)]
+        yield name, "other", others[(turn + 2) % len(others)]
+
+
+@pytest.mark.parametrize(("name", "size", "arch"), list(workloads_by_architecture()))
+def test_workload_assembles(name, size, arch, ptxas, tmp_path):
+    case = WORKLOADS[name].case(size)
+    assemble(ptxas, refuse.jit(case.function).plan(*case.specs(), arch=arch), arch, tmp_path)
+
+
+def integer_work(x, rows):
+    return x // (x + 3), np.cumsum(x, axis=1), x[rows].argmax(axis=0), (x > 0).all()
+
+
+def float_work(x, rows):
+    return np.log1p(x) % 3, np.maximum(x, 0).max(axis=1), x.var(axis=0), x[:64] @ x.T
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("fn", "dtype"),
+    [
+        (integer_work, "int8"),
+        (integer_work, "uint64"),
+        (float_work, "float16"),
+        (float_work, "bfloat16"),
+        (float_work, "float64"),
+    ],
+)
+def test_assorted_ops_assemble(fn, dtype, arch, ptxas, tmp_path):
+    specs = Spec((1000, 520), dtype), Spec((77,), "int64")
+    assemble(ptxas, refuse.jit(fn).plan(*specs, arch=arch), arch, tmp_path)
