@@ -1,0 +1,37 @@
+# Each target installs what it needs into .venv. Choose the Python with `make PYTHON=python3.12`.
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint clean
+
+demo: .venv/has-refuse
+	$(BIN)/python -m refuse demo
+
+test: .venv/has-test
+	$(BIN)/python -m pytest -n auto
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf .venv build *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-refuse: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/has-lint: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable '.[lint]'
+	touch $@
+
+# Few tests need PyTorch. They get its small CPU build if pip offers that, and are skipped if not.
+.venv/has-test: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable '.[test]'
+	$(INSTALL) torch==2.13.0+cpu 2>/dev/null || echo "To test with PyTorch too, add it to .venv."
+	touch $@
