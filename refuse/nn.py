@@ -1,0 +1,504 @@
+"""Norms, activations and losses, with PyTorch's argument order and defaults.
+
+They are compositions of NumPy calls. Inside `jit` they fuse with what is around them. Outside,
+they run in NumPy on NumPy arrays, and as jitted functions of their own on other arrays. Each
+works in f32 on 16-bit floats, and returns the dtype of its input.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from refuse.dtypes import F64, DType, is_float, widened
+from refuse.errors import ArgumentError, BoundsError, DTypeError, ShapeError, user_line
+from refuse.frontends import compose
+from refuse.frontends.numpy import Tracer, is_traced
+from refuse.frontends.numpy.operands import as_tracer, is_foreign
+from refuse.frontends.numpy.tracer import fresh
+
+__all__ = [
+    "addmm",
+    "batch_norm",
+    "cross_entropy",
+    "erf",
+    "gelu",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "relu",
+    "rms_norm",
+    "rsqrt",
+    "sigmoid",
+    "silu",
+    "softmax",
+]
+
+Array = Any  # a tracer, or an array of any library
+Axes = tuple[int, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _on_any_array(function: Function) -> Function:
+    """Lets a function that is written for NumPy take the arrays of other libraries."""
+
+    @functools.cache
+    def jitted() -> Callable[..., Any]:
+        from refuse.api import jit
+
+        return jit(wrapper)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values())
+        if any(map(is_traced, values)):
+            return function(*map(_captured, args), **{k: _captured(x) for k, x in kwargs.items()})
+        if any(map(is_foreign, values)):
+            return jitted()(*args, **kwargs)
+        with np.errstate(over="ignore"):  # exp overflows on purpose in the tails
+            return function(*args, **kwargs)
+
+    return cast(Function, wrapper)
+
+
+def _captured(value: Any) -> Any:
+    return as_tracer(value) if isinstance(value, np.ndarray) or is_foreign(value) else value
+
+
+# Dtypes, and the ops that NumPy lacks
+
+
+def _array(x: Any) -> Array:
+    return x if isinstance(x, Tracer) else np.asarray(x)
+
+
+def _wide(x: Any) -> tuple[Array, DType]:
+    """`x` in the dtype to work in, and the dtype of the result. Integers give float64."""
+    x = _array(x)
+    if x.dtype.kind not in "biu" and not is_float(x.dtype):
+        raise DTypeError(f"expected real numbers, not {x.dtype}", where=user_line())
+    dtype = x.dtype if is_float(x.dtype) else F64
+    return x.astype(widened(dtype), copy=False), dtype
+
+
+def _narrow(x: Array, dtype: DType) -> Array:
+    if isinstance(x, Tracer):
+        return fresh(compose.narrow(x.node, dtype), [x], x.is_scalar)
+    return x.astype(dtype, copy=False)
+
+
+def _special(op: str, x: Array) -> Array:
+    """erf, erfc or rsqrt of an f32 or f64 array."""
+    if isinstance(x, Tracer):
+        return fresh(compose.pointwise(op, x.node), [x], is_scalar=not x.shape)
+    if op == "rsqrt":
+        return 1 / np.sqrt(x)
+    values = map(getattr(math, op), x.ravel().tolist())
+    return np.fromiter(values, x.dtype, x.size).reshape(x.shape)[()]
+
+
+# Activations
+
+
+@_on_any_array
+def erf(x: Array) -> Array:
+    """The error function."""
+    x, dtype = _wide(x)
+    return _narrow(_special("erf", x), dtype)
+
+
+@_on_any_array
+def rsqrt(x: Array) -> Array:
+    """1 / sqrt(x)."""
+    x, dtype = _wide(x)
+    return _narrow(_special("rsqrt", x), dtype)
+
+
+@_on_any_array
+def relu(x: Array) -> Array:
+    """max(x, 0)."""
+    x = _array(x)
+    return np.maximum(x, x.dtype.type(0))
+
+
+@_on_any_array
+def sigmoid(x: Array) -> Array:
+    """1 / (1 + exp(-x))."""
+    x, dtype = _wide(x)
+    return _narrow(1 / (1 + np.exp(-x)), dtype)
+
+
+@_on_any_array
+def silu(x: Array) -> Array:
+    """x * sigmoid(x)."""
+    x, dtype = _wide(x)
+    return _narrow(_above_minus_infinity(x) / (1 + np.exp(-x)), dtype)
+
+
+@_on_any_array
+def gelu(x: Array, approximate: str = "none") -> Array:
+    """x times the normal distribution function of x, or its approximation by "tanh"."""
+    if approximate not in ("none", "tanh"):
+        message = f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}"
+        raise ArgumentError(message, where=user_line())
+    x, dtype = _wide(x)
+    # For negative x, both 1 + erf and 1 + tanh would cancel.
+    if approximate == "none":
+        y = 0.5 * _above_minus_infinity(x) * _special("erfc", x * -math.sqrt(0.5))
+    else:
+        slope = -2 * math.sqrt(2 / math.pi)
+        y = _above_minus_infinity(x) / (1 + np.exp(x * (slope + slope * 0.044715 * (x * x))))
+    return _narrow(y, dtype)
+
+
+def _above_minus_infinity(x: Array) -> Array:
+    """A gated value tends to 0 at -inf, where the plain product would be NaN."""
+    return np.maximum(x, np.finfo(x.dtype).min)
+
+
+def _shifted(x: Array, axis: int) -> Array:
+    """`x` less its maximum, so that exp cannot overflow."""
+    compose.checked_axis(axis, max(x.ndim, 1))
+    return x - x.max(axis, keepdims=True) if x.size else x
+
+
+@_on_any_array
+def softmax(x: Array, dim: int = -1, *, axis: int | None = None) -> Array:
+    """exp(x) / sum(exp(x)) along `dim`, for which `axis` is another name."""
+    dim = dim if axis is None else axis
+    x, dtype = _wide(x)
+    powers = np.exp(_shifted(x, dim))
+    return _narrow(powers / powers.sum(dim, keepdims=True), dtype)
+
+
+@_on_any_array
+def log_softmax(x: Array, dim: int = -1, *, axis: int | None = None) -> Array:
+    """log(softmax(x, dim)), without underflow."""
+    dim = dim if axis is None else axis
+    x, dtype = _wide(x)
+    shifted = _shifted(x, dim)
+    return _narrow(shifted - np.log(np.exp(shifted).sum(dim, keepdims=True)), dtype)
+
+
+# Norms
+
+
+def _check_rank(name: str, x: Array, least: int, layout: str) -> None:
+    if x.ndim < least:
+        message = f"{name} needs at least {least} axes, {layout}, and got shape {x.shape}"
+        raise ShapeError(message, where=user_line())
+
+
+def _check_shapes(name: str, shape: tuple[int, ...], meaning: str, **parameters: Array) -> None:
+    for parameter, value in parameters.items():
+        if value is not None and np.shape(value) != shape:
+            raise ShapeError(
+                f"{name}: {parameter} has shape {np.shape(value)}, but must have {shape}, {meaning}",
+                where=user_line(),
+            )
+
+
+def _trailing_axes(name: str, x: Array, normalized_shape: Any, **parameters: Array) -> Axes:
+    sizes = normalized_shape if np.iterable(normalized_shape) else [normalized_shape]
+    shape = tuple(map(operator.index, sizes))
+    if not shape or x.shape[-len(shape) :] != shape:
+        message = f"{name}: normalized_shape {shape} is not the last axes of shape {x.shape}"
+        raise ShapeError(message, where=user_line())
+    _check_shapes(name, shape, "the normalized_shape", **parameters)
+    return tuple(range(x.ndim - len(shape), x.ndim))
+
+
+def _check_channels(name: str, x: Array, **parameters: Array) -> None:
+    _check_shapes(name, x.shape[1:2], f"one value per channel of {x.shape}", **parameters)
+
+
+def _like(x: Array, parameter: Array, per_channel: bool = False) -> Array:
+    """A parameter in the dtype of `x`, and if `per_channel` along its axis 1."""
+    parameter = _array(parameter).astype(x.dtype, copy=False)
+    return parameter.reshape(parameter.shape + (1,) * (x.ndim - 2)) if per_channel else parameter
+
+
+def _affine(x: Array, weight: Array, bias: Array, per_channel: bool = False) -> Array:
+    if weight is not None:
+        x = x * _like(x, weight, per_channel)
+    return x if bias is None else x + _like(x, bias, per_channel)
+
+
+def _inverse_deviation(variance: Array, eps: float) -> Array:
+    return _special("rsqrt", np.add(variance, eps, dtype=variance.dtype))
+
+
+def _centred(x: Array, axes: Axes) -> tuple[Array, Array, Array]:
+    """`x` less its mean, the mean, and the variance."""
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean
+    return centred, mean, (centred * centred).mean(axes, keepdims=True)
+
+
+@_on_any_array
+def layer_norm(
+    x: Array,
+    normalized_shape: int | Sequence[int],
+    weight: Array = None,
+    bias: Array = None,
+    eps: float = 1e-5,
+) -> Array:
+    """Brings the last axes to mean 0 and variance 1, then scales and shifts them."""
+    x, dtype = _wide(x)
+    axes = _trailing_axes("layer_norm", x, normalized_shape, weight=weight, bias=bias)
+    centred, _, variance = _centred(x, axes)
+    return _narrow(_affine(centred * _inverse_deviation(variance, eps), weight, bias), dtype)
+
+
+@_on_any_array
+def rms_norm(
+    x: Array, normalized_shape: int | Sequence[int], weight: Array = None, eps: float | None = None
+) -> Array:
+    """Divides the last axes by their root mean square. `eps` defaults to the working precision."""
+    x, dtype = _wide(x)
+    axes = _trailing_axes("rms_norm", x, normalized_shape, weight=weight)
+    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    scale = _inverse_deviation((x * x).mean(axes, keepdims=True), eps)
+    return _narrow(_affine(x * scale, weight, None), dtype)
+
+
+@_on_any_array
+def group_norm(
+    x: Array,
+    groups: int,
+    weight: Array = None,
+    bias: Array = None,
+    eps: float = 1e-5,
+    return_stats: bool = False,
+) -> Any:
+    """Normalises each sample of (N, C, ...) over each group of channels.
+
+    With `return_stats` it gives (y, mean, rstd), the last two of shape (N, groups).
+    """
+    x, dtype = _wide(x)
+    _check_rank("group_norm", x, 2, "(N, C, ...)")
+    samples, channels = x.shape[:2]
+    if groups < 1 or channels % groups:
+        message = f"group_norm: {channels} channels are not divisible into {groups} groups"
+        raise ShapeError(message, hint=f"the channels are axis 1 of {x.shape}", where=user_line())
+    _check_channels("group_norm", x, weight=weight, bias=bias)
+
+    grouped = x.reshape(samples, groups, math.prod(x.shape[1:]) // groups)
+    centred, mean, variance = _centred(grouped, (2,))
+    rstd = _inverse_deviation(variance, eps)
+    y = _narrow(_affine((centred * rstd).reshape(x.shape), weight, bias, per_channel=True), dtype)
+    if not return_stats:
+        return y
+    return y, _narrow(mean, dtype).squeeze(2), _narrow(rstd, dtype).squeeze(2)
+
+
+@_on_any_array
+def instance_norm(
+    x: Array,
+    running_mean: Array = None,
+    running_var: Array = None,
+    weight: Array = None,
+    bias: Array = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Array:
+    """Normalises each channel of each sample of (N, C, L, ...). Running statistics are updated."""
+    x, dtype = _wide(x)
+    _check_rank("instance_norm", x, 3, "(N, C, L, ...)")
+    _check_channels("instance_norm", x, weight=weight, bias=bias)
+    axes = tuple(range(2, x.ndim)) if use_input_stats else None
+    y = _by_channel("instance_norm", x, axes, running_mean, running_var, momentum, eps)
+    return _narrow(_affine(y, weight, bias, per_channel=True), dtype)
+
+
+@_on_any_array
+def batch_norm(
+    x: Array,
+    running_mean: Array = None,
+    running_var: Array = None,
+    weight: Array = None,
+    bias: Array = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Array:
+    """Normalises each channel of (N, C, ...) by the running statistics.
+
+    In `training` it uses the batch's own statistics, and updates the running ones in place.
+    """
+    x, dtype = _wide(x)
+    _check_rank("batch_norm", x, 2, "(N, C, ...)")
+    _check_channels("batch_norm", x, weight=weight, bias=bias)
+    axes = (0, *range(2, x.ndim)) if training else None
+    y = _by_channel("batch_norm", x, axes, running_mean, running_var, momentum, eps)
+    return _narrow(_affine(y, weight, bias, per_channel=True), dtype)
+
+
+def _by_channel(
+    name: str,
+    x: Array,
+    axes: Axes | None,
+    running_mean: Array,
+    running_var: Array,
+    momentum: float,
+    eps: float,
+) -> Array:
+    """Normalises over `axes`, or by the running statistics if there are none."""
+    _check_channels(name, x, running_mean=running_mean, running_var=running_var)
+    if axes is None:
+        if running_mean is None or running_var is None:
+            raise ArgumentError(
+                f"{name} needs running_mean and running_var, unless it uses the input's statistics",
+                hint="pass both, or training=True (use_input_stats=True for instance_norm)",
+                where=user_line(),
+            )
+        centred = x - _like(x, running_mean, per_channel=True)
+        return centred * _inverse_deviation(_like(x, running_var, per_channel=True), eps)
+
+    count = math.prod(x.shape[axis] for axis in axes)
+    if count == 1:
+        message = f"{name} needs more than 1 value per channel to normalise shape {x.shape}"
+        raise ShapeError(message, where=user_line())
+    centred, mean, variance = _centred(x, axes)
+    if running_mean is not None and x.size:
+        _move_towards(running_mean, mean, momentum)
+    if running_var is not None and x.size:
+        _move_towards(running_var, variance * (count / (count - 1)), momentum)
+    return centred * _inverse_deviation(variance, eps)
+
+
+def _move_towards(running: Array, statistic: Array, momentum: float) -> None:
+    per_sample = statistic.reshape(statistic.shape[:2])
+    average = per_sample.mean(0) if len(per_sample) > 1 else per_sample[0]
+    old, dtype = _wide(running)
+    running[...] = _narrow((1 - momentum) * old + momentum * average, dtype)
+
+
+# Losses
+
+
+@_on_any_array
+def cross_entropy(
+    x: Array,
+    target: Array,
+    weight: Array = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Array:
+    """The loss of logits (N, C, ...) or (C,), against class indices or class probabilities."""
+    x, dtype = _wide(x)
+    target = _array(target)
+    _check_rank("cross_entropy", x, 1, "(C,) or (N, C, ...)")
+    if reduction not in ("none", "mean", "sum"):
+        message = f"cross_entropy: reduction must be 'none', 'mean' or 'sum', not {reduction!r}"
+        raise ArgumentError(message, where=user_line())
+    if not 0 <= label_smoothing <= 1:
+        message = f"cross_entropy: label_smoothing must be from 0 to 1, not {label_smoothing}"
+        raise ArgumentError(message, where=user_line())
+    axis = min(x.ndim - 1, 1)
+    classes = x.shape[axis]
+    _check_shapes("cross_entropy", (classes,), "one value per class", weight=weight)
+
+    surprise = -log_softmax(x, axis)
+    weighted = _affine(surprise, weight, None, per_channel=True)
+    if is_float(target.dtype):
+        _check_shapes("cross_entropy", x.shape, "as it holds probabilities", target=target)
+        loss = (weighted * _like(x, target)).sum(axis)
+        kept, share = True, None
+    else:
+        kept = target != ignore_index
+        labels = _labels(x, target, kept, axis)
+        share = _array(kept).astype(x.dtype) if weight is None else _like(x, weight)[labels] * kept
+        loss = np.where(kept, _surprise_at(x, labels, axis) * share, 0)
+    if label_smoothing:
+        uniform = np.where(kept, weighted.sum(axis), 0)
+        loss = (1 - label_smoothing) * loss + label_smoothing / classes * uniform
+
+    if reduction == "mean":
+        loss = loss.mean() if share is None else loss.sum() / share.sum()
+    return _narrow(loss.sum() if reduction == "sum" else loss, dtype)
+
+
+def _labels(x: Array, target: Array, kept: Array, axis: int) -> Array:
+    """Class indices, with 0 for those that are ignored."""
+    if target.dtype.kind not in "iu":
+        message = f"cross_entropy: target must hold integers or floats, not {target.dtype}"
+        raise DTypeError(message, where=user_line())
+    shape = compose.replaced(x.shape, axis)
+    _check_shapes("cross_entropy", shape, f"one class per sample of {x.shape}", target=target)
+    classes = x.shape[axis]
+    labels = np.where(kept, target, 0).astype(np.int64)
+    if isinstance(labels, Tracer):
+        # A negative label would count from the end. Past the end, it is reported when it is used.
+        return np.where(labels < 0, classes, labels)
+    wrong = labels[(labels < 0) | (labels >= classes)]
+    if wrong.size:
+        message = f"cross_entropy: target {wrong[0]} is out of bounds for {classes} classes"
+        raise BoundsError(message, where=user_line())
+    return labels
+
+
+def _surprise_at(x: Array, labels: Array, axis: int) -> Array:
+    """-log_softmax(x)[labels]. Gathering from `x` itself leaves nothing large to store."""
+    peak = x.max(axis, keepdims=True)
+    total = np.exp(x - peak).sum(axis, keepdims=True)
+    chosen = np.take_along_axis(x, np.expand_dims(labels, axis), axis)
+    return (np.log(total) - (chosen - peak)).squeeze(axis)
+
+
+# Products
+
+
+def _product(a: Array, b: Array) -> Array:
+    """a @ b, in the dtype to work in. The kernel still reads the narrow operands."""
+    return a.astype(widened(a.dtype), copy=False) @ b.astype(widened(b.dtype), copy=False)
+
+
+@_on_any_array
+def linear(x: Array, weight: Array, bias: Array = None) -> Array:
+    """x @ weight.T + bias, for a weight of shape (out_features, in_features)."""
+    x, weight = _array(x), _array(weight)
+    _check_rank("linear", x, 1, "(..., in_features)")
+    if weight.ndim not in (1, 2) or weight.shape[-1] != x.shape[-1]:
+        raise ShapeError(
+            f"linear: weight has shape {weight.shape}, and the input has {x.shape[-1]} features",
+            hint="the weight is (out_features, in_features)",
+            where=user_line(),
+        )
+    if np.ndim(bias) > 0:
+        _check_shapes("linear", weight.shape[:-1], "one value per output feature", bias=bias)
+    y = _affine(_product(x, weight.T), None, bias)
+    return _narrow(y, x.dtype if is_float(x.dtype) else y.dtype)
+
+
+@_on_any_array
+def addmm(x: Array, mat1: Array, mat2: Array, *, beta: float = 1, alpha: float = 1) -> Array:
+    """beta * x + alpha * (mat1 @ mat2). Where `beta` is 0, `x` is ignored, its NaNs included."""
+    x, mat1, mat2 = _array(x), _array(mat1), _array(mat2)
+    if mat1.ndim != 2 or mat2.ndim != 2 or mat1.shape[1] != mat2.shape[0]:
+        message = f"addmm needs matrices (M, K) and (K, N), and got {mat1.shape} and {mat2.shape}"
+        raise ShapeError(message, where=user_line())
+    shape = (mat1.shape[0], mat2.shape[1])
+    sizes = zip(x.shape[::-1], shape[::-1], strict=False)
+    if x.ndim > 2 or any(have not in (1, want) for have, want in sizes):
+        message = f"addmm: a bias of shape {x.shape} does not broadcast to the product's {shape}"
+        raise ShapeError(message, where=user_line())
+
+    y = _scaled(_product(mat1, mat2), alpha)
+    if is_traced(beta):  # decided in the kernel, so that a new beta needs no new trace
+        y = y + np.where(np.not_equal(beta, 0), _like(y, x) * beta, 0)
+    elif beta != 0:
+        y = y + _scaled(_like(y, x), beta)
+    return _narrow(y, mat1.dtype if is_float(mat1.dtype) else y.dtype)
+
+
+def _scaled(x: Array, factor: float) -> Array:
+    return x * factor if is_traced(factor) or factor != 1 else x
