@@ -197,10 +197,8 @@ def _check_rank(name: str, x: Array, least: int, layout: str) -> None:
 def _check_shapes(name: str, shape: tuple[int, ...], meaning: str, **parameters: Array) -> None:
     for parameter, value in parameters.items():
         if value is not None and np.shape(value) != shape:
-            raise ShapeError(
-                f"{name}: {parameter} has shape {np.shape(value)}, but must have {shape}, {meaning}",
-                where=user_line(),
-            )
+            message = f"{name}: {parameter} has shape {np.shape(value)}, and must have {shape}"
+            raise ShapeError(f"{message}, {meaning}", where=user_line())
 
 
 def _trailing_axes(name: str, x: Array, normalized_shape: Any, **parameters: Array) -> Axes:
@@ -454,18 +452,14 @@ def _surprise_at(x: Array, labels: Array, axis: int) -> Array:
     return (np.log(total) - (chosen - peak)).squeeze(axis)
 
 
-# Products
-
-
-def _product(a: Array, b: Array) -> Array:
-    """a @ b, in the dtype to work in. The kernel still reads the narrow operands."""
-    return a.astype(widened(a.dtype), copy=False) @ b.astype(widened(b.dtype), copy=False)
+# Products. Widening their operands is free: the kernel still reads the narrow ones.
 
 
 @_on_any_array
 def linear(x: Array, weight: Array, bias: Array = None) -> Array:
     """x @ weight.T + bias, for a weight of shape (out_features, in_features)."""
-    x, weight = _array(x), _array(weight)
+    x, dtype = _wide(x)
+    weight = _like(x, weight)
     _check_rank("linear", x, 1, "(..., in_features)")
     if weight.ndim not in (1, 2) or weight.shape[-1] != x.shape[-1]:
         raise ShapeError(
@@ -475,14 +469,14 @@ def linear(x: Array, weight: Array, bias: Array = None) -> Array:
         )
     if np.ndim(bias) > 0:
         _check_shapes("linear", weight.shape[:-1], "one value per output feature", bias=bias)
-    y = _affine(_product(x, weight.T), None, bias)
-    return _narrow(y, x.dtype if is_float(x.dtype) else y.dtype)
+    return _narrow(_affine(x @ weight.T, None, bias), dtype)
 
 
 @_on_any_array
 def addmm(x: Array, mat1: Array, mat2: Array, *, beta: float = 1, alpha: float = 1) -> Array:
     """beta * x + alpha * (mat1 @ mat2). Where `beta` is 0, `x` is ignored, its NaNs included."""
-    x, mat1, mat2 = _array(x), _array(mat1), _array(mat2)
+    mat1, dtype = _wide(mat1)
+    x, mat2 = _like(mat1, x), _like(mat1, mat2)
     if mat1.ndim != 2 or mat2.ndim != 2 or mat1.shape[1] != mat2.shape[0]:
         message = f"addmm needs matrices (M, K) and (K, N), and got {mat1.shape} and {mat2.shape}"
         raise ShapeError(message, where=user_line())
@@ -492,12 +486,12 @@ def addmm(x: Array, mat1: Array, mat2: Array, *, beta: float = 1, alpha: float =
         message = f"addmm: a bias of shape {x.shape} does not broadcast to the product's {shape}"
         raise ShapeError(message, where=user_line())
 
-    y = _scaled(_product(mat1, mat2), alpha)
+    y = _scaled(mat1 @ mat2, alpha)
     if is_traced(beta):  # decided in the kernel, so that a new beta needs no new trace
-        y = y + np.where(np.not_equal(beta, 0), _like(y, x) * beta, 0)
+        y = y + np.where(np.not_equal(beta, 0), x * beta, 0)
     elif beta != 0:
-        y = y + _scaled(_like(y, x), beta)
-    return _narrow(y, mat1.dtype if is_float(mat1.dtype) else y.dtype)
+        y = y + _scaled(x, beta)
+    return _narrow(y, dtype)
 
 
 def _scaled(x: Array, factor: float) -> Array:

@@ -403,7 +403,7 @@ def _spread(x: Node, ranges: Sequence[range], shape: Shape) -> Node:
 def gather(x: Node, indices: Sequence[Node]) -> Node:
     """out[i] = x[indices[0][i], indices[1][i], ...], the indices being broadcast together."""
     shape = index_shape(indices)
-    if x.size == 0 and math.prod(shape):
+    if x.size == 0 and 0 not in shape:
         raise BoundsError(f"cannot take from an empty array of shape {x.shape}", where=user_line())
     return ir.Gather(x, tuple(expand(index, shape) for index in indices))
 

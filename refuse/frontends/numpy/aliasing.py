@@ -45,7 +45,7 @@ class Storage:
             raise UnsupportedError(
                 "this array may or may not share memory with one that was written to: "
                 "they are linked by a reshape that copies or not, as NumPy lays memory out",
-                hint="call .copy() before the reshape to share memory, or after it not to",
+                hint="reshape a .copy() to share memory with it, or .copy() the result not to",
                 where=user_line(),
             )
 

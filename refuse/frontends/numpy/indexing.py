@@ -217,6 +217,7 @@ def _scatter(view: Tracer, arrays: dict[int, IndexArray], position: int, value: 
     """Assigns through index arrays, as a gather: each element looks up who writes to it."""
     first = min(arrays)
     indices = list(arrays.values())
+    common: Shape
     if len(indices) == 1 and _is_mask(indices[0]):
         indexed, common = list(range(first, first + indices[0].ndim)), (1,)
     else:

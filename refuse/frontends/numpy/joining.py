@@ -162,9 +162,9 @@ def triu(m: Tracer, k: int = 0) -> Node:
 
 
 @implements(np.meshgrid)
-def meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> tuple[Tracer, ...]:
+def meshgrid(*xi: Any, sparse: bool = False, indexing: Any = "xy") -> tuple[Tracer, ...]:
     vectors = [compose.flatten(as_node(x)) for x in xi]
-    grids = np.meshgrid(*(hollow(x.shape) for x in vectors), sparse=True, indexing=indexing)  # type: ignore[call-overload]
+    grids = np.meshgrid(*(hollow(x.shape) for x in vectors), sparse=True, indexing=indexing)
     nodes = [compose.reshape(x, grid.shape) for x, grid in zip(vectors, grids, strict=True)]
     shape = compose.broadcast_shape(*(node.shape for node in nodes))
     return tuple(fresh(node if sparse else compose.expand(node, shape)) for node in nodes)

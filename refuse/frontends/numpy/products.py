@@ -53,7 +53,8 @@ def dot(a: Any, b: Any, out: Any = None) -> Node:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> Node:
-    return compose.matmul(*map(compose.flatten, _promoted(a, b)))
+    left, right = _promoted(a, b)
+    return compose.matmul(compose.flatten(left), compose.flatten(right))
 
 
 @implements(np.inner)

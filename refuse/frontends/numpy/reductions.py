@@ -10,7 +10,13 @@ from refuse.dtypes import BOOL, F64, I64, DType, is_float, widened
 from refuse.errors import ArgumentError, ShapeError, user_line
 from refuse.frontends import compose
 from refuse.frontends.compose import Axes, cast, pointwise
-from refuse.frontends.numpy.operands import ABSENT, as_node, checked_dtype, result_dtype
+from refuse.frontends.numpy.operands import (
+    ABSENT,
+    as_node,
+    checked_dtype,
+    common_dtype,
+    result_dtype,
+)
 from refuse.frontends.numpy.scalars import demand
 from refuse.frontends.numpy.tracer import implements, unsupported
 from refuse.frontends.numpy.ufuncs import apply, as_mask
@@ -283,6 +289,26 @@ implements(np.var)(_deviation(np.var, skip_nan=False))
 implements(np.std)(_deviation(np.std, skip_nan=False))
 implements(np.nanvar)(_deviation(np.var, skip_nan=True))
 implements(np.nanstd)(_deviation(np.std, skip_nan=True))
+
+
+@implements(np.average)
+def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Node:
+    x, result = _prepared(np.mean, a, None)
+    axes = compose.checked_axes(axis, x.ndim)
+    if weights is None:
+        return _finish(compose.narrow(compose.mean(x, axes), result), axes, keepdims)
+    w = as_node(weights)
+    result = common_dtype(result, w.dtype)
+    x, w = cast(x, widened(result)), cast(w, widened(result))
+    if w.shape != x.shape:
+        if w.shape != tuple(x.shape[k] for k in axes):
+            message = f"weights of shape {w.shape} do not fit axes {axes} of shape {x.shape}"
+            raise ShapeError(message, where=user_line())
+        others = [k for k in range(x.ndim) if k not in axes]
+        w = compose.unpermute(compose.with_rank(w, x.ndim), [*others, *axes])
+    total = compose.reduce("sum", pointwise("multiply", x, w), axes)
+    mean = pointwise("divide", total, compose.reduce("sum", w, axes))
+    return _finish(compose.narrow(mean, result), axes, keepdims)
 
 
 @implements(np.linalg.norm)

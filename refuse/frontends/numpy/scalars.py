@@ -99,9 +99,9 @@ class HostScalar:
         if method == "__call__" and ufunc.nout == 1 and not kwargs and all(map(_is_scalar, inputs)):
             return _record(ufunc, *inputs)
         operands = (*inputs, *kwargs.get("out", ()), kwargs.get("where"))
-        if not any(isinstance(x, Tracer) for x in operands):
-            if "out" in kwargs or all(map(_is_scalar, inputs)):
-                return _on_the_host(getattr(ufunc, method), inputs, kwargs)
+        has_tracer = any(isinstance(x, Tracer) for x in operands)
+        if not has_tracer and ("out" in kwargs or all(map(_is_scalar, inputs))):
+            return _on_the_host(getattr(ufunc, method), inputs, kwargs)
         return dispatch(getattr(np.ufunc, method), (ufunc, *inputs), kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -78,7 +78,7 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _name(function: Any) -> str:
-    return f"{getattr(function, '__module__', 'numpy')}.{function.__name__}"
+    return f"{getattr(function, '__module__', 'numpy')}.{function.__qualname__}"
 
 
 def _argument(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -315,12 +315,12 @@ class Tracer(NDArrayOperatorsMixin):
 
     __array__ = _needs_values(
         "conversion to a plain NumPy array",
-        "leave out np.asarray, use x.astype for a dtype, and make new arrays with like=x",
+        "leave out np.asarray, change a dtype with x.astype, make new arrays with like=x, and "
+        "wrap a plain array in np.asarray(table, like=x) before indexing it with a traced one",
     )
     __bool__ = _needs_values("a truth value", "choose with np.where, and combine with & and |")
     __contains__ = _needs_values("the operator `in`", "use (x == value).any()")
     __float__ = __int__ = __complex__ = __index__ = __round__ = item = tolist = _needs_values(
         "conversion to a Python number",
-        "keep it an array of rank 0 and use NumPy's functions; to index a plain NumPy array "
-        "with it, pass that array as an argument or wrap it in np.asarray(table, like=x)",
+        "keep it an array of rank 0, and use NumPy's functions on it in place of Python's",
     )

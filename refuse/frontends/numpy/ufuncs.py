@@ -22,7 +22,7 @@ from refuse.frontends.numpy.operands import (
     operand,
 )
 from refuse.frontends.numpy.scalars import demand
-from refuse.frontends.numpy.tracer import destination, fresh, implements, unsupported
+from refuse.frontends.numpy.tracer import Tracer, destination, fresh, implements, unsupported
 from refuse.ir import Node
 from refuse.ops import COMPARISONS, OPS
 
@@ -31,7 +31,7 @@ from refuse.ops import COMPARISONS, OPS
 def call(
     ufunc: np.ufunc,
     *inputs: Any,
-    out: Sequence[Any] | None = None,
+    out: Any = None,
     where: Any = True,
     dtype: Any = None,
     casting: str = "same_kind",
@@ -39,9 +39,8 @@ def call(
     subok: bool = True,
     **core_axes: Any,
 ) -> Any:
-    if out is None or out is ...:
-        targets = [None] * ufunc.nout
-    else:
+    targets: list[Tracer | None] = [None] * ufunc.nout
+    if isinstance(out, tuple):
         targets = [None if x is None else destination(x) for x in out]
     if dtype is not None:
         dtype = checked_dtype(dtype)
@@ -101,19 +100,25 @@ def _results(
         raise unsupported(f"{name} with {', '.join(sorted(extra))}=", "use astype and moveaxis")
     if name in ("power", "float_power"):
         inputs = [inputs[0], demand(inputs[1])]
-    if name == "power":
-        _check_exponent(inputs[0], inputs[1], dtype)
     operands = [operand(x) for x in inputs]
     loop = _loop(ufunc, dtype, casting, *map(kind_of, operands), *out_dtypes)
     if name in COMPARISONS and (known := _compare_out_of_range(name, operands, loop[0])):
         return [known]
 
     args = [as_node(x, wanted) for x, wanted in zip(operands, loop, strict=False)]
-    if name in COMPARISONS and args[0].dtype != args[1].dtype:
+    if name == "power" and not is_float(loop[0]):
+        _check_exponent(inputs[1])
+    return _lower(name, args, core_axes)
+
+
+def _lower(name: str, args: Sequence[Node], core_axes: dict[str, Any]) -> list[Node]:
+    """The results of a ufunc on operands that have the dtypes of its loop."""
+    dtype = args[0].dtype
+    if name in COMPARISONS and dtype != args[1].dtype:
         return [_compare_mixed_signs(name, *args)]
-    if not is_float(loop[0]) and name in _WITHOUT_FRACTIONS:
+    if not is_float(dtype) and name in _WITHOUT_FRACTIONS:
         return [_WITHOUT_FRACTIONS[name](*args)]
-    if loop[0] == BOOL and name in _ON_BOOLS:
+    if dtype == BOOL and name in _ON_BOOLS:
         return [pointwise(_ON_BOOLS[name], *args)]
     if name not in LOWERINGS:
         return [pointwise(name, *args)]
@@ -125,24 +130,13 @@ def _results(
 def _loop(ufunc: np.ufunc, dtype: DType | None, casting: Any, *kinds: Kind) -> tuple[DType, ...]:
     """The dtypes of the inputs and outputs of the loop that NumPy would run."""
     signature = (None,) * ufunc.nin + (dtype,) * ufunc.nout
-    if any(kind is BF16 for kind in kinds) and dtype is None:
-        kinds = _as_seen_by_ml_dtypes(ufunc, kinds)
     loop = ufunc.resolve_dtypes(kinds, signature=signature, casting=casting)
     return tuple(map(checked_dtype, loop))
 
 
-def _as_seen_by_ml_dtypes(ufunc: np.ufunc, kinds: tuple[Kind, ...]) -> tuple[Kind, ...]:
-    return kinds
-
-
-def _check_exponent(base: Any, exponent: Any, dtype: DType | None) -> None:
+def _check_exponent(exponent: Any) -> None:
     """Integers have no negative powers. An exponent that is traced cannot be checked."""
-    if not isinstance(exponent, int | np.integer | np.ndarray | list | tuple):
-        return
-    loop = _loop(
-        np.power, dtype, "unsafe", kind_of(operand(base)), kind_of(operand(exponent)), None
-    )
-    if not is_float(loop[0]) and np.any(np.less(exponent, 0)):
+    if isinstance(exponent, int | np.integer | np.ndarray) and np.any(exponent < 0):
         message = "integers to negative integer powers are not allowed"
         raise ArgumentError(message, hint="make the base a float first", where=user_line())
 
@@ -170,7 +164,7 @@ def _compare_mixed_signs(name: str, a: Node, b: Node) -> Node:
     return where(pointwise("less", signed, 0), bool(if_negative), unsigned)
 
 
-# Ufuncs made of other ops. Their operands have the dtypes of NumPy's loop.
+# Ufuncs made of other ops
 
 
 def _same(x: Node) -> Node:
@@ -190,7 +184,7 @@ def _logical(op: str) -> Callable[..., Node]:
 
 
 def _sign(x: Node) -> Node:
-    zero_or_nan = _magnitude(x)
+    zero_or_nan = x if x.dtype == BF16 else _magnitude(x)  # only ml_dtypes keeps -0
     return where(pointwise("greater", x, 0), 1, where(pointwise("less", x, 0), -1, zero_or_nan))
 
 
@@ -213,11 +207,10 @@ def _heaviside(x: Node, at_zero: Node) -> Node:
 
 def _power(x: Node, exponent: Node) -> Node:
     literal = exponent
-    while isinstance(literal, ir.Pointwise) and literal.op == "cast":
+    if isinstance(literal, ir.Pointwise) and literal.op == "cast" and is_float(x.dtype):
         literal = literal.args[0]
     if isinstance(literal, ir.Constant) and literal.value in (-2, -1, 0, 0.5, 1, 2, 3, 4):
-        if literal is exponent or is_float(x.dtype):
-            return compose.power(x, literal.value)
+        return compose.power(x, literal.value)
     return pointwise("power", x, exponent)
 
 
