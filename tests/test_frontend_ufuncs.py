@@ -101,7 +101,7 @@ ELEMENTWISE = [
     "np.select([x > 2, x > 0], [x, x[::-1]], 1)",
     "np.nan_to_num(x), np.nan_to_num(x, nan=1, posinf=2, neginf=3)",
     "np.isclose(x[:, None], x), np.isclose(x, x, equal_nan=True), np.isclose(x, 1, atol=1.5)",
-    "np.isposinf(x), np.isneginf(x), x.real, x.imag, np.fix(x), np.sinc(x[2:5])",
+    "np.isposinf(x), np.isneginf(x), x.real, x.imag, np.sinc(x[2:5])",
     "np.diff(x), np.diff(x, 2, prepend=x[0], append=x[:2])",
     "np.round(x), x.round(1), np.round(x[2:6], -1)",
     "np.add(x, x, dtype='f8'), np.multiply(x, 2, dtype='i2')",

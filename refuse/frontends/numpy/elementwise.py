@@ -97,7 +97,7 @@ def round_(a: Any, decimals: int = 0, out: Any = None) -> Node:
     return cast(pointwise(back, pointwise("rint", pointwise(there, x, scale)), scale), dtype)
 
 
-@implements(np.fix)
+@implements(getattr(np, "fix", None))  # deprecated in NumPy 2.5
 def fix(x: Any, out: Any = None) -> Node:
     return apply(np.trunc, x)
 
