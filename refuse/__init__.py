@@ -1,0 +1,10 @@
+"""refuse: a GPU kernel fuser in pure Python. Put `@refuse.jit` on NumPy code."""
+
+from refuse import nn
+from refuse.api import Spec, cache_info, jit
+from refuse.errors import RefuseError
+from refuse.explain import Plan
+from refuse.runtime.device_array import DeviceArray, to_device
+
+__version__ = "0.1.0"
+__all__ = ["DeviceArray", "Plan", "RefuseError", "Spec", "cache_info", "jit", "nn", "to_device"]

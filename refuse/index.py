@@ -112,6 +112,8 @@ class Index:
             return dot((self, other), (1, 1))
         return Index(self.terms, self.const + other) if other else self
 
+    __radd__ = __add__
+
     def __sub__(self, other: Index | int) -> Index:
         return dot((self, other), (1, -1)) if isinstance(other, Index) else self + -other
 

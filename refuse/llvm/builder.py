@@ -295,7 +295,7 @@ class Function:
         self.emit(f"{done}:")
 
     @contextmanager
-    def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
+    def while_(self, condition: Callable[[], Value], unroll: bool = True) -> Iterator[None]:
         """Repeat the enclosed code. `condition` is called once, to emit the test."""
         test, body, done = self.fresh("test"), self.fresh("body"), self.fresh("done")
         self.emit(f"br label %{test}")
@@ -303,14 +303,20 @@ class Function:
         self.emit(f"br {condition()}, label %{body}, label %{done}")
         self.emit(f"{body}:")
         yield
-        self.emit(f"br label %{test}")
+        if not unroll:
+            self.module.globals["!0"] = (
+                '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}'
+            )
+        self.emit(f"br label %{test}" + ", !llvm.loop !0" * (not unroll))
         self.emit(f"{done}:")
 
     @contextmanager
-    def loop(self, stop: Value, start: Operand = 0, step: Operand = 1) -> Iterator[Value]:
+    def loop(
+        self, stop: Value, start: Operand = 0, step: Operand = 1, unroll: bool = True
+    ) -> Iterator[Value]:
         """`for i in range(start, stop, step)`."""
         counter = Variable(self.align(stop, start)[1])
-        with self.while_(lambda: counter.get() < stop):
+        with self.while_(lambda: counter.get() < stop, unroll):
             i = counter.get()
             yield i
             counter.set(i + step)

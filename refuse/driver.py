@@ -1,0 +1,299 @@
+"""The CUDA driver: contexts, modules, memory, streams and launches. Nothing else imports it."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from refuse.errors import ArgumentError, BoundsError, DeviceError, OutOfMemoryError
+
+OLDEST_DRIVER = 12000  # CUDA 12.0, the first to know all the PTX that we write
+OLDEST_GPU = 75
+ON_THE_CPU = 'pass NumPy arrays, or device="cpu", to run without a GPU'
+
+_lock = threading.RLock()
+
+
+@cache
+def api() -> Any:
+    """The driver's functions, once it is known to work."""
+    try:
+        from cuda.bindings import driver as cu
+    except ImportError as error:
+        raise DeviceError("the package cuda-bindings is not installed", hint=ON_THE_CPU) from error
+    try:
+        (status,) = cu.cuInit(0)
+    except Exception as error:  # the bindings' error for a missing library has changed over time
+        raise DeviceError("no NVIDIA driver was found", hint=ON_THE_CPU) from error
+    if status:
+        raise DeviceError(f"the NVIDIA driver has no usable GPU: {status.name}", hint=ON_THE_CPU)
+    _, found = cu.cuDriverGetVersion()
+    if found < OLDEST_DRIVER:
+        raise DeviceError(
+            f"the NVIDIA driver is too old: it supports CUDA {_dotted(found)}, "
+            f"and refuse needs {_dotted(OLDEST_DRIVER)}",
+            hint=f"update the driver, or {ON_THE_CPU}",
+        )
+    return cu
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def call(name: str, *args: Any) -> Any:
+    status, *results = getattr(api(), name)(*args)
+    if status:
+        raise failure(name, status)
+    return results[0] if len(results) == 1 else results
+
+
+def failure(name: str, status: Any) -> DeviceError:
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        return OutOfMemoryError(
+            "the GPU is out of memory", hint="free some arrays, or use smaller ones"
+        )
+    if status.name == "CUDA_ERROR_UNSUPPORTED_PTX_VERSION":
+        return DeviceError(
+            "the NVIDIA driver is too old for this GPU's PTX", hint="update the driver"
+        )
+    return DeviceError(f"{name} failed with {status.name}")
+
+
+def version() -> str:
+    return _dotted(call("cuDriverGetVersion"))
+
+
+def count() -> int:
+    return call("cuDeviceGetCount")
+
+
+_devices: dict[int, Device] = {}
+
+
+def device(ordinal: int) -> Device:
+    with _lock:
+        if ordinal not in _devices:
+            if not 0 <= ordinal < count():
+                raise ArgumentError(f"there is no cuda:{ordinal}: this machine has {count()} GPUs")
+            _devices[ordinal] = Device(ordinal)
+        return _devices[ordinal]
+
+
+class Device:
+    """One GPU and its primary context, which PyTorch, CuPy and JAX share with us."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal, self.handle = ordinal, call("cuDeviceGet", ordinal)
+        self.name = call("cuDeviceGetName", 256, self.handle).split(b"\0")[0].decode()
+        major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.capability = 10 * major + minor
+        if self.capability < OLDEST_GPU:
+            raise DeviceError(
+                f"the {self.name} is sm_{self.capability}, and refuse needs sm_{OLDEST_GPU}",
+                hint=ON_THE_CPU,
+            )
+        self.context = call("cuDevicePrimaryCtxRetain", self.handle)
+        self._context_address = int(self.context)
+        self._current = api().cuCtxGetCurrent
+        self._retired: list[Any] = []
+        with self.current():
+            self._pool = self._new_pool()
+            # Kernels set this word of host memory, so we can read it without waiting for them.
+            self.error_address = int(call("cuMemHostAlloc", 4, 0))
+        self._error = ctypes.c_int32.from_address(self.error_address)
+        self._error.value = 0
+
+    def attribute(self, name: str) -> int:
+        return call(
+            "cuDeviceGetAttribute",
+            getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
+            self.handle,
+        )
+
+    def enter(self) -> bool:
+        """Make our context current. If that changed anything, call `leave` afterwards."""
+        if int(self._current()[1]) == self._context_address:
+            return False
+        call("cuCtxPushCurrent", self.context)
+        return True
+
+    def leave(self) -> None:
+        call("cuCtxPopCurrent")
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        entered = self.enter()
+        try:
+            yield
+        finally:
+            if entered:
+                self.leave()
+
+    def run(self, name: str, *args: Any) -> Any:
+        with self.current():
+            return call(name, *args)
+
+    def synchronize(self) -> None:
+        self.run("cuCtxSynchronize")
+        self.check_indices()
+
+    def check_indices(self) -> None:
+        if self._error.value:
+            self._error.value = 0
+            raise BoundsError(
+                f"an index array was out of bounds in an earlier call on cuda:{self.ordinal}"
+            )
+
+    # Memory
+
+    def _new_pool(self) -> Any:
+        """A pool of our own, which keeps some freed memory at hand and returns the rest."""
+        if not self.attribute("MEMORY_POOLS_SUPPORTED"):
+            return None
+        cu = api()
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.ordinal
+        pool = call("cuMemPoolCreate", properties)
+        kept = cu.cuuint64_t(call("cuDeviceTotalMem", self.handle) // 16)
+        call(
+            "cuMemPoolSetAttribute",
+            pool,
+            cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
+            kept,
+        )
+        return pool
+
+    def allocate(self, nbytes: int, stream: int) -> int:
+        nbytes = max(256, -(-nbytes // 256) * 256)  # so that a vector over the last element fits
+        try:
+            if self._pool is None:
+                return int(self.run("cuMemAlloc", nbytes))
+            return int(self.run("cuMemAllocFromPoolAsync", nbytes, self._pool, stream))
+        except OutOfMemoryError:
+            if self._pool is not None:
+                self.run("cuMemPoolTrimTo", self._pool, 0)
+            free, total = self.run("cuMemGetInfo")
+            raise OutOfMemoryError(
+                f"cuda:{self.ordinal} is out of memory: {nbytes:,} B are wanted, and {free:,} of {total:,} B are free",
+                hint="free some arrays, or use smaller ones",
+            ) from None
+
+    def free(self, address: int, stream: int) -> None:
+        if self._pool is None:
+            self.run("cuMemFree", address)
+        else:
+            self.run("cuMemFreeAsync", address, stream)
+
+    def upload(self, address: int, host: int, nbytes: int, stream: int) -> None:
+        """The host memory may change as soon as this returns."""
+        self.run("cuMemcpyHtoDAsync", address, host, nbytes, stream)
+        self.run("cuStreamSynchronize", stream)
+
+    def download(self, host: int, address: int, nbytes: int, stream: int) -> None:
+        self.run("cuMemcpyDtoHAsync", host, address, nbytes, stream)
+        self.run("cuStreamSynchronize", stream)
+        self.check_indices()
+
+    # Streams
+
+    def record(self, stream: int) -> Any:
+        event = self.run("cuEventCreate", api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self.run("cuEventRecord", event, stream)
+        return event
+
+    def order(self, earlier: int, later: int) -> None:
+        """What `later` is given from now on waits for all that `earlier` has been given."""
+        if earlier != later and earlier + later != 1:  # 0 and 1 both name the default stream
+            event = self.record(earlier)
+            self.run("cuStreamWaitEvent", later, event, 0)
+            self.run("cuEventDestroy", event)
+
+    # Modules
+
+    def load(self, ptx: bytes, symbol: str, cluster: int) -> Function:
+        cu = api()
+        log = bytearray(4096)
+        options = [
+            cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER,
+            cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        ]
+        with self.current():
+            self._unload_retired()
+            try:
+                module = call("cuModuleLoadDataEx", ptx + b"\0", 2, options, [log, len(log)])
+            except DeviceError as error:
+                error.add_note(log.rstrip(b"\0").decode(errors="replace"))
+                raise
+            handle = call("cuModuleGetFunction", module, symbol.encode())
+            attributes = cu.CUfunction_attribute
+            most = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+            call(
+                "cuFuncSetAttribute",
+                handle,
+                attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                most,
+            )
+            if cluster > 8:
+                call(
+                    "cuFuncSetAttribute",
+                    handle,
+                    attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
+                    1,
+                )
+        function = Function(handle)
+        weakref.finalize(function, self._retired.append, module)
+        return function
+
+    def _unload_retired(self) -> None:
+        """Unload the modules that nothing refers to. That needs an idle GPU, so it is done rarely."""
+        with _lock:
+            if len(self._retired) >= 256:
+                call("cuCtxSynchronize")
+                while self._retired:
+                    call("cuModuleUnload", self._retired.pop())
+
+
+class Function:
+    """A loaded kernel."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+
+    def launcher(
+        self, arguments: struct.Struct
+    ) -> Callable[[int, int, int, Sequence[Any], int], None]:
+        """`launch(grid, block, shared_bytes, arguments, stream)`, for arguments of 8 bytes each."""
+        count = arguments.size // 8
+        values = (ctypes.c_uint64 * count)()
+        pointers = (ctypes.c_uint64 * count)(
+            *(ctypes.addressof(values) + 8 * k for k in range(count))
+        )
+        table, pack, lock = ctypes.addressof(pointers), arguments.pack_into, threading.Lock()
+        launch_kernel = api().cuLaunchKernel
+
+        def launch(
+            grid: int,
+            block: int,
+            shared: int,
+            given: Sequence[Any],
+            stream: int,
+            _keep: Any = pointers,
+        ) -> None:
+            with lock:
+                pack(values, 0, *given)
+                (status,) = launch_kernel(
+                    self.handle, grid, 1, 1, block, 1, 1, shared, stream, table, 0
+                )
+            if status:
+                raise failure("cuLaunchKernel", status)
+
+        return launch

@@ -1,0 +1,196 @@
+"""The `cpu` back end: a block is one call of the kernel's body, and blocks are spread over cores."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from typing import Any
+
+from refuse.dtypes import BOOL, F16, I32, I64, U8, DType
+from refuse.kernel import Buffer, Kernel
+from refuse.kernel import statements as st
+from refuse.kernel.emitter import Launch, argument_format
+from refuse.kernel.target import host
+from refuse.llvm import native, scalar
+from refuse.llvm.builder import Machine, Value, Variable, type_name
+from refuse.llvm.lower import Lowering
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+PARALLEL_BYTES = 1 << 19  # per thread: less would take it longer to wake than to work
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int32, ctypes.c_int32)
+_libraries = itertools.count()
+
+
+class CpuEmitter:
+    def __init__(self) -> None:
+        self.target = host(CORES)
+
+    @property
+    def version(self) -> str | None:
+        return f"{native.VERSION} {_features()}"
+
+    def translate(self, kernel: Kernel) -> bytes:
+        text = to_llvm(kernel)
+        with native.LOCK:
+            module = native.parse(text, _machine())
+            native.optimise(module, _machine())
+            return _machine().emit_object(module)
+
+    def load(self, kernel: Kernel, code: bytes) -> Launch:
+        with native.LOCK:
+            builder = (
+                native.binding().JITLibraryBuilder().add_object_img(code).add_current_process()
+            )
+            library = builder.export_symbol("kernel").link(_jit(), f"kernel{next(_libraries)}")
+        entry, pack = _Entry(library["kernel"]), argument_format(kernel).pack
+
+        def launch(kernel: Kernel, arguments: Sequence[Any], stream: int) -> None:
+            packed, grid = pack(*arguments), kernel.grid
+            threads = min(CORES, grid, kernel.nbytes // PARALLEL_BYTES)
+            if threads <= 1:
+                return entry(packed, 0, grid)
+            ends = [grid * k // threads for k in range(threads + 1)]
+            others = [_pool().submit(entry, packed, *ends[k : k + 2]) for k in range(1, threads)]
+            try:
+                entry(packed, 0, ends[1])
+            finally:
+                wait(others)
+            return None
+
+        launch.keeps_code_alive = library  # type: ignore[attr-defined]
+        return launch
+
+
+def to_llvm(kernel: Kernel) -> str:
+    return _CpuLowering(kernel).text()
+
+
+class _Host(Machine):
+    def has_conversion(self, half: DType) -> bool:
+        return half == F16 and ("+f16c" in _features() or "+neon" in _features())
+
+
+class _CpuLowering(Lowering):
+    """`kernel(arguments, start, stop)` runs a range of blocks. Each argument has 8 bytes."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel, _Host())
+        code = self.code
+        count = len(kernel.buffers) + len(kernel.scalars)
+        slots = iter(
+            [code.let(f"getelementptr i64, ptr %arguments, i32 {k}") for k in range(count)]
+        )
+        self.pointers = {
+            x: code.let(f"load ptr, ptr {next(slots)}, align 1") for x in kernel.buffers
+        }
+        for value in kernel.scalars:
+            dtype = U8 if value.dtype == BOOL else value.dtype
+            passed = code.value(f"load {type_name(dtype)}, ptr {next(slots)}, align 1", dtype)
+            self.values[value] = scalar.apply("cast", [passed], value.dtype)
+        self.scratch = code.allocate("[64 x i64]")  # masked accesses go here, which needs no branch
+
+    def text(self) -> str:
+        start, stop = (Value(self.code, name, I32) for name in ("%start", "%stop"))
+        with self.code.loop(stop, start) as self.block_number:
+            self.block(self.kernel.body)
+        self.code.emit("ret void")
+        self.code.finish(
+            "kernel",
+            "void @kernel(ptr noalias readonly %arguments, i32 %start, i32 %stop) nounwind",
+        )
+        return str(self.module)
+
+    def coordinate(self, name: str) -> Value:
+        return self.block_number if name == "block" else self.code.int32(0)
+
+    def effect(self, statement: st.Statement) -> None:
+        match statement:
+            case st.Load(result, buffer, index, mask):
+                self.values[result] = self.load(
+                    buffer, self.value(index), result.lanes, self.optional(mask)
+                )
+            case st.Store(buffer, index, value, mask):
+                self.store(buffer, self.value(index), self.value(value), self.optional(mask))
+            case _:
+                raise AssertionError(statement)
+
+    def pointer(self, buffer: Buffer, index: Value, mask: Value | None) -> str:
+        index = scalar.apply("cast", [index], I64)
+        pointer = self.code.let(
+            f"getelementptr {type_name(buffer.dtype)}, ptr {self.pointers[buffer]}, {index}"
+        )
+        return (
+            pointer
+            if mask is None
+            else self.code.let(f"select {mask}, ptr {pointer}, ptr {self.scratch}")
+        )
+
+    def load(self, buffer: Buffer, index: Value, lanes: int, mask: Value | None) -> Value:
+        code, dtype = self.code, buffer.dtype
+        if index.lanes > 1:
+            masks = [None if mask is None else mask.lane(k) for k in range(lanes)]
+            return code.vector(
+                [self.load(buffer, index.lane(k), 1, masks[k]) for k in range(lanes)]
+            )
+        if mask is None or mask.lanes == 1:
+            return code.value(
+                f"load {type_name(dtype, lanes)}, ptr {self.pointer(buffer, index, mask)}, align 1",
+                dtype,
+                lanes,
+            )
+        result = Variable(self.load(buffer, index, lanes, self.every(mask)))
+        with code.when(~self.every(mask)):
+            result.set(self.load(buffer, self.each(index, lanes), lanes, mask))
+        return result.get()
+
+    def store(self, buffer: Buffer, index: Value, value: Value, mask: Value | None) -> None:
+        if index.lanes > 1:
+            for k in range(index.lanes):
+                self.store(
+                    buffer, index.lane(k), value.lane(k), None if mask is None else mask.lane(k)
+                )
+        elif mask is None or mask.lanes == 1:
+            self.code.emit(f"store {value}, ptr {self.pointer(buffer, index, mask)}, align 1")
+        else:
+            self.store(buffer, index, value, self.every(mask))
+            with self.code.when(~self.every(mask)):
+                self.store(buffer, self.each(index, value.lanes), value, mask)
+
+    def every(self, mask: Value) -> Value:
+        return self.code.call(f"llvm.vector.reduce.and.v{mask.lanes}i1", BOOL, 1, mask)
+
+    def each(self, first: Value, lanes: int) -> Value:
+        return self.code.vector([first + k for k in range(lanes)])
+
+
+@cache
+def _features() -> str:
+    return f"{native.binding().get_host_cpu_features().flatten()}"
+
+
+@cache
+def _machine() -> Any:
+    llvm = native.binding()
+    processor = llvm.Target.from_triple(llvm.get_process_triple())
+    return processor.create_target_machine(
+        llvm.get_host_cpu_name(), _features(), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _jit() -> Any:
+    return native.binding().create_lljit_compiler(use_jit_link=True)
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(1, CORES - 1), "refuse")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the pool's threads

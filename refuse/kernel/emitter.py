@@ -1,0 +1,47 @@
+"""The protocol between the runtime and a back end."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refuse.kernel.statements import Buffer, Kernel
+from refuse.kernel.target import Target
+
+Launch = Callable[[Kernel, Sequence[Any], int], None]
+"""`launch(kernel, arguments, stream)`, with an address per buffer and then the scalars.
+
+One launcher serves all kernels that differ only in their grid and the sizes of their buffers.
+"""
+
+
+def argument_format(kernel: Kernel) -> struct.Struct:
+    """Packs a launch's arguments, each into 8 bytes."""
+    codes = {"f": "f4x", "d": "d", "?": "?7x"}
+    scalars = (codes.get(x.dtype.char, "q" if x.dtype.kind == "i" else "Q") for x in kernel.scalars)
+    return struct.Struct("<" + "Q" * len(kernel.buffers) + "".join(scalars))
+
+
+def host_view(buffer: Buffer, address: int) -> NDArray[Any]:
+    """All of a buffer's span, given the host address of its element 0."""
+    start = address + buffer.span.start * buffer.dtype.itemsize
+    return np.frombuffer((ctypes.c_char * buffer.nbytes).from_address(start), buffer.dtype)
+
+
+class Emitter(Protocol):
+    """Turns kernels into something that runs, in two steps, of which the first can be cached."""
+
+    target: Target
+    # Names everything besides the kernel on which `translate` depends. None turns caching off.
+    version: str | None
+
+    def translate(self, kernel: Kernel) -> bytes:
+        """The kernel in the back end's own language."""
+        ...
+
+    def load(self, kernel: Kernel, code: bytes) -> Launch:
+        """Make translated code ready to launch. Several threads may call this at once."""
+        ...

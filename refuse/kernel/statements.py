@@ -1,0 +1,224 @@
+"""The kernel IR: the structured program that every thread of a launch runs.
+
+A value is a scalar or a short vector of lanes, assigned once. Where a scalar meets a vector it is
+spread over the lanes. Bools live in memory as uint8.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from refuse.dtypes import DType
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    dtype: DType
+    lanes: int = 1
+    depth: int = 0  # how many loops and branches enclose its definition
+
+
+@dataclass(eq=False, slots=True)
+class Const(Value):
+    """A literal. One that is a `size` or a scale may become a parameter, to reuse the kernel."""
+
+    number: Any = 0
+    size: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Memory whose valid element indices are `span`.
+
+    Element 0 of a global buffer lies `misalignment` elements past a 16-byte boundary. A shared
+    buffer starts `offset` bytes into its block's shared memory.
+    """
+
+    name: str
+    dtype: DType
+    span: range
+    misalignment: int = 0
+    shared: bool = False
+    offset: int = 0
+    flag: bool = False  # all who write it write the same, so that is no race
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.span) * self.dtype.itemsize
+
+
+@dataclass(eq=False, slots=True)
+class Registers:
+    """A thread's private array of `count` mutable values."""
+
+    dtype: DType
+    lanes: int
+    count: int
+
+
+@dataclass(eq=False, slots=True)
+class Statement:
+    pass
+
+
+@dataclass(eq=False, slots=True)
+class Let(Statement):
+    """result = op(*args), for an op of `refuse.ops` or one of these.
+
+    thread(), block()     this thread's number in its block, and the block's in the grid
+    lane()                the vector 0, 1, 2, ...
+    quotient(x, n)        x // n, for x >= 0 and n > 0
+    high_product(x, y)    the upper half of the unsigned product
+    window(a, b, n)       as many lanes as a has, from lane n of a followed by b
+    """
+
+    result: Value
+    op: str
+    args: tuple[Value, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Pick(Statement):
+    """result[i] = source[lanes[i]]."""
+
+    result: Value
+    source: Value
+    lanes: tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Get(Statement):
+    result: Value
+    registers: Registers
+    slot: Value
+
+
+@dataclass(eq=False, slots=True)
+class Set(Statement):
+    registers: Registers
+    slot: Value
+    value: Value
+
+
+@dataclass(eq=False, slots=True)
+class Load(Statement):
+    """result = buffer[index] where `mask` holds; elsewhere it is unspecified.
+
+    A vector index gives each lane its own address. A scalar index gives consecutive elements,
+    which a GPU needs aligned and under a scalar mask. Such a vector may hang over an end of the
+    buffer: its 16 aligned bytes cannot cross a page or an allocation.
+    """
+
+    result: Value
+    buffer: Buffer
+    index: Value
+    mask: Value | None
+
+
+@dataclass(eq=False, slots=True)
+class Store(Statement):
+    """buffer[index] = value, indexed as in `Load`; in block `peer` of the cluster, if given."""
+
+    buffer: Buffer
+    index: Value
+    value: Value
+    mask: Value | None
+    peer: Value | None = None
+
+
+@dataclass(eq=False, slots=True)
+class CopyAsync(Statement):
+    """Start copying an aligned vector from global to shared memory; zeros where `mask` fails."""
+
+    destination: Buffer
+    to: Value
+    buffer: Buffer
+    index: Value
+    lanes: int
+    mask: Value | None
+
+
+@dataclass(eq=False, slots=True)
+class AwaitCopies(Statement):
+    """Close this thread's group of copies, then wait until only `pending` groups are under way."""
+
+    pending: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Prefetch(Statement):
+    """A hint that buffer[index] will soon be loaded."""
+
+    buffer: Buffer
+    index: Value
+    mask: Value | None
+
+
+@dataclass(eq=False, slots=True)
+class Shuffle(Statement):
+    """result = `value` of the thread whose number is this one's xor `distance`, in one warp."""
+
+    result: Value
+    value: Value
+    distance: int
+
+
+@dataclass(eq=False, slots=True)
+class Barrier(Statement):
+    """Wait for every thread of the scope, and see what they have stored.
+
+    A block may store to its peers only once they run: all say "started" on entry, and wait for
+    "peers" before their first such store.
+    """
+
+    scope: Literal["warp", "block", "cluster", "started", "peers"]
+
+
+@dataclass(eq=False, slots=True)
+class For(Statement):
+    """for counter in range(count): body. An `unrolled` loop has a constant count."""
+
+    counter: Value
+    count: Value
+    body: list[Statement]
+    unrolled: bool
+
+
+@dataclass(eq=False, slots=True)
+class If(Statement):
+    condition: Value
+    body: list[Statement]
+
+
+@dataclass(eq=False)
+class Kernel:
+    """One launch. Its arguments are an address per buffer, then the scalars."""
+
+    name: str
+    grid: int
+    block: int
+    body: list[Statement]
+    buffers: list[Buffer]
+    written: set[Buffer]
+    scalars: list[Value] = field(default_factory=list)
+    shared_bytes: int = 0
+    cluster: int = 1
+    resident: int = 0  # blocks that must fit on an SM at once, which caps registers; 0 for any
+    # How many elements of each buffer the kernel owes. The simulator holds it to that.
+    promised: dict[Buffer, int] = field(default_factory=dict)
+    # If set, this function of the arguments does the work, and the body is empty.
+    library: Callable[[Sequence[Any]], None] | None = None
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers)
+
+
+def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement, nested ones included, in program order."""
+    for statement in body:
+        yield statement
+        yield from walk(getattr(statement, "body", ()))

@@ -1,0 +1,146 @@
+"""Kernel IR to LLVM IR: values, registers and control flow. Each target adds threads and memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from refuse.dtypes import I32, U32, U64, DType
+from refuse.kernel import statements as st
+from refuse.llvm import scalar
+from refuse.llvm.builder import Function, Machine, Module, Value, type_name
+
+
+def unsigned(dtype: DType) -> DType:
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+class Lowering:
+    def __init__(self, kernel: st.Kernel, machine: Machine) -> None:
+        self.kernel = kernel
+        self.module = Module(machine)
+        self.code = Function(self.module)
+        self.values: dict[st.Value, Value] = {}
+        self.slots: dict[st.Registers, str] = {}
+
+    def coordinate(self, name: str) -> Value:
+        """The number of this "thread" or "block"."""
+        raise NotImplementedError
+
+    def effect(self, statement: st.Statement) -> None:
+        """A statement that touches memory or other threads."""
+        raise NotImplementedError
+
+    def value(self, value: st.Value) -> Value:
+        if isinstance(value, st.Const):
+            return self.code.constant(value.number, value.dtype)
+        return self.values[value]
+
+    def optional(self, value: st.Value | None) -> Value | None:
+        return None if value is None else self.value(value)
+
+    def block(self, body: Sequence[st.Statement]) -> None:
+        code = self.code
+        for statement in body:
+            match statement:
+                case st.Let(result, op, args):
+                    self.values[result] = self.let(op, [self.value(x) for x in args], result)
+                case st.Pick(result, source, lanes) if source.lanes == 1:
+                    self.values[result] = self.value(source).spread(len(lanes))
+                case st.Pick(result, source, lanes):
+                    self.values[result] = self.value(source).pick(lanes)
+                case st.Get(result, registers, slot):
+                    self.values[result] = self.get(registers, self.value(slot))
+                case st.Set(registers, slot, value):
+                    self.set(registers, self.value(slot), self.value(value))
+                case st.For(counter, st.Const(number=count), inner, unrolled=True):
+                    for k in range(count):
+                        self.values[counter] = code.constant(k, counter.dtype)
+                        self.block(inner)
+                case st.For(counter, count, inner):
+                    with code.loop(self.value(count), unroll=False) as self.values[counter]:
+                        self.block(inner)
+                case st.If(condition, inner):
+                    with code.when(self.value(condition)):
+                        self.block(inner)
+                case _:
+                    self.effect(statement)
+
+    def let(self, op: str, args: list[Value], result: st.Value) -> Value:
+        match op:
+            case "thread" | "block":
+                return self.coordinate(op)
+            case "lane":
+                numbers = ", ".join(f"i32 {k}" for k in range(result.lanes))
+                return Value(self.code, f"<{numbers}>", I32, result.lanes)
+            case "quotient":
+                x, n = (arg.view(unsigned(arg.dtype)) for arg in args)
+                return (x // n).view(result.dtype)
+            case "high_product":
+                return self.high_product(*self.code.align(*args))
+            case "window":
+                return window(*args)
+        return scalar.apply(op, args, result.dtype).spread(result.lanes)
+
+    def high_product(self, x: Value, y: Value) -> Value:
+        bits, let = 8 * x.dtype.itemsize, self.code.let
+        wide, shift = f"i{2 * bits}", str(bits)
+        if x.lanes > 1:
+            wide, shift = f"<{x.lanes} x {wide}>", f"splat ({wide} {bits})"
+        product = let(f"mul {wide} {let(f'zext {x} to {wide}')}, {let(f'zext {y} to {wide}')}")
+        upper = let(f"lshr {wide} {product}, {shift}")
+        return self.code.value(f"trunc {wide} {upper} to {x.type}", x.dtype, x.lanes)
+
+    def get(self, registers: st.Registers, slot: Value) -> Value:
+        held = self.code.value(
+            f"load {_held_type(registers)}, ptr {self._slot(registers, slot)}", *_held(registers)
+        )
+        return held.view(registers.dtype)
+
+    def set(self, registers: st.Registers, slot: Value, value: Value) -> None:
+        held = value.spread(registers.lanes).view(_held(registers)[0])
+        self.code.emit(f"store {held}, ptr {self._slot(registers, slot)}")
+
+    def _slot(self, registers: st.Registers, slot: Value) -> str:
+        item = _held_type(registers)
+        if registers not in self.slots:
+            self.slots[registers] = self.code.allocate(f"[{registers.count} x {item}]")
+        if slot.name == "0":
+            return self.slots[registers]
+        return self.code.let(f"getelementptr {item}, ptr {self.slots[registers]}, {slot}")
+
+
+def _held(registers: st.Registers) -> tuple[DType, int]:
+    """Narrow lanes are held packed in words, as they were loaded."""
+    size = registers.dtype.itemsize
+    if size < 4 and size * registers.lanes >= 4 and registers.dtype.kind != "b":
+        return U32, size * registers.lanes // 4
+    return registers.dtype, registers.lanes
+
+
+def _held_type(registers: st.Registers) -> str:
+    return type_name(*_held(registers))
+
+
+def window(low: Value, high: Value, start: Value) -> Value:
+    """Lanes from `start` of two vectors: a barrel shifter of whole words, then of bytes."""
+    code, lanes, size = low.code, low.lanes, low.dtype.itemsize
+    if not start.name.startswith("%") and size >= 4:
+        return low.pick(range(int(start.name), int(start.name) + lanes), high)
+    start = scalar.apply("cast", [start], U32)
+    if lanes * size == 2:
+        return start.equals(0).select(low, low.pick((1, 2), high))
+    unit = U64 if size == 8 else U32
+    per_word = unit.itemsize // size
+    count = lanes // per_word
+    words = [half.view(unit).lane(k) for half in (low, high) for k in range(count)]
+    for bit in reversed(range(count.bit_length() - 1)):
+        moved = (start & (per_word << bit)).differs(0)
+        words = [
+            moved.select(far, near) for near, far in zip(words, words[1 << bit :], strict=False)
+        ]
+    if per_word > 1:
+        bits = (start & (per_word - 1)) * (8 * size)
+        words = [code.intrinsic("fshr", words[k + 1], words[k], bits) for k in range(count)]
+    return code.vector(words[:count]).view(low.dtype)

@@ -1,0 +1,42 @@
+"""The calls into LLVM itself. It is imported only when something is compiled."""
+
+import threading
+from functools import cache
+from typing import Any
+
+import llvmlite
+
+VERSION = f"llvmlite {llvmlite.__version__}"  # each release bundles one LLVM
+
+# A target machine may serve one compilation at a time, and LLVM gains nothing from more.
+LOCK = threading.RLock()
+
+
+@cache
+def binding() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+def parse(text: str, machine: Any) -> Any:
+    """Verified always: LLVM aborts or hangs on some invalid modules, where this raises."""
+    header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
+    module = binding().parse_assembly(header + text)
+    module.verify()
+    return module
+
+
+def optimise(module: Any, machine: Any) -> None:
+    """Put variables in registers and tidy up. Kernel IR has done the vectorising and hoisting."""
+    llvm = binding()
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+    manager = llvm.create_new_module_pass_manager()
+    manager.add_sroa_pass()
+    manager.add_instruction_combine_pass()
+    manager.add_simplify_cfg_pass()
+    manager.run(module, builder)
+    llvm.newpassmanagers.NewPassManager._dispose(manager)  # llvmlite would leak it
+    manager.detach()

@@ -1,0 +1,160 @@
+"""Our own array on a GPU, for programs that use no framework. It lives on the default stream."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refuse import driver
+from refuse.dtypes import DType
+from refuse.errors import ArgumentError, DTypeError
+from refuse.index import dense_strides
+from refuse.runtime import arrays, backends, dlpack
+from refuse.runtime.arrays import Allocate, Facts, Library
+from refuse.storage import new_home
+
+DEFAULT_STREAM = 0
+
+
+class DeviceArray:
+    """An array on a GPU. Make one with `refuse.to_device`, and get it back with `numpy()`."""
+
+    def __init__(self, facts: Facts, misalignment: int = 0) -> None:
+        if not isinstance(facts, Facts):
+            raise DTypeError(
+                "a DeviceArray is not built directly", hint="use refuse.to_device(array)"
+            )
+        self._facts, size = facts, facts.dtype.itemsize
+        self._gpu = gpu = driver.device(int(facts.device[5:]))
+        self._span = span = new_home("", facts.dtype, facts.shape, facts.strides).buffer.span
+        lead = (misalignment + span.start * size) % 16
+        start = gpu.allocate(lead + len(span) * size, DEFAULT_STREAM)
+        self._address = start + lead - span.start * size
+        self._lent: list[bool] = []  # not empty once another library's stream may be using it
+        weakref.finalize(self, _free, gpu, start, self._lent).atexit = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._facts.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._facts.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host. It waits for the work that makes the array."""
+        return arrays.download(self._facts, self._address, DEFAULT_STREAM)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self._facts.device!r})"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        raise DTypeError("a DeviceArray is on the GPU", hint="call .numpy() to copy it to the host")
+
+    def __reduce__(self) -> Any:
+        """Copies and pickles get memory of their own."""
+        return to_device, (self.numpy(), self._facts.device)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self._gpu.ordinal
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("a DeviceArray lends its own memory, and does not copy or move it")
+        if stream not in (None, 0, 1):
+            self._lent[:] = [True]
+            if stream != -1:  # which asks for no ordering
+                self._gpu.order(DEFAULT_STREAM, stream)
+        return dlpack.export(
+            self, self._address, self._facts.strides, self._gpu.ordinal, max_version
+        )
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        self._lent[:] = [True]
+        dense = self._facts.strides == dense_strides(self.shape)
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (self._address if self._span else 0, False),
+            "strides": None
+            if dense
+            else tuple(n * self.dtype.itemsize for n in self._facts.strides),
+            "stream": 1,  # this interface's name for the default stream
+        }
+
+
+def _free(gpu: driver.Device, address: int, lent: list[bool]) -> None:
+    if lent:  # the borrower's stream may be gone by now, so we cannot just wait for that one
+        gpu.run("cuCtxSynchronize")
+    gpu.free(address, DEFAULT_STREAM)
+
+
+def upload(facts: Facts, address: int, device: str) -> DeviceArray:
+    """A copy of host memory, with the same strides and alignment."""
+    array = DeviceArray(facts._replace(device=device), address % 16)
+    first, nbytes = (n * facts.dtype.itemsize for n in (array._span.start, len(array._span)))
+    if nbytes:
+        array._gpu.upload(array._address + first, address + first, nbytes, DEFAULT_STREAM)
+    return array
+
+
+def to_device(array: Any, device: str = "cuda") -> DeviceArray:
+    """Copy an array to a GPU: "cuda" is the first, and "cuda:N" any."""
+    backends.check_name(device)
+    device = "cuda:0" if str(device) == "cuda" else str(device)
+    if not device.startswith("cuda"):
+        raise ArgumentError(
+            f"to_device needs a GPU, not {device!r}", hint="NumPy arrays run on the CPU as they are"
+        )
+    if isinstance(array, DeviceArray) and array._facts.device == device:
+        return array
+    if arrays.library_of(type(array)) not in (None, arrays.NUMPY):
+        array = arrays.to_numpy(array)
+    host = np.asarray(array)
+    host = np.require(
+        host,
+        arrays.checked(host.dtype.newbyteorder("=") if not host.dtype.isnative else host.dtype),
+        "CA",
+    )
+    result = DeviceArray(Facts(host.shape, host.dtype, dense_strides(host.shape), device))
+    if host.size:
+        result._gpu.upload(result._address, host.ctypes.data, host.nbytes, DEFAULT_STREAM)
+    return result
+
+
+class Ours(Library):
+    def glance(self, array: DeviceArray) -> tuple[Any, int]:
+        return array._facts, array._address
+
+    def facts(self, array: DeviceArray) -> Facts:
+        return array._facts
+
+    def allocator(
+        self, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...], device: str
+    ) -> Allocate:
+        facts = Facts(shape, dtype, strides, device)
+
+        def allocate() -> tuple[Any, int]:
+            array = DeviceArray(facts)
+            return array, array._address
+
+        return allocate
+
+
+LIBRARY = Ours()

@@ -1,0 +1,115 @@
+"""Telling when one compiled kernel can do another's work.
+
+A kernel's *structure* is its IR with the sizes, strides and scale factors blanked. Kernels of one
+structure differ only in those numbers, so a version that takes them as parameters serves them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import fields, is_dataclass, replace
+from functools import cache
+from typing import Any
+
+from refuse.kernel import Buffer, Kernel
+from refuse.kernel import statements as st
+from refuse.kernel.statements import Const, Registers, Statement, Value
+
+
+@cache
+def _names(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind))
+
+
+def signature(kernel: Kernel) -> tuple[str, list[Any]]:
+    """The kernel's structure, and the numbers that were blanked, in order."""
+    numbers: list[Any] = []
+    known: dict[Any, str] = {}
+    parts: list[str] = []
+
+    def describe(thing: Any) -> None:
+        kind = type(thing)
+        if kind is Const:
+            if thing.size:
+                numbers.append(thing.number)
+            parts.append(thing.dtype.char + ("?" if thing.size else repr(thing.number)))
+        elif kind is Value or kind is Registers or kind is Buffer:
+            if thing not in known:
+                known[thing] = f"%{len(known)}"
+                if kind is Buffer:
+                    parts.append(
+                        f"{thing.dtype.char} {thing.shared} {thing.offset} {thing in kernel.written}"
+                    )
+                else:
+                    parts.append(f"{thing.dtype.char} {thing.lanes} {getattr(thing, 'count', '')}")
+            parts.append(known[thing])
+        elif kind is tuple or kind is list:
+            for item in thing:
+                describe(item)
+            parts.append(";")
+        elif is_dataclass(thing):
+            parts.append(kind.__name__)
+            for name in _names(kind):
+                describe(getattr(thing, name))
+        else:
+            parts.append(str(thing))
+
+    describe((kernel.name, kernel.block, kernel.cluster, kernel.resident))
+    describe((kernel.buffers, kernel.scalars, kernel.body))
+    return " ".join(parts), numbers
+
+
+Supply = Callable[[Sequence[Any]], list[Any]]
+"""From a kernel's blanked numbers, the further arguments of its general version."""
+
+
+def generalise(kernel: Kernel, varying: Collection[int]) -> tuple[Kernel, Supply]:
+    """The kernel with parameters in place of the blanked numbers at the `varying` positions."""
+    scalars = list(kernel.scalars)
+    supplies: list[tuple[int, Callable[[Any], Any]]] = []
+    position = -1
+
+    def parameter(like: Value, convert: Callable[[Any], Any] = lambda number: number) -> Value:
+        scalars.append(Value(like.dtype))
+        supplies.append((position, convert))
+        return scalars[-1]
+
+    def varies(thing: Any) -> bool:
+        nonlocal position
+        blanked = type(thing) is Const and thing.size
+        position += blanked
+        return blanked and position in varying
+
+    def rewrite(thing: Any) -> Any:
+        if varies(thing):
+            return parameter(thing)
+        if type(thing) is list:
+            return [new for item in thing for new in statements(item)]
+        if type(thing) is tuple:
+            return tuple(map(rewrite, thing))
+        if is_dataclass(thing) and not isinstance(thing, Value | Registers | Buffer):
+            return type(thing)(*(rewrite(getattr(thing, name)) for name in _names(type(thing))))
+        return thing
+
+    def statements(old: Any) -> list[Statement]:
+        if not (isinstance(old, st.Let) and old.op == "quotient"):
+            return [rewrite(old)]
+        x, n = rewrite(old.args[0]), old.args[1]
+        if not varies(n):
+            return [st.Let(old.result, old.op, (x, n))]
+        # Dividing by a parameter is slow, so the host turns it into a multiplication and a shift.
+        bits, high = 8 * n.dtype.itemsize, Value(old.result.dtype, old.result.lanes)
+        return [
+            st.Let(high, "high_product", (x, parameter(n, lambda d: _multiplier(d, bits)))),
+            st.Let(
+                old.result, "right_shift", (high, parameter(n, lambda d: (d - 1).bit_length() - 1))
+            ),
+        ]
+
+    general = replace(kernel, body=rewrite(kernel.body), scalars=scalars)
+    return general, lambda numbers: [convert(numbers[k]) for k, convert in supplies]
+
+
+def _multiplier(divisor: int, bits: int) -> int:
+    """Exact for every numerator below `2**(bits - 1)`. It is returned as a signed integer."""
+    return -(-(1 << (bits - 1 + (divisor - 1).bit_length())) // divisor) - (1 << bits)

@@ -1,0 +1,257 @@
+"""Writing kernel IR.
+
+The builder numbers values: asked twice for one computation, it answers with the first result. And
+it puts each computation in the outermost loop that its operands allow. So schedulers ask for what
+they need where they need it, and neither repeats nor loop invariants cost anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from refuse.dtypes import BOOL, I32, I64, DType, widened
+from refuse.index import ZERO, Atom, Div, Index, Mask, Var
+from refuse.kernel import Buffer, Kernel, Target
+from refuse.kernel import statements as st
+from refuse.kernel.statements import Const, Registers, Statement, Value
+from refuse.ops import PREDICATES
+
+
+@dataclass
+class _Scope:
+    floor: int  # nothing is hoisted above this depth: out of a branch
+    body: list[Statement] = field(default_factory=list)
+    keys: list[Hashable] = field(default_factory=list)
+
+
+class Builder:
+    def __init__(self, target: Target, grid: int, block: int, overwritten: set[Buffer]) -> None:
+        self.target, self.overwritten = target, overwritten
+        self.kernel = Kernel("", grid, block, [], [], set())
+        self.parameters: dict[Hashable, Value] = {}
+        self._scopes = [_Scope(0, self.kernel.body)]
+        self._known: dict[Hashable, Value] = {}
+        self._promises: set[Hashable] = set()
+        self._names = 0
+        self.thread = self.bind("thread", block, self.let("thread", dtype=I32))
+        self.block = self.bind("block", grid, self.let("block", dtype=I32))
+
+    # Statements
+
+    def emit(self, statement: Statement) -> None:
+        self._scopes[-1].body.append(statement)
+
+    def fresh(self, dtype: DType, lanes: int = 1) -> Value:
+        """The result of a statement that must stay where it is emitted."""
+        return Value(dtype, lanes, len(self._scopes) - 1)
+
+    def pure(
+        self,
+        key: Hashable,
+        dtype: DType,
+        lanes: int,
+        depth: int,
+        make: Callable[[Value], Statement],
+    ) -> Value:
+        """The result of a statement that depends only on operands as deep as `depth`."""
+        if key not in self._known:
+            value = Value(dtype, lanes, max(depth, self._scopes[-1].floor))
+            self._scopes[value.depth].body.append(make(value))
+            self._remember(key, value)
+        return self._known[key]
+
+    def _remember(self, key: Hashable, value: Value, depth: int = 0) -> Value:
+        self._known[key] = value
+        self._scopes[max(value.depth, depth)].keys.append(key)
+        return value
+
+    @contextmanager
+    def scope(self, branch: bool = False) -> Iterator[list[Statement]]:
+        scope = _Scope(len(self._scopes) if branch else self._scopes[-1].floor)
+        self._scopes.append(scope)
+        yield scope.body
+        for key in self._scopes.pop().keys:
+            self._known.pop(key, None)
+
+    @contextmanager
+    def loop(self, name: str, count: int, unrolled: bool = False) -> Iterator[Index]:
+        if count == 1:
+            yield ZERO
+            return
+        unrolled = unrolled and self.target.is_gpu
+        with self.scope() as body:
+            counter = self.fresh(I32 if count < 2**31 else I64)
+            yield self.bind(name, count, counter)
+        self.emit(st.For(counter, self.const(count, counter.dtype, not unrolled), body, unrolled))
+
+    @contextmanager
+    def when(self, mask: Mask) -> Iterator[None]:
+        with self.branch(self.mask(mask)):
+            yield
+
+    @contextmanager
+    def branch(self, condition: Value | None) -> Iterator[None]:
+        if condition is None:
+            yield
+            return
+        with self.scope(branch=True) as body:
+            yield
+        self.emit(st.If(condition, body))
+
+    # Values
+
+    def const(self, number: Any, dtype: DType, size: bool = False) -> Value:
+        key = (repr(number), dtype, size)
+        return self._known.get(key) or self._remember(key, Const(dtype, number=number, size=size))
+
+    def let(self, op: str, *args: Value, dtype: DType | None = None, lanes: int = 1) -> Value:
+        if dtype is None:
+            dtype = BOOL if op in PREDICATES else args[op == "where"].dtype
+        depth = 0
+        for arg in args:
+            lanes, depth = max(lanes, arg.lanes), max(depth, arg.depth)
+        return self.pure(
+            (op, args, dtype, lanes), dtype, lanes, depth, lambda v: st.Let(v, op, args)
+        )
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype == dtype else self.let("cast", value, dtype=dtype)
+
+    def widen(self, value: Value) -> Value:
+        """A 16-bit float as f32. Casting that back is then known to give `value` again."""
+        wide = self.cast(value, widened(value.dtype))
+        if wide is not value:
+            self._remember(("cast", (wide,), value.dtype, value.lanes), value, wide.depth)
+        return wide
+
+    def select(self, condition: Value | None, value: Value, otherwise: Value) -> Value:
+        return value if condition is None else self.let("where", condition, value, otherwise)
+
+    def both(self, first: Value | None, second: Value | None) -> Value | None:
+        return self.let("bitwise_and", first, second) if first and second else first or second
+
+    def pick(self, value: Value, lanes: range | tuple[int, ...]) -> Value:
+        """Some lanes of a vector. A scalar stands for all of its lanes, and stays as it is."""
+        return value if value.lanes == 1 else self._pick(value, tuple(lanes))
+
+    def spread(self, value: Value, lanes: int) -> Value:
+        return value if value.lanes == lanes else self._pick(value, (0,) * lanes)
+
+    def _pick(self, value: Value, lanes: tuple[int, ...]) -> Value:
+        key = (value, lanes)
+        return self.pure(
+            key, value.dtype, len(lanes), value.depth, lambda v: st.Pick(v, value, lanes)
+        )
+
+    def shuffle(self, value: Value, distance: int) -> Value:
+        result = self.fresh(value.dtype, value.lanes)
+        self.emit(st.Shuffle(result, value, distance))
+        return result
+
+    def get(self, registers: Registers, slot: Index = ZERO) -> Value:
+        result = self.fresh(registers.dtype, registers.lanes)
+        self.emit(st.Get(result, registers, self.index(slot, size=False)))
+        return result
+
+    def set(self, registers: Registers, value: Value, slot: Index = ZERO) -> None:
+        self.emit(st.Set(registers, self.index(slot, size=False), value))
+
+    def variable(self, first: Value) -> Registers:
+        registers = Registers(first.dtype, first.lanes, 1)
+        self.set(registers, first)
+        return registers
+
+    # Indices
+
+    def bind(self, name: str, extent: int, value: Value) -> Index:
+        """A new index variable that stands for `value`, which must lie in `range(extent)`."""
+        self._names += 1
+        var = Var(f"{name}{self._names:04}", extent, per_lane=value.lanes > 1)
+        self._remember(var, value)
+        return var.index
+
+    def index(self, index: Index, size: bool = True) -> Value:
+        """An index as an integer: of 32 bits if its bounds prove that enough."""
+        low, high = index.bounds
+        dtype = I32 if low >= -(2**31) and high < 2**31 else I64
+        terms = [self._scaled(atom, k, dtype, size) for atom, k in index.terms]
+        terms.sort(
+            key=lambda term: (term.lanes, term.depth)
+        )  # invariant parts first, to be hoisted
+        if index.const or not terms:
+            terms.append(self._integer(index.const, dtype, size))
+        total = terms[0]
+        for term in terms[1:]:
+            total = self.let("add", total, term)
+        return total
+
+    def mask(self, mask: Mask) -> Value | None:
+        """A mask as a bool, or None if it always holds."""
+        result = None
+        for condition in mask:
+            terms, limit, op = Index(condition.terms), -condition.const, "greater_equal"
+            if terms.terms and terms.terms[0][1] < 0:
+                terms, limit, op = terms * -1, -limit, "less_equal"
+            value = self.index(terms)
+            value = value if abs(limit) < 2**31 else self.cast(value, I64)
+            result = self.both(result, self.let(op, value, self.const(limit, value.dtype, True)))
+        return result
+
+    def _integer(self, number: int, dtype: DType, size: bool = True) -> Value:
+        half = 1 << (8 * dtype.itemsize - 1)  # terms may wrap, so long as their sum does not
+        return self.const((number + half) % (2 * half) - half, dtype, size)
+
+    def _scaled(self, atom: Atom, k: int, dtype: DType, size: bool) -> Value:
+        value = self.cast(self._known.get(atom) or self._atom(atom), dtype)
+        return value if k == 1 else self.let("multiply", value, self._integer(k, dtype, size))
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Var):
+            assert atom.per_lane, f"{atom} is not bound"
+            return self.let("lane", dtype=I32, lanes=atom.extent)
+        assert isinstance(atom, Div), atom
+        lift = max(0, -atom.low)  # makes the numerator non-negative
+        numerator = self.index(atom.numerator + lift * atom.divisor)
+        numerator = numerator if atom.divisor < 2**31 else self.cast(numerator, I64)
+        value = self.let("quotient", numerator, self._integer(atom.divisor, numerator.dtype))
+        if lift:
+            value = self.let("subtract", value, self._integer(lift, value.dtype))
+        return self._remember(atom, value)
+
+    # Memory
+
+    def use(self, buffer: Buffer, write: bool = False) -> Buffer:
+        """Make a global buffer one of the kernel's arguments."""
+        if not buffer.shared and buffer not in self.kernel.buffers:
+            self.kernel.buffers.append(buffer)
+        if write and not buffer.shared:
+            self.kernel.written.add(buffer)
+        return buffer
+
+    def promise(self, buffer: Buffer, key: Hashable, elements: int) -> None:
+        """Note, once per `key`, that the launch as a whole stores so many elements."""
+        if key not in self._promises:
+            self._promises.add(key)
+            self.kernel.promised[buffer] = self.kernel.promised.get(buffer, 0) + elements
+
+    def parameter(self, key: Hashable, dtype: DType) -> Value:
+        if key not in self.parameters:
+            self.parameters[key] = Value(dtype)
+            self.kernel.scalars.append(self.parameters[key])
+        return self.parameters[key]
+
+    def shared(self, name: str, dtype: DType, length: int, alignment: int = 16) -> Buffer:
+        offset = -(-self.kernel.shared_bytes // alignment) * alignment
+        self.kernel.shared_bytes = offset + length * dtype.itemsize
+        return Buffer(name, dtype, range(length), shared=True, offset=offset)
+
+
+def lane_variable(lanes: int) -> Var:
+    """The index variable that counts a vector's lanes. It needs no binding."""
+    return Var("~lane", lanes, per_lane=True)
+
+
+SCALAR = lane_variable(1)

@@ -1,0 +1,160 @@
+"""What a scheduler knows about its segment, and the record of what it decides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from refuse import index as ix
+from refuse import ir
+from refuse.dtypes import I32
+from refuse.index import Index, Mask
+from refuse.ir import Element, Node
+from refuse.kernel import Buffer, Kernel, Target
+from refuse.placement import Frame, Member
+from refuse.sched.builder import Builder
+from refuse.sched.memory import Access
+from refuse.stages import LOOPS
+from refuse.storage import Storage
+
+T = TypeVar("T")
+
+# Kernels set this word when an index array points out of range. The runtime provides it.
+INDEX_ERROR = Buffer("index_error", I32, range(1), flag=True)
+
+
+class Decision(NamedTuple):
+    topic: str
+    value: Any
+    reason: str
+
+
+@dataclass(eq=False)
+class Step:
+    """One launch of a plan."""
+
+    kernel: Kernel
+    scheduler: str
+    decisions: list[Decision]
+    bytes_moved: int
+    scalars: list[Node]  # the graph's scalars that the kernel takes
+    nodes: list[Node]  # all that it computes
+    flops: int = 0
+
+
+@dataclass
+class Context:
+    storage: Storage
+    target: Target
+    inside: set[Node]  # the stages of this segment
+    crossing: set[Node]  # the stages, of any segment, that another kernel reads
+    forced: Mapping[str, Any]  # decisions that the user has taken
+    decisions: list[Decision] = field(default_factory=list)
+    _needs: dict[Element, list[Element]] = field(default_factory=dict)
+
+    def decide(self, topic: str, value: T, reason: str) -> T:
+        if topic in self.forced and self.forced[topic] != value:
+            value, reason = self.forced[topic], f"forced; left alone it is {value}, as {reason}"
+        self.decisions.append(Decision(topic, value, reason))
+        return value
+
+    def is_loaded(self, node: Node) -> bool:
+        return node in self.storage.homes and node not in self.inside
+
+    def is_rounded(self, node: Node) -> bool:
+        """Whether other kernels read this 16-bit value from memory: then so must this one see it."""
+        return node in self.crossing and self.storage.homes[node].buffer.dtype == node.dtype
+
+    def written(self, frame: Frame) -> list[Member]:
+        """The members that go to memory."""
+        stored = self.storage.stored
+        return [m for m in frame.members.values() if m.node in self.crossing or m.node in stored]
+
+    def overwrites(self, member: Member) -> bool:
+        return self.storage.homes[member.node].buffer in self.storage.overwritten
+
+    def needs(self, element: Element) -> list[Element]:
+        if element not in self._needs:
+            self._needs[element] = element.node.needs(element.index, element.mask)
+        return self._needs[element]
+
+    def access(self, element: Element) -> Access:
+        home = self.storage.homes[element.node]
+        address = home.address(element.index)
+        return Access(home.buffer, address, _relevant(element.mask, address, home.buffer))
+
+    def destination(self, member: Member) -> Access:
+        home = self.storage.homes[member.node]
+        return Access(home.buffer, home.address(member.result.index), member.mask)
+
+    def leaves(self, roots: Iterable[Element]) -> list[Element]:
+        """Where `evaluate` would stop: at loads, and at the results of the kernel's own loops."""
+        seen = dict.fromkeys(roots)
+        stack, found = list(seen), []
+        while stack:
+            element = stack.pop()
+            if self.is_loaded(element.node) or isinstance(element.node, LOOPS):
+                found.append(element)
+                continue
+            fresh = [needed for needed in dict.fromkeys(self.needs(element)) if needed not in seen]
+            seen.update(dict.fromkeys(fresh))
+            stack += reversed(fresh)
+        return found
+
+    def loads(self, roots: Iterable[Element]) -> list[Access]:
+        loaded = (leaf for leaf in self.leaves(roots) if self.is_loaded(leaf.node))
+        return list(dict.fromkeys(map(self.access, loaded)))
+
+    def builder(self, grid: int, block: int) -> Builder:
+        homes = self.storage.homes
+        overwritten = {homes[node].buffer for node in self.inside} & self.storage.overwritten
+        return Builder(self.target, grid, block, overwritten)
+
+    def step(self, b: Builder, scheduler: str, frames: Iterable[Frame], moved: int) -> Step:
+        nodes = list(dict.fromkeys(n for f in frames for s in f.stages for n in s.inlined))
+        nodes.sort(key=lambda node: node.serial)
+        b.kernel.name = _name(nodes)
+        decisions, self.decisions = self.decisions, []
+        return Step(b.kernel, scheduler, decisions, moved, list(b.parameters), nodes)  # type: ignore[arg-type]
+
+
+def _relevant(mask: Mask, address: Index, buffer: Buffer) -> Mask:
+    """An address that is always valid needs only the conditions that can spare it a load."""
+    low, high = address.bounds
+    if mask and low in buffer.span and high in buffer.span:
+        return tuple(c for c in mask if c.variables <= address.variables)
+    return mask
+
+
+def _name(nodes: list[Node]) -> str:
+    """A kernel is named after its loops, and then its first few operations."""
+    loops = [
+        "gemm" if isinstance(n, ir.Matmul) else "cum" * isinstance(n, ir.Scan) + n.op
+        for n in nodes
+        if isinstance(n, LOOPS)
+    ]
+    ops = [n.op for n in nodes if isinstance(n, ir.Pointwise) and n.op not in ("cast", "demote")]
+    moves = [
+        type(n).__name__.lower() for n in nodes if isinstance(n, ir.Gather | ir.Pad | ir.Concat)
+    ]
+    return "_".join(list(dict.fromkeys(loops + ops + moves))[:4]) or "copy"
+
+
+def distinct_bytes(access: Access) -> int:
+    """About how much memory an access reaches over its whole frame."""
+    count = 1
+    for var in access.address.variables:
+        digits = ix.digits(access.address, var)
+        count *= var.extent if digits is None else math.prod(d.extent for d in digits if d.stride)
+    low, high = access.address.bounds
+    return min(count, high - low + 1, len(access.buffer.span)) * access.buffer.dtype.itemsize
+
+
+def traffic(accesses: Iterable[Access]) -> int:
+    """The bytes behind some accesses, if caches serve whatever they reach more than once."""
+    reached: dict[Buffer, int] = {}
+    for access in dict.fromkeys(accesses):
+        reached[access.buffer] = reached.get(access.buffer, 0) + distinct_bytes(access)
+    return sum(min(nbytes, buffer.nbytes) for buffer, nbytes in reached.items())

@@ -1,0 +1,140 @@
+"""The portable main loop: any dtype and any view, in full precision, on the ordinary multipliers.
+
+A block of 16 x 16 threads makes a square tile. Slices of both operands, a few k deep, pass through
+shared memory, and each thread sums squares of 4 x 4 outputs in registers. The next slice is
+loaded while this one is multiplied.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from refuse import index as ix
+from refuse.dtypes import is_float
+from refuse.index import ZERO, Index
+from refuse.kernel import statements as st
+from refuse.kernel.statements import Registers, Value
+from refuse.sched import memory
+from refuse.sched.accumulators import working_type
+from refuse.sched.builder import Builder, lane_variable
+from refuse.sched.context import Step
+from refuse.sched.evaluate import Evaluator
+from refuse.sched.layout import ceil_div
+from refuse.sched.matmul.problem import Operand, Problem
+from refuse.sched.memory import Access
+
+THREADS, SQUARE, DEPTH = 256, 4, 16
+PATCH = 16 * SQUARE  # the side of what the block covers with one square per thread
+LANE = lane_variable(SQUARE)
+
+
+def schedule(problem: Problem) -> list[Step]:
+    context, target = problem.context, problem.context.target
+    dtype = working_type(problem.sum_type)
+    roomy = dtype.itemsize == 4 and len(problem.bs) == 1
+    large = math.prod(problem.tiles(2 * PATCH, 2 * PATCH))
+    wide = (
+        roomy
+        and 4 * large >= 3 * target.processors
+        and min(problem.m.extent, problem.n.extent) > PATCH
+    )
+    reason = f"tiles of {2 * PATCH} load least per product, and make {large:,} blocks for {target.processors} SMs"
+    side = context.decide(
+        "tile", PATCH * (1 + wide), reason if roomy else "the sums take twice the registers"
+    )
+    patches, tiles = side // PATCH, problem.tiles(side, side)
+    splits = problem.split_depth(math.prod(tiles), DEPTH, 2 * target.processors)
+    steps = ceil_div(problem.k.extent, DEPTH * splits)
+
+    b = context.builder(math.prod(tiles) * splits, THREADS)
+    b.kernel.resident = 2
+    split, z, down, right = ix.unflatten(b.block, (splits, *tiles))
+    # A warp is 4 x 8 threads, so that its reads of either slice take one turn of shared memory.
+    warp_y, warp_x, y, x = ix.unflatten(b.thread, (4, 2, 4, 8))
+    y, x = warp_y * 4 + y, warp_x * 8 + x
+    left = _Slices(b, problem, problem.a, z, down * side, side)
+    rights = [_Slices(b, problem, operand, z, right * side, side) for operand in problem.bs]
+    sums = [Registers(dtype, SQUARE, patches * SQUARE * patches) for _ in rights]
+    for registers in sums:
+        with b.loop("step", registers.count, unrolled=True) as slot:
+            b.set(registers, b.const(0, dtype), slot)
+
+    for slices in (left, *rights):
+        slices.load(split * steps)
+    with b.loop("slice", steps) as step:
+        for slices in (left, *rights):
+            slices.publish(step)
+        b.emit(st.Barrier("block"))
+        for slices in (left, *rights):
+            slices.load(split * steps + step + 1)
+        with b.loop("k", DEPTH, unrolled=True) as k:
+            rows = [left.read(step, k, patch * PATCH + y * SQUARE) for patch in range(patches)]
+            for slices, registers in zip(rights, sums, strict=True):
+                cols = [
+                    slices.read(step, k, patch * PATCH + x * SQUARE) for patch in range(patches)
+                ]
+                _outer_product(b, registers, rows, cols)
+
+    with b.loop("step", sums[0].count, unrolled=True) as slot:
+        patch_y, row, patch_x = ix.unflatten(slot, (patches, SQUARE, patches))
+        m = down * side + patch_y * PATCH + y * SQUARE + row
+        n = right * side + patch_x * PATCH + x * SQUARE + LANE.index
+        evaluator = Evaluator(b, context, problem.place(LANE, z=z, m=m, n=n))
+        problem.deliver(evaluator, [b.cast(b.get(r, slot), problem.sum_type) for r in sums], split)
+    return problem.steps(b, "matmul (fma)")
+
+
+def _outer_product(b: Builder, sums: Registers, rows: list[Value], cols: list[Value]) -> None:
+    pairs = ((b.pick(row, (k,)), col) for row in rows for k in range(SQUARE) for col in cols)
+    for slot, (x, y) in enumerate(pairs):
+        total = b.get(sums, ZERO + slot)
+        total = (
+            b.let("fma", x, y, total)
+            if is_float(sums.dtype)
+            else b.let("add", b.let("multiply", x, y), total)
+        )
+        b.set(sums, total, ZERO + slot)
+
+
+class _Slices:
+    """An operand's way into shared memory, where it lies as [two buffers][k][side]."""
+
+    def __init__(
+        self, b: Builder, problem: Problem, operand: Operand, z: Index, start: Index, side: int
+    ) -> None:
+        self.b, self.problem, self.operand = b, problem, operand
+        self.z, self.start, self.side = z, start, side
+        dtype = working_type(problem.sum_type)
+        self.pitch = side + SQUARE  # the padding spreads a transposing store over the banks
+        self.shared = b.shared("slice", dtype, 2 * DEPTH * self.pitch)
+        self.held = Registers(dtype, SQUARE, side * DEPTH // (THREADS * SQUARE))
+
+    @contextmanager
+    def _share(self) -> Iterator[tuple[Index, Index, Index]]:
+        """This thread's vectors of a slice: their slot, their k and their position along the side."""
+        with self.b.loop("step", self.held.count, unrolled=True) as slot:
+            element = (slot * THREADS + self.b.thread) * SQUARE + LANE.index
+            if self.operand.along_k:
+                at, k = ix.unflatten(element, (self.side, DEPTH))
+            else:
+                k, at = ix.unflatten(element, (DEPTH, self.side))
+            yield slot, k, at
+
+    def load(self, step: Index) -> None:
+        with self._share() as (slot, k, at):
+            value = self.problem.read(
+                self.b, self.operand, LANE, self.z, self.start + at, step * DEPTH + k
+            )
+            self.b.set(self.held, self.b.cast(value, self.held.dtype), slot)
+
+    def publish(self, step: Index) -> None:
+        with self._share() as (slot, k, at):
+            memory.store(self.b, self._spot(step, k, at), self.b.get(self.held, slot), LANE)
+
+    def read(self, step: Index, k: Index, at: Index) -> Value:
+        return memory.load(self.b, self._spot(step, k, at + LANE.index), LANE)
+
+    def _spot(self, step: Index, k: Index, at: Index) -> Access:
+        return Access(self.shared, (step % 2 * DEPTH + k) * self.pitch + at)

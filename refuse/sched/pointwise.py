@@ -1,0 +1,161 @@
+"""The pointwise scheduler: a flat run of vectors, or rows of them where that moves less or aligns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from refuse import index as ix
+from refuse.index import Div, Index, Var
+from refuse.placement import Frame
+from refuse.sched import transpose
+from refuse.sched.builder import Builder
+from refuse.sched.context import Context, Step
+from refuse.sched.evaluate import Evaluator
+from refuse.sched.layout import Layout, Threads, ceil_div, ceil_power, floor_power
+from refuse.sched.streams import Streams, Vectors, choose_vectors, in_memory_order, widest
+
+BYTES_IN_FLIGHT = 32  # per thread: with every SM full, enough to cover the latency of memory
+UNROLLED_ROWS = 16
+CPU_CHUNK = 1024  # vectors per block on a CPU: long enough to hide a block's index arithmetic
+
+
+@dataclass
+class Rows:
+    """A frame that is visited row by row; a flat one has a single row."""
+
+    frame: Frame
+    streams: Streams
+    layout: Layout
+
+    @property
+    def grid(self) -> int:
+        return self.layout.grid
+
+    def build(self, b: Builder, context: Context, block: Index) -> None:
+        layout, written = self.layout, context.written(self.frame)
+        threads = Threads(b, layout, block)
+        early = self.streams.streamed(layout.col)
+        with b.loop("turn", layout.turns, unrolled=layout.turns <= UNROLLED_ROWS) as turn:
+            for k, piece in enumerate(threads.pieces(threads.at_row(turn))):
+                first_split = ix.require((), threads.split * -1) if k else ()
+                with b.when(first_split), piece.slots(early) as (slot, sources):
+                    Evaluator(b, context, piece.at(slot), sources=sources).write(written)
+
+
+def schedule(context: Context, frames: list[Frame]) -> list[Step]:
+    threads = context.decide("threads", context.target.threads, "several such blocks share an SM")
+    parts = [choose(context, frame, threads) for frame in frames]
+
+    # Parts that sweep the same columns run in the same threads, and so share their loads.
+    ranges: dict[object, list[Rows | transpose.Tiles]] = {}
+    for k, part in enumerate(parts):
+        sweeps = isinstance(part, Rows) and part.layout.max_groups == 1
+        ranges.setdefault((part.frame.col, part.grid) if sweeps else k, []).append(part)
+    b = context.builder(sum(group[0].grid for group in ranges.values()), threads)
+    start = 0
+    for group in ranges.values():
+        count = group[0].grid
+        with b.when(ix.within((), b.block - start, count)):
+            block = b.bind("block", count, b.index(b.block - start))
+            for part in group:
+                part.build(b, context, block)
+        start += count
+
+    moved = Streams(
+        [a for p in parts for a in p.streams.loads], [a for p in parts for a in p.streams.stores]
+    )
+    tiled = any(isinstance(part, transpose.Tiles) for part in parts)
+    return [context.step(b, "transpose" if tiled else "pointwise", frames, moved.traffic)]
+
+
+def choose(context: Context, frame: Frame, threads: int) -> Rows | transpose.Tiles:
+    streams = Streams.of(context, context.written(frame))
+    ordered = in_memory_order(frame, streams.main, frame.col)
+    if ordered is not frame:
+        frame, streams = ordered, Streams.of(context, context.written(ordered))
+    if tiles := transpose.choose(context, frame, streams, threads):
+        return tiles
+
+    size, target = frame.col.extent, context.target
+    vectors = choose_vectors(context, streams, frame.col)
+    width, reason, sweep = size, "one flat run needs the least index arithmetic", False
+    if swept := _swept_width(context, frame.col, streams):
+        (width, reason), sweep = swept, True
+    elif (run := _shortest_run(frame.col, streams)) and vectors.cost > streams.least_cost(
+        widest(streams, target)
+    ):
+        _, _, by_row = _cut(context, frame, run)
+        if by_row.cost < vectors.cost:
+            width = run
+            reason = f"accesses take {by_row.cost:.1f} instructions per element by rows, {vectors.cost:.1f} flat"
+    width = context.decide("row width", width, reason)
+    if width < size:
+        frame, streams, vectors = _cut(context, frame, width)
+    lanes = context.decide("lanes", vectors.lanes, vectors.reason)
+
+    layout = Layout(frame.row, frame.col, lanes, head=vectors.head, max_groups=1 if sweep else None)
+    if not target.is_gpu:
+        return Rows(frame, streams, replace(layout, splits=ceil_div(layout.vectors, CPU_CHUNK)))
+    per_step = lanes * sum(a.buffer.dtype.itemsize for a in streams.streamed(frame.col))
+    steps = min(ceil_div(BYTES_IN_FLIGHT, per_step or BYTES_IN_FLIGHT), 2 * target.loads_in_flight)
+    steps = (
+        1
+        if sweep
+        else min(floor_power(steps), floor_power(size // lanes // target.wave), layout.vectors)
+    )
+    steps = context.decide(
+        "steps",
+        steps,
+        f"a step loads {per_step} B per thread, and {BYTES_IN_FLIGHT} B hide latency",
+    )
+    team = threads if sweep else _team(ceil_div(layout.vectors, steps), threads)
+    splits = ceil_div(layout.vectors, team * steps)
+    return Rows(
+        frame,
+        streams,
+        replace(layout, inner=team, beside=threads // team, splits=splits, steps=steps),
+    )
+
+
+def _team(slots: int, threads: int) -> int:
+    """The most threads per row that leave at most an eighth of them idle, but a warp if need be."""
+    team = min(threads, ceil_power(slots))
+    while team > 32 and ceil_div(slots, team) * team > slots * 9 // 8:
+        team //= 2
+    return team
+
+
+def _cut(context: Context, flat: Frame, width: int) -> tuple[Frame, Streams, Vectors]:
+    row, col = Var("row", flat.col.extent // width), Var("col", width)
+    frame = flat.substitute({flat.col: row.index * width + col.index}, row, col)
+    streams = Streams.of(context, context.written(frame))
+    return frame, streams, choose_vectors(context, streams, col)
+
+
+def _shortest_run(flat: Var, streams: Streams) -> int | None:
+    """The distance at which some address or bound first jumps."""
+    indices = (i for access in streams.bytes for i in (access.address, *access.mask))
+    atoms = (atom for i in indices for atom, _ in i.terms if isinstance(atom, Div))
+    runs = (atom.divisor for atom in atoms if atom.numerator == flat.index)
+    return min((run for run in runs if flat.extent % run == 0), default=None)
+
+
+def _swept_width(context: Context, flat: Var, streams: Streams) -> tuple[int, str] | None:
+    """If a broadcast operand would leave the cache between rows, a thread should sweep them all."""
+    target = context.target
+    for access in streams.loads:
+        digits = ix.digits(access.address, flat)
+        if digits and len(digits) > 1 and not digits[0].stride:
+            width, rows = digits[0].place, digits[0].extent
+            between = streams.traffic // rows
+            rereads = streams.bytes[access] * (rows - 1)
+            if (
+                4 * between > target.cache_bytes
+                and width >= 4 * target.wave
+                and 16 * rereads > streams.traffic
+            ):
+                return width, (
+                    f"{between:,} B pass between two uses of {access.buffer.name}, so a flat run would read "
+                    f"{rereads:,} B more; each thread keeps its columns through all {rows} rows"
+                )
+    return None

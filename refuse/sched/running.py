@@ -1,0 +1,76 @@
+"""Turning a reduction that waits for another into a running statistic of their common operand.
+
+A variance waits for the mean, and a softmax's sum for the maximum. If the row is not at hand in
+registers, that wait costs a second trip to memory or a second exchange between blocks.
+"""
+
+from __future__ import annotations
+
+from refuse import ir
+from refuse.dtypes import F32, is_half
+from refuse.ir import Element
+from refuse.placement import Frame, Member, Role
+from refuse.sched.accumulators import Accumulator, Deviations, Exponentials
+from refuse.sched.context import Context
+
+
+def recognise(context: Context, frame: Frame, member: Member) -> tuple[Accumulator, Element] | None:
+    """The running form of `member`, and the element that it folds, if it has one."""
+
+    def plain(element: Element) -> Element:
+        """The element behind the views and casts that leave its value as it is."""
+        while computed(element) and (
+            isinstance(element.node, ir.View) or _keeps_value(element.node)
+        ):
+            (element,) = context.needs(element)
+        return element
+
+    def computed(element: Element) -> bool:
+        node = element.node
+        return not (context.is_loaded(node) or (is_half(node.dtype) and context.is_rounded(node)))
+
+    def operands(element: Element | None, op: str) -> list[Element] | list[None]:
+        if (
+            element
+            and computed(element)
+            and isinstance(element.node, ir.Pointwise)
+            and element.node.op == op
+        ):
+            return [plain(needed) for needed in context.needs(element)]
+        return [None, None]
+
+    def folds(result: Element | None, op: str, x: Element | None) -> bool:
+        other = frame.members.get(result.node) if result and computed(result) else None
+        return bool(
+            other and other.role is Role.ROW and _op(other.node) == op and plain(other.source) == x
+        )
+
+    if _op(member.node) != "sum" or member.role is not Role.ROW:
+        return None
+    term = plain(member.source)
+    x, peak = operands(operands(term, "exp")[0], "subtract")
+    if x and folds(peak, "max", x):
+        return Exponentials("sum", member.node.dtype), x
+    deviation, again = operands(term, "multiply")
+    x, mean = operands(deviation, "subtract")
+    total, count = operands(mean, "divide")
+    whole = (
+        count
+        and isinstance(count.node, ir.Constant)
+        and count.node.value == count.node.dtype.type(frame.col.extent)
+    )
+    if x and deviation == again and whole and folds(total, "sum", x):
+        return Deviations("sum", member.node.dtype), x
+    return None
+
+
+def _op(node: ir.Node) -> str | None:
+    return node.op if isinstance(node, ir.Reduce) else None
+
+
+def _keeps_value(node: ir.Node) -> bool:
+    """Whether the node is the same f32 register as its operand."""
+    return isinstance(node, ir.Pointwise) and (
+        node.op == "demote"
+        or (node.op == "cast" and is_half(node.args[0].dtype) and node.dtype == F32)
+    )

@@ -1,0 +1,155 @@
+"""Looking at a kernel's loads and stores, to pick the order of its loops and its vector width."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from refuse import index as ix
+from refuse.index import ZERO, Index, Var
+from refuse.ir import Element
+from refuse.kernel import Target
+from refuse.placement import Frame, Member
+from refuse.sched.builder import lane_variable
+from refuse.sched.context import Context, distinct_bytes, traffic
+from refuse.sched.memory import Access, Form, classify
+
+MAX_LANES = 16
+MINOR = 8  # an access this many times smaller than the largest comes from cache, and counts little
+OVERHEAD = 3  # instructions per vector for its index and its bounds
+
+
+@dataclass
+class Streams:
+    """The memory that some per-element work reads and writes."""
+
+    loads: list[Access]
+    stores: list[Access]
+
+    @classmethod
+    def of(
+        cls, context: Context, written: Sequence[Member], more: Sequence[Element] = ()
+    ) -> Streams:
+        loads = context.loads([*(member.result for member in written), *more])
+        return cls(loads, [context.destination(member) for member in written])
+
+    @cached_property
+    def bytes(self) -> dict[Access, int]:
+        return {access: distinct_bytes(access) for access in self.stores + self.loads}
+
+    @cached_property
+    def major(self) -> list[Access]:
+        largest = max(self.bytes.values(), default=0)
+        return [access for access, nbytes in self.bytes.items() if nbytes * MINOR > largest]
+
+    @property
+    def main(self) -> Access | None:
+        """The access that most needs to be coalesced: a store, if a large one exists."""
+        stores = [access for access in self.major if access in self.stores]
+        return max(stores or self.major, key=self.bytes.__getitem__, default=None)
+
+    @property
+    def largest(self) -> Access | None:
+        """The largest access; a load, if there is a tie."""
+        return max(self.loads + self.stores, key=self.bytes.__getitem__, default=None)
+
+    @property
+    def traffic(self) -> int:
+        return traffic(self.loads) + traffic(self.stores)
+
+    def least_cost(self, lanes: int) -> float:
+        """Instructions per element if every access is one aligned vector."""
+        return (OVERHEAD + len(self.bytes)) / lanes
+
+    def streamed(self, col: Var) -> list[Access]:
+        """The large loads that are worth issuing early, or keeping."""
+        loads = (
+            access for access in self.loads if access in self.major and access.address.uses(col)
+        )
+        return [a for a in loads if not any(i.has_lookup for i in (a.address, *a.mask))]
+
+
+def in_memory_order(frame: Frame, access: Access | None, *variables: Var) -> Frame:
+    """The frame with each variable renumbered so that counting up walks forward through `access`."""
+    values = {}
+    for var in variables:
+        digits = ix.digits(access.address, var) if access else None
+        if digits and all(digit.stride for digit in digits):
+            ordered = sorted(digits, key=lambda digit: -abs(digit.stride))
+            if ordered != digits:
+                parts = ix.unflatten(var.index, [digit.extent for digit in ordered])
+                values[var] = ix.dot(parts, [digit.place for digit in ordered])
+    return frame.substitute(values, frame.row, frame.col) if values else frame
+
+
+class Vectors(NamedTuple):
+    cost: float  # about how many instructions the accesses take per element
+    lanes: int
+    head: Index | None  # see Layout
+    reason: str
+
+
+def widest(streams: Streams, target: Target) -> int:
+    size = max((access.buffer.dtype.itemsize for access in streams.major), default=4)
+    return min(MAX_LANES, target.vector_bytes // size)
+
+
+def choose_vectors(context: Context, streams: Streams, var: Var, peel: bool = True) -> Vectors:
+    """The cheapest way to run vectors along `var`. Without `peel`, a last vector may be ragged."""
+    best = None
+    for option in _options(context, streams, var, peel):
+        best = min(best or option, option, key=lambda vectors: vectors.cost)
+        if best.cost <= 2 * streams.least_cost(option.lanes):
+            break  # half as many lanes cannot beat this
+    assert best is not None
+    return best
+
+
+def _options(context: Context, streams: Streams, var: Var, peel: bool) -> Iterator[Vectors]:
+    target, main = context.target, streams.main
+    lanes = context.forced.get("lanes", widest(streams, target))
+    while lanes:
+        if lanes <= var.extent or lanes == 1:
+            head = ZERO if peel and var.extent % lanes else None
+            if (
+                peel
+                and target.is_gpu
+                and main
+                and main.address.stride(var) == 1
+                and not main.address.has_lookup
+            ):
+                start = main.address - var.index + main.buffer.misalignment
+                if not start.is_multiple_of(lanes):
+                    yield _priced(streams, var, lanes, (start * -1) % lanes, target)
+            yield _priced(streams, var, lanes, head, target)
+            if "lanes" in context.forced:
+                return
+        lanes //= 2
+
+
+def _priced(streams: Streams, var: Var, lanes: int, head: Index | None, target: Target) -> Vectors:
+    lane = lane_variable(lanes)
+    vector = Var("vector", max(2, var.extent // lanes))
+    trial = {var: (head or ZERO) + vector.index * lanes + lane.index}
+    cost, forms = float(OVERHEAD), dict.fromkeys(Form, 0)
+    for access in streams.bytes:
+        if access.address.uses(var):
+            address = access.address.substitute(trial)
+            form = classify(access.buffer, address, lane, target)
+            stored = access in streams.stores
+            if form is Form.PER_LANE or (stored and form is Form.SHIFTED):
+                # Neighbouring threads are a vector apart, so each access wastes most of its sectors.
+                cost += lanes * (8 if stored else 5 if access in streams.major else 2)
+            else:
+                cost += 4 if form is Form.SHIFTED else 1
+            forms[form] += 1
+    peeled = 0 if head is None else 2 * streams.least_cost(1) * lanes / var.extent
+    found = (
+        ", ".join(f"{n} x {form.value}" for form, n in forms.items() if n) or "no memory is read"
+    )
+    reason = found if lanes > 1 else "wider vectors would be scattered or misaligned, or too long"
+    return Vectors(
+        cost / lanes + peeled, lanes, head, reason + "; row ends are peeled" * bool(peeled)
+    )

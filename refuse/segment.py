@@ -1,0 +1,266 @@
+"""Which stages share a kernel, and why the others cannot.
+
+Stages are taken in order. Each joins a kernel that makes or reads one of its operands, if it can
+be placed there, or else starts a new one. Kernels keep an order in which producers come first, and
+nothing joins against that order, so there are no cycles to look for.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from refuse import ir, placement
+from refuse.ir import Node
+from refuse.kernel import Target
+from refuse.placement import Frame, Refusal, Role
+from refuse.stages import LOOPS, MAX_INLINED_OPS, Stage, footprint, stored_base
+from refuse.storage import Storage
+
+MAX_OPS = 2 * MAX_INLINED_OPS
+MAX_STAGES = 64
+MAX_ARGUMENTS = 256
+MAX_FRAMES = 32  # each frame is more code to compile
+RECENT_READERS = 4  # how many kernels that read an operand are asked, which keeps planning linear
+
+
+@dataclass(eq=False)
+class Segment:
+    """One kernel's work. Only pointwise work may have several frames, which share a launch."""
+
+    frames: list[Frame]
+    time: int  # kernels run in this order
+    readers: set[Segment] = field(default_factory=set)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for frame in self.frames for stage in frame.stages]
+
+    @property
+    def anchor(self) -> Node:
+        return self.frames[0].anchor.node
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A value that crosses from one kernel to another through memory."""
+
+    value: Node
+    user: Node
+    reason: str
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    segments: list[Segment]
+    cuts: list[Cut]
+
+
+def segment(storage: Storage, target: Target) -> Segmentation:
+    return _Segmenter(storage, target).run()
+
+
+class _Segmenter:
+    def __init__(self, storage: Storage, target: Target) -> None:
+        self.storage, self.target = storage, target
+        self.clock = itertools.count()
+        self.owner: dict[Node, Segment] = {}
+        self.users: dict[Node, list[Stage]] = defaultdict(list)
+        self.reasons: dict[tuple[Node, Node], str] = {}
+
+    def run(self) -> Segmentation:
+        for stage in self.storage.stages.values():
+            self.add(stage)
+        self.overwrite_inputs()
+        self.share_launches()
+        cuts = [
+            Cut(value, user.node, self.reasons.get((value, user.node), "it is stored part by part"))
+            for value, users in self.users.items()
+            for user in users
+            if not isinstance(value, ir.Input | ir.Scalar) or value in self.owner
+            if self.owner.get(value) is not self.owner[user.node]
+        ]
+        return Segmentation(self.in_order(), cuts)
+
+    def in_order(self) -> list[Segment]:
+        return sorted(set(self.owner.values()), key=lambda segment: segment.time)
+
+    def producers(self, stages: Sequence[Stage]) -> list[Segment]:
+        """The kernels that make what these stages read, latest first."""
+        values = {read.node for stage in stages for read in stage.reads}
+        parts = (part for value in values for part in self.storage.parts.get(value, [value]))
+        found = {self.owner[part] for part in parts if part in self.owner}
+        return sorted(found, key=lambda segment: -segment.time)
+
+    def add(self, stage: Stage) -> None:
+        own = Segment([placement.start(stage)], next(self.clock))
+        self.owner[stage.node] = own
+        producers = self.producers([stage])
+        for producer in producers:
+            producer.readers.add(own)
+        operands = dict.fromkeys(read.node for read in stage.reads)
+        large = [value for value in operands if 4 * footprint(value) >= stage.size]
+        siblings = [
+            user for value in large for user in self.users[value][: -RECENT_READERS - 1 : -1]
+        ]
+        for value in operands:
+            self.users[value].append(stage)
+
+        for other in producers:
+            try:
+                own = self.merge(other, own)
+            except Refusal as refusal:
+                for value in operands:
+                    if self.owner.get(value) is other:
+                        self.reasons[value, stage.node] = str(refusal)
+        for other in dict.fromkeys(self.owner[sibling.node] for sibling in siblings):
+            if len(own.stages) == 1 and other not in producers:
+                try:
+                    own = self.merge(other, own, may_delay=False)
+                except Refusal:
+                    continue
+
+    def merge(self, one: Segment, other: Segment, may_delay: bool = True) -> Segment:
+        """One kernel for both, at the time of either. Raises Refusal if there is none."""
+        early, late = sorted((one, other), key=lambda segment: segment.time)
+        if all(p is early or p.time < early.time for p in self.producers(late.stages)):
+            time = early.time
+        elif may_delay and all(r is late or r.time > late.time for r in early.readers):
+            time = late.time
+        else:
+            raise Refusal("another kernel has to run between the two")
+        frame = self.place(early.frames[0], late.frames[0])
+        return self.unite(early, late, [frame], time)
+
+    def unite(self, early: Segment, late: Segment, frames: list[Frame], time: int) -> Segment:
+        for producer in self.producers(late.stages):
+            producer.readers = producer.readers - {late} | {early}
+        self.owner.update((stage.node, early) for stage in late.stages)
+        early.frames, early.time = frames, time
+        early.readers = (early.readers | late.readers) - {early, late}
+        return early
+
+    def place(self, first: Frame, second: Frame) -> Frame:
+        stages = first.stages + second.stages
+        self.check_size(stages)
+        self.check_loops(stages)
+        host = max(first, second, key=lambda frame: self.rank(frame.anchor))
+        frame = placement.extend(host, stages)
+        members = frame.members.values()
+        columns = sum(m.role is Role.COLUMN and isinstance(m.node, ir.Reduce) for m in members)
+        if columns and not self.runs_along_memory(frame.anchor):
+            raise Refusal("neither reduction runs along memory")
+        held = max(columns, 2) * frame.col.extent
+        if columns and held > self.target.column_results:
+            raise Refusal(
+                f"{held:,} running column sums exceed the {self.target.column_results:,} that fit"
+            )
+        return frame
+
+    def rank(self, anchor: Stage) -> tuple[bool, bool, int]:
+        """The stage with the highest rank gives a kernel its frame."""
+        looping = isinstance(anchor.node, LOOPS)
+        return looping, self.runs_along_memory(anchor), anchor.size
+
+    def runs_along_memory(self, stage: Stage) -> bool:
+        if not isinstance(stage.node, ir.Reduce):
+            return False
+        order = [axis for axis in self.storage.memory_order(stage) if stage.shape[axis] > 1]
+        return order[-1] in stage.node.axes
+
+    def check_size(self, stages: Sequence[Stage]) -> None:
+        nodes = {stage.node for stage in stages}
+        reads = {read.node for stage in stages for read in stage.reads}
+        if any(nodes.intersection(self.storage.parts.get(value, ())) for value in reads):
+            raise Refusal("a concatenation is complete only when all its parts are stored")
+        ops = sum(len(stage.inlined) for stage in stages)
+        if ops > MAX_OPS or len(stages) > MAX_STAGES or len(nodes | reads) > MAX_ARGUMENTS:
+            raise Refusal(
+                f"{ops} ops on {len(nodes | reads)} arrays would take too long to compile"
+            )
+
+    def check_loops(self, stages: Sequence[Stage]) -> None:
+        loops = [stage.node for stage in stages if isinstance(stage.node, LOOPS)]
+        kinds = sorted({type(node).__name__.lower() for node in loops})
+        if len(kinds) > 1:
+            raise Refusal(f"a {kinds[0]} and a {kinds[1]} spread their threads in different ways")
+        if kinds != ["matmul"]:
+            return
+        if not self.target.is_gpu:
+            raise Refusal("on the CPU, NumPy's BLAS computes the product")
+        if len(loops) > 1:
+            first, second, *more = loops
+            taken = {read.node for stage in stages for read in stage.reads}
+            alike = [stored_base(x).dtype for x in first.operands] == [
+                stored_base(x).dtype for x in second.operands
+            ]
+            if (
+                more
+                or first.operands[0] is not second.operands[0]
+                or not alike
+                or not taken >= set(loops)
+            ):
+                raise Refusal(
+                    "only two products with one left operand, which then meet, share a tile"
+                )
+
+    def overwrite_inputs(self) -> None:
+        """Store over an input where no thread can still want the old value; else copy at the end."""
+        storage = self.storage
+        for k, output in enumerate(storage.graph.outputs):
+            value, old = storage.results[k], output.overwrites
+            if old is None or not value.size:
+                continue
+            if not self.is_last_use(old, value):
+                stage = Stage(ir.Copy(value, origin=value.origin), "it overwrites an argument")
+                stage.reads = stage.operands()
+                self.users[value].append(stage)
+                self.reasons[value, stage.node] = (
+                    "the argument that it overwrites is still being read"
+                )
+                self.owner[stage.node] = Segment([placement.start(stage)], next(self.clock))
+                value = storage.results[k] = stage.node
+            storage.homes[value] = storage.homes[old]
+
+    def is_last_use(self, old: Node, new: Node) -> bool:
+        writer = self.owner[new]
+        frame = writer.frames[0]
+        member = frame.members[new]
+        if member.role is not Role.ELEMENT or member.mask or member.col != frame.col:
+            return False
+        written = member.position(member.stage.result)
+        for user in self.users[old]:
+            if self.owner[user.node] is writer:
+                reader = frame.members[user.node]
+                reads = (read for read in user.reads if read.node is old)
+                if reader.role is Role.COLUMN or any(reader.position(r) != written for r in reads):
+                    return False
+            elif self.owner[user.node].time > writer.time:
+                return False
+        return not isinstance(writer.anchor, ir.Matmul) or all(
+            u.node is not writer.anchor for u in self.users[old]
+        )
+
+    def share_launches(self) -> None:
+        """Pointwise kernels of different shapes share a launch if they share an array."""
+        homes, overwritten = self.storage.homes, self.storage.overwritten
+        latest: dict[object, Segment] = {}
+        for late in self.in_order():
+            nodes = [
+                n for stage in late.stages for n in (stage.node, *(r.node for r in stage.reads))
+            ]
+            buffers = dict.fromkeys(homes[node].buffer for node in nodes if node in homes)
+            if isinstance(late.anchor, LOOPS) or overwritten.intersection(buffers):
+                continue
+            ready = max((producer.time for producer in self.producers(late.stages)), default=-1)
+            for early in (latest[buffer] for buffer in buffers if buffer in latest):
+                if early.time > ready and len(early.frames) < MAX_FRAMES:
+                    try:
+                        self.check_size(early.stages + late.stages)
+                    except Refusal:
+                        continue
+                    late = self.unite(early, late, early.frames + late.frames, early.time)
+                    break
+            latest.update(dict.fromkeys(buffers, late))

@@ -1,0 +1,117 @@
+"""Merge equal nodes, and remove the empty and trivial cases, so that later passes meet neither."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from inspect import signature
+from typing import Any
+
+from refuse import ir
+from refuse.dtypes import is_float, widened
+from refuse.ir import Node
+from refuse.ops import COMMUTATIVE
+
+Make = Callable[..., Node]
+
+
+FEW_RESULTS = 64  # a product with so few results per batch would leave nearly all of a tile idle
+
+
+def simplify(graph: ir.Graph, tiled: bool) -> ir.Graph:
+    """If products will be `tiled`, those too thin for tiles become reductions."""
+    known: dict[tuple[Any, ...], Node] = {}
+    renamed: dict[Node, Node] = {}
+
+    def make(kind: type[Node], *fields: Any) -> Node:
+        """Build a node, unless an equal one exists or a rule offers something simpler."""
+        key = _key(kind, fields)
+        if key not in known:
+            built = kind(*fields, origin=node.origin)
+            known[key] = _simpler(built, make) or (tiled and _untiled(built, make)) or built
+        return known[key]
+
+    def rename(field: Any) -> Any:
+        if isinstance(field, tuple) and field and isinstance(field[0], Node):
+            return tuple(renamed[part] for part in field)
+        return renamed[field] if isinstance(field, Node) else field
+
+    for node in ir.ancestors(output.node for output in graph.outputs):
+        if isinstance(node, ir.Input | ir.Scalar):
+            renamed[node] = node
+        else:
+            fields = [rename(getattr(node, name)) for name in _field_names(type(node))]
+            renamed[node] = make(type(node), *fields)
+    return replace(graph, outputs=tuple(replace(o, node=renamed[o.node]) for o in graph.outputs))
+
+
+@cache
+def _field_names(kind: Any) -> list[str]:
+    return [name for name in signature(kind).parameters if name != "origin"]
+
+
+def _key(kind: type[Node], fields: tuple[Any, ...]) -> tuple[Any, ...]:
+    if kind is ir.Constant:  # by text, which tells -0.0 from 0.0 and finds NaN equal to itself
+        return (repr(fields[0]), fields[1])
+    if kind is ir.Pointwise and fields[0] in COMMUTATIVE:
+        return (fields[0], frozenset(fields[1]))
+    return (kind, *fields)
+
+
+def _simpler(node: Node, make: Make) -> Node | None:
+    def filled(value: int) -> Node:
+        return make(
+            ir.Expand, make(ir.Constant, node.dtype.type(value).item(), node.dtype), node.shape
+        )
+
+    if node.size == 0:  # nothing will ask for its elements
+        return None
+    match node:
+        case ir.Reduce(length=0):
+            return filled(node.op in ("prod", "min"))
+        case ir.Reduce(length=1, op="argmax" | "argmin") | ir.Matmul(depth=0):
+            return filled(0)
+        case ir.Reduce(length=1, op="sum") if is_float(node.dtype):  # a sum starts from +0.0
+            return make(ir.Pointwise, "add", (node.source, filled(0)), node.dtype)
+        case ir.Reduce(length=1):
+            return node.source
+        case ir.Scan() if node.shape[node.axis] == 1:
+            return node.source
+        case ir.Pad() if node.source.size == 0:
+            return make(ir.Expand, node.fill, node.shape)
+        case ir.Concat() if len(node.parts) == 1:
+            return node.parts[0]
+        case ir.Concat() if not all(part.size for part in node.parts):
+            return make(ir.Concat, tuple(part for part in node.parts if part.size), node.axis)
+        case ir.Reshape(source=ir.Reshape() as inner):
+            return make(ir.Reshape, inner.source, node.shape)
+        case ir.Reshape() | ir.Expand() if node.shape == node.source.shape:
+            return node.source
+        case ir.Pointwise(op="cast" | "demote", args=(ir.Concat() as whole,)) if not any(
+            isinstance(part, ir.Concat) for part in whole.parts
+        ):  # cast the parts instead, so that each can be stored straight into its slice
+            parts = tuple(make(ir.Pointwise, node.op, (p,), node.dtype) for p in whole.parts)
+            return make(ir.Concat, parts, whole.axis)
+    return None
+
+
+def _untiled(node: Node, make: Make) -> Node | None:
+    if not isinstance(node, ir.Matmul) or not node.size:
+        return None
+    *batch, m, n = node.shape
+    if min(m, n) > 1 and m * n > FEW_RESULTS:
+        return None
+    wide, depth = widened(node.dtype), node.depth
+
+    def spread(operand: Node, shape: tuple[int, ...]) -> Node:
+        for dtype in (node.dtype, wide) if wide != node.dtype else ():  # rounded, then widened
+            operand = make(ir.Pointwise, "cast", (operand,), dtype)
+        return make(ir.Expand, make(ir.Reshape, operand, (*batch, *shape)), (*batch, m, depth, n))
+
+    terms = make(
+        ir.Pointwise,
+        "multiply",
+        (spread(node.a, (m, depth, 1)), spread(node.b, (1, depth, n))),
+        wide,
+    )
+    total = make(ir.Reshape, make(ir.Reduce, "sum", terms, (len(batch) + 1,)), node.shape)
+    return total if wide == node.dtype else make(ir.Pointwise, "demote", (total,), node.dtype)

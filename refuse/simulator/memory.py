@@ -1,0 +1,194 @@
+"""Simulated memory, which checks every access and can count what it costs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refuse.errors import SimulationError
+from refuse.kernel import Buffer
+from refuse.kernel.emitter import host_view
+
+Array: TypeAlias = NDArray[Any]
+
+WARP = 32
+SECTOR = 32  # bytes: the unit in which global memory moves
+BANKS = 32  # of four bytes each; a warp's accesses to different words of one bank take turns
+POISON = 0xFF  # fills whatever is unspecified: as a float it is NaN
+
+
+@dataclass
+class Counts:
+    """What one launch did to memory."""
+
+    bytes: int = 0  # of global memory: each element that was read or written, once
+    sectors: int = 0  # requested by warps, a sector again for each request
+    bank_conflicts: int = 0  # extra turns that warps took at shared memory
+
+
+def poison(shape: tuple[int, ...], dtype: Any) -> Array:
+    return np.full((*shape, np.dtype(dtype).itemsize), POISON, np.uint8).view(dtype)[..., 0]
+
+
+class _Visitors:
+    """For each element, the first and last of the threads that touched it since a barrier."""
+
+    def __init__(self, size: int) -> None:
+        self.first, self.last = np.full(size, 2**62), np.full(size, -1)
+        self.warp_waited = np.zeros(size, bool)
+
+    def add(self, at: Array, thread: Array) -> None:
+        np.minimum.at(self.first, at, thread)
+        np.maximum.at(self.last, at, thread)
+        self.warp_waited[at] = False
+
+    def others(self, at: Array, thread: Array) -> bool:
+        """Whether any element has a visitor with whom `thread` has not met at a barrier."""
+        first, last = self.first[at], self.last[at]
+        alone = (first == thread) & (last == thread)
+        met = (
+            self.warp_waited[at]
+            & (first // WARP == thread // WARP)
+            & (last // WARP == thread // WARP)
+        )
+        return bool(((last >= 0) & ~alone & ~met).any())
+
+    def forget(self, where: Array) -> None:
+        self.first[where], self.last[where] = 2**62, -1
+
+
+class Memory:
+    """`data`, indexed from `buffer.span.start`; for shared memory, one copy after another."""
+
+    def __init__(self, buffer: Buffer, data: Array, mutable: bool, counts: Counts | None) -> None:
+        self.buffer, self.data, self.counts = buffer, data, counts
+        self.visitors = (_Visitors(data.size), _Visitors(data.size)) if mutable else None
+
+    def fail(self, problem: str) -> SimulationError:
+        return SimulationError(
+            f"{problem} in {'shared' if self.buffer.shared else 'global'} {self.buffer.name!r}"
+        )
+
+    def locate(
+        self, index: Array, lanes: int, active: Array, overhang: bool = False
+    ) -> tuple[Array, Array]:
+        """Each lane's element, counted from the start of the span, and whether it takes part."""
+        buffer, size = self.buffer, self.buffer.dtype.itemsize
+        index = np.broadcast_to(index, (len(active), index.shape[1])).astype(np.int64)
+        vector = index.shape[1] < lanes
+        if vector:
+            if active.shape[1] > 1:
+                raise self.fail("a vector access under a mask per lane")
+            if (
+                ((index + buffer.misalignment) * size + buffer.offset)
+                % min(16, lanes * size)
+                * active
+            ).any():
+                raise self.fail("a misaligned vector access")
+        if self.counts is not None:
+            self.count(
+                self.counts, index, lanes if vector else 1, np.broadcast_to(active, index.shape)
+            )
+        at = (index + np.arange(lanes) if vector else index) - buffer.span.start
+        inside = (at >= 0) & (at < len(buffer.span))
+        allowed = (
+            inside.any(1, keepdims=True) if vector and overhang and lanes * size <= 16 else inside
+        )
+        if (outside := active & ~allowed).any():
+            culprit = at[np.broadcast_to(outside, at.shape)][0] + buffer.span.start
+            raise self.fail(f"an access out of bounds, at {culprit} of {buffer.span},")
+        return at, active & inside
+
+    def read(self, at: Array, active: Array, thread: Array) -> Array:
+        result = poison(at.shape, self.data.dtype)
+        chosen = at[active]
+        if self.visitors:
+            writers, readers = self.visitors
+            who = np.broadcast_to(thread, at.shape)[active]
+            if writers.others(chosen, who):
+                raise self.fail(
+                    "a race: a thread reads what another wrote, with no barrier between,"
+                )
+            readers.add(chosen, who)
+        result[active] = self.data[chosen]
+        return result
+
+    def write(self, at: Array, active: Array, thread: Array, value: Array) -> None:
+        chosen, who = at[active], np.broadcast_to(thread, at.shape)[active]
+        if self.visitors:
+            writers, readers = self.visitors
+            clash = readers.others(chosen, who) or writers.others(chosen, who)
+            writers.forget(chosen)
+            writers.add(chosen, who)
+            if clash or writers.others(chosen, who):
+                raise self.fail(
+                    "a race: a thread writes what another used, with no barrier between,"
+                )
+        self.data[chosen] = np.broadcast_to(value, at.shape)[active]
+
+    def count(self, counts: Counts, index: Array, lanes: int, active: Array) -> None:
+        raise NotImplementedError
+
+
+class GlobalMemory(Memory):
+    def __init__(self, buffer: Buffer, address: int, mutable: bool, counts: Counts | None) -> None:
+        data = host_view(buffer, address)
+        super().__init__(buffer, data, mutable and not buffer.flag, counts)
+        self.was_read = np.zeros(data.size if counts else 0, bool)
+
+    def read(self, at: Array, active: Array, thread: Array) -> Array:
+        if self.counts:
+            self.was_read[at[active]] = True
+        return super().read(at, active, thread)
+
+    def written(self) -> int:
+        return int((self.visitors[0].last >= 0).sum()) if self.visitors else 0
+
+    def check_written(self, owed: int) -> None:
+        if self.written() != owed:
+            raise self.fail(f"{owed - self.written()} of {owed} elements are left unwritten")
+
+    def bytes_touched(self) -> int:
+        return (int(self.was_read.sum()) + self.written()) * self.buffer.dtype.itemsize
+
+    def count(self, counts: Counts, index: Array, lanes: int, active: Array) -> None:
+        size = self.buffer.dtype.itemsize
+        for offset in range(0, lanes * size, 16):
+            sector = ((index + self.buffer.misalignment) * size + offset) // SECTOR
+            counts.sectors += int(_distinct(sector, active, WARP)[1].sum())
+
+
+class SharedMemory(Memory):
+    def __init__(self, buffer: Buffer, blocks: int, counts: Counts | None) -> None:
+        super().__init__(buffer, poison((blocks * len(buffer.span),), buffer.dtype), True, counts)
+
+    def barrier(self, blocks: Array, warp_only: bool) -> None:
+        where = np.repeat(blocks, len(self.buffer.span))
+        for visitors in self.visitors or ():
+            if warp_only:
+                visitors.warp_waited[where] = True
+            else:
+                visitors.forget(where)
+
+    def count(self, counts: Counts, index: Array, lanes: int, active: Array) -> None:
+        size = self.buffer.dtype.itemsize
+        words = max(
+            1, min(16, lanes * size) // 4
+        )  # wide accesses are served to fewer threads at once
+        unit, fresh = _distinct(
+            (index * size + self.buffer.offset) // (4 * words), active, WARP // words
+        )
+        turns = np.stack(
+            [((unit % (BANKS // words) == k) & fresh).sum(1) for k in range(BANKS // words)]
+        ).max(0)
+        counts.bank_conflicts += int(np.maximum(turns - 1, 0).sum()) * max(1, lanes * size // 16)
+
+
+def _distinct(unit: Array, active: Array, threads: int) -> tuple[Array, Array]:
+    """Per instruction and group of threads: the units in order, and which are first of their kind."""
+    nothing = np.iinfo(np.int64).min
+    ordered = np.sort(np.where(active, unit, nothing).T.reshape(-1, threads), axis=1)
+    return ordered, np.diff(ordered, axis=1, prepend=nothing) != 0

@@ -1,0 +1,167 @@
+"""Runs a kernel's statements for all threads of some blocks at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refuse.errors import SimulationError
+from refuse.kernel import Buffer, Kernel
+from refuse.kernel import statements as st
+from refuse.simulator import arithmetic
+from refuse.simulator.memory import WARP, Array, Counts, Memory, SharedMemory, poison
+
+
+class Blocks:
+    """A value is an array with a row per thread, or one row if all agree, and a column per lane."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        blocks: range,
+        memory: Mapping[Buffer, Memory],
+        scalars: Mapping[st.Value, Any],
+        counts: Counts | None,
+    ) -> None:
+        self.kernel, self.blocks, self.counts = kernel, blocks, counts
+        self.memory = dict(memory)
+        self.values = {value: np.full((1, 1), x, value.dtype) for value, x in scalars.items()}
+        self.registers: dict[st.Registers, Array] = {}
+        self.thread = np.arange(blocks.start * kernel.block, blocks.stop * kernel.block)[:, None]
+        self.active = np.ones((len(self.thread), 1), bool)
+        self.copies: list[list[Callable[[], None]]] = [[]]  # groups under way, the last still open
+        self.peers_run = False
+        stores = (s for s in st.walk(kernel.body) if isinstance(s, st.Store))
+        self.posted_by_peers = {store.buffer for store in stores if store.peer}
+
+    def value(self, value: st.Value) -> Array:
+        if isinstance(value, st.Const):
+            return np.full((1, 1), value.number, value.dtype)
+        return self.values[value]
+
+    def everyone(self, value: st.Value) -> Array:
+        return np.broadcast_to(self.value(value), (len(self.thread), value.lanes))
+
+    def run(self, body: Sequence[st.Statement]) -> None:
+        for statement in body:
+            self.execute(statement)
+
+    def execute(self, statement: st.Statement) -> None:
+        values, value = self.values, self.value
+        match statement:
+            case st.Let(result, "thread" | "block" as op):
+                values[result] = np.divmod(self.thread, self.kernel.block)[op == "thread"].astype(
+                    result.dtype
+                )
+            case st.Let(result, "lane"):
+                values[result] = np.arange(result.lanes, dtype=result.dtype)[None]
+            case st.Let(result, op, args):
+                values[result] = arithmetic.apply(op, [value(arg) for arg in args], result.dtype)
+            case st.Pick(result, source, lanes):
+                values[result] = value(source)[:, lanes]
+            case st.Get(result, registers, slot):
+                values[result] = self.array(registers)[value(slot).item()].copy()
+            case st.Set(registers, slot, new):
+                np.copyto(self.array(registers)[value(slot).item()], value(new), "no", self.active)
+            case st.Load(result, buffer, index, mask):
+                values[result] = self.load(buffer, value(index), result.lanes, mask)
+            case st.Store(buffer, index, new, mask, peer):
+                self.store(buffer, value(index), value(new), mask, peer)
+            case st.CopyAsync():
+                self.start_copy(statement)
+            case st.AwaitCopies(pending):
+                while len(self.copies) > pending:
+                    for arrive in self.copies.pop(0):
+                        arrive()
+                self.copies.append([])
+            case st.Prefetch():
+                pass
+            case st.Shuffle(result, shuffled, distance):
+                self.converged(WARP, "a shuffle")
+                values[result] = self.everyone(shuffled)[np.arange(len(self.thread)) ^ distance]
+            case st.Barrier(scope):
+                self.barrier(scope)
+            case st.For(counter, count, body):
+                for k in range(int(value(count).max())):
+                    values[counter] = np.full((1, 1), k, counter.dtype)
+                    self.run_where(k < value(count), body)
+            case st.If(condition, body):
+                self.run_where(value(condition), body)
+            case _:
+                raise AssertionError(statement)
+
+    def run_where(self, condition: Array, body: Sequence[st.Statement]) -> None:
+        before = self.active
+        self.active = before & condition
+        if self.active.any():
+            self.run(body)
+        self.active = before
+
+    def array(self, registers: st.Registers) -> Array:
+        if registers not in self.registers:
+            shape = (registers.count, len(self.thread), registers.lanes)
+            self.registers[registers] = poison(shape, registers.dtype)
+        return self.registers[registers]
+
+    def locate(
+        self,
+        buffer: Buffer,
+        index: Array,
+        lanes: int,
+        mask: st.Value | None,
+        overhang: bool = False,
+    ) -> tuple[Memory, Array, Array]:
+        if buffer not in self.memory:
+            self.memory[buffer] = SharedMemory(buffer, len(self.blocks), self.counts)
+        memory = self.memory[buffer]
+        active = self.active if mask is None else self.active & self.value(mask)
+        at, active = memory.locate(index, lanes, active, overhang)
+        if buffer.shared:
+            at = at + (self.thread // self.kernel.block - self.blocks.start) * len(buffer.span)
+        return memory, at, active
+
+    def load(self, buffer: Buffer, index: Array, lanes: int, mask: st.Value | None) -> Array:
+        memory, at, active = self.locate(buffer, index, lanes, mask, overhang=not buffer.shared)
+        return memory.read(at, active, self.thread)
+
+    def store(
+        self, buffer: Buffer, index: Array, new: Array, mask: st.Value | None, peer: st.Value | None
+    ) -> None:
+        memory, at, active = self.locate(buffer, index, new.shape[1], mask)
+        if peer is not None:
+            rank, cluster = self.everyone(peer), self.kernel.cluster
+            if not self.peers_run or (active & ((rank < 0) | (rank >= cluster))).any():
+                raise memory.fail("a store to a block that is not known to run,")
+            at = at + (rank - self.thread // self.kernel.block % cluster) * len(buffer.span)
+        memory.write(at, active, self.thread, new)
+
+    def start_copy(self, copy: st.CopyAsync) -> None:
+        """Until the copy is awaited, its destination holds poison."""
+        data = self.load(copy.buffer, self.value(copy.index), copy.lanes, copy.mask)
+        if copy.mask is not None:
+            data = np.where(self.value(copy.mask), data, np.zeros((), data.dtype))
+        memory, at, active = self.locate(copy.destination, self.value(copy.to), copy.lanes, None)
+        memory.write(at, active, self.thread, poison(data.shape, data.dtype))
+        self.copies[-1].append(partial(memory.write, at, active, self.thread, data))
+
+    def converged(self, threads: int, what: str) -> None:
+        groups = self.active.reshape(-1, threads)
+        if (groups.any(1) != groups.all(1)).any():
+            raise SimulationError(f"{what} is reached by only some of its {threads} threads")
+
+    def barrier(self, scope: str) -> None:
+        block = self.kernel.block
+        self.converged(
+            {"warp": WARP, "block": block}.get(scope, block * self.kernel.cluster),
+            f"a {scope} barrier",
+        )
+        self.peers_run |= scope == "peers"
+        for buffer, memory in self.memory.items():
+            covered = scope == "cluster" or (
+                scope in ("warp", "block") and buffer not in self.posted_by_peers
+            )
+            if isinstance(memory, SharedMemory) and covered:
+                memory.barrier(self.active.reshape(-1, block).any(1), warp_only=scope == "warp")

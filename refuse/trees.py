@@ -1,0 +1,44 @@
+"""Arguments and results nested in tuples, lists and dicts."""
+
+import copy
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+
+def map_leaves(function: Callable[[Any, str], Any], tree: Any, path: str = "") -> Any:
+    """The same nest with `function(leaf, path)` in place of each leaf, visited in order."""
+    if isinstance(tree, dict):
+        items = {key: map_leaves(function, item, f"{path}[{key!r}]") for key, item in tree.items()}
+        return items if type(tree) is dict else _refilled(tree, items)
+    if isinstance(tree, tuple | list):
+        mapped = [map_leaves(function, item, f"{path}[{k}]") for k, item in enumerate(tree)]
+        return tree._make(mapped) if hasattr(tree, "_make") else type(tree)(mapped)
+    return function(tree, path)
+
+
+def _refilled(original: Any, items: dict[Any, Any]) -> Any:
+    result = copy.copy(original)
+    result.update(items)
+    return result
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(lambda leaf, _: found.append(leaf), tree)
+    return found
+
+
+def rebuilder(tree: Any) -> Callable[[list[Any]], Any]:
+    """A function that puts new leaves in a nest like `tree`. It keeps none of the old ones."""
+    skeleton = map_leaves(lambda leaf, _: None, tree)
+    if skeleton is None:
+        return itemgetter(0)
+    if type(skeleton) in (tuple, list) and all(item is None for item in skeleton):
+        return type(skeleton)
+
+    def rebuild(new: list[Any]) -> Any:
+        remaining = iter(new)
+        return map_leaves(lambda leaf, _: next(remaining), skeleton)
+
+    return rebuild
