@@ -71,7 +71,9 @@ def cache_info() -> CacheInfo:
 def jit(fn: Callable[..., Any], device: str | None = None) -> Jitted: ...
 @overload
 def jit(*, device: str | None = None) -> Callable[[Callable[..., Any]], Jitted]: ...
-def jit(fn: Callable[..., Any] | None = None, device: str | None = None) -> Any:
+def jit(
+    fn: Callable[..., Any] | None = None, device: str | None = None, *, tf32: bool = False
+) -> Any:
     """Fuse a function of NumPy code. It runs where its arrays live, or on `device`."""
     backends.check_name(device)
     if fn is None:

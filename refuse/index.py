@@ -8,7 +8,7 @@ index and joining it again cancels by plain addition, and equal maps mostly comp
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -218,49 +218,97 @@ def _substitute(atom: Atom, values: Mapping[Any, Index]) -> Index:
     return of(atom)
 
 
-def _bounds(index: Index) -> tuple[int, int]:
-    low = high = index.const
-    for atom, k in index.terms:
-        low += k * (atom.low if k > 0 else atom.high)
-        high += k * (atom.high if k > 0 else atom.low)
-    for atom, k in index.terms:
-        # Spot a remainder: m * (x - n * (x // n)) lies in m * [0, n), however large x is.
-        if isinstance(atom, Div) and k % atom.divisor == 0:
-            m = -k // atom.divisor
-            rest = dot((index, atom.numerator, of(atom)), (1, -m, -k))
-            if rest.size < index.size:
-                reach = m * (atom.divisor - 1)
-                rest_low, rest_high = _shared_bounds(rest)
-                low, high = max(low, rest_low + min(0, reach)), min(high, rest_high + max(0, reach))
+class _Addend(NamedTuple):
+    part: Index
+    times: int
+    low: int
+    high: int
+
+
+def _terms(index: Index) -> list[_Addend]:
+    return [_Addend(of(atom), k, atom.low, atom.high) for atom, k in index.terms]
+
+
+@lru_cache(_CACHED)
+def _remainders(index: Index) -> list[_Addend]:
+    """The terms of a sum, with the remainders in it put together again.
+
+    Adding up the digits of one number merges their coefficients: `8*(x % 2) + x // 2` is kept as
+    `8*x - 15*(x // 2)`, which shows neither its small range nor its multiple of 8.
+    """
+    found = []
+    finest: dict[Index, int] = {}  # per numerator, the last divisor seen: terms are sorted by it
+    atoms = [atom for atom, _ in index.terms if isinstance(atom, Div)]
+    for atom in sorted(atoms, key=lambda atom: -atom.size):  # the outermost first
+        finer, finest[atom.numerator] = finest.get(atom.numerator, 1), atom.divisor
+        x, base = atom.numerator // finer, atom.divisor // finer
+        if atom.divisor % finer == 0 and x.terms:
+            (lead, k), remainder = x.terms[0], x - of(atom) * base
+            times = dict(index.terms).get(lead, 0) // k
+            found.append(_Addend(remainder, times, 0, base - 1))
+            index -= remainder * times
+    return found + _terms(index)
+
+
+def _reach(addends: list[_Addend], const: int) -> tuple[int, int]:
+    low = high = const - sum(part.const * k for part, k, _, _ in addends)
+    for _, k, least, most in addends:
+        low, high = low + k * (least if k > 0 else most), high + k * (most if k > 0 else least)
     return low, high
 
 
 @lru_cache(_CACHED)
-def _shared_bounds(index: Index) -> tuple[int, int]:
-    return index.bounds
-
-
-def _split(index: Index, n: int) -> tuple[Index, Index]:
-    """`whole` and `rest` with `index == n * whole + rest`."""
-    whole = tuple((atom, k // n) for atom, k in index.terms if k % n == 0)
-    rest = tuple((atom, k) for atom, k in index.terms if k % n)
-    return Index(whole, index.const // n), Index(rest, index.const % n)
+def _bounds(index: Index) -> tuple[int, int]:
+    low, high = _reach(_terms(index), index.const)
+    divisions = [(atom, k) for atom, k in index.terms if isinstance(atom, Div)]
+    if divisions:
+        least, most = _reach(_remainders(index), index.const)
+        low, high = max(low, least), min(high, most)
+    for atom, k in divisions:
+        # m * (x - n * (x // n)) lies in m * [0, n), even where the rest of the sum uses x too.
+        if k % atom.divisor == 0:
+            m = -k // atom.divisor
+            rest = dot((index, atom.numerator, of(atom)), (1, -m, -k))
+            if rest.size < index.size:
+                (least, most), reach = rest.bounds, m * (atom.divisor - 1)
+                low, high = max(low, least + min(0, reach)), min(high, most + max(0, reach))
+    return low, high
 
 
 @lru_cache(_CACHED)
 def _floor_divide(index: Index, n: int) -> Index:
+    plain = _divide(index, n, _terms)
+    if plain.size <= 2 or not any(isinstance(atom, Div) for atom, _ in index.terms):
+        return plain
+    return min(plain, _divide(index, n, _remainders), key=_intricacy)
+
+
+def _intricacy(index: Index) -> tuple[int, int]:
+    return max((atom.size for atom, _ in index.terms), default=0), index.size
+
+
+def _divide(index: Index, n: int, addends: Callable[[Index], list[_Addend]]) -> Index:
+    def split(index: Index, n: int) -> tuple[Index, Index]:
+        """`whole` and `rest` with `index == n * whole + rest`."""
+        multiples = [addend for addend in addends(index) if addend.times % n == 0]
+        whole = dot([a.part for a in multiples], [a.times // n for a in multiples])
+        rest = index - whole * n
+        return whole + rest.const // n, Index(rest.terms, rest.const % n)
+
     # 1. Multiples of n pass through: (n*a + b) // n == a + b // n.
-    whole, rest = _split(index, n)
+    whole, rest = split(index, n)
     # 2. What stays between two multiples of n is a constant.
     low, high = rest.bounds
     if low // n == high // n:
         return whole + low // n
     # 3. A low part that cannot carry is dropped: (g*a + b) // (g*m) == a // m if 0 <= b < g.
-    for g in sorted({math.gcd(k, n) for _, k in rest.terms} - {1}, reverse=True):
-        upper, lower = _split(rest, g)
+    for g in sorted({math.gcd(a.times, n) for a in addends(rest)} - {1, n}, reverse=True):
+        upper, lower = split(rest, g)
         low, high = lower.bounds
         if low // g == high // g:
             return whole + (upper + low // g) // (n // g)
+    if addends is not _terms:
+        return whole + _divide(rest, n, _terms)
     # 4. Divisions nest: (a // m + b) // n == (a + m*b) // (m*n).
     nested = [atom for atom, k in rest.terms if isinstance(atom, Div) and k == 1]
     if len(nested) == 1:

@@ -63,4 +63,6 @@ DISCONTINUOUS = PREDICATES | {
 
 # Kernels may also use fma(a, b, c), and these f32 ops, good to about 2**-15 with the right
 # special values, for values that reach only 16-bit results.
-APPROXIMATE = {name: f"approx_{name}" for name in ("divide", "exp", "tanh", "erf")}
+APPROXIMATE = {name: f"approx_{name}" for name in ("divide", "exp", "tanh", "erf", "erfc")}
+# Two are shorter still where less is asked: `flushing_exp` gives 0 for a subnormal result, and
+# `divide_by_large` needs a divisor of at least 1.

@@ -32,7 +32,7 @@ class RoughHost(Machine):
     def reciprocal(self, x):
         return _flush(_perturb(1.0 / _wide(_flush(x)), x, 1))
 
-    def rsqrt(self, x):
+    def rsqrt(self, x, subnormals=True):
         return _perturb(scalar.apply("rsqrt", [_wide(x)], F64), x, 2)
 
     def divide(self, x, y):
@@ -71,7 +71,7 @@ class Gpu(Machine):
     def reciprocal(self, x):
         return _nvvm("rcp.approx.ftz.f", x)
 
-    def rsqrt(self, x):
+    def rsqrt(self, x, subnormals=True):
         return _nvvm("rsqrt.approx.f", x)
 
     def divide(self, x, y):

@@ -117,7 +117,15 @@ FITS = {
         lambda t: 1,
         -1,
         0.75,
-        {"F64": 23},
+        {"F32": 11, "F64": 23},
+    ),
+    "ROUGH_ERFC": Fit(
+        "erfc(x) = exp(-x**2) t P(t) with t = 1 / (1 + x / 2), for 0 <= x <= 10.5",
+        lambda t: mp.exp((2 / t - 2) ** 2) * mp.erfc(2 / t - 2) / t,
+        lambda t: t / mp.exp((2 / t - 2) ** 2) / mp.erfc(2 / t - 2),
+        0.16,
+        1,
+        {"F32": 7},
     ),
 }
 

@@ -78,8 +78,8 @@ class Gpu(Machine):
     def reciprocal(self, x: Value) -> Value:
         return _each("rcp.approx.ftz.f32 $0, $1;", x)
 
-    def rsqrt(self, x: Value) -> Value:
-        return _each("rsqrt.approx.f32 $0, $1;", x)
+    def rsqrt(self, x: Value, subnormals: bool = True) -> Value:
+        return _each(f"rsqrt.approx{'' if subnormals else '.ftz'}.f32 $0, $1;", x)
 
     def divide(self, x: Value, y: Value) -> Value:
         return _each("div.full.f32 $0, $1, $2;", x, y)

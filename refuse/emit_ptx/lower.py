@@ -105,7 +105,8 @@ class PtxLowering(Lowering):
                 + self.shared
                 + buffer.offset
             )
-        return scalar.apply("cast", [index], I64) * buffer.dtype.itemsize + self.pointers[buffer]
+        (base, offset), size = self.split(index), buffer.dtype.itemsize
+        return scalar.apply("cast", [base], I64) * size + self.pointers[buffer] + offset * size
 
     def predicated(self, text: str, mask: Value | None, *args: Value) -> None:
         if mask is None:

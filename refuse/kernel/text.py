@@ -7,9 +7,19 @@ from refuse.kernel import statements as st
 from refuse.kernel.statements import Buffer, Const, Kernel, Registers, Value
 
 _INFIX = {
-    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "quotient": "//",
-    "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=",
-    "equal": "==", "not_equal": "!=", "bitwise_and": "&", "bitwise_or": "|",
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "quotient": "//",
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+    "equal": "==",
+    "not_equal": "!=",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
 }
 
 

@@ -172,8 +172,8 @@ class Machine:
         """f32 `1 / x` within 1 ulp. Subnormal operands and results may be flushed to zero."""
         return 1.0 / x
 
-    def rsqrt(self, x: Value) -> Value:
-        """f32 `1 / sqrt(x)` within 2 ulp, over the whole range."""
+    def rsqrt(self, x: Value, subnormals: bool = True) -> Value:
+        """f32 `1 / sqrt(x)` within 2 ulp. It may be quicker if `x` cannot be subnormal."""
         return 1.0 / x.code.intrinsic("sqrt", x)
 
     def divide(self, x: Value, y: Value) -> Value:

@@ -22,6 +22,8 @@ class Lowering:
         self.module = Module(machine)
         self.code = Function(self.module)
         self.values: dict[st.Value, Value] = {}
+        self.counted: dict[st.Value, int] = {}  # multiples of the counters of unrolled loops
+        self.offsets: dict[str, tuple[Value, int]] = {}
         self.slots: dict[st.Registers, str] = {}
 
     def coordinate(self, name: str) -> Value:
@@ -40,10 +42,26 @@ class Lowering:
     def optional(self, value: st.Value | None) -> Value | None:
         return None if value is None else self.value(value)
 
+    def count(self, value: st.Value, number: int) -> None:
+        self.counted[value], self.values[value] = number, self.code.constant(number, value.dtype)
+
+    def split(self, index: Value) -> tuple[Value, int]:
+        """An index as its value in the first step of the unrolled loops, and an offset from that.
+
+        LLVM cannot tell that the sum does not wrap, and would widen and scale it for every step.
+        """
+        return self.offsets.get(index.name, (index, 0))
+
     def block(self, body: Sequence[st.Statement]) -> None:
         code = self.code
         for statement in body:
             match statement:
+                case st.Let(result, "multiply", (x, st.Const() as y)) if x in self.counted:
+                    self.count(result, self.counted[x] * y.number)
+                case st.Let(result, "add", (x, y)) if y in self.counted and y.dtype == I32:
+                    self.values[result] = self.value(x) + self.value(y)
+                    base, offset = self.split(self.value(x))
+                    self.offsets[self.values[result].name] = base, offset + self.counted[y]
                 case st.Let(result, op, args):
                     self.values[result] = self.let(op, [self.value(x) for x in args], result)
                 case st.Pick(result, source, lanes) if source.lanes == 1:
@@ -56,7 +74,7 @@ class Lowering:
                     self.set(registers, self.value(slot), self.value(value))
                 case st.For(counter, st.Const(number=count), inner, unrolled=True):
                     for k in range(count):
-                        self.values[counter] = code.constant(k, counter.dtype)
+                        self.count(counter, k)
                         self.block(inner)
                 case st.For(counter, count, inner):
                     with code.loop(self.value(count), unroll=False) as self.values[counter]:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from refuse.dtypes import DType
+from refuse.dtypes import F32, I16, DType, is_half
 from refuse.llvm import convert
 from refuse.llvm.builder import Value
 from refuse.llvm.maths import (
@@ -29,8 +29,19 @@ def apply(op: str, args: Sequence[Value], dtype: DType) -> Value:
         return convert.cast(args[0], dtype)
     if op == "bitcast":
         return convert.bitcast(args[0], dtype)
+    if op == "nextafter" and is_half(dtype):
+        return _next_half(*args[0].code.align(*args))
     lowering = _ANY_KIND.get(op) or _BY_KIND[args[0].dtype.kind][op]
     return convert.cast(lowering(*args), dtype)
+
+
+def _next_half(x: Value, towards: Value) -> Value:
+    """The direction is found in f32, and the step is taken on the 16 bits."""
+    wide, goal, bits = convert.cast(x, F32), convert.cast(towards, F32), x.view(I16)
+    result = (wide < goal).equals(bits < 0).select(bits - 1, bits + 1)
+    result = wide.equals(0.0).select(towards.view(I16) & -0x8000 | 1, result)
+    result = (wide.equals(goal) | floats.is_nan(goal)).select(towards.view(I16), result)
+    return floats.is_nan(wide).select(bits, result).view(x.dtype)
 
 
 def _intrinsic(name: str) -> Callable[..., Value]:
@@ -117,6 +128,9 @@ _FLOAT: Lowerings = {
     "erfc": error_function.erfc,
     "approx_divide": division.approx_divide,
     "approx_exp": exponential.approx_exp,
+    "flushing_exp": exponential.flushing_exp,
+    "divide_by_large": division.divide_by_large,
+    "approx_erfc": error_function.approx_erfc,
     "approx_tanh": hyperbolic.approx_tanh,
     "approx_erf": error_function.approx_erf,
 }

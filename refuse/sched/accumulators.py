@@ -146,7 +146,9 @@ class Deviations(Accumulator):
 
     def merge(self, b: Builder, first: State, second: State) -> State:
         count = b.let("add", first[0], second[0])
-        share = b.let("divide", second[0], b.let("maximum", count, b.const(1.0, self.dtype)))
+        divide = "approx_divide" if self.dtype == F32 else "divide"  # it only weighs a difference
+        share = b.let(divide, second[0], count)
+        share = b.select(b.let("equal", second[0], count), b.const(1.0, self.dtype), share)
         gap = b.let("subtract", second[1], first[1])
         weighted = b.let("multiply", gap, b.let("multiply", first[0], share))
         squares = b.let("fma", weighted, gap, b.let("add", first[2], second[2]))
@@ -190,4 +192,4 @@ class Exponentials(Accumulator):
         """
         lowest = b.const(float(np.finfo(self.dtype).min), self.dtype)
         gap = b.let("subtract", x, b.let("maximum", peak, lowest))
-        return b.let("approx_exp" if self.dtype == F32 and b.target.is_gpu else "exp", gap)
+        return b.let("flushing_exp" if self.dtype == F32 and b.target.is_gpu else "exp", gap)

@@ -35,6 +35,7 @@ class Builder:
         self._scopes = [_Scope(0, self.kernel.body)]
         self._known: dict[Hashable, Value] = {}
         self._promises: set[Hashable] = set()
+        self._unrolled: set[Atom] = set()
         self._names = 0
         self.thread = self.bind("thread", block, self.let("thread", dtype=I32))
         self.block = self.bind("block", grid, self.let("block", dtype=I32))
@@ -84,7 +85,9 @@ class Builder:
         unrolled = unrolled and self.target.is_gpu
         with self.scope() as body:
             counter = self.fresh(I32 if count < 2**31 else I64)
-            yield self.bind(name, count, counter)
+            index = self.bind(name, count, counter)
+            self._unrolled.update(index.variables if unrolled else ())
+            yield index
         self.emit(st.For(counter, self.const(count, counter.dtype, not unrolled), body, unrolled))
 
     @contextmanager
@@ -177,12 +180,12 @@ class Builder:
         """An index as an integer: of 32 bits if its bounds prove that enough."""
         low, high = index.bounds
         dtype = I32 if low >= -(2**31) and high < 2**31 else I64
-        terms = [self._scaled(atom, k, dtype, size) for atom, k in index.terms]
-        terms.sort(
-            key=lambda term: (term.lanes, term.depth)
-        )  # invariant parts first, to be hoisted
-        if index.const or not terms:
+        # Invariant terms come first, to be hoisted. An unrolled loop's come last: they are offsets.
+        terms = [self._scaled(x, k, dtype, size) for x, k in index.terms if x not in self._unrolled]
+        terms.sort(key=lambda term: (term.lanes, term.depth))
+        if index.const or not index.terms:
             terms.append(self._integer(index.const, dtype, size))
+        terms += [self._scaled(x, k, dtype, size) for x, k in index.terms if x in self._unrolled]
         total = terms[0]
         for term in terms[1:]:
             total = self.let("add", total, term)

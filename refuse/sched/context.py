@@ -21,6 +21,8 @@ from refuse.storage import Storage
 
 T = TypeVar("T")
 
+RESIDENT_THREADS = 1024  # per SM, which leaves each 64 registers
+
 # Kernels set this word when an index array points out of range. The runtime provides it.
 INDEX_ERROR = Buffer("index_error", I32, range(1), flag=True)
 
@@ -83,6 +85,8 @@ class Context:
     def access(self, element: Element) -> Access:
         home = self.storage.homes[element.node]
         address = home.address(element.index)
+        if home.buffer in self.storage.overwritten:  # no thread may look at another's elements
+            return Access(home.buffer, address, element.mask)
         return Access(home.buffer, address, _relevant(element.mask, address, home.buffer))
 
     def destination(self, member: Member) -> Access:
@@ -110,7 +114,10 @@ class Context:
     def builder(self, grid: int, block: int) -> Builder:
         homes = self.storage.homes
         overwritten = {homes[node].buffer for node in self.inside} & self.storage.overwritten
-        return Builder(self.target, grid, block, overwritten)
+        b = Builder(self.target, grid, block, overwritten)
+        # Told nothing, ptxas aims at 32 registers, and to get there issues loads one at a time.
+        b.kernel.resident = max(1, self.forced.get("resident threads", RESIDENT_THREADS) // block)
+        return b
 
     def step(self, b: Builder, scheduler: str, frames: Iterable[Frame], moved: int) -> Step:
         nodes = list(dict.fromkeys(n for f in frames for s in f.stages for n in s.inlined))

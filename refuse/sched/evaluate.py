@@ -49,7 +49,8 @@ class Place:
     def reading(self, access: Access) -> Access:
         """A load, guarded only by the variables that it uses, so that it can be hoisted."""
         used = access.address.variables.union(*(c.variables for c in access.mask))
-        guards = (c for var, guard in self.guards.items() if var in used for c in guard)
+        relevant = (guard for var, guard in self.guards.items() if var in used or var.extent == 1)
+        guards = (condition for guard in relevant for condition in guard)
         mask = ix.require(self.mask(access.mask), *guards)
         return Access(access.buffer, access.address.substitute(self.values), mask)
 
@@ -166,7 +167,11 @@ class Evaluator:
         if op in ("cast", "demote"):
             return b.widen(b.cast(args[0], node.dtype)) if op == "cast" else args[0]
         if op in APPROXIMATE and node in storage.precision.approximate:
-            op = APPROXIMATE[op]
+            op = (
+                "divide_by_large"
+                if op == "divide" and _at_least_one(node.args[1])
+                else APPROXIMATE[op]
+            )
         return b.let(op, *args, dtype=widened(node.dtype))
 
     def _fused(self, op: str, side: int, needs: list[Element]) -> Computation:
@@ -201,3 +206,11 @@ class Evaluator:
         first, one = (b.spread(b.const(n, I32), report.lanes) for n in (0, 1))
         b.emit(st.Store(b.use(INDEX_ERROR, write=True), first, one, report))
         return b.cast(b.let("where", outside, zero, wide), I32 if extent < 2**31 else I64)
+
+
+def _at_least_one(node: Node) -> bool:
+    """Whether this is `1 + exp(x)`, the divisor of every sigmoid."""
+    if not (isinstance(node, ir.Pointwise) and node.op == "add"):
+        return False
+    one = any(isinstance(arg, ir.Constant) and arg.value >= 1 for arg in node.args)
+    return one and any(isinstance(arg, ir.Pointwise) and arg.op == "exp" for arg in node.args)

@@ -102,7 +102,7 @@ class Board:
         self, threads: Threads, summaries: Sequence[Summary], parts: int, turn: Index
     ) -> None:
         self.threads, self.summaries, self.parts = threads, summaries, parts
-        self.side = turn % 2
+        self.side = turn % 2 if turn.terms else ZERO
         length = (2 if turn.terms else 1) * parts * threads.layout.beside
         self.buffers = [
             [threads.b.shared("board", value.dtype, length * value.lanes) for value in state]

@@ -177,8 +177,15 @@ def _in_registers(context: Context, layout: Layout, steps: int, packed: bool) ->
     while team < most and 2 * _threads_per_row(layout) * team < target.wave:
         team, reason = 2 * team, f"{layout.row.extent:,} rows are too few to fill the GPU otherwise"
     team = context.decide("team", team, reason)
+    # Small blocks wait least at a barrier, but a GPU starts only about one block per nanosecond.
+    share = ceil_div(vectors, team)
+    block = min(
+        max(target.threads * 2 // ceil_power(share), target.threads // 2), target.max_threads
+    )
     block = context.decide(
-        "threads", max(target.threads // 2, target.warp), "small blocks wait least at a barrier"
+        "threads",
+        block if not packed else max(block, target.threads),
+        f"a block then moves {block * share:,} vectors",
     )
     block = max(block, 16 * team) if packed and 16 * team <= target.max_threads else block
     return replace(_with_team(layout, team, block), steps=ceil_div(vectors, team))

@@ -9,7 +9,6 @@ A row that is too long for a block is shared by a `cluster` of blocks, or cut in
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -161,6 +160,7 @@ class Threads:
         return pieces + [Piece(self.b, 1, steps, ends)] * (most > 0)
 
 
+Loaded = dict[Access, Callable[[], Value]]
 Sources = Mapping[Access, Callable[[Index], Value]]
 """Loads made ahead of their use: each gives its value at one of a thread's slots."""
 
@@ -174,28 +174,45 @@ class Piece:
     steps: int
     at: Callable[[Index], Place]
 
-    @contextmanager
-    def slots(
-        self, early: Sequence[Access] = ()
-    ) -> Iterator[tuple[Index, dict[Access, Callable[[], Value]]]]:
+    def slots(self, early: Sequence[Access] = ()) -> Iterator[tuple[Index, Loaded]]:
         """Loop over the slots. Each round first issues all of its `early` loads."""
         with self.b.loop("round", self.rounds) as round_:
             first = round_ * self.steps
             ahead = self.to_registers(early, first) if self.steps > 1 else {}
-            with self.b.loop("step", self.steps, unrolled=True) as step:
+            for step in self._steps():
                 yield first + step, {access: partial(get, step) for access, get in ahead.items()}
 
-    def to_registers(self, accesses: Sequence[Access], first: Index = ZERO) -> Sources:
-        """Load one round's worth of each access."""
+    def _steps(self) -> Iterator[Index]:
+        """If only the last step can pass the end of the row, the others are spared the test."""
+        last = self.steps - 1
+        apart = last > 0 and self.rounds == 1 and self.b.target.is_gpu
+        apart = apart and len(self.at(ZERO + last - 1).valid) < len(self.at(ZERO + last).valid)
+        with self.b.loop("step", self.steps - apart, unrolled=True) as step:
+            yield step
+        if apart:
+            yield ZERO + last
+
+    def to_registers(
+        self,
+        accesses: Sequence[Access],
+        first: Index = ZERO,
+        via: Callable[[Access, Place], Access] | None = None,
+    ) -> Sources:
+        """Load one round's worth of each access, from global memory unless `via` redirects it."""
         b, held = self.b, {}
         if not accesses or not b.target.is_gpu:
             return {}
-        with b.loop("step", self.steps, unrolled=True) as step:
+        for step in self._steps():
             place = self.at(first + step)
             for access in accesses:
-                value = memory.load(b, place.reading(access), place.lane)
-                held[access] = Registers(value.dtype, value.lanes, self.steps)
-                b.set(held[access], value, step)
+                value = memory.load(
+                    b, via(access, place) if via else place.reading(access), place.lane
+                )
+                b.set(
+                    held.setdefault(access, Registers(value.dtype, place.lane.extent, self.steps)),
+                    value,
+                    step,
+                )
         return {access: partial(b.get, registers) for access, registers in held.items()}
 
     def to_shared(self, accesses: Sequence[Access]) -> Sources:
@@ -210,7 +227,7 @@ class Piece:
         def read(access: Access, slot: Index) -> Value:
             return memory.load(b, spot(access, slot), lane)
 
-        with self.slots() as (slot, _):
+        for slot, _ in self.slots():
             for access in accesses:
                 memory.copy(b, spot(access, slot), self.at(slot).reading(access), lane)
         b.emit(st.AwaitCopies())

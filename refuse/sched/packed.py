@@ -46,13 +46,10 @@ class PackedRows:
             with self._run(access) as (near, far, lane):
                 memory.store(self.b, far, memory.load(self.b, near, lane), lane)
 
-    def sources(self, place: Place) -> dict[Access, Callable[[], Value]]:
-        return {a: partial(memory.load, self.b, self._spot(a, place)) for a in self.copies}
-
     def sinks(self, place: Place) -> dict[Access, Callable[[Value], None]]:
-        return {a: partial(memory.store, self.b, self._spot(a, place)) for a in self.copies}
+        return {a: partial(memory.store, self.b, self.spot(a, place)) for a in self.copies}
 
-    def _spot(self, access: Access, place: Place) -> Access:
+    def spot(self, access: Access, place: Place) -> Access:
         col = self.layout.col
         return Access(self.copies[access], self.own + place.values[col], place.guards[col])
 

@@ -38,8 +38,9 @@ class Rows:
         with b.loop("turn", layout.turns, unrolled=layout.turns <= UNROLLED_ROWS) as turn:
             for k, piece in enumerate(threads.pieces(threads.at_row(turn))):
                 first_split = ix.require((), threads.split * -1) if k else ()
-                with b.when(first_split), piece.slots(early) as (slot, sources):
-                    Evaluator(b, context, piece.at(slot), sources=sources).write(written)
+                with b.when(first_split):
+                    for slot, sources in piece.slots(early):
+                        Evaluator(b, context, piece.at(slot), sources=sources).write(written)
 
 
 def schedule(context: Context, frames: list[Frame]) -> list[Step]:

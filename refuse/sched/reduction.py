@@ -118,7 +118,8 @@ class RowKernel:
         self.context, self.frame, self.rung, self.partials = context, frame, rung, partials
         self.layout = layout = rung.layout
         self.b = context.builder(layout.grid, layout.block)
-        self.b.kernel.cluster, self.b.kernel.resident = layout.cluster, rung.resident
+        self.b.kernel.cluster = layout.cluster
+        self.b.kernel.resident = rung.resident or self.b.kernel.resident
         self.threads = Threads(self.b, layout)
         self.packed = PackedRows(self.threads, rung.packed)
         self.results: dict[Node, Value] = {}
@@ -168,17 +169,16 @@ class RowKernel:
         kept = [access for access in self.rung.kept if access not in self.rung.packed]
         held = {piece: piece.to_registers(kept) for piece in pieces[1:]}
         body = pieces[0]
-        return {
-            body: body.to_shared(kept) if self.rung.home == "shared" else body.to_registers(kept),
-            **held,
-        }
+        sources = body.to_shared(kept) if self.rung.home == "shared" else body.to_registers(kept)
+        packed = [access for access in self.rung.kept if access in self.rung.packed]
+        return {body: {**sources, **body.to_registers(packed, via=self.packed.spot)}, **held}
 
     def _prefetch(self, turn: Index) -> None:
         """A block that takes turns has few neighbours to hide its latency, so it asks ahead."""
         if self.layout.turns > 1 and self.rung.kept and self.context.forced.get("prefetch", 1):
             turn += self.context.forced.get("prefetch", 1) - 1
             body = self.threads.pieces(self.threads.at_row(turn))[0]
-            with body.slots() as (slot, _):
+            for slot, _ in body.slots():
                 place = body.at(slot)
                 for access in self.rung.kept:
                     memory.prefetch(self.b, place.reading(access), place.lane)
@@ -228,14 +228,11 @@ class RowKernel:
             Running(b, f.accumulator, f.accumulator.identity(b, 1 if at_once else lanes))
             for f in work.rows
         ]
-        early = [
-            a for a in streams.streamed(layout.col) if a not in held and a not in self.rung.packed
-        ]
+        early = [a for a in streams.streamed(layout.col) if a not in held]
         early = [a for a in early if a.address.uses(layout.row) or layout.row.extent == 1]
-        with piece.slots(early) as (slot, sources):
+        for slot, sources in piece.slots(early):
             place = piece.at(slot)
             sources |= {access: partial(get, slot) for access, get in held.items()}
-            sources |= self.packed.sources(place)
             evaluator = Evaluator(
                 b, self.context, place, self.results, sources, self.packed.sinks(place)
             )
@@ -258,7 +255,7 @@ class RowKernel:
         lanes = self.layout.lanes if self.layout.across else math.gcd(self.layout.lanes, col.extent)
         threads = Threads(self.b, replace(self.layout, col=col, lanes=lanes, head=None, steps=1))
         (piece,) = threads.pieces(row)
-        with piece.slots() as (slot, _):
+        for slot, _ in piece.slots():
             Evaluator(self.b, self.context, piece.at(slot), self.results).write(members)
 
     def _suspend_columns(self, fold: Fold) -> None:
@@ -270,7 +267,7 @@ class RowKernel:
         for piece, running in zip(
             threads.pieces(threads.at_row()), self.columns[fold.member.node], strict=True
         ):
-            with piece.slots() as (slot, _):
+            for slot, _ in piece.slots():
                 place = piece.at(slot)
                 at = place.values[layout.col]
                 partials.suspend(

@@ -53,7 +53,7 @@ def schedule(context: Context, frame: Frame) -> list[Step]:
             earlier = partials.resume(threads, row, lambda part: (threads.split - 1 - part,))
             carry.set(exchange.share(threads, [earlier])[0][1])
         (piece,) = threads.pieces(row)
-        with piece.slots(own.streamed(frame.col)) as (slot, sources):
+        for slot, sources in piece.slots(own.streamed(frame.col)):
             place, results = piece.at(slot), {}
             evaluator = Evaluator(b, context, place, results, sources)
             term = b.cast(evaluator.evaluate(member.source), accumulator.dtype)

@@ -10,6 +10,7 @@ from refuse.ops import APPROXIMATE
 from refuse.simulator.memory import Array
 
 _EXACT = {approximate: exact for exact, approximate in APPROXIMATE.items()}
+_EXACT |= {"flushing_exp": "exp", "divide_by_large": "divide"}
 
 
 def apply(op: str, args: Sequence[Array], dtype: DType) -> Array:

@@ -34,27 +34,28 @@ def poison(shape: tuple[int, ...], dtype: Any) -> Array:
 
 
 class _Visitors:
-    """For each element, the first and last of the threads that touched it since a barrier."""
+    """For each element, the first and last of the threads that have touched it."""
 
     def __init__(self, size: int) -> None:
         self.first, self.last = np.full(size, 2**62), np.full(size, -1)
-        self.warp_waited = np.zeros(size, bool)
+        self.met = np.ones(size, np.int32)  # the widest group of threads at a barrier since then
+        self.empty = True
 
     def add(self, at: Array, thread: Array) -> None:
+        known = ~self._strangers(at, thread) & (self.met[at] > 1)
+        self.forget(at[known])  # whoever comes after this thread comes after those too
         np.minimum.at(self.first, at, thread)
         np.maximum.at(self.last, at, thread)
-        self.warp_waited[at] = False
+        self.met[at], self.empty = 1, False
 
     def others(self, at: Array, thread: Array) -> bool:
-        """Whether any element has a visitor with whom `thread` has not met at a barrier."""
-        first, last = self.first[at], self.last[at]
-        alone = (first == thread) & (last == thread)
-        met = (
-            self.warp_waited[at]
-            & (first // WARP == thread // WARP)
-            & (last // WARP == thread // WARP)
-        )
-        return bool(((last >= 0) & ~alone & ~met).any())
+        """Whether any element has a visitor whom `thread` has not met at a barrier since."""
+        return bool(self._strangers(at, thread).any())
+
+    def _strangers(self, at: Array, thread: Array) -> Array:
+        first, last, met = self.first[at], self.last[at], self.met[at]
+        group = thread // met
+        return (last >= 0) & ((first // met != group) | (last // met != group))
 
     def forget(self, where: Array) -> None:
         self.first[where], self.last[where] = 2**62, -1
@@ -122,12 +123,23 @@ class Memory:
             writers, readers = self.visitors
             clash = readers.others(chosen, who) or writers.others(chosen, who)
             writers.forget(chosen)
+            readers.forget(chosen)
             writers.add(chosen, who)
             if clash or writers.others(chosen, who):
                 raise self.fail(
                     "a race: a thread writes what another used, with no barrier between,"
                 )
         self.data[chosen] = np.broadcast_to(value, at.shape)[active]
+
+    def barrier(self, group: int, waiting: range, active: Array) -> None:
+        """The `active` ones of the threads `waiting` have met, in groups of the given size."""
+        for visitors in self.visitors or ():
+            if not visitors.empty:
+                at = np.flatnonzero(
+                    (visitors.last >= waiting.start) & (visitors.last < waiting.stop)
+                )
+                at = at[active[visitors.last[at] - waiting.start, 0]]
+                visitors.met[at] = np.maximum(visitors.met[at], group)
 
     def count(self, counts: Counts, index: Array, lanes: int, active: Array) -> None:
         raise NotImplementedError
@@ -143,6 +155,12 @@ class GlobalMemory(Memory):
         if self.counts:
             self.was_read[at[active]] = True
         return super().read(at, active, thread)
+
+    def barrier(self, group: int, waiting: range, active: Array) -> None:
+        if (
+            self.visitors and not self.visitors[1].empty
+        ):  # only work in place needs this, and it is slow
+            super().barrier(group, waiting, active)
 
     def written(self) -> int:
         return int((self.visitors[0].last >= 0).sum()) if self.visitors else 0
@@ -164,14 +182,6 @@ class GlobalMemory(Memory):
 class SharedMemory(Memory):
     def __init__(self, buffer: Buffer, blocks: int, counts: Counts | None) -> None:
         super().__init__(buffer, poison((blocks * len(buffer.span),), buffer.dtype), True, counts)
-
-    def barrier(self, blocks: Array, warp_only: bool) -> None:
-        where = np.repeat(blocks, len(self.buffer.span))
-        for visitors in self.visitors or ():
-            if warp_only:
-                visitors.warp_waited[where] = True
-            else:
-                visitors.forget(where)
 
     def count(self, counts: Counts, index: Array, lanes: int, active: Array) -> None:
         size = self.buffer.dtype.itemsize

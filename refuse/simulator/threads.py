@@ -34,8 +34,6 @@ class Blocks:
         self.active = np.ones((len(self.thread), 1), bool)
         self.copies: list[list[Callable[[], None]]] = [[]]  # groups under way, the last still open
         self.peers_run = False
-        stores = (s for s in st.walk(kernel.body) if isinstance(s, st.Store))
-        self.posted_by_peers = {store.buffer for store in stores if store.peer}
 
     def value(self, value: st.Value) -> Array:
         if isinstance(value, st.Const):
@@ -154,14 +152,9 @@ class Blocks:
 
     def barrier(self, scope: str) -> None:
         block = self.kernel.block
-        self.converged(
-            {"warp": WARP, "block": block}.get(scope, block * self.kernel.cluster),
-            f"a {scope} barrier",
-        )
+        group = {"warp": WARP, "block": block}.get(scope, block * self.kernel.cluster)
+        self.converged(group, f"a {scope} barrier")
         self.peers_run |= scope == "peers"
-        for buffer, memory in self.memory.items():
-            covered = scope == "cluster" or (
-                scope in ("warp", "block") and buffer not in self.posted_by_peers
-            )
-            if isinstance(memory, SharedMemory) and covered:
-                memory.barrier(self.active.reshape(-1, block).any(1), warp_only=scope == "warp")
+        if scope not in ("started", "peers"):  # which order no memory accesses
+            for memory in self.memory.values():
+                memory.barrier(group, range(self.thread[0, 0], self.thread[-1, 0] + 1), self.active)

@@ -71,3 +71,11 @@ def approx_divide(x: Value, y: Value) -> Value:
     one = code.constant(1.0, y.dtype)
     factor = (fabs(y) < 2.0**-126).select(2.0**24, one)
     return x * factor * code.machine.divide(one, y * factor)
+
+
+def divide_by_large(x: Value, y: Value) -> Value:
+    """`1 / y` may be subnormal, but its square root never is, so nothing needs scaling."""
+    if not x.code.machine.has_exp2:
+        return x / y
+    root = x.code.machine.rsqrt(y, subnormals=False)
+    return x * root * root

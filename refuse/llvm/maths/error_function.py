@@ -5,15 +5,15 @@ import math
 from refuse.dtypes import F32
 from refuse.llvm.builder import Value
 from refuse.llvm.maths import coefficients
-from refuse.llvm.maths.control import in_f64, out_of_line
-from refuse.llvm.maths.exponential import exp_of_pair, normal_exp2
+from refuse.llvm.maths.control import out_of_line
+from refuse.llvm.maths.exponential import approx_exp, exp_of_pair, normal_exp2
 from refuse.llvm.maths.floats import Coefficients, at_most, copysign, fabs, fma, polynomial
 from refuse.llvm.maths.pairs import exact_product, exact_sum
 
 
 @out_of_line
 def _positive_erfc(x: Value) -> Value:
-    """For f64: `exp(-x**2) / (1 + 2 x)` times a factor that stays between 1 and 1.3."""
+    """`exp(-x**2) / (1 + 2 x)` times a factor that stays between 1 and 1.3."""
     x = at_most(x, 28.0)
     t = (exact_sum(x, -4.0) / exact_sum(x, 4.0)).rounded()
     ratio = exact_sum(polynomial(t, coefficients.ERFC), 1.0) / exact_sum(x + x, 1.0)
@@ -21,7 +21,6 @@ def _positive_erfc(x: Value) -> Value:
     return fma(gaussian, ratio.high, gaussian * ratio.low)
 
 
-@in_f64
 def erfc(x: Value) -> Value:
     tail = _positive_erfc(fabs(x))
     return (x < 0.0).select(2.0 - tail, tail)
@@ -44,3 +43,9 @@ def approx_erf(x: Value) -> Value:
     near = size * (2 / math.sqrt(math.pi))
     tail = _short_erfc(size, coefficients.ROUGH_ERFC_EXPONENT)
     return copysign((size < 0.008).select(near, 1.0 - tail), x)
+
+
+def approx_erfc(x: Value) -> Value:
+    t = x.code.machine.reciprocal(fma(fabs(x), 0.5, 1.0))
+    tail = approx_exp(-x * x) * (t * polynomial(t, coefficients.ROUGH_ERFC))
+    return (x < 0.0).select(2.0 - tail, tail)

@@ -113,3 +113,7 @@ def approx_exp(x: Value) -> Value:
         return exp(x)
     root = x.code.machine.exp2(x * (LOG2_E / 2))
     return root * root  # reaches the subnormals, which the instruction would flush
+
+
+def flushing_exp(x: Value) -> Value:
+    return x.code.machine.exp2(x * LOG2_E) if _has_instruction(x) else exp(x)
