@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -30,7 +31,10 @@ def api() -> Any:
     try:
         (status,) = cu.cuInit(0)
     except Exception as error:  # the bindings' error for a missing library has changed over time
-        raise DeviceError("no NVIDIA driver was found", hint=ON_THE_CPU) from error
+        raise DeviceError(
+            f"no NVIDIA driver for CUDA {_dotted(OLDEST_DRIVER)} or later was found",
+            hint=ON_THE_CPU,
+        ) from error
     if status:
         raise DeviceError(f"the NVIDIA driver has no usable GPU: {status.name}", hint=ON_THE_CPU)
     _, found = cu.cuDriverGetVersion()
@@ -48,7 +52,10 @@ def _dotted(version: int) -> str:
 
 
 def call(name: str, *args: Any) -> Any:
-    status, *results = getattr(api(), name)(*args)
+    return _unpack(name, *getattr(api(), name)(*args))
+
+
+def _unpack(name: str, status: Any, *results: Any) -> Any:
     if status:
         raise failure(name, status)
     return results[0] if len(results) == 1 else results
@@ -101,7 +108,8 @@ class Device:
             )
         self.context = call("cuDevicePrimaryCtxRetain", self.handle)
         self._context_address = int(self.context)
-        self._current = api().cuCtxGetCurrent
+        self._api = api()
+        self._total_bytes = call("cuDeviceTotalMem", self.handle)
         self._retired: list[Any] = []
         with self.current():
             self._pool = self._new_pool()
@@ -119,13 +127,13 @@ class Device:
 
     def enter(self) -> bool:
         """Make our context current. If that changed anything, call `leave` afterwards."""
-        if int(self._current()[1]) == self._context_address:
+        if int(self._api.cuCtxGetCurrent()[1]) == self._context_address:
             return False
-        call("cuCtxPushCurrent", self.context)
+        _unpack("cuCtxPushCurrent", *self._api.cuCtxPushCurrent(self.context))
         return True
 
     def leave(self) -> None:
-        call("cuCtxPopCurrent")
+        _unpack("cuCtxPopCurrent", *self._api.cuCtxPopCurrent())
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -138,7 +146,7 @@ class Device:
 
     def run(self, name: str, *args: Any) -> Any:
         with self.current():
-            return call(name, *args)
+            return _unpack(name, *getattr(self._api, name)(*args))
 
     def synchronize(self) -> None:
         self.run("cuCtxSynchronize")
@@ -163,7 +171,7 @@ class Device:
         properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = self.ordinal
         pool = call("cuMemPoolCreate", properties)
-        kept = cu.cuuint64_t(call("cuDeviceTotalMem", self.handle) // 16)
+        kept = cu.cuuint64_t(self._total_bytes // 16)
         call(
             "cuMemPoolSetAttribute",
             pool,
@@ -173,19 +181,31 @@ class Device:
         return pool
 
     def allocate(self, nbytes: int, stream: int) -> int:
-        nbytes = max(256, -(-nbytes // 256) * 256)  # so that a vector over the last element fits
-        try:
-            if self._pool is None:
-                return int(self.run("cuMemAlloc", nbytes))
-            return int(self.run("cuMemAllocFromPoolAsync", nbytes, self._pool, stream))
-        except OutOfMemoryError:
-            if self._pool is not None:
-                self.run("cuMemPoolTrimTo", self._pool, 0)
-            free, total = self.run("cuMemGetInfo")
-            raise OutOfMemoryError(
-                f"cuda:{self.ordinal} is out of memory: {nbytes:,} B are wanted, and {free:,} of {total:,} B are free",
-                hint="free some arrays, or use smaller ones",
-            ) from None
+        nbytes = max(16, -(-nbytes // 16) * 16)  # so that a vector over the last element fits
+        if nbytes <= self._total_bytes:  # or a pool would take all there is before it gave up
+            with suppress(OutOfMemoryError):
+                return self._allocate(nbytes, stream)
+            self._reclaim()
+            with suppress(OutOfMemoryError):
+                return self._allocate(nbytes, stream)
+        free, total = self.run("cuMemGetInfo")
+        raise OutOfMemoryError(
+            f"cuda:{self.ordinal} is out of memory: {nbytes:,} B are wanted, "
+            f"and {free:,} of {total:,} B are free",
+            hint="free some arrays, or use smaller ones",
+        )
+
+    def _allocate(self, nbytes: int, stream: int) -> int:
+        if self._pool is None:
+            return int(self.run("cuMemAlloc", nbytes))
+        return int(self.run("cuMemAllocFromPoolAsync", nbytes, self._pool, stream))
+
+    def _reclaim(self) -> None:
+        """Free the arrays that only reference cycles keep, and what the pool keeps at hand."""
+        gc.collect()
+        self.run("cuCtxSynchronize")
+        if self._pool is not None:
+            self.run("cuMemPoolTrimTo", self._pool, 0)
 
     def free(self, address: int, stream: int) -> None:
         if self._pool is None:
@@ -235,7 +255,11 @@ class Device:
                 raise
             handle = call("cuModuleGetFunction", module, symbol.encode())
             attributes = cu.CUfunction_attribute
-            most = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+            # Padding for alignment may count as static shared memory, and asking for more fails.
+            static = call(
+                "cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle
+            )
+            most = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
             call(
                 "cuFuncSetAttribute",
                 handle,
@@ -254,7 +278,7 @@ class Device:
         return function
 
     def _unload_retired(self) -> None:
-        """Unload the modules that nothing refers to. That needs an idle GPU, so it is done rarely."""
+        """Unload the modules that nothing refers to: rarely, since that needs an idle GPU."""
         with _lock:
             if len(self._retired) >= 256:
                 call("cuCtxSynchronize")

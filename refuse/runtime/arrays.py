@@ -68,7 +68,7 @@ def checked(dtype: Any) -> DType:
     if dtype not in SHORT_NAMES:
         raise DTypeError(
             f"arrays of dtype {dtype} are not supported",
-            hint="convert to bool, an integer of 8 to 64 bits, float16, bfloat16, float32 or float64",
+            hint="convert to bool, an integer, float16, bfloat16, float32 or float64",
         )
     return dtype
 

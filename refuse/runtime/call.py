@@ -89,6 +89,9 @@ class Call:
         self.checks = [check for check in checks if check]
 
         self.captured = [device_array.to_device(x, device) if on_gpu else x for x in captured]
+        if on_gpu and owner is not device_array.LIBRARY:
+            for constant in self.captured:
+                constant._lend()
         self.constants = [library(x).glance(x)[1] for x in self.captured]
         self.mutated = [graph.inputs.index(o.overwrites) for o in graph.outputs if o.overwrites]
         size = [buffer.dtype.itemsize for buffer in schedule.inputs]
@@ -156,7 +159,8 @@ class Call:
             end, other = furthest[k not in written]
             if start < end:
                 raise ArgumentError(
-                    f"{self.names[other]} and {self.names[k]} overlap in memory, and the function writes into one",
+                    f"{self.names[other]} and {self.names[k]} overlap in memory, "
+                    "and the function writes into one",
                     hint="pass a copy of one of them",
                 )
             for group in {False, k in written}:

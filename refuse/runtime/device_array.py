@@ -33,7 +33,7 @@ class DeviceArray:
         lead = (misalignment + span.start * size) % 16
         start = gpu.allocate(lead + len(span) * size, DEFAULT_STREAM)
         self._address = start + lead - span.start * size
-        self._lent: list[bool] = []  # not empty once another library's stream may be using it
+        self._lent: list[bool] = []  # a list, which the finaliser shares
         weakref.finalize(self, _free, gpu, start, self._lent).atexit = False
 
     @property
@@ -62,6 +62,10 @@ class DeviceArray:
         """Copies and pickles get memory of their own."""
         return to_device, (self.numpy(), self._facts.device)
 
+    def _lend(self) -> None:
+        """Note that another library's stream may use the memory, so that freeing it must wait."""
+        self._lent[:] = [True]
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self._gpu.ordinal
 
@@ -76,7 +80,7 @@ class DeviceArray:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a DeviceArray lends its own memory, and does not copy or move it")
         if stream not in (None, 0, 1):
-            self._lent[:] = [True]
+            self._lend()
             if stream != -1:  # which asks for no ordering
                 self._gpu.order(DEFAULT_STREAM, stream)
         return dlpack.export(
@@ -85,7 +89,7 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        self._lent[:] = [True]
+        self._lend()
         dense = self._facts.strides == dense_strides(self.shape)
         return {
             "version": 3,
