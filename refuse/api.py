@@ -9,7 +9,7 @@ import struct
 import threading
 import types
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -68,21 +68,33 @@ def cache_info() -> CacheInfo:
 
 
 @overload
-def jit(fn: Callable[..., Any], device: str | None = None) -> Jitted: ...
-@overload
-def jit(*, device: str | None = None) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
-    fn: Callable[..., Any] | None = None, device: str | None = None, *, tf32: bool = False
+    fn: Callable[..., Any], device: str | None = None, autotune: bool = False, *, tf32: bool = False
+) -> Jitted: ...
+@overload
+def jit(
+    *, device: str | None = None, autotune: bool = False, tf32: bool = False
+) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(
+    fn: Callable[..., Any] | None = None,
+    device: str | None = None,
+    autotune: bool = False,
+    *,
+    tf32: bool = False,
 ) -> Any:
-    """Fuse a function of NumPy code. It runs where its arrays live, or on `device`."""
+    """Fuse a function of NumPy code. It runs where its arrays live, or on `device`.
+
+    `autotune` times a few plans for each kernel at the first call, and keeps the fastest. `tf32`
+    lets float32 products use tensor cores, which round their operands to 10 bits of mantissa.
+    """
     backends.check_name(device)
     if fn is None:
-        return functools.partial(jit, device=device)
+        return functools.partial(jit, device=device, autotune=autotune, tf32=tf32)
     if not callable(fn):
         raise DTypeError(
             f"jit takes a function, not {fn!r}", hint='name options, as in jit(device="cuda")'
         )
-    return Jitted(fn, device=None if device is None else str(device))
+    return Jitted(fn, None if device is None else str(device), autotune=autotune, tf32=tf32)
 
 
 class _Arguments:
@@ -173,9 +185,12 @@ class Jitted:
         device: str | None = None,
         target: Target | None = None,
         forced: dict[str, Any] | None = None,
+        autotune: bool = False,
+        tf32: bool = False,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._device, self._target, self._forced = fn, device, target, forced
+        self._autotune, self._tf32 = autotune, tf32
         self._plans: Recent[_Compiled] = Recent(MAX_PLANS)
         self._demands: list[
             tuple[int, ...]
@@ -284,7 +299,8 @@ class Jitted:
         for name, value in (*zip(self._names(len(args)), args, strict=True), *kwargs.items()):
             trees.map_leaves(collect, value, name)
         COUNTERS.traces += 1
-        return _Traced(tracing.trace(run, leaves), *rebuilds)
+        trace = tracing.trace(run, leaves)
+        return _Traced(replace(trace, graph=replace(trace.graph, tf32=self._tf32)), *rebuilds)
 
     def _names(self, count: int) -> list[str]:
         code = getattr(inspect.unwrap(self._fn), "__code__", None)

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from refuse.errors import ArgumentError, BoundsError, DeviceError, OutOfMemoryError
@@ -225,10 +225,23 @@ class Device:
 
     # Streams
 
-    def record(self, stream: int) -> Any:
-        event = self.run("cuEventCreate", api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    def record(self, stream: int, timed: bool = False) -> Any:
+        event = self.run(
+            "cuEventCreate", 0 if timed else api().CUevent_flags.CU_EVENT_DISABLE_TIMING
+        )
         self.run("cuEventRecord", event, stream)
         return event
+
+    def seconds(self, work: Callable[[], None], stream: int) -> float:
+        """How long the GPU takes over what `work` gives to `stream`."""
+        start = self.record(stream, timed=True)
+        work()
+        stop = self.record(stream, timed=True)
+        self.run("cuEventSynchronize", stop)
+        milliseconds = self.run("cuEventElapsedTime", start, stop)
+        for event in (start, stop):
+            self.run("cuEventDestroy", event)
+        return milliseconds / 1e3
 
     def order(self, earlier: int, later: int) -> None:
         """What `later` is given from now on waits for all that `earlier` has been given."""
@@ -239,7 +252,9 @@ class Device:
 
     # Modules
 
-    def load(self, ptx: bytes, symbol: str, cluster: int) -> Function:
+    def load(
+        self, ptx: bytes, symbol: str, cluster: int, arguments: struct.Struct, maps: int
+    ) -> Function:
         cu = api()
         log = bytearray(4096)
         options = [
@@ -273,7 +288,7 @@ class Device:
                     attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
                     1,
                 )
-        function = Function(handle)
+        function = Function(handle, arguments, maps)
         weakref.finalize(function, self._retired.append, module)
         return function
 
@@ -287,37 +302,60 @@ class Device:
 
 
 class Function:
-    """A loaded kernel."""
+    """A loaded kernel, which takes `arguments` of 8 bytes each and then some tensor maps."""
 
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
-
-    def launcher(
-        self, arguments: struct.Struct
-    ) -> Callable[[int, int, int, Sequence[Any], int], None]:
-        """`launch(grid, block, shared_bytes, arguments, stream)`, for arguments of 8 bytes each."""
-        count = arguments.size // 8
-        values = (ctypes.c_uint64 * count)()
-        pointers = (ctypes.c_uint64 * count)(
-            *(ctypes.addressof(values) + 8 * k for k in range(count))
+    def __init__(self, handle: Any, arguments: struct.Struct, maps: int) -> None:
+        self._handle, self._pack, self._count = handle, arguments.pack_into, arguments.size // 8
+        self._values = (ctypes.c_uint64 * self._count)()
+        first = ctypes.addressof(self._values)
+        self._pointers = (ctypes.c_uint64 * (self._count + maps))(
+            *range(first, first + arguments.size, 8)
         )
-        table, pack, lock = ctypes.addressof(pointers), arguments.pack_into, threading.Lock()
-        launch_kernel = api().cuLaunchKernel
+        self._table, self._lock = ctypes.addressof(self._pointers), threading.Lock()
+        self._launch = api().cuLaunchKernel
 
-        def launch(
-            grid: int,
-            block: int,
-            shared: int,
-            given: Sequence[Any],
-            stream: int,
-            _keep: Any = pointers,
-        ) -> None:
-            with lock:
-                pack(values, 0, *given)
-                (status,) = launch_kernel(
-                    self.handle, grid, 1, 1, block, 1, 1, shared, stream, table, 0
-                )
-            if status:
-                raise failure("cuLaunchKernel", status)
+    def launch(
+        self,
+        grid: int,
+        block: int,
+        shared: int,
+        arguments: Sequence[Any],
+        stream: int,
+        maps: Sequence[Any] = (),
+    ) -> None:
+        with self._lock:
+            self._pack(self._values, 0, *arguments)
+            if maps:
+                self._pointers[self._count :] = [each.getPtr() for each in maps]
+            (status,) = self._launch(
+                self._handle, grid, 1, 1, block, 1, 1, shared, stream, self._table, 0
+            )
+        if status:
+            raise failure("cuLaunchKernel", status)
 
-        return launch
+
+@lru_cache(4096)
+def tensor_map(
+    address: int,
+    itemsize: int,
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
+    box: tuple[int, ...],
+) -> Any:
+    """Describe an array to the copy engine, with the 128-byte swizzle. It rounds f32 to TF32."""
+    cu = api()
+    kind = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}[itemsize]
+    return call(
+        "cuTensorMapEncodeTiled",
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+        len(sizes),
+        address,
+        [cu.cuuint64_t(n) for n in sizes],
+        [cu.cuuint64_t(n * itemsize) for n in strides[1:]],
+        [cu.cuuint32_t(n) for n in box],
+        [cu.cuuint32_t(1) for _ in box],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )

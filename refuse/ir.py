@@ -229,9 +229,13 @@ class Slice(View):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Copy(View):
-    """out[i] = source[i], under a new identity. A `boundary` always ends its kernel."""
+    """out[i] = source[i], as a value of its own.
+
+    A `boundary` always ends its kernel. An `aligned` copy starts each row on a cache line.
+    """
 
     boundary: bool = False
+    aligned: bool = False
 
     def __post_init__(self) -> None:
         self._is(self.source.shape, self.source.dtype, self.source)
@@ -371,14 +375,10 @@ class Scan(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Matmul(Node):
-    """out[..., m, n] = sum(a[..., m, :] * b[..., :, n]), for one batch shape and one numeric dtype.
-
-    `tf32` allows f32 operands to be rounded to 10 bits of mantissa.
-    """
+    """out[..., m, n] = sum(a[..., m, :] * b[..., :, n]), for one batch shape and one dtype."""
 
     a: Node
     b: Node
-    tf32: bool = False
 
     def __post_init__(self) -> None:
         a, b = self.a, self.b
@@ -410,6 +410,7 @@ class Graph:
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     scalars: tuple[Scalar, ...] = ()
+    tf32: bool = False  # whether products may round f32 operands to 10 bits of mantissa
 
 
 def ancestors(roots: Iterable[Node]) -> list[Node]:

@@ -102,6 +102,15 @@ def _special(op: str, x: Array) -> Array:
     return np.fromiter(values, x.dtype, x.size).reshape(x.shape)[()]
 
 
+def _integer(value: Any, what: str, hint: str = "") -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        found = "an array" if isinstance(value, Tracer | np.ndarray) else repr(value)
+        message = f"{what} must be an integer, not {found}"
+        raise DTypeError(message, hint=hint, where=user_line()) from None
+
+
 # Activations
 
 
@@ -170,7 +179,7 @@ def _shifted(x: Array, axis: int) -> Array:
 @_on_any_array
 def softmax(x: Array, dim: int = -1, *, axis: int | None = None) -> Array:
     """exp(x) / sum(exp(x)) along `dim`, for which `axis` is another name."""
-    dim = dim if axis is None else axis
+    dim = _integer(dim if axis is None else axis, "softmax: dim")
     x, dtype = _wide(x)
     powers = np.exp(_shifted(x, dim))
     return _narrow(powers / powers.sum(dim, keepdims=True), dtype)
@@ -179,7 +188,7 @@ def softmax(x: Array, dim: int = -1, *, axis: int | None = None) -> Array:
 @_on_any_array
 def log_softmax(x: Array, dim: int = -1, *, axis: int | None = None) -> Array:
     """log(softmax(x, dim)), without underflow."""
-    dim = dim if axis is None else axis
+    dim = _integer(dim if axis is None else axis, "log_softmax: dim")
     x, dtype = _wide(x)
     shifted = _shifted(x, dim)
     return _narrow(shifted - np.log(np.exp(shifted).sum(dim, keepdims=True)), dtype)
@@ -203,7 +212,8 @@ def _check_shapes(name: str, shape: tuple[int, ...], meaning: str, **parameters:
 
 def _trailing_axes(name: str, x: Array, normalized_shape: Any, **parameters: Array) -> Axes:
     sizes = normalized_shape if np.iterable(normalized_shape) else [normalized_shape]
-    shape = tuple(map(operator.index, sizes))
+    hint = f"the weight comes third, as in {name}(x, x.shape[-1:], weight)"
+    shape = tuple(_integer(n, f"{name}: each size in normalized_shape", hint) for n in sizes)
     if not shape or x.shape[-len(shape) :] != shape:
         message = f"{name}: normalized_shape {shape} is not the last axes of shape {x.shape}"
         raise ShapeError(message, where=user_line())
@@ -281,6 +291,7 @@ def group_norm(
     x, dtype = _wide(x)
     _check_rank("group_norm", x, 2, "(N, C, ...)")
     samples, channels = x.shape[:2]
+    groups = _integer(groups, "group_norm: groups")
     if groups < 1 or channels % groups:
         message = f"group_norm: {channels} channels are not divisible into {groups} groups"
         raise ShapeError(message, hint=f"the channels are axis 1 of {x.shape}", where=user_line())
@@ -365,13 +376,17 @@ def _by_channel(
         raise ShapeError(message, where=user_line())
     centred, mean, variance = _centred(x, axes)
     if running_mean is not None and x.size:
-        _move_towards(running_mean, mean, momentum)
+        _move_towards(f"{name}: running_mean", running_mean, mean, momentum)
     if running_var is not None and x.size:
-        _move_towards(running_var, variance * (count / (count - 1)), momentum)
+        unbiased = variance * (count / (count - 1))
+        _move_towards(f"{name}: running_var", running_var, unbiased, momentum)
     return centred * _inverse_deviation(variance, eps)
 
 
-def _move_towards(running: Array, statistic: Array, momentum: float) -> None:
+def _move_towards(what: str, running: Array, statistic: Array, momentum: float) -> None:
+    if not isinstance(running, Tracer | np.ndarray) or not is_float(running.dtype):
+        message = f"{what} is updated in place, so it must be an array of floats"
+        raise DTypeError(message, where=user_line())
     per_sample = statistic.reshape(statistic.shape[:2])
     average = per_sample.mean(0) if len(per_sample) > 1 else per_sample[0]
     old, dtype = _wide(running)

@@ -9,6 +9,8 @@ from typing import Any
 from refuse import ir
 from refuse.dtypes import is_float, widened
 from refuse.ir import Node
+from refuse.kernel import Target
+from refuse.operands import repack
 from refuse.ops import COMMUTATIVE
 
 Make = Callable[..., Node]
@@ -17,8 +19,7 @@ Make = Callable[..., Node]
 FEW_RESULTS = 64  # a product with so few results per batch would leave nearly all of a tile idle
 
 
-def simplify(graph: ir.Graph, tiled: bool) -> ir.Graph:
-    """If products will be `tiled`, those too thin for tiles become reductions."""
+def simplify(graph: ir.Graph, target: Target) -> ir.Graph:
     known: dict[tuple[Any, ...], Node] = {}
     renamed: dict[Node, Node] = {}
 
@@ -27,8 +28,15 @@ def simplify(graph: ir.Graph, tiled: bool) -> ir.Graph:
         key = _key(kind, fields)
         if key not in known:
             built = kind(*fields, origin=node.origin)
-            known[key] = _simpler(built, make) or (tiled and _untiled(built, make)) or built
+            known[key] = _simpler(built, make) or for_target(built) or built
         return known[key]
+
+    def for_target(built: Node) -> Node | None:
+        if not (isinstance(built, ir.Matmul) and built.size and target.is_gpu):
+            return None
+        return _untiled(built, make) or (
+            repack(built, graph.tf32, make) if target.capability >= 80 else None
+        )
 
     def rename(field: Any) -> Any:
         if isinstance(field, tuple) and field and isinstance(field[0], Node):
@@ -94,9 +102,8 @@ def _simpler(node: Node, make: Make) -> Node | None:
     return None
 
 
-def _untiled(node: Node, make: Make) -> Node | None:
-    if not isinstance(node, ir.Matmul) or not node.size:
-        return None
+def _untiled(node: ir.Matmul, make: Make) -> Node | None:
+    """A product too thin for tiles is a reduction, which runs at the speed of memory."""
     *batch, m, n = node.shape
     if min(m, n) > 1 and m * n > FEW_RESULTS:
         return None

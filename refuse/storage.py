@@ -13,6 +13,8 @@ from refuse.ir import Indices, Node
 from refuse.kernel import Buffer
 from refuse.stages import Stage
 
+LINE = 128  # bytes in a GPU's cache line
+
 
 @dataclass(frozen=True)
 class Home:
@@ -129,7 +131,10 @@ def _house_intermediates(storage: Storage, nodes: list[Node]) -> None:
     def house(node: Node, order: list[int] | None) -> None:
         if node not in homes:
             in_f32 = node in storage.precision.statistics and node not in operands
-            strides = ix.dense_strides(node.shape, None if node in operands else order)
+            shape, line = node.shape, LINE // node.dtype.itemsize
+            if isinstance(node, ir.Copy) and node.aligned:
+                shape = (*shape[:-1], -(-shape[-1] // line) * line)
+            strides = ix.dense_strides(shape, None if node in operands else order)
             dtype = widened(node.dtype) if in_f32 else node.dtype
             homes[node] = new_home(f"tmp{len(homes)}", dtype, node.shape, strides)
 

@@ -152,6 +152,30 @@ def test_unsupported_calls_are_named(body, words):
     assert "hint:" in str(caught.value)
 
 
+@pytest.mark.parametrize("name", ["flat", "flags", "strides"])
+def test_unsupported_attributes_are_named(name):
+    def fn(x):
+        assert not hasattr(x, name)
+        return getattr(x, name)
+
+    with pytest.raises(UnsupportedError, match=f"ndarray.{name}"):
+        run(fn, np.ones(3))
+
+
+def test_python_rounds_a_scalar_to_some_digits():
+    x = np.array([1.234, 2.5])
+    check(lambda x: round(x.sum(), 1), x)
+    for fn in (lambda x: round(x.sum()), lambda x: round(x, 1)):
+        with pytest.raises(RefuseError):
+            run(fn, x)
+
+
+def test_a_power_of_floats_that_turns_complex_is_an_error():
+    traced = Interpreted(lambda x, scale: x * scale**0.5, np.ones(3), 4.0)
+    with pytest.raises(UnsupportedError, match="complex"):
+        traced(np.ones(3), -4.0)
+
+
 def test_an_error_points_at_the_users_line():
     def fn(x):
         return np.median(x)

@@ -140,6 +140,25 @@ def test_guards_name_the_cause(source, cause, runner):
     assert isinstance(caught.value, ValueError)
 
 
+WRONG_TYPES = [
+    ("nn.layer_norm(x, w[0], w[1])", "the weight comes third"),
+    ("nn.rms_norm(x, None)", "normalized_shape must be an integer"),
+    ("nn.group_norm(x, 6 / 2)", "groups must be an integer"),
+    ("nn.softmax(x, (1, 2))", "dim must be an integer"),
+    ("nn.log_softmax(x, None)", "dim must be an integer"),
+    ("nn.batch_norm(x, [0.0] * 6, training=True)", "running_mean is updated in place"),
+    ("nn.batch_norm(x, None, var.astype(int), training=True)", "running_var .* floats"),
+]
+
+
+@pytest.mark.parametrize("runner", [call, run])
+@pytest.mark.parametrize(("source", "cause"), WRONG_TYPES)
+def test_an_argument_of_the_wrong_type_is_named(source, cause, runner):
+    with pytest.raises(RefuseError, match=cause) as caught:
+        runner(function(source), *arguments())
+    assert isinstance(caught.value, TypeError)
+
+
 @pytest.mark.parametrize("runner", [call, run])
 @pytest.mark.parametrize("label", [-1, 3])
 def test_a_label_out_of_range_is_an_error(label, runner):

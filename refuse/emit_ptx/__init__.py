@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from refuse.emit_ptx.lower import PtxLowering
+from refuse.emit_ptx.tensor import TensorLowering
 from refuse.kernel import Kernel, Target
 from refuse.llvm import native
 
@@ -14,7 +14,7 @@ _ISA = {75: 65, 80: 71, 86: 71, 87: 74, 89: 78, 90: 80, 100: 86}
 
 
 def to_llvm(kernel: Kernel, target: Target) -> str:
-    return PtxLowering(kernel, target).text(ENTRY + kernel.name)
+    return TensorLowering(kernel, target).text(ENTRY + kernel.name)
 
 
 def to_ptx(kernel: Kernel, target: Target) -> str:

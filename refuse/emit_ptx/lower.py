@@ -27,6 +27,7 @@ _BARRIERS = {
 class PtxLowering(Lowering):
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(kernel, Gpu(target.capability))
+        self.target = target
         self.pointers = {x: Value(self.code, f"%p{k}", I64) for k, x in enumerate(kernel.buffers)}
         for k, value in enumerate(kernel.scalars):
             self.values[value] = Value(self.code, f"%s{k}", value.dtype)
@@ -79,10 +80,9 @@ class PtxLowering(Lowering):
                     ptx(code, text + ";", *ends)
                 else:
                     ptx(code, text + ", $2;", *ends, value(mask).select(code.int32(size), 0))
-            case st.AwaitCopies(pending) if self.module.machine.capability >= 80:  # type: ignore[attr-defined]
-                ptx(code, f"cp.async.commit_group; cp.async.wait_group {pending};")
-            case st.AwaitCopies():
-                pass
+            case st.AwaitCopies(pending, close):
+                if self.target.capability >= 80:
+                    ptx(code, "cp.async.commit_group; " * close + f"cp.async.wait_group {pending};")
             case st.Prefetch(buffer, index, mask):
                 self.predicated(
                     "prefetch.global.L2 [$0];", optional(mask), self.address(buffer, value(index))

@@ -58,7 +58,7 @@ def _kernel(number: int, step: Step) -> Iterator[str]:
     kernel = step.kernel
     launch = f"{counted(kernel.grid, 'block')} of {counted(kernel.block, 'thread')}"
     yield f"Kernel {number}, {kernel.name}: {step.scheduler} scheduler, {launch}, {amount(step.bytes_moved)}"
-    for topic, value, reason in step.decisions:
+    for topic, value, reason, _ in step.decisions:
         yield _wrapped(
             f"{topic}: { ({True: 'yes', False: 'no'}[value] if isinstance(value, bool) else value) }, because {reason}"
         )

@@ -487,7 +487,7 @@ def variance(x: Node, axes: Axes, correction: float = 0) -> Node:
 # Products
 
 
-def matmul(a: Node, b: Node, tf32: bool = False) -> Node:
+def matmul(a: Node, b: Node) -> Node:
     """a @ b, with vectors and broadcast batches."""
     if not a.shape or not b.shape or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ShapeError(
@@ -508,4 +508,4 @@ def matmul(a: Node, b: Node, tf32: bool = False) -> Node:
         a, b = reshape(a, (math.prod(a.shape[:-1]), depth)), reshape(b, (depth, columns))
     else:
         a, b = expand(a, (*batch, rows, depth)), expand(b, (*batch, depth, columns))
-    return reshape(ir.Matmul(a, b, tf32), shape)
+    return reshape(ir.Matmul(a, b), shape)

@@ -143,9 +143,10 @@ class CopyAsync(Statement):
 
 @dataclass(eq=False, slots=True)
 class AwaitCopies(Statement):
-    """Close this thread's group of copies, then wait until only `pending` groups are under way."""
+    """`close` this thread's group of copies, then wait until only `pending` groups are left."""
 
     pending: int = 0
+    close: bool = True
 
 
 @dataclass(eq=False, slots=True)
@@ -204,6 +205,7 @@ class Kernel:
     buffers: list[Buffer]
     written: set[Buffer]
     scalars: list[Value] = field(default_factory=list)
+    maps: list[Any] = field(default_factory=list)  # tensor maps, which the back end passes last
     shared_bytes: int = 0
     cluster: int = 1
     resident: int = 0  # blocks that must fit on an SM at once, which caps registers; 0 for any

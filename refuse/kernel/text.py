@@ -1,9 +1,12 @@
 """A kernel, printed as something close to Python."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from typing import Any
 
 from refuse.dtypes import SHORT_NAMES
 from refuse.kernel import statements as st
+from refuse.kernel import tensor
 from refuse.kernel.statements import Buffer, Const, Kernel, Registers, Value
 
 _INFIX = {
@@ -93,4 +96,20 @@ class _Printer:
                 )
             case st.If(condition):
                 return f"if {name(condition)}:"
-        raise AssertionError(statement)
+            case tensor.ForTiles(counter, count, stride):
+                return f"for {name(counter)} in range(block(), {name(count)}, {name(stride)}):"
+        return self.call(statement)
+
+    def call(self, statement: Any) -> str:
+        """Any other statement, with its fields as arguments."""
+
+        def show(thing: Any) -> str:
+            if isinstance(thing, tensor.Box):
+                return f"{self.name(thing.map.buffer)}[{', '.join(map(show, thing.corner))}]"
+            if isinstance(thing, tuple):
+                return f"({', '.join(map(show, thing))})"
+            return self.name(thing) if isinstance(thing, Value | Registers | Buffer) else str(thing)
+
+        given = {field.name: getattr(statement, field.name) for field in fields(statement)}
+        result = f"{self.typed(given.pop('result'))} = " if "result" in given else ""
+        return f"{result}{type(statement).__name__}({', '.join(f'{k}={show(x)}' for k, x in given.items())})"

@@ -14,6 +14,7 @@ from refuse.errors import ArgumentError
 from refuse.kernel import Emitter, Kernel, Target
 from refuse.kernel.emitter import Launch, argument_format
 from refuse.kernel.target import GPUS
+from refuse.kernel.tensor import TensorMap
 from refuse.llvm import native
 from refuse.simulator import Simulator
 
@@ -60,10 +61,18 @@ class CudaEmitter:
         return emit_ptx.to_ptx(kernel, self.target).encode()
 
     def load(self, kernel: Kernel, code: bytes) -> Launch:
-        function = self.gpu.load(code, emit_ptx.ENTRY + kernel.name, kernel.cluster)
-        start = function.launcher(argument_format(kernel))
+        symbol, arguments = emit_ptx.ENTRY + kernel.name, argument_format(kernel)
+        start = self.gpu.load(code, symbol, kernel.cluster, arguments, len(kernel.maps)).launch
 
         def launch(kernel: Kernel, arguments: Sequence[Any], stream: int) -> None:
-            start(kernel.grid, kernel.block, kernel.shared_bytes, arguments, stream)
+            maps = kernel.maps and [
+                _encoded(x, arguments[kernel.buffers.index(x.buffer)]) for x in kernel.maps
+            ]
+            start(kernel.grid, kernel.block, kernel.shared_bytes, arguments, stream, maps)
 
         return launch
+
+
+def _encoded(view: TensorMap, address: int) -> Any:
+    size = view.buffer.dtype.itemsize
+    return driver.tensor_map(address + view.offset * size, size, view.sizes, view.strides, view.box)

@@ -14,6 +14,7 @@ from typing import Any
 from refuse.kernel import Buffer, Kernel
 from refuse.kernel import statements as st
 from refuse.kernel.statements import Const, Registers, Statement, Value
+from refuse.kernel.tensor import TensorMap
 
 
 @cache
@@ -43,6 +44,8 @@ def signature(kernel: Kernel) -> tuple[str, list[Any]]:
                 else:
                     parts.append(f"{thing.dtype.char} {thing.lanes} {getattr(thing, 'count', '')}")
             parts.append(known[thing])
+        elif kind is TensorMap:  # its sizes are passed at each launch
+            parts.append(f"map{kernel.maps.index(thing)} {thing.buffer.dtype.char} {thing.box}")
         elif kind is tuple or kind is list:
             for item in thing:
                 describe(item)
@@ -87,7 +90,7 @@ def generalise(kernel: Kernel, varying: Collection[int]) -> tuple[Kernel, Supply
             return [new for item in thing for new in statements(item)]
         if type(thing) is tuple:
             return tuple(map(rewrite, thing))
-        if is_dataclass(thing) and not isinstance(thing, Value | Registers | Buffer):
+        if is_dataclass(thing) and not isinstance(thing, Value | Registers | Buffer | TensorMap):
             return type(thing)(*(rewrite(getattr(thing, name)) for name in _names(type(thing))))
         return thing
 

@@ -36,7 +36,7 @@ class Schedule:
 
 
 def schedule(graph: ir.Graph, target: Target, forced: Mapping[str, Any] | None = None) -> Schedule:
-    storage = lay_out(simplify(graph, tiled=target.is_gpu))
+    storage = lay_out(simplify(graph, target))
     segmentation = segment(storage, target)
     crossing = {cut.value for cut in segmentation.cuts}
     steps = []

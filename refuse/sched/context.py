@@ -31,6 +31,7 @@ class Decision(NamedTuple):
     topic: str
     value: Any
     reason: str
+    others: tuple[Any, ...] = ()  # what else would work
 
 
 @dataclass(eq=False)
@@ -56,10 +57,15 @@ class Context:
     decisions: list[Decision] = field(default_factory=list)
     _needs: dict[Element, list[Element]] = field(default_factory=dict)
 
-    def decide(self, topic: str, value: T, reason: str) -> T:
-        if topic in self.forced and self.forced[topic] != value:
-            value, reason = self.forced[topic], f"forced; left alone it is {value}, as {reason}"
-        self.decisions.append(Decision(topic, value, reason))
+    def decide(
+        self, topic: str, value: T, reason: str, options: Iterable[T] = (), anything: bool = True
+    ) -> T:
+        """Record a choice. The user or the autotuner may put another of the `options` in its place."""
+        others = tuple(option for option in options if option != value)
+        forced = self.forced.get(topic, value)
+        if forced != value and (forced in others or anything):
+            value, reason = forced, f"it was forced; left alone it is {value}, as {reason}"
+        self.decisions.append(Decision(topic, value, reason, others))
         return value
 
     def is_loaded(self, node: Node) -> bool:

@@ -14,7 +14,7 @@ from refuse.kernel import Kernel, Target
 from refuse.kernel.emitter import Launch
 from refuse.kernel.target import H100
 from refuse.simulator.memory import Counts, GlobalMemory
-from refuse.simulator.threads import Blocks
+from refuse.simulator.tensor import TensorBlocks
 
 THREADS_AT_ONCE = 1 << 16
 
@@ -43,7 +43,7 @@ class Simulator:
         with np.errstate(all="ignore"):
             for first in range(0, kernel.grid, at_once):
                 blocks = range(first, min(first + at_once, kernel.grid))
-                Blocks(kernel, blocks, memory, scalars, counts).run(kernel.body)
+                TensorBlocks(kernel, blocks, memory, scalars, counts).run(kernel.body)
         for buffer, owed in kernel.promised.items():
             memory[buffer].check_written(owed)
         if counts is not None:

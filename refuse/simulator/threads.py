@@ -70,11 +70,11 @@ class Blocks:
                 self.store(buffer, value(index), value(new), mask, peer)
             case st.CopyAsync():
                 self.start_copy(statement)
-            case st.AwaitCopies(pending):
-                while len(self.copies) > pending:
+            case st.AwaitCopies(pending, close):
+                self.copies += [[]] * close
+                while len(self.copies) > pending + 1:
                     for arrive in self.copies.pop(0):
                         arrive()
-                self.copies.append([])
             case st.Prefetch():
                 pass
             case st.Shuffle(result, shuffled, distance):

@@ -12,6 +12,7 @@ import numpy as np
 
 from refuse import ir
 from refuse.dtypes import F64, DType, is_float
+from refuse.errors import UnsupportedError, user_line
 from refuse.frontends import compose
 from refuse.frontends.numpy.recording import HostStep, active
 from refuse.frontends.numpy.tracer import Tracer, dispatch
@@ -54,6 +55,18 @@ def _arithmetic(function: Callable[..., Any]) -> tuple[Callable[..., Any], Calla
         return _record(function, other, self) if _is_scalar(other) else NotImplemented
 
     return forward, reflected
+
+
+def _real_power(base: Any, exponent: Any) -> Any:
+    """Python's `**`, whose result may turn complex in a later call than the traced one."""
+    result = base**exponent
+    if isinstance(result, complex):
+        raise UnsupportedError(
+            f"({base}) ** {exponent} is complex, which is not supported inside jit",
+            hint="np.power gives NaN instead",
+            where=user_line(),
+        )
+    return result
 
 
 def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,7 +159,7 @@ class HostScalar:
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
     __mod__, __rmod__ = _arithmetic(operator.mod)
-    __pow__, __rpow__ = _arithmetic(operator.pow)
+    __pow__, __rpow__ = _arithmetic(_real_power)
 
     __eq__ = _comparison(operator.eq)
     __ne__ = _comparison(operator.ne)

@@ -32,6 +32,10 @@ _OUR_ERRORS: dict[type[Exception], type[RefuseError]] = {
 }
 
 
+class _UnsupportedAttributeError(UnsupportedError, AttributeError):
+    """Also an AttributeError, so that `hasattr` answers."""
+
+
 def implements(*functions: Any) -> Callable[[Function], Function]:
     """Registers what to run in place of NumPy's `functions`.
 
@@ -232,8 +236,16 @@ class Tracer(NDArrayOperatorsMixin):
     imag = property(_method(np.imag))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
+        if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
+        if not callable(getattr(np.ndarray, name)):
+            raise _UnsupportedAttributeError(
+                f"ndarray.{name} is not supported inside jit",
+                hint="use x.reshape(-1)"
+                if name == "flat"
+                else "read it outside the jitted function",
+                where=user_line(),
+            )
 
         def missing(*args: Any, **kwargs: Any) -> NoReturn:
             raise unsupported(f"ndarray.{name}")
@@ -293,6 +305,13 @@ class Tracer(NDArrayOperatorsMixin):
     def __deepcopy__(self, memo: Any) -> Tracer:
         return self.__copy__()
 
+    def __round__(self, ndigits: int | None = None) -> Any:
+        if ndigits is None:  # which asks for a Python int
+            return int(self)
+        if not self.is_scalar:
+            raise DTypeError("round() takes no arrays", hint="use np.round", where=user_line())
+        return self.round(ndigits)
+
     def __pow__(self, exponent: Any) -> Any:
         # ndarray takes this short cut, and on bools it changes the result's dtype.
         if type(exponent) is int and exponent == 2 and not self.is_scalar:
@@ -320,7 +339,7 @@ class Tracer(NDArrayOperatorsMixin):
     )
     __bool__ = _needs_values("a truth value", "choose with np.where, and combine with & and |")
     __contains__ = _needs_values("the operator `in`", "use (x == value).any()")
-    __float__ = __int__ = __complex__ = __index__ = __round__ = item = tolist = _needs_values(
+    __float__ = __int__ = __complex__ = __index__ = item = tolist = _needs_values(
         "conversion to a Python number",
         "keep it an array of rank 0, and use NumPy's functions on it in place of Python's",
     )

@@ -42,7 +42,10 @@ def schedule(problem: Problem) -> list[Step]:
     )
     reason = f"tiles of {2 * PATCH} load least per product, and make {large:,} blocks for {target.processors} SMs"
     side = context.decide(
-        "tile", PATCH * (1 + wide), reason if roomy else "the sums take twice the registers"
+        "tile",
+        PATCH * (1 + wide),
+        reason if roomy else "the sums take twice the registers",
+        [PATCH, 2 * PATCH][: 1 + roomy],
     )
     patches, tiles = side // PATCH, problem.tiles(side, side)
     splits = problem.split_depth(math.prod(tiles), DEPTH, 2 * target.processors)
@@ -124,10 +127,14 @@ class _Slices:
 
     def load(self, step: Index) -> None:
         with self._share() as (slot, k, at):
-            value = self.problem.read(
-                self.b, self.operand, LANE, self.z, self.start + at, step * DEPTH + k
+            place = self.problem.operand_place(
+                self.operand, LANE, self.z, self.start + at, step * DEPTH + k
             )
-            self.b.set(self.held, self.b.cast(value, self.held.dtype), slot)
+            self.b.set(
+                self.held,
+                self.b.cast(self.problem.read(self.b, self.operand, place), self.held.dtype),
+                slot,
+            )
 
     def publish(self, step: Index) -> None:
         with self._share() as (slot, k, at):

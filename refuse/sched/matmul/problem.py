@@ -10,9 +10,10 @@ from functools import cached_property
 from refuse import index as ix
 from refuse import ir
 from refuse.dtypes import DType, widened
-from refuse.index import ZERO, Index, Var
+from refuse.index import ZERO, Index, Mask, Var
 from refuse.ir import Element
 from refuse.kernel.statements import Value
+from refuse.operands import runs_along_k
 from refuse.placement import Frame
 from refuse.sched import memory, reduction
 from refuse.sched.accumulators import Accumulator
@@ -23,7 +24,6 @@ from refuse.sched.exchange import Partials
 from refuse.sched.layout import ceil_div
 from refuse.sched.memory import Access
 from refuse.sched.streams import Streams
-from refuse.storage import step_of
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,7 @@ class Operand:
     @cached_property
     def along_k(self) -> bool:
         """Whether memory runs along k, rather than along `side`."""
-        by_k, by_side = (abs(step_of(self.access.address, var)) for var in (self.k, self.side))
-        return 0 < by_k < by_side or not by_side
+        return runs_along_k(self.access.address, self.side, self.k)
 
 
 class Problem:
@@ -92,24 +91,34 @@ class Problem:
             place = place.moved(var, value, memory.merge_lanes((var.high - value,), lane))
         return place
 
-    def read(self, b: Builder, operand: Operand, lane: Var, z: Index, at: Index, k: Index) -> Value:
-        """Elements of an operand as they are stored, and zeros past the end of k."""
+    def operand_place(
+        self, operand: Operand, lane: Var, z: Index, at: Index, k: Index, only: Mask = ()
+    ) -> Place:
         place = self.place(lane, z=z, k=k, **{"m" if operand is self.a else "n": at})
-        value = b.spread(memory.load(b, place.reading(operand.access), lane), lane.extent)
+        return place.moved(self.k, k, ix.require(place.guards[self.k], *only))
+
+    def read(self, b: Builder, operand: Operand, place: Place) -> Value:
+        """Elements of an operand as they are stored, and zeros past the end of k."""
+        value = b.spread(
+            memory.load(b, place.reading(operand.access), place.lane), place.lane.extent
+        )
         return b.select(b.mask(place.guards[self.k]), value, b.const(0, value.dtype))
 
     def split_depth(self, tiles: int, depth: int, slots: int) -> int:
-        """How many blocks share a tile, if the tiles alone would fill too few of the GPU's `slots`."""
+        """Split k if the tiles alone would fill too few of the GPU's `slots` for blocks."""
         steps = ceil_div(self.k.extent, depth)
-        splits = min(slots // tiles, steps // 4)
-        # Saving less than this many steps does not pay for the partial sums and a second launch.
-        splits = (
-            ceil_div(steps, ceil_div(steps, splits))
-            if splits > 1 and steps - steps // splits >= self.context.target.split_steps
-            else 1
+        splits = max(1, min(slots // tiles, steps // 4))
+        worthwhile = steps - steps // splits >= self.context.target.split_steps
+        splits = ceil_div(steps, ceil_div(steps, splits)) if worthwhile else 1
+        return self.split(
+            splits, f"{tiles:,} tiles of {steps:,} steps each have {slots} slots to fill"
         )
-        reason = f"{tiles:,} tiles of {steps:,} steps each have {slots} slots to fill"
-        splits = self.context.decide("splits", splits, reason)
+
+    def split(self, splits: int, reason: str) -> int:
+        """Decide how many blocks share a tile, each summing a part of k."""
+        splits = self.context.decide(
+            "splits", splits, reason, {1, splits // 2 or 1, 2 * splits}, anything=True
+        )
         if splits > 1:
             count = self.z.extent * self.m.extent * self.n.extent
             self.partials = {

@@ -1,0 +1,140 @@
+"""What tensor cores need of a matmul's operands, and copying those that fall short."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import NamedTuple
+
+from refuse import index as ix
+from refuse import ir
+from refuse.dtypes import F32, I8, U8, DType, is_float, is_half
+from refuse.index import Digit, Index, Var
+from refuse.ir import Node
+from refuse.kernel.tensor import ROW_BYTES
+from refuse.stages import stored_base
+from refuse.storage import step_of
+
+# A copy pays once each element is used this often, in a product large enough to hide a launch.
+WORTHWHILE_REUSE = 128
+WORTHWHILE_TERMS = 1 << 28
+
+
+def tensor_type(result: DType, stored: Sequence[DType], tf32: bool) -> DType | None:
+    """The type in which tensor cores multiply operands stored so, if they can to full precision."""
+    kinds = set(stored)
+    if not is_float(result):
+        return stored[0] if result.itemsize <= 4 and kinds in ({I8}, {U8}) else None
+    if result.itemsize > 4:
+        return None
+    floats = kinds - {I8, U8}  # a byte is exact in either 16-bit float
+    if len(floats) == 1 and is_half(half := floats.pop()):
+        return half
+    return F32 if tf32 and kinds == {F32} else None
+
+
+class Axis(NamedTuple):
+    """One axis of a tensor map: a digit of one of the loop variables."""
+
+    var: Var
+    digit: Digit
+
+
+def as_boxes(
+    address: Index, misalignment: int, size: int, fast: Var, slow: Var, rows: int, batch: Var
+) -> list[Axis] | None:
+    """The axes under which the copy engine can move boxes of this view, if there are any."""
+    found = [ix.digits(address, var) for var in (fast, slow, batch)]
+    if address.has_lookup or None in found or not (found[0] and found[1]):
+        return None
+    along, down, batches = (
+        [Axis(v, d) for d in ds or ()] for v, ds in zip((fast, slow, batch), found, strict=True)
+    )
+    axes = [along[-1], down[-1], *(a for a in along[:-1] + down[:-1] + batches if a.digit.stride)]
+    for own, box in ((along, ROW_BYTES // size), (down, rows)):
+        if len(own) > 1 and (own[-1].digit.extent % box or not own[0].digit.stride):
+            return None  # a box would straddle two runs, or could not tell where the array ends
+    strides = [axis.digit.stride * size for axis in axes[1:]]
+    aligned = (
+        all(0 < n < 2**40 and n % 16 == 0 for n in strides)
+        and (address.at({}) + misalignment) * size % 16 == 0
+    )
+    fits = len(axes) <= 5 and all(axis.digit.extent < 2**31 for axis in axes)
+    return axes if aligned and fits and axes[0].digit.stride == 1 else None
+
+
+def runs_along_k(address: Index, side: Var, k: Var) -> bool:
+    by_k, by_side = (abs(step_of(address, var)) for var in (k, side))
+    return 0 < by_k < by_side or not by_side
+
+
+def repack(product: ir.Matmul, tf32: bool, make: Callable[..., Node]) -> Node | None:
+    """The product, of aligned copies of the operands that the fast main loops cannot address."""
+    stored = [stored_base(operand).dtype for operand in product.operands]
+    dtype = tensor_type(product.dtype, stored, tf32)
+    if dtype is None or stored[0] != stored[1] or product.size * product.depth < WORTHWHILE_TERMS:
+        return None
+    operands = list(product.operands)
+    for which, operand in enumerate(product.operands):
+        k_axis = operand.ndim - 1 - which
+        along_k = _awkward(operand, k_axis, dtype)
+        if along_k is None:
+            continue
+        if product.shape[-1 - which] < WORTHWHILE_REUSE:
+            return None
+        operands[which] = _aligned_copy(operand, along_k != (which == 0), make)
+    return None if tuple(operands) == product.operands else make(ir.Matmul, *operands)
+
+
+def _awkward(operand: Node, k_axis: int, dtype: DType) -> bool | None:
+    """None if the operand is fine as it lies; otherwise whether a copy should run along k."""
+    batch = Var("z", operand.size // (operand.shape[-2] * operand.shape[-1]))
+    last = [Var(name, n) for name, n in zip("yx", operand.shape[-2:], strict=True)]
+    k, side = last if k_axis == operand.ndim - 2 else last[::-1]
+    index = (*ix.unflatten(batch.index, operand.shape[:-2]), *(var.index for var in last))
+    base = stored_base(operand)
+    while operand is not base:
+        ((operand, index, _),) = operand.needs(index, ())
+    if isinstance(base, ir.Copy) and base.aligned:
+        return None
+    strides, misalignment = (
+        (base.strides, base.misalignment)
+        if isinstance(base, ir.Input)
+        else (ix.dense_strides(base.shape), 0)
+    )
+    address = ix.dot(index, strides)
+    along_k = runs_along_k(address, side, k) or not is_half(dtype)  # only 16-bit types transpose
+    fast, slow = (k, side) if along_k else (side, k)
+    fine = address.stride(k) and as_boxes(
+        address, misalignment, dtype.itemsize, fast, slow, 64, batch
+    )
+    return None if fine else along_k
+
+
+def _aligned_copy(operand: Node, transposed: bool, make: Callable[..., Node]) -> Node:
+    """The copy holds the stored type, and a broadcast batch once."""
+    views, node = [], operand
+    while node is not (copied := stored_base(operand)):
+        views += [node] if isinstance(node, ir.View) else []
+        node = node.operands[0]
+    if (
+        views
+        and isinstance(views[0], ir.Expand)
+        and views[0].source.shape[-2:] == operand.shape[-2:]
+    ):
+        views.pop(0)
+    for view in reversed(views):
+        own = [
+            getattr(view, field.name) for field in fields(view) if field.init and not field.kw_only
+        ]
+        copied = make(type(view), copied, *own[1:])
+    swap = (*range(copied.ndim - 2), copied.ndim - 1, copied.ndim - 2)
+    copied = make(ir.Copy, make(ir.Permute, copied, swap) if transposed else copied, False, True)
+    copied = make(
+        ir.Expand, make(ir.Permute, copied, swap) if transposed else copied, operand.shape
+    )
+    return (
+        copied
+        if copied.dtype == operand.dtype
+        else make(ir.Pointwise, "cast", (copied,), operand.dtype)
+    )

@@ -1,0 +1,249 @@
+"""A function and arrays for every path through the schedulers, with the decisions that mark it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from refuse import nn
+from refuse.dtypes import BF16, F16, F32, F64, I8, I32, I64, is_float
+from refuse.kernel import Target
+from refuse.kernel.target import TINY
+
+TINY_WITHOUT_CLUSTERS = replace(TINY, arch="sm_80", max_cluster=1)
+REAL = None  # the device's own target
+
+
+def array(*shape, dtype=F32, mean=0.0, view=lambda x: x):
+    """A recipe for seeded values."""
+
+    def make(rng):
+        values = rng.standard_normal(shape) + mean
+        if not is_float(np.dtype(dtype)):
+            values = np.rint(values * 20).astype(I64)
+        return view(values.astype(dtype))
+
+    return make
+
+
+def channels_last(n, c, h, w, dtype=F32):
+    return array(n, h, w, c, dtype=dtype, view=lambda x: x.transpose(0, 3, 1, 2))
+
+
+@dataclass
+class Case:
+    fn: Callable
+    recipes: list
+    # By topic, a decision of the first kernel: its value, or for text a part of value or reason.
+    decisions: dict = field(default_factory=dict)
+    kernels: int = 1
+    scheduler: str = "reduction"
+    target: Target | None = TINY
+    sample: bool = True  # whether it is among the few that run under compute-sanitizer
+
+    def arguments(self):
+        rng = np.random.default_rng(0)
+        return [make(rng) for make in self.recipes]
+
+
+def row_sum(x):
+    return x.sum(-1)
+
+
+def column_sum(x):
+    return x.sum(0)
+
+
+def softmax(x):
+    return nn.softmax(x)
+
+
+def norm(x):
+    return nn.layer_norm(x, x.shape[-1])
+
+
+def group_norm(x, w, b):
+    return nn.group_norm(x, 4, w, b, return_stats=True)
+
+
+def batch_norm(x):
+    return nn.batch_norm(x, training=True)
+
+
+def layer_norm_backward(g, x, mean, rstd, w):
+    normed, gw = (x - mean) * rstd, g * w
+    slope = (gw * normed).mean(1, keepdims=True)
+    dx = (gw - gw.mean(1, keepdims=True) - normed * slope) * rstd
+    return dx, (g * normed).sum(0), g.sum(0)
+
+
+def rms_norm_backward(g, x, rstd, w):
+    normed, gw = x * rstd, g * w
+    return (gw - normed * (gw * normed).mean(1, keepdims=True)) * rstd, (g * normed).sum(0)
+
+
+def backward(rows, width, statistics):
+    return [array(rows, width)] * 2 + [array(rows, 1)] * statistics + [array(width)]
+
+
+def cumsum(x):
+    return x.cumsum(-1)
+
+
+def transposed(x):
+    return x.T.copy()
+
+
+def both_ways(x):
+    return x + x, (x + x).T
+
+
+def adam(p, m, g):
+    m *= 0.9
+    m += 0.1 * g
+    p -= 0.01 * m / (np.abs(m) + 1)
+
+
+def centre_in_place(x):
+    x -= x.mean(-1, keepdims=True)
+
+
+def shift_in_place(x):
+    x[1:] += x[:-1]
+
+
+def home(where, **more):
+    return {"row home": where, **more}
+
+
+ROWS = {
+    "several rows per warp": Case(softmax, [array(70, 16)], home("registers", team=4)),
+    "a warp per row": Case(norm, [array(9, 256)], home("registers", team=32)),
+    "a block per row": Case(softmax, [array(5, 512)], home("registers", team=64)),
+    "a full-size block per row": Case(
+        norm, [array(3, 16384, dtype=BF16)], home("registers", team=512), target=REAL
+    ),
+    "shared memory": Case(
+        norm, [array(5, 1024, dtype=F16)], home("shared", cluster=1, passes=2)
+    ),
+    "shared memory of a cluster": Case(softmax, [array(3, 1000)], home("shared", cluster=2)),
+    "a full-size cluster": Case(
+        softmax, [array(2, 65537, dtype=BF16)], home("shared"), target=REAL
+    ),
+    "no cluster on sm_80": Case(
+        softmax, [array(3, 1000)], home("global", cluster=1), target=TINY_WITHOUT_CLUSTERS
+    ),
+    "reloaded, running softmax": Case(
+        softmax, [array(3, 3000)], home("global", passes=2, split=False)
+    ),
+    "reloaded, Welford": Case(norm, [array(3, 3001)], home("global", passes=2, split=False)),
+    "split, running softmax": Case(
+        softmax, [array(2, 20001)], home("global", passes=2, split=True), kernels=2
+    ),
+    "split, Welford": Case(norm, [array(2, 20000)], home("global", passes=2, split=True), 2),
+    "streamed once": Case(row_sum, [array(40, 600)], home("global", split=False, cluster=1)),
+    "split sum": Case(np.sum, [array(30001, dtype=I32)], home("global", split=True), 2),
+    "split argmax": Case(np.argmax, [array(70000, dtype=I8)], home("global", split=True), 2),
+    "packed softmax": Case(softmax, [array(101, 7, dtype=F16)], {"lanes": "short and unaligned"}),
+    "packed sum": Case(row_sum, [array(300, 129)], {"lanes": "short and unaligned"}, target=REAL),
+    "peeled ends": Case(norm, [array(9, 333, dtype=BF16)], {"lanes": "ends are peeled"}),
+    "padded after a norm": Case(lambda x: np.pad(norm(x), ((0, 0), (3, 5))), [array(9, 64)]),
+    "sliced after a norm": Case(lambda x: norm(x)[:, 5:-8], [array(9, 64)]),
+    "flipped after a norm": Case(lambda x: softmax(x)[::-1, ::-1], [array(9, 64)], sample=False),
+    "transposed after a norm": Case(lambda x: norm(x).T, [array(24, 64)], sample=False),
+}
+
+PIECES = {
+    "batch norm": Case(batch_norm, [array(6, 5, 8, 8)], home("registers")),
+    "large batch norm": Case(batch_norm, [array(9, 3, 17, 19)], home("global"), sample=False),
+    "channels-last group norm": Case(
+        group_norm, [channels_last(2, 32, 5, 5), array(32), array(32)], {"direction": "slabs"}
+    ),
+    "channels-last instance norm": Case(
+        nn.instance_norm, [channels_last(2, 32, 6, 6, F16)], {"direction": "across rows"}
+    ),
+    "channels-last batch norm": Case(
+        batch_norm, [channels_last(4, 24, 12, 12)], {"direction": "across rows", "split": True}, 2
+    ),
+}
+
+COLUMNS = {
+    "column sum": Case(column_sum, [array(50, 128)], {"direction": "across rows", "split": False}),
+    "split column sum, odd width": Case(
+        column_sum, [array(700, 37)], {"direction": "across rows", "split": True}, 2
+    ),
+    "column maximum, odd width": Case(
+        lambda x: x.max(0),
+        [array(300, 1001, dtype=F16)],
+        {"direction": "across rows"},
+        target=REAL,
+        sample=False,
+    ),
+    "layer norm backward": Case(
+        layer_norm_backward, backward(50, 128, 2), {"row home": "column sums"}, 2
+    ),
+    "layer norm backward, odd width": Case(
+        layer_norm_backward, backward(50, 77, 2), {"row home": "column sums"}, 2, sample=False
+    ),
+    "RMS norm backward, odd width": Case(
+        rms_norm_backward, backward(50, 99, 1), {"row home": "column sums"}, 2
+    ),
+    "RMS norm backward, cluster": Case(
+        rms_norm_backward, backward(11, 512, 1), {"layout": "2 blocks of 64 threads"}, 2
+    ),
+}
+
+TRANSPOSES = {
+    f"transposed {what}, {np.dtype(dtype).name}": Case(
+        fn,
+        [array(144, 176, dtype=dtype)],
+        {"tile": name},
+        scheduler="transpose",
+        target=REAL,
+        sample=(what == "loads") == (dtype in (I8, F32)),
+    )
+    for what, fn, name in [("loads", transposed, "x run"), ("stores", both_ways, "out1 run")]
+    for dtype in (I8, BF16, F32, F64)
+}
+
+POINTWISE = {
+    "odd transpose": Case(transposed, [array(3, 67, 45)], scheduler="transpose", target=REAL),
+    "shifted loads": Case(
+        lambda x: x[1:-2] + x[3:],
+        [array(1003, dtype=F16)],
+        {"lanes": "2 x consecutive but misaligned"},
+        scheduler="pointwise",
+    ),
+    "swept siblings": Case(
+        lambda x, b: (x + b, b * 2),
+        [array(5, 1024), array(1024)],
+        {"row width": "keeps its columns"},
+        scheduler="pointwise",
+    ),
+    "siblings by block range": Case(
+        lambda a, b: (a + b, np.broadcast_to(a, (9, 5)).reshape(45)),
+        [array(1, 5), array(7, 1, 5)],
+        scheduler="pointwise",
+        sample=False,
+    ),
+}
+
+SCANS = {
+    name: Case(fn, [recipe], decisions, kernels, "scan")
+    for name, fn, recipe, decisions, kernels in [
+        ("scan in a warp", cumsum, array(20, 61), {"layout": " threads per row"}, 1),
+        ("scan in a block", cumsum, array(3, 2000, dtype=I32), {"layout": "64 threads"}, 1),
+        ("split scan", cumsum, array(20001), {"split": True}, 2),
+        ("scan across rows", lambda x: x.cumsum(0), array(12, 300), {"layout": "1 threads"}, 1),
+    ]
+}
+
+IN_PLACE = {
+    "update in place": Case(adam, [array(1001)] * 3, scheduler="pointwise"),
+    "norm in place": Case(centre_in_place, [array(9, 101)]),
+    "overlapping update": Case(
+        shift_in_place, [array(1001)], kernels=2, scheduler="pointwise", sample=False
+    ),
+}
+
+CASES = ROWS | PIECES | COLUMNS | TRANSPOSES | POINTWISE | SCANS | IN_PLACE
