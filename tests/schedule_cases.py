@@ -123,9 +123,7 @@ ROWS = {
     "a full-size block per row": Case(
         norm, [array(3, 16384, dtype=BF16)], home("registers", team=512), target=REAL
     ),
-    "shared memory": Case(
-        norm, [array(5, 1024, dtype=F16)], home("shared", cluster=1, passes=2)
-    ),
+    "shared memory": Case(norm, [array(5, 1024, dtype=F16)], home("shared", cluster=1, passes=2)),
     "shared memory of a cluster": Case(softmax, [array(3, 1000)], home("shared", cluster=2)),
     "a full-size cluster": Case(
         softmax, [array(2, 65537, dtype=BF16)], home("shared"), target=REAL

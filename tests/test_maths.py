@@ -94,7 +94,8 @@ def check_approximation(op, compute, absolute=np.inf):
 
 @MACHINES
 @pytest.mark.parametrize(
-    ("op", "absolute"), [("exp", np.inf), ("divide", np.inf), ("tanh", 3e-7), ("erf", 2.5e-7), ("erfc", 2e-5)]
+    ("op", "absolute"),
+    [("exp", np.inf), ("divide", np.inf), ("tanh", 3e-7), ("erf", 2.5e-7), ("erfc", 2e-5)],
 )
 def test_approximations(op, absolute, machine):
     check_approximation(op, on_host(APPROXIMATE[op], F32, machine), absolute)

@@ -1,7 +1,8 @@
 """From a graph to its launches: segment it, and hand each segment to the scheduler for its kind."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from refuse import ir
@@ -11,6 +12,11 @@ from refuse.sched.context import Context, Step
 from refuse.segment import Cut, Segment, segment
 from refuse.simplify import simplify
 from refuse.storage import Storage, lay_out
+
+Choices = Mapping[str, Any]
+"""Values to put in place of decisions, by topic."""
+Tuner = Callable[[Callable[[Choices], list[Step]]], list[Step]]
+"""Picks a segment's launches, given a function that builds them under any choices."""
 
 _SCHEDULERS = {ir.Reduce: reduction.schedule, ir.Scan: scan.schedule, ir.Matmul: matmul.schedule}
 
@@ -35,21 +41,23 @@ class Schedule:
         return [self.storage.homes[node].buffer for node in self.storage.results]
 
 
-def schedule(graph: ir.Graph, target: Target, forced: Mapping[str, Any] | None = None) -> Schedule:
+def schedule(
+    graph: ir.Graph, target: Target, forced: Choices | None = None, tuner: Tuner | None = None
+) -> Schedule:
+    """`forced` choices hold for every kernel that meets them. A `tuner` adds to them, per segment."""
+    forced = forced or {}
     storage = lay_out(simplify(graph, target))
     segmentation = segment(storage, target)
     crossing = {cut.value for cut in segmentation.cuts}
+
+    def build(each: Segment, more: Choices) -> list[Step]:
+        inside = {stage.node for stage in each.stages}
+        context = Context(storage, target, inside, crossing, {**more, **forced})
+        if scheduler := _SCHEDULERS.get(type(each.anchor)):
+            return scheduler(context, each.frames[0])
+        return pointwise.schedule(context, each.frames)
+
     steps = []
     for each in segmentation.segments:
-        inside = {stage.node for stage in each.stages}
-        steps += schedule_segment(Context(storage, target, inside, crossing, forced or {}), each)
+        steps += tuner(partial(build, each)) if tuner else build(each, {})
     return Schedule(target, storage, steps, segmentation.cuts)
-
-
-def schedule_segment(context: Context, each: Segment) -> list[Step]:
-    scheduler = _SCHEDULERS.get(type(each.anchor))
-    return (
-        scheduler(context, each.frames[0])
-        if scheduler
-        else pointwise.schedule(context, each.frames)
-    )
