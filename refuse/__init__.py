@@ -4,7 +4,18 @@ from refuse import nn
 from refuse.api import Spec, cache_info, jit
 from refuse.errors import RefuseError
 from refuse.explain import Plan
+from refuse.runtime.backends import register_emitter
 from refuse.runtime.device_array import DeviceArray, to_device
 
 __version__ = "0.1.0"
-__all__ = ["DeviceArray", "Plan", "RefuseError", "Spec", "cache_info", "jit", "nn", "to_device"]
+__all__ = [
+    "DeviceArray",
+    "Plan",
+    "RefuseError",
+    "Spec",
+    "cache_info",
+    "jit",
+    "nn",
+    "register_emitter",
+    "to_device",
+]

@@ -17,6 +17,7 @@ import numpy as np
 from refuse import ir, trees
 from refuse.errors import ArgumentError, DTypeError, ShapeError
 from refuse.explain import Plan
+from refuse.explain.profile import Profile, profile
 from refuse.frontends import numpy as tracing
 from refuse.frontends.numpy.recording import ACTIVE
 from refuse.index import dense_strides
@@ -215,6 +216,30 @@ class Jitted:
             schedule(trace.graph, self._planning_target(arch, (args, kwargs), trace), self._forced),
         )
 
+    def force(self, **choices: Any) -> Jitted:
+        """The same function with some of the scheduler's decisions taken for it, as in `lanes=2`."""
+        topics = {name.replace("_", " "): value for name, value in choices.items()}
+        forced = {**(self._forced or {}), **topics}
+        return Jitted(self._fn, self._device, self._target, forced, self._autotune, self._tf32)
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Measure each kernel of a call. It runs on copies, so no argument changes."""
+        given = _Arguments(args, kwargs)
+        if any(isinstance(part, Spec) for part in given.key):
+            raise ArgumentError(
+                "a Spec holds no data to compute with", hint="pass Specs to .plan()"
+            )
+        trace = self._trace(args, kwargs).trace
+        names = [node.name for node in trace.graph.inputs[: len(given.arrays)]]
+        device = call.choose_device(self._device, given.arrays, names)
+        scheduled = schedule(
+            trace.graph, backends.emitter(device, self._target).target, self._forced
+        )
+        inputs, scalars = [*given.arrays, *trace.captured], trace.scalars(given.floats)
+        return profile(
+            getattr(self._fn, "__name__", "function"), scheduled, device, inputs, scalars
+        )
+
     def _planning_target(self, arch: str | None, tree: Any, trace: tracing.Trace) -> Target:
         if arch is not None:
             return backends.emitter("cpu").target if arch == "cpu" else named(arch)
@@ -315,5 +340,13 @@ class Jitted:
 class _Method(functools.partial):  # type: ignore[type-arg]
     """A jitted function, bound to an object."""
 
+    func: Jitted
+
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
-        return self.func.plan(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+        return self.func.plan(*self.args, *args, **kwargs)
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        return self.func.profile(*self.args, *args, **kwargs)
+
+    def force(self, **choices: Any) -> _Method:
+        return _Method(self.func.force(**choices), *self.args)

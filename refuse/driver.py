@@ -8,7 +8,7 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -17,6 +17,9 @@ from refuse.errors import ArgumentError, BoundsError, DeviceError, OutOfMemoryEr
 OLDEST_DRIVER = 12000  # CUDA 12.0, the first to know all the PTX that we write
 OLDEST_GPU = 75
 ON_THE_CPU = 'pass NumPy arrays, or device="cpu", to run without a GPU'
+
+NON_BLOCKING = 1  # a stream that does not take turns with the default stream
+UNTIMED = 2  # an event that only orders work
 
 _lock = threading.RLock()
 
@@ -218,6 +221,15 @@ class Device:
         self.run("cuMemcpyHtoDAsync", address, host, nbytes, stream)
         self.run("cuStreamSynchronize", stream)
 
+    def fill(self, address: int, nbytes: int, host: int, period: int) -> None:
+        """Repeat `period` bytes of host memory."""
+        self.upload(address, host, period, 0)
+        while period < nbytes:
+            self.run(
+                "cuMemcpyDtoDAsync", address + period, address, min(period, nbytes - period), 0
+            )
+            period *= 2
+
     def download(self, host: int, address: int, nbytes: int, stream: int) -> None:
         self.run("cuMemcpyDtoHAsync", host, address, nbytes, stream)
         self.run("cuStreamSynchronize", stream)
@@ -225,23 +237,37 @@ class Device:
 
     # Streams
 
-    def record(self, stream: int, timed: bool = False) -> Any:
-        event = self.run(
-            "cuEventCreate", 0 if timed else api().CUevent_flags.CU_EVENT_DISABLE_TIMING
-        )
+    def record(self, stream: int, flags: int = UNTIMED) -> Any:
+        event = self.run("cuEventCreate", flags)
         self.run("cuEventRecord", event, stream)
         return event
 
-    def seconds(self, work: Callable[[], None], stream: int) -> float:
-        """How long the GPU takes over what `work` gives to `stream`."""
-        start = self.record(stream, timed=True)
-        work()
-        stop = self.record(stream, timed=True)
-        self.run("cuEventSynchronize", stop)
-        milliseconds = self.run("cuEventElapsedTime", start, stop)
-        for event in (start, stop):
-            self.run("cuEventDestroy", event)
-        return milliseconds / 1e3
+    def seconds(self, work: Callable[[int], None], repeats: int) -> float:
+        """How long the GPU takes over the launches of `work(stream)`, repeated.
+
+        They are replayed as a CUDA graph, since Python is slower to launch than many are to run.
+        """
+        mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self.current(), ExitStack() as cleanup:
+            call("cuStreamSynchronize", 0)
+            stream = int(call("cuStreamCreate", NON_BLOCKING))
+            cleanup.callback(call, "cuStreamDestroy", stream)
+            call("cuStreamBeginCapture", stream, mode)
+            try:
+                for _ in range(repeats):
+                    work(stream)
+            finally:
+                graph = call("cuStreamEndCapture", stream)
+                cleanup.callback(call, "cuGraphDestroy", graph)
+            replay = call("cuGraphInstantiate", graph, 0)
+            cleanup.callback(call, "cuGraphExecDestroy", replay)
+            events = []
+            for _ in range(2):  # the first replay warms up, and hides the second's launch
+                call("cuGraphLaunch", replay, stream)
+                events.append(self.record(stream, 0))
+                cleanup.callback(call, "cuEventDestroy", events[-1])
+            call("cuStreamSynchronize", stream)
+            return call("cuEventElapsedTime", *events) / 1e3
 
     def order(self, earlier: int, later: int) -> None:
         """What `later` is given from now on waits for all that `earlier` has been given."""

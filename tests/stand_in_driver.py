@@ -125,7 +125,6 @@ class StandIn:
         monkeypatch.setattr(bindings, "driver", self)
         monkeypatch.setattr(driver, "api", functools.cache(driver.api.__wrapped__))
         monkeypatch.setattr(driver, "_devices", {})
-        monkeypatch.setattr(backends, "emitter", functools.cache(backends.emitter.__wrapped__))
         load = backends.CudaEmitter.load
 
         def load_and_tell(emitter, compiled, code):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +17,7 @@ from tests.stand_in_driver import StandIn, bindings
 from tests.support import assert_same, check
 
 X = np.random.default_rng(0).standard_normal((24, 40)).astype(F32)
+NO_ARGUMENTS = struct.Struct("")
 
 
 @pytest.fixture
@@ -167,7 +169,7 @@ def test_no_such_device(cu):
 
 def test_the_drivers_log_explains_bad_ptx(cu):
     with pytest.raises(refuse.RefuseError, match="CUDA_ERROR_INVALID_PTX") as caught:
-        driver.device(0).load(b"nonsense", "kernel", 1)
+        driver.device(0).load(b"nonsense", "kernel", 1, NO_ARGUMENTS, 0)
     assert caught.value.__notes__ == ["no usable target"]
 
 
@@ -306,11 +308,11 @@ def test_large_shared_memory_and_clusters_are_asked_for(cu):
 
 def test_modules_that_nothing_uses_are_unloaded(cu):
     gpu, ptx = driver.device(0), b".target sm_80 .entry k("
-    kept = gpu.load(ptx, "k", 1)
+    kept = gpu.load(ptx, "k", 1, NO_ARGUMENTS, 0)
     for _ in range(300):
-        gpu.load(ptx, "k", 1)
+        gpu.load(ptx, "k", 1, NO_ARGUMENTS, 0)
     assert len(cu.all("module")) < 100
-    module, _ = cu.objects[int(kept.handle)].content
+    module, _ = cu.objects[int(kept._handle)].content
     assert int(module) in cu.objects
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -166,27 +167,27 @@ def on_host(facts: Facts, address: int) -> NDArray[Any]:
     )
 
 
-def download(facts: Facts, address: int, stream: int) -> NDArray[Any]:
-    """A C-contiguous copy of an array on a GPU."""
-    span = new_home("", facts.dtype, facts.shape, facts.strides).buffer.span
-    memory, gpu, size = (
-        np.empty(len(span), facts.dtype),
-        backends.gpu_of(facts.device),
-        facts.dtype.itemsize,
-    )
-    assert gpu is not None
-    if span:
-        gpu.download(memory.ctypes.data, address + span.start * size, memory.nbytes, stream)
-    if facts.strides == dense_strides(facts.shape):
-        return memory.reshape(facts.shape)
-    return on_host(facts, memory.ctypes.data - span.start * size).copy()
-
-
-def to_numpy(array: Any) -> NDArray[Any]:
-    """A copy on the host, of any library's array."""
+def memory_of(array: Any) -> NDArray[Any]:
+    """A copy on the host of all the memory that an array reaches, gaps included."""
     library = library_of(type(array))
     assert library is not None
     facts, (_, address) = library.facts(array), library.glance(array)
-    if facts.device == "cpu":
-        return on_host(facts, address).copy()
-    return download(facts, address, library.stream(int(facts.device[5:])))
+    span = new_home("", facts.dtype, facts.shape, facts.strides).buffer.span
+    memory = np.empty(len(span), facts.dtype)
+    start = address + span.start * memory.itemsize
+    if span and (gpu := backends.gpu_of(facts.device)):
+        gpu.download(memory.ctypes.data, start, memory.nbytes, library.stream(gpu.ordinal))
+    elif span:
+        ctypes.memmove(memory.ctypes.data, start, memory.nbytes)
+    return memory
+
+
+def to_numpy(array: Any) -> NDArray[Any]:
+    """A C-contiguous copy on the host, of any library's array."""
+    library = library_of(type(array))
+    assert library is not None
+    facts, memory = library.facts(array), memory_of(array)
+    if facts.strides == dense_strides(facts.shape):
+        return memory.reshape(facts.shape)
+    span = new_home("", facts.dtype, facts.shape, facts.strides).buffer.span
+    return on_host(facts, memory.ctypes.data - span.start * memory.itemsize).copy()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from refuse import driver, emit_ptx
 from refuse.emit_cpu import CpuEmitter
-from refuse.errors import ArgumentError
+from refuse.errors import ArgumentError, DTypeError
 from refuse.kernel import Emitter, Kernel, Target
 from refuse.kernel.emitter import Launch, argument_format
 from refuse.kernel.target import GPUS
@@ -18,25 +18,72 @@ from refuse.kernel.tensor import TensorMap
 from refuse.llvm import native
 from refuse.simulator import Simulator
 
+_BUILT_IN = re.compile(r"cpu|sim|cuda(:\d+)?")
+_registered: dict[str, _Outside] = {}
+
+
+def register_emitter(name: str, emitter: Emitter) -> None:
+    """Make `jit(fn, device=name)` hand its kernels to `emitter`, to run on arrays in host memory."""
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise ArgumentError(f"{name!r} cannot name a device", hint='use one word, such as "mine"')
+    if not (
+        isinstance(getattr(emitter, "target", None), Target)
+        and isinstance(getattr(emitter, "version", 0), str | None)
+        and all(callable(getattr(emitter, method, None)) for method in ("translate", "load"))
+        and not isinstance(emitter, type)
+    ):
+        raise DTypeError(
+            f"{emitter!r} is not an emitter",
+            hint="pass an object with `target`, `version`, `translate` and `load`",
+        )
+    if _BUILT_IN.fullmatch(name) or name.startswith("cuda"):
+        raise ArgumentError(f"the device name {name!r} is refuse's own", hint="choose another")
+    if _registered.setdefault(name, _Outside(name, emitter)).emitter is not emitter:
+        raise ArgumentError(f"another emitter is registered as {name!r}", hint="choose another")
+
+
+class _Outside:
+    """Someone else's emitter. Its name keeps its entries in the disk cache apart from others'."""
+
+    def __init__(self, name: str, emitter: Emitter) -> None:
+        self.name, self.emitter, self.target = name, emitter, emitter.target
+        self.version = None if emitter.version is None else f"{name}: {emitter.version}"
+
+    def translate(self, kernel: Kernel) -> bytes:
+        code = self.emitter.translate(kernel)
+        if not isinstance(code, bytes):
+            raise DTypeError(f"{self.name}'s translate gave {type(code).__name__}, and not bytes")
+        return code
+
+    def load(self, kernel: Kernel, code: bytes) -> Launch:
+        return self.emitter.load(kernel, code)
+
 
 def check_name(device: object) -> None:
-    if device is not None and not re.fullmatch(r"cpu|sim|cuda(:\d+)?", str(device)):
-        raise ArgumentError(
-            f"unknown device {device!r}", hint='choose "cuda", "cuda:N", "cpu" or "sim"'
-        )
+    if device is not None and not (_BUILT_IN.fullmatch(str(device)) or str(device) in _registered):
+        names = ", ".join(f'"{name}"' for name in ("cuda", "cuda:N", "cpu", "sim", *_registered))
+        raise ArgumentError(f"unknown device {device!r}", hint=f"choose one of {names}")
 
 
 def gpu_of(device: str) -> driver.Device | None:
     return driver.device(int(device[5:])) if device.startswith("cuda:") else None
 
 
-@cache
 def emitter(device: str, target: Target | None = None) -> Emitter:
+    """Always the same object for one device and target, since it is the key to compiled kernels."""
+    if device in _registered:
+        return _registered[device]
     if gpu := gpu_of(device):
-        return CudaEmitter(gpu, target or describe(gpu))
-    return CpuEmitter() if device == "cpu" else Simulator(target or GPUS["sm_90a"])
+        return _made(CudaEmitter, gpu, target or describe(gpu))
+    return _made(CpuEmitter) if device == "cpu" else _made(Simulator, target or GPUS["sm_90a"])
 
 
+@cache
+def _made(kind: Callable[..., Emitter], *args: Any) -> Emitter:
+    return kind(*args)
+
+
+@cache
 def describe(gpu: driver.Device) -> Target:
     """The newest architecture we know that the GPU runs, with this card's own sizes."""
     known = [target for target in GPUS.values() if target.capability <= gpu.capability]

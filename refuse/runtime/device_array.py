@@ -50,7 +50,7 @@ class DeviceArray:
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. It waits for the work that makes the array."""
-        return arrays.download(self._facts, self._address, DEFAULT_STREAM)
+        return arrays.to_numpy(self)
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self._facts.device!r})"

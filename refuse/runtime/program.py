@@ -36,7 +36,7 @@ class Program:
     def __init__(self, schedule: Schedule, emitter: Emitter, device: str, library: Library) -> None:
         graph, steps = schedule.graph, schedule.steps
         self.gpu = backends.gpu_of(device)
-        self.rounding = [_rounder(scalar.dtype) for scalar in graph.scalars]
+        self.rounding = [rounder(scalar.dtype) for scalar in graph.scalars]
         slots: dict[Any, int] = {x: k for k, x in enumerate([*schedule.inputs, *graph.scalars])}
         self.rest: list[Any] = []
 
@@ -112,7 +112,7 @@ class Program:
         return [arrays[slot] for slot in self.results]
 
 
-def _rounder(dtype: DType) -> Callable[[Any], Any]:
+def rounder(dtype: DType) -> Callable[[Any], Any]:
     """Rounds a scalar argument as NumPy would, before a kernel widens it again."""
     if dtype == F64 or not is_float(dtype):
         return lambda number: number
