@@ -1,6 +1,5 @@
 """A first look: fuse a layer norm on the GPU, or on the CPU if there is none."""
 
-import inspect
 import time
 from collections.abc import Callable
 from typing import Any
@@ -29,8 +28,7 @@ def run() -> int:
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
     args, on_gpu = _place(arrays)
 
-    print(f"Fusing this, for {ROWS} rows of {WIDTH} float32 values:\n")
-    print(inspect.getsource(add_layer_norm))
+    print(f"Fusing a residual sum and a layer norm, on {ROWS} rows of {WIDTH} float32 values.\n")
     fused = refuse.jit(add_layer_norm)
     plan = fused.plan(*args)
     print(plan.explain(), end="\n\n")

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep)
+_LIBRARIES = (*(os.path.dirname(file) + os.sep for file in (__file__, np.__file__)), "<frozen ")
+_DEMO = _LIBRARIES[0] + "demo.py"  # which plays a user
 
 
 class Origin(NamedTuple):
@@ -25,7 +26,8 @@ def user_line() -> Origin | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARIES) and file != "<string>":  # dataclass constructors
+        ours = file.startswith(_LIBRARIES) or file == "<string>"  # as dataclass constructors are
+        if not ours or file == _DEMO:
             return Origin(file, frame.f_lineno)
         frame = frame.f_back
     return None

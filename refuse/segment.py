@@ -215,7 +215,7 @@ class _Segmenter:
                 continue
             if not self.is_last_use(old, value):
                 stage = Stage(ir.Copy(value, origin=value.origin), "it overwrites an argument")
-                stage.reads = stage.operands()
+                stage.reads, stage.inlined = stage.operands(), [stage.node]
                 self.users[value].append(stage)
                 self.reasons[value, stage.node] = (
                     "the argument that it overwrites is still being read"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from refuse import emit_ptx
 from refuse.errors import UnsupportedError
-from refuse.explain import text
+from refuse.explain import listings, page, text
+from refuse.explain.review import Review
 from refuse.kernel import Target
+from refuse.kernel.text import as_text
 from refuse.sched import Schedule
 from refuse.sched.context import Step
-from refuse.stages import footprint
 
 
 class PlannedKernel:
@@ -22,12 +22,21 @@ class PlannedKernel:
         self.grid, self.block = (step.kernel.grid, 1, 1), (step.kernel.block, 1, 1)
 
     @cached_property
+    def ir(self) -> str:
+        """The program that each thread runs, printed as something close to Python."""
+        return as_text(self._step.kernel)
+
+    @cached_property
+    def llvm(self) -> str:
+        return listings.llvm(self._step.kernel, self._target)
+
+    @cached_property
     def ptx(self) -> str:
         if not self._target.is_gpu:
             raise UnsupportedError(
                 "this plan is for the CPU, and has no PTX", hint='pass arch="sm_90a" to plan()'
             )
-        return emit_ptx.to_ptx(self._step.kernel, self._target)
+        return listings.ptx(self._step.kernel, self._target)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}: {self.scheduler}, {self.grid[0]} blocks of {self.block[0]}>"
@@ -38,25 +47,26 @@ class Plan:
 
     def __init__(self, name: str, schedule: Schedule) -> None:
         self._name, self._schedule = name, schedule
+        self._review = Review(name, schedule)
         self.kernels = [PlannedKernel(step, schedule.target) for step in schedule.steps]
-        self.bytes_moved = sum(step.bytes_moved for step in schedule.steps)
+        self.bytes_moved = self._review.bytes_moved
 
-    @cached_property
+    @property
     def min_bytes(self) -> int:
         """Each input that is used, and each output, once."""
-        schedule = self._schedule
-        read = {read.node for stage in schedule.storage.stages.values() for read in stage.reads}
-        homes = schedule.storage.homes
-        inputs = (
-            min(footprint(node), homes[node].buffer.nbytes)
-            for node in schedule.graph.inputs
-            if node in read
-        )
-        return sum(inputs) + sum(output.node.nbytes for output in schedule.graph.outputs)
+        return self._review.min_bytes
 
     def explain(self) -> str:
         """Every decision, with its reason."""
-        return text.report(self._name, self._schedule, self.min_bytes)
+        return text.report(self._review)
+
+    def to_html(self) -> str:
+        """One self-contained page: the graph, and each kernel's decisions, threads and code."""
+        return page.document(self._review)
+
+    def _repr_html_(self) -> str:
+        return page.framed(self.to_html())
 
     def __repr__(self) -> str:
-        return f"<plan of {self._name}: {', '.join(kernel.name for kernel in self.kernels) or 'no kernels'}>"
+        names = ", ".join(kernel.name for kernel in self.kernels)
+        return f"<plan of {self._name}: {names or 'no kernels'}>"

@@ -1,64 +1,81 @@
-"""A plan in words."""
+"""A review as plain text."""
 
 from __future__ import annotations
 
-import os
+import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from refuse.dtypes import SHORT_NAMES
-from refuse.ir import Node
-from refuse.sched import Schedule
-from refuse.sched.context import Step
+from refuse.explain.review import Launch, Review, source_line
+from refuse.explain.words import amount, duration, place
 
 WIDTH = 100
+MANY_KERNELS = 4  # from here on, a table comes first
+MAX_SOURCE_LINES = 12
 
 
-def report(name: str, schedule: Schedule, min_bytes: int) -> str:
-    return "\n".join(_lines(name, schedule, min_bytes))
+def report(review: Review) -> str:
+    return "\n".join(_lines(review))
 
 
-def amount(nbytes: float) -> str:
-    unit = max(0, min(4, (len(str(int(nbytes))) - 1) // 3))
-    return f"{nbytes / 1000**unit:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
+def table(rows: Sequence[Sequence[str]], alignment: str) -> Iterator[str]:
+    """`alignment` has a `<` or a `>` for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, alignment, widths, strict=True)
+        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def _wrapped(text: str, lead: str = "") -> str:
+    """Lines never break between a number and its unit."""
+    glued = re.sub(r"(?<=\d) (?=([kMGTP]?(B|FLOP)|[nµm]?s)\b)", "\0", text)
+    lines = textwrap.fill(glued, WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead))
+    return lines.replace("\0", " ")
 
 
-def describe(node: Node) -> str:
-    what = getattr(node, "op", None) or type(node).__name__.lower()
-    where = f" ({os.path.basename(node.origin.file)}:{node.origin.line})" if node.origin else ""
-    return f"{what} {SHORT_NAMES[node.dtype]}{list(node.shape)}{where}"
-
-
-def _wrapped(text: str) -> str:
-    return textwrap.fill(text, WIDTH, initial_indent="  ", subsequent_indent="      ")
-
-
-def _lines(name: str, schedule: Schedule, min_bytes: int) -> Iterator[str]:
-    steps = schedule.steps
-    moved = amount(sum(step.bytes_moved for step in steps))
-    yield f"{name} on {schedule.target.arch}: {counted(len(steps), 'kernel')}, {moved} moved; the minimum is {amount(min_bytes)}"
-    for number, step in enumerate(steps, 1):
+def _lines(review: Review) -> Iterator[str]:
+    yield f"{review.name} on {review.target.arch}"
+    yield _wrapped(review.headline)
+    if len(review.launches) >= MANY_KERNELS:
         yield ""
-        yield from _kernel(number, step)
-    if schedule.cuts:
-        yield "\nCuts between kernels"
-    for cut in schedule.cuts:
-        stage = schedule.storage.stages.get(cut.value)
-        computed = f" It is computed once because {stage.reason}." if stage else ""
-        yield _wrapped(
-            f"{describe(cut.value)} goes through memory to {describe(cut.user)}: {cut.reason}.{computed}"
-        )
+        yield from _summary(review)
+    for launch in review.launches:
+        crossings = launch.cuts
+        yield ""
+        if earlier := review.repeats.get(launch):
+            yield f"Kernel {launch.number}, {launch.name}, is like kernel {earlier.number}."
+            yield from (_wrapped(crossing.what, "  Cut: ") for crossing in crossings)
+            continue
+        for crossing in crossings:
+            yield _wrapped(f"{crossing.what} {crossing.why}", "Cut: ")
+        yield from [""] * bool(crossings)
+        yield from _kernel(launch)
 
 
-def _kernel(number: int, step: Step) -> Iterator[str]:
-    kernel = step.kernel
-    launch = f"{counted(kernel.grid, 'block')} of {counted(kernel.block, 'thread')}"
-    yield f"Kernel {number}, {kernel.name}: {step.scheduler} scheduler, {launch}, {amount(step.bytes_moved)}"
-    for topic, value, reason, _ in step.decisions:
-        yield _wrapped(
-            f"{topic}: { ({True: 'yes', False: 'no'}[value] if isinstance(value, bool) else value) }, because {reason}"
-        )
+def _summary(review: Review) -> Iterator[str]:
+    rows = [("", "kernel", "scheduler", "moves", "roofline", "runs", "share")]
+    for launch, runs in review.kinds.items():
+        step, share = launch.step, runs * launch.seconds / review.seconds
+        costs = amount(step.bytes_moved), duration(launch.seconds), str(runs), f"{share:.0%}"
+        rows.append((str(launch.number), launch.name, step.scheduler, *costs))
+    return table(rows, "><<>>>>")
+
+
+def _kernel(launch: Launch) -> Iterator[str]:
+    yield f"Kernel {launch.number}, {launch.name}"
+    yield from _source(launch)
+    yield _wrapped(f"The {launch.step.scheduler} scheduler launches {launch.shape}.", "  ")
+    width = max((len(choice.topic) for choice in launch.choices), default=0)
+    for topic, value, others, reason in launch.choices:
+        rather = f", not {others[0]}" if others and value not in ("yes", "no") else ""
+        yield _wrapped(f"{value}{rather}: {reason}", f"    {topic:{width}}  ")
+    yield _wrapped(f"{launch.traffic} {launch.bound}", "  ")
+
+
+def _source(launch: Launch) -> Iterator[str]:
+    shown = launch.origins[:MAX_SOURCE_LINES]
+    rows = [(place(origin), source_line(origin).strip()) for origin in shown]
+    for line in table(rows, "<<"):
+        yield f"  {line}" if len(line) + 2 <= WIDTH else f"  {line[: WIDTH - 5]}..."
+    if more := len(launch.origins) - len(shown):
+        yield f"  and {more} more"

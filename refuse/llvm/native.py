@@ -18,9 +18,6 @@ def binding() -> Any:
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    # Straight-line strength reduction takes seconds over a matmul's unrolled epilogue, and ptxas
-    # makes the same code without it. Of LLVM's back ends, only those for GPUs run it.
-    llvm.set_option("refuse", "-opt-disable=slsr")
     return llvm
 
 

@@ -1,0 +1,108 @@
+"""Which thread touches which element, found by running one block's address arithmetic alone.
+
+No array is allocated and long loops are cut short, so any size takes milliseconds. An index array
+is taken to hold 0, 1, 2, ...
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from refuse.dtypes import is_float
+from refuse.kernel import Buffer, Kernel, tensor
+from refuse.kernel import statements as st
+from refuse.simulator.memory import WARP, Array
+from refuse.simulator.tensor import TensorBlocks
+
+COPY_ENGINE = -1  # stands where a thread's number would
+
+
+class Request(NamedTuple):
+    """One instruction: each of the `threads` touches `width` elements from its own of `starts`."""
+
+    threads: Array
+    starts: Array
+    width: int
+
+
+def requests(kernel: Kernel, block: int, rounds: int) -> dict[Buffer, list[Request]]:
+    """A block's reads and writes of global memory, and its writes to shared memory, in order."""
+    probe = _Probe(kernel, block, rounds)
+    with np.errstate(all="ignore"):
+        probe.run(kernel.body)
+    return dict(probe.requests)
+
+
+def _is_shown(statement: st.Statement) -> bool:
+    if isinstance(statement, st.Load):
+        return not statement.buffer.shared
+    return isinstance(statement, st.Store | st.CopyAsync | tensor.StoreBox)
+
+
+class _Probe(TensorBlocks):
+    def __init__(self, kernel: Kernel, block: int, rounds: int) -> None:
+        super().__init__(kernel, range(block, block + 1), {}, {}, None)
+        self.rounds = rounds
+        self.requests: dict[Buffer, list[Request]] = defaultdict(list)
+
+    def value(self, value: st.Value) -> Array:
+        """Whatever was not worth computing is zero."""
+        if isinstance(value, st.Const) or value in self.values:
+            return super().value(value)
+        return np.zeros((1, value.lanes), value.dtype)
+
+    def execute(self, statement: st.Statement) -> None:
+        value = self.value
+        match statement:
+            case st.Let(result) | st.Pick(result) if not is_float(result.dtype):
+                super().execute(statement)
+            case st.If():
+                super().execute(statement)
+            case st.For(counter, count, body, unrolled) if any(map(_is_shown, st.walk(body))):
+                whole = int(value(count).max())
+                for k in range(whole if unrolled else min(whole, self.rounds)):
+                    self.values[counter] = np.full((1, 1), k, counter.dtype)
+                    self.run_where(k < value(count), body)
+            case tensor.ForTiles(counter, body=body):
+                self.values[counter] = np.full((1, 1), self.blocks.start, counter.dtype)
+                multiplying = self.kernel.block - tensor.WARPGROUP
+                self.run_where(self.thread % self.kernel.block < multiplying, body)
+            case st.Load(result, buffer, index, mask) if not buffer.shared:
+                self.record(buffer, index, result.lanes, mask)
+                self.values[result] = self.elements(index, result.lanes).astype(result.dtype)
+            case st.Store(buffer, index, new, mask, None):
+                self.record(buffer, index, new.lanes, mask)
+            case st.CopyAsync(destination, to, buffer, index, lanes, mask):
+                self.record(buffer, index, lanes, mask)
+                self.record(destination, to, lanes, None)
+            case tensor.Multiply(a=a, b=b):
+                for box in a + b:
+                    self.record_box(box, 0)
+            case tensor.StoreBox(box):
+                for warp in np.flatnonzero(self.active[::WARP, 0]):
+                    self.record_box(box, int(warp) * WARP)
+
+    def elements(self, index: st.Value, lanes: int) -> Array:
+        return self.value(index) + (np.arange(lanes) if index.lanes < lanes else 0)
+
+    def record(self, buffer: Buffer, index: st.Value, lanes: int, mask: st.Value | None) -> None:
+        active = self.active if mask is None else self.active & self.value(mask)
+        whole = index.lanes < lanes and active.shape[1] == 1
+        at = self.value(index) if whole else self.elements(index, lanes)
+        threads, at, active = np.broadcast_arrays(self.thread % self.kernel.block, at, active)
+        for lane in np.flatnonzero(active.any(0)):
+            chosen = active[:, lane]
+            starts = at[chosen, lane].astype(np.int64)
+            self.requests[buffer].append(Request(threads[chosen, lane], starts, whole * lanes or 1))
+
+    def record_box(self, box: tensor.Box, thread: int) -> None:
+        corner = [int(self.everyone(x)[thread, 0]) for x in box.corner]
+        width, rows = box.map.box[:2]
+        at, inside = self.locate_box(box.map, corner, (width, rows))
+        if inside.any():
+            starts = at[inside[:, 0], 0] + box.map.buffer.span.start
+            engine = np.full(len(starts), COPY_ENGINE)
+            self.requests[box.map.buffer].append(Request(engine, starts, int(inside[0].sum())))
