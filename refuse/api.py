@@ -1,4 +1,4 @@
-"""`jit`: trace a function once for each kind of arguments, and run the compiled plan from then on."""
+"""`jit`: trace a function once for each kind of arguments, and from then on run its plan."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ def jit(
 
 
 class _Arguments:
-    """One call's arguments, sorted: `key` is all that a plan depends on, besides demanded floats."""
+    """One call's arguments, sorted. A plan depends only on `key` and on demanded floats."""
 
     __slots__ = ("addresses", "arrays", "floats", "key", "traced")
 
@@ -217,7 +217,7 @@ class Jitted:
         )
 
     def force(self, **choices: Any) -> Jitted:
-        """The same function with some of the scheduler's decisions taken for it, as in `lanes=2`."""
+        """The same function with some of the scheduler's decisions fixed, as in `lanes=2`."""
         topics = {name.replace("_", " "): value for name, value in choices.items()}
         forced = {**(self._forced or {}), **topics}
         return Jitted(self._fn, self._device, self._target, forced, self._autotune, self._tf32)
@@ -262,7 +262,7 @@ class Jitted:
             found = self._plans.get(key)
         except TypeError as error:
             raise DTypeError(
-                f"an argument that is no array is a constant of the plan, so it must be hashable: {error}",
+                f"an argument that is no array is a constant, and must be hashable: {error}",
                 hint="pass it as a tuple, list or dict, or capture it",
             ) from None
         for demanded in self._demands if found is None else ():
@@ -337,7 +337,7 @@ class Jitted:
         return (names + [f"args[{k}]" for k in range(count - len(names))])[:count]
 
 
-class _Method(functools.partial):  # type: ignore[type-arg]
+class _Method(functools.partial):
     """A jitted function, bound to an object."""
 
     func: Jitted

@@ -124,8 +124,7 @@ def addressable_copy(array: NDArray[Any]) -> NDArray[Any]:
     return copy
 
 
-@cache
-def library_of(kind: type) -> Library | None:
+def _identify(kind: type) -> Library | None:
     """The library whose array type this is. None is imported unless the user already has."""
     from refuse.runtime import device_array
 
@@ -145,6 +144,9 @@ def library_of(kind: type) -> Library | None:
 
         return LIBRARY
     return None
+
+
+library_of: Callable[[type], Library | None] = cache(_identify)
 
 
 def is_array(value: Any) -> bool:

@@ -23,7 +23,7 @@ _registered: dict[str, _Outside] = {}
 
 
 def register_emitter(name: str, emitter: Emitter) -> None:
-    """Make `jit(fn, device=name)` hand its kernels to `emitter`, to run on arrays in host memory."""
+    """Make `jit(fn, device=name)` hand its kernels to `emitter`, which runs on host arrays."""
     if not (isinstance(name, str) and name.isidentifier()):
         raise ArgumentError(f"{name!r} cannot name a device", hint='use one word, such as "mine"')
     if not (

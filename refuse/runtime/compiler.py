@@ -92,7 +92,7 @@ def _find(
 
     structure, numbers = signature(kernel)
     texts = list(map(repr, numbers))
-    key = (emitter, disk.digest(structure))
+    key: Any = (emitter, disk.digest(structure))
     versions = [
         v for v in _versions.get(key) or () if not (v.launch.done() and v.launch.exception())
     ]

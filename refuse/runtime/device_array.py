@@ -128,14 +128,11 @@ def to_device(array: Any, device: str = "cuda") -> DeviceArray:
         )
     if isinstance(array, DeviceArray) and array._facts.device == device:
         return array
-    if arrays.library_of(type(array)) not in (None, arrays.NUMPY):
+    if arrays.is_array(array) and not isinstance(array, np.ndarray):
         array = arrays.to_numpy(array)
     host = np.asarray(array)
-    host = np.require(
-        host,
-        arrays.checked(host.dtype.newbyteorder("=") if not host.dtype.isnative else host.dtype),
-        "CA",
-    )
+    dtype = host.dtype if host.dtype.isnative else host.dtype.newbyteorder()
+    host = np.require(host, arrays.checked(dtype), ["C", "A"])
     result = DeviceArray(Facts(host.shape, host.dtype, dense_strides(host.shape), device))
     if host.size:
         result._gpu.upload(result._address, host.ctypes.data, host.nbytes, DEFAULT_STREAM)

@@ -29,7 +29,7 @@ def signature(kernel: Kernel) -> tuple[str, list[Any]]:
     parts: list[str] = []
 
     def describe(thing: Any) -> None:
-        kind = type(thing)
+        kind: Any = type(thing)
         if kind is Const:
             if thing.size:
                 numbers.append(thing.number)
@@ -38,9 +38,8 @@ def signature(kernel: Kernel) -> tuple[str, list[Any]]:
             if thing not in known:
                 known[thing] = f"%{len(known)}"
                 if kind is Buffer:
-                    parts.append(
-                        f"{thing.dtype.char} {thing.shared} {thing.offset} {thing in kernel.written}"
-                    )
+                    written = thing in kernel.written
+                    parts.append(f"{thing.dtype.char} {thing.shared} {thing.offset} {written}")
                 else:
                     parts.append(f"{thing.dtype.char} {thing.lanes} {getattr(thing, 'count', '')}")
             parts.append(known[thing])
@@ -91,7 +90,8 @@ def generalise(kernel: Kernel, varying: Collection[int]) -> tuple[Kernel, Supply
         if type(thing) is tuple:
             return tuple(map(rewrite, thing))
         if is_dataclass(thing) and not isinstance(thing, Value | Registers | Buffer | TensorMap):
-            return type(thing)(*(rewrite(getattr(thing, name)) for name in _names(type(thing))))
+            kind: Any = type(thing)
+            return kind(*(rewrite(getattr(thing, name)) for name in _names(kind)))
         return thing
 
     def statements(old: Any) -> list[Statement]:
