@@ -54,7 +54,7 @@ def test_a_small_function_fits_a_screen_and_hides_no_decision():
     assert f"{kernel.grid[0]:,} blocks of {kernel.block[0]} threads" in text
     for decision in kernel._step.decisions:
         assert decision.topic in text
-        assert decision.reason in text
+        assert words.shortened(decision.reason) in text
 
 
 def test_a_cut_names_its_value_and_its_reason():
@@ -62,9 +62,15 @@ def test_a_cut_names_its_value_and_its_reason():
     text, (cut, *_) = unwrapped(plan), plan._schedule.cuts
     line = classifier.__code__.co_firstlineno + 1
     assert f"(the matmul at test_explain.py:{line}, f16[4096,1024]) goes from kernel 1" in text
-    assert cut.reason in text
+    assert words.shortened(cut.reason) in text
     assert "wgmma, not mma" in text
     assert plan.bytes_moved - plan.min_bytes == 2 * 4096 * 1024 * 2
+
+
+def test_each_shape_in_a_shared_launch_has_its_own_decisions():
+    plan = refuse.jit(lambda x, y, z: (x + y, x + z)).plan(f16(999), f16(7, 1), f16(9, 1))
+    first, second = plan.explain().split("For its work of another shape:")
+    assert first.count("    lanes") == second.count("    lanes") == 1
 
 
 def test_partial_sums_are_a_cut_too():
@@ -88,6 +94,12 @@ def test_the_roofline_knows_which_multipliers_run():
 
     assert seconds("float16") == pytest.approx(2 * 8192**3 / 7e14)
     assert seconds("float32") > 10 * seconds("float16")
+
+
+def test_a_profile_has_the_roofline_of_the_report():
+    fused, x = refuse.jit(np.matmul, "sim"), np.ones((128, 128), np.float32)
+    profiled = sum(kernel.roofline_seconds for kernel in fused.profile(x, x).kernels)
+    assert profiled == fused.plan(x, x)._review.seconds
 
 
 @pytest.mark.parametrize("arch", ["cpu", "sm_75", "sm_90a"])
@@ -116,6 +128,8 @@ def test_quantities():
         *("0 B", "999 B", "1 MB", "1.23 MB")
     ]
     assert words.duration(5.5924e-6) == "5.59 µs"
+    assert words.shortened("1,048,576 B, not 4,096 B") == "1.05 MB, not 4,096 B"
+    assert [*map(words.number, (262144.0, 1 / 3, -np.inf))] == ["262144", "0.3333", "-inf"]
     assert words.listed("abcdefgh") == "a, b, c, d, e and 3 more"
 
 

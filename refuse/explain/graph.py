@@ -91,7 +91,7 @@ def _label(node: Node) -> str:
     for operand in filter(is_literal, node.operands):
         while operand.operands:
             operand = operand.operands[0]
-        literals.append(f"{operand.value:.4g}" if isinstance(operand, ir.Constant) else "scalar")
+        literals.append(words.number(operand.value) if type(operand) is ir.Constant else "scalar")
     return " ".join([words.operation(node), *literals])
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from refuse.errors import Origin
 from refuse.explain import graph, listings, threads
 from refuse.explain.markup import Content, Markup, colour, style, tag
-from refuse.explain.review import Launch, Review, source_line
+from refuse.explain.review import NEXT_PART, Launch, Review, source_line
 from refuse.explain.text import MANY_KERNELS
 from refuse.explain.words import amount, duration, listed, place
 from refuse.kernel.text import as_text
@@ -103,9 +103,11 @@ def _kernel(launch: Launch) -> Markup:
 def _details(launch: Launch) -> Iterator[Content]:
     yield tag("p", f"The {launch.step.scheduler} scheduler launches {launch.shape}.")
     rows = [tag("tr", (tag("th", x) for x in ("Decision", "Choice", "Or", "Because")))]
-    for topic, value, others, reason in launch.choices:
-        cells = topic, value, listed(others, "or"), reason
-        rows.append(tag("tr", (tag("td", cell) for cell in cells)))
+    for k, part in enumerate(launch.parts):
+        rows += [tag("tr", tag("th", NEXT_PART, colspan=4))] * (k > 0)
+        for topic, value, others, reason in part:
+            cells = topic, value, listed(others, "or"), reason
+            rows.append(tag("tr", (tag("td", cell) for cell in cells)))
     yield tag("div.scrolls", tag("table.decisions", rows))
     yield tag("p", f"{launch.traffic} {launch.bound}")
 

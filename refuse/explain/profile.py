@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from refuse.kernel import Target
+from refuse.explain.roofline import roofline
 from refuse.runtime import arrays, backends
 from refuse.runtime.program import rounder
 from refuse.runtime.workbench import Workbench
 from refuse.sched import Schedule
-from refuse.sched.context import Step
 from refuse.simulator import Simulator
 
 
@@ -76,7 +75,7 @@ def profile(
     records = []
     for k, step in enumerate(steps):
         work = bench.prepare([step])
-        record = KernelProfile(step.kernel.name, step.bytes_moved, _roofline(step, target))
+        record = KernelProfile(step.kernel.name, step.bytes_moved, roofline(step, target).seconds)
         if simulator:
             work(0)
             counts = simulator.counts[-1]
@@ -86,7 +85,3 @@ def profile(
         records.append(record)
         bench.keep_only(buffer for later in steps[k + 1 :] for buffer in later.kernel.buffers)
     return Profile(name, device, records)
-
-
-def _roofline(step: Step, target: Target) -> float:
-    return max(step.bytes_moved / target.bandwidth, step.flops / target.tensor_flops)

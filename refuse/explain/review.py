@@ -19,6 +19,7 @@ from refuse.sched import Schedule
 from refuse.sched.context import Decision, Step
 from refuse.stages import LOOPS, footprint
 
+NEXT_PART = "For its work of another shape:"
 NEAR = 1.005  # bytes within this factor of the minimum count as the minimum
 
 
@@ -105,6 +106,16 @@ class Launch:
     @cached_property
     def choices(self) -> list[Choice]:
         return [_in_words(decision) for decision in self.step.decisions]
+
+    @property
+    def parts(self) -> list[list[Choice]]:
+        """Work of several shapes can share a launch. A topic that comes again starts the next."""
+        parts: list[dict[str, Choice]] = [{}]
+        for choice in self.choices:
+            if choice.topic in parts[-1]:
+                parts.append({})
+            parts[-1][choice.topic] = choice
+        return [list(part) for part in dict.fromkeys(tuple(part.values()) for part in parts)]
 
     @cached_property
     def seconds(self) -> float:
@@ -225,7 +236,7 @@ class Review:
                     continue
                 name = printable(buffer.name)
                 what = f"{name} ({what}) goes {route}."
-                found.append(Crossing(name, launch.number, what, printable(why)))
+                found.append(Crossing(name, launch.number, what, words.shortened(printable(why))))
             for buffer in written:
                 writers[buffer].append(launch.number)
         return list(dict.fromkeys(found))
@@ -263,5 +274,5 @@ def _in_words(decision: Decision) -> Choice:
     others = [other for other in decision.others if other != value]
     if all(type(x) is int for x in (value, *others)):
         others.sort(key=lambda other: (abs(other - value), other))
-    reason = printable(decision.reason)
+    reason = words.shortened(printable(decision.reason))
     return Choice(decision.topic, printable(spelled(value)), tuple(map(spelled, others)), reason)

@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from refuse.explain.review import Launch, Review, source_line
+from refuse.explain.review import NEXT_PART, Launch, Review, source_line
 from refuse.explain.words import amount, duration, place
 
 WIDTH = 100
@@ -66,9 +66,11 @@ def _kernel(launch: Launch) -> Iterator[str]:
     yield from _source(launch)
     yield _wrapped(f"The {launch.step.scheduler} scheduler launches {launch.shape}.", "  ")
     width = max((len(choice.topic) for choice in launch.choices), default=0)
-    for topic, value, others, reason in launch.choices:
-        rather = f", not {others[0]}" if others and value not in ("yes", "no") else ""
-        yield _wrapped(f"{value}{rather}: {reason}", f"    {topic:{width}}  ")
+    for k, part in enumerate(launch.parts):
+        yield from [f"  {NEXT_PART}"] * (k > 0)
+        for topic, value, others, reason in part:
+            rather = f", not {others[0]}" if others and value not in ("yes", "no") else ""
+            yield _wrapped(f"{value}{rather}: {reason}", f"    {topic:{width}}  ")
     yield _wrapped(f"{launch.traffic} {launch.bound}", "  ")
 
 

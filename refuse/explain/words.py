@@ -1,6 +1,7 @@
 """How reports write quantities, lists and the graph's values."""
 
 import os
+import re
 from collections.abc import Sequence
 
 from refuse import ir
@@ -30,6 +31,15 @@ def duration(seconds: float) -> str:
 
 def work(flops: float) -> str:
     return _scaled(flops, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
+
+
+def number(value: float) -> str:
+    return str(int(value)) if abs(value) < 1e9 and value % 1 == 0 else f"{value:.4g}"
+
+
+def shortened(reason: str) -> str:
+    """With its millions of bytes written like the report's other amounts."""
+    return re.sub(r"(\d+(?:,\d{3}){2,}) B\b", lambda x: amount(int(x[1].replace(",", ""))), reason)
 
 
 def counted(count: int, noun: str) -> str:
