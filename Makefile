@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint docs clean
 
 demo: .venv/has-refuse
 	$(BIN)/python -m refuse demo
@@ -15,6 +15,11 @@ test: .venv/has-test
 lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+
+# Reruns the examples in the docs, rewrites the outputs and pictures shown, and builds site/.
+docs: .venv/has-test
+	$(BIN)/python -m tools.docs
+	$(BIN)/mkdocs build --quiet
 
 clean:
 	rm -rf .venv build *.egg-info
@@ -30,7 +35,7 @@ $(BIN)/python:
 	$(INSTALL) --editable '.[lint]'
 	touch $@
 
-# Tests that need PyTorch get its small CPU build if pip offers that, and are skipped if not.
+# Few tests need PyTorch. They get its small CPU build if pip offers that, and are skipped if not.
 .venv/has-test: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable '.[test]'
 	$(INSTALL) torch==2.13.0+cpu 2>/dev/null || echo "To test with PyTorch too, add it to .venv."
