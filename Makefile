@@ -35,7 +35,7 @@ $(BIN)/python:
 	$(INSTALL) --editable '.[lint]'
 	touch $@
 
-# Few tests need PyTorch. They get its small CPU build if pip offers that, and are skipped if not.
+# Tests that need PyTorch get its small CPU build if pip offers that, and are skipped if not.
 .venv/has-test: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable '.[test]'
 	$(INSTALL) torch==2.13.0+cpu 2>/dev/null || echo "To test with PyTorch too, add it to .venv."

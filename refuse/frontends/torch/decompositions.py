@@ -1,0 +1,121 @@
+"""The ops that are rewritten as simpler ones before the graph is split into forward and backward.
+
+An op is listed only if all that it becomes is translated. One that would become a scatter, a
+convolution or random numbers is better left whole, to PyTorch's own kernel.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import get_decompositions
+
+aten = torch.ops.aten
+
+BY_PYTORCH = """
+    native_layer_norm native_layer_norm_backward native_group_norm_backward
+    _fused_rms_norm _fused_rms_norm_backward _weight_norm_interface
+    native_batch_norm native_batch_norm_backward batch_norm_backward _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _batch_norm_no_update
+    _batch_norm_with_update _batch_norm_with_update_functional
+    cudnn_batch_norm cudnn_batch_norm_backward
+
+    _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data _safe_softmax logsumexp
+    nll_loss_forward nll_loss2d_forward mse_loss mse_loss_backward huber_loss huber_loss_backward
+    smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward
+    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
+
+    gelu_backward silu_backward sigmoid_backward tanh_backward threshold threshold_backward
+    elu elu_backward celu leaky_relu leaky_relu_backward softplus softplus_backward
+    hardtanh hardtanh_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward
+    mish mish_backward glu glu_backward log_sigmoid_forward log_sigmoid_backward
+    _prelu_kernel _prelu_kernel_backward logit logit_backward native_dropout_backward
+
+    addcmul addcdiv lerp sgn frac nan_to_num xlogy isneginf isposinf deg2rad rad2deg
+    std std_mean linalg_vector_norm nansum aminmax count_nonzero dot mv addmv
+    new_zeros new_ones new_full eye slice_backward select_backward pixel_shuffle pixel_unshuffle
+"""
+
+# What optimizers use. Each is the op of the same name, on every tensor of a list.
+FOREACH = """
+    add sub mul div neg abs sqrt rsqrt reciprocal sign pow lerp addcmul addcdiv
+    maximum minimum clamp_min clamp_max copy
+"""
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    table = get_decompositions([getattr(aten, name) for name in BY_PYTORCH.split()])
+    # The min-cut partitioner recomputes across `alias` and `permute`, and not across these two.
+    table |= get_decompositions([aten.detach, aten.transpose.int])
+    table[aten.native_group_norm.default] = _group_norm
+    table[aten.nll_loss_backward.default] = _nll_loss_backward
+    table[aten.nll_loss2d_backward.default] = _nll_loss_backward
+    for name in FOREACH.split():
+        packet = getattr(aten, f"_foreach_{name}")
+        for overload in packet.overloads():
+            if not overload.endswith("out"):
+                table[getattr(packet, overload)] = partial(_for_each, name)
+    return table
+
+
+def _group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    pixels: int,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One kernel's work. On the CPU, PyTorch's own form first stores a scale for each channel."""
+    y = x.to(torch.promote_types(x.dtype, torch.float32))
+    y = y.reshape(batch, groups, channels // groups, pixels)
+    variance, mean = torch.var_mean(y, (2, 3), correction=0, keepdim=True)
+    rstd = torch.rsqrt(variance + eps)
+    y = ((y - mean) * rstd).reshape(x.shape)
+    along = [channels] + [1] * (x.ndim - 2)
+    y = y if weight is None else y * weight.reshape(along)
+    y = y if bias is None else y + bias.reshape(along)
+    return y.to(x.dtype), mean.view(batch, groups).to(x.dtype), rstd.view(batch, groups).to(x.dtype)
+
+
+def _nll_loss_backward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """Compares each class with the target, where PyTorch would scatter into zeros."""
+    axis = min(x.ndim - 1, 1)
+    along = [-1] + [1] * (x.ndim - axis - 1)
+    target = target.unsqueeze(axis) if x.ndim > 1 else target
+    grad = grad.unsqueeze(axis) if grad.ndim and x.ndim > 1 else grad
+    if reduction == torch.nn._reduction.get_enum("mean"):
+        grad = grad / total_weight
+    grad = torch.where(target != ignore_index, -grad, 0)
+    if weight is not None:
+        grad = grad * weight.view(along)
+    classes = torch.arange(x.shape[axis], device=x.device).view(along)
+    return torch.where(classes == target, grad, 0)
+
+
+def _for_each(name: str, *args: Any, **options: Any) -> Any:
+    if name in ("addcmul", "addcdiv") and len(args) > 3 and isinstance(args[3], Tensor):
+        return NotImplemented  # its factors come in one tensor on the host
+    count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
+    columns = [arg if isinstance(arg, list | tuple) else [arg] * count for arg in args]
+    return [_for_one(name, *row, **options) for row in zip(*columns, strict=True)]
+
+
+def _for_one(name: str, *args: Any, **options: Any) -> Tensor:
+    if name in ("addcmul", "addcdiv") and len(args) > 3:
+        args, options = args[:3], {"value": args[3]}
+    name = {"maximum": "clamp_min", "minimum": "clamp_max"}.get(name, name)  # these take numbers
+    return getattr(aten, name)(*args, **options)

@@ -1,0 +1,137 @@
+"""Questions about the nodes of an FX graph, and the fake tensors that they carry."""
+
+import math
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from refuse.errors import Origin
+
+aten = torch.ops.aten
+
+PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
+UNKNOWN_SIZE = 1024  # taken for a size that depends on data
+
+
+def example(node: Node) -> Any:
+    """A fake tensor, a tuple of them, a symbolic number, or None."""
+    return node.meta.get("val")
+
+
+def tensors(node: Node) -> list[torch.Tensor]:
+    value = example(node)
+    values = value if isinstance(value, tuple | list) else [value]
+    return [x for x in values if isinstance(x, torch.Tensor)]
+
+
+def typical(size: Any) -> int:
+    """The value that a size had when it was traced. Asking for it this way adds no guard."""
+    if isinstance(size, int):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    formula = size.node.expr
+    return int(formula.subs(dict.fromkeys(formula.free_symbols, UNKNOWN_SIZE)))
+
+
+def size(node: Node) -> int:
+    return max((math.prod(map(typical, x.shape)) for x in tensors(node)), default=0)
+
+
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The axes, slowest first."""
+    steps = [(typical(tensor.stride(k)), typical(n) > 1) for k, n in enumerate(tensor.shape)]
+    return tuple(sorted(range(tensor.ndim), key=steps.__getitem__, reverse=True))
+
+
+def device(node: Node) -> torch.device | None:
+    return next((x.device for x in tensors(node)), None)
+
+
+def origin(node: Node) -> Origin:
+    """The innermost line outside PyTorch that made the node, or the op that it is a gradient of."""
+    frames = re.findall(r'^ *File "(.*)", line (\d+)', node.stack_trace or "", re.MULTILINE)
+    library = os.path.dirname(torch.__file__) + os.sep
+    outside = [frame for frame in frames if not frame[0].startswith(library)]
+    file, line = (outside or frames or [("<torch.compile>", 1)])[-1]
+    return Origin(file, int(line))
+
+
+def is_op(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload)
+
+
+def is_item(node: Node) -> bool:
+    """Whether the node picks one result of an op that has several."""
+    return node.target is operator.getitem
+
+
+def is_view(node: Node) -> bool:
+    if is_item(node):
+        return is_view(node.args[0])
+    return is_op(node) and (node.target.is_view or node.target is aten._unsafe_view.default)
+
+
+def is_product(node: Node) -> bool:
+    return is_op(node) and node.target.overloadpacket in PRODUCTS
+
+
+def is_elementwise(node: Node) -> bool:
+    return is_cast(node) or (is_op(node) and torch.Tag.pointwise in node.target.tags)
+
+
+def is_cast(node: Node) -> bool:
+    return node.target in (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+
+
+def written(node: Node) -> list[Node]:
+    """The arguments that the node writes into."""
+    if not (is_op(node) and node.target._schema.is_mutable):
+        return []
+    found: list[Node] = []
+    for k, parameter in enumerate(node.target._schema.arguments):
+        if parameter.alias_info and parameter.alias_info.is_write:
+            given = node.args[k] if k < len(node.args) else node.kwargs.get(parameter.name)
+            torch.fx.map_arg(given, found.append)
+    return found
+
+
+def base(node: Node) -> Node:
+    """The tensor whose memory this one is a view of, or else itself."""
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
+def views(node: Node) -> Iterator[Node]:
+    """The node, and all views of it."""
+    waiting = [node]
+    while waiting:
+        yield (node := waiting.pop())
+        waiting += [user for user in node.users if is_view(user) and user.args[0] is node]
+
+
+def readers(node: Node) -> list[Node]:
+    """The nodes that use a tensor's elements, directly or through views."""
+    return [user for view in views(node) for user in view.users if not is_view(user)]
+
+
+def is_private(node: Node, ours: set[Node]) -> bool:
+    """Whether PyTorch never sees the tensor, which leaves its layout to us."""
+    return all(ours.issuperset(view.users) for view in views(node))
+
+
+def closure(start: Iterable[Node], step: Callable[[Node], set[Node]]) -> set[Node]:
+    """The nodes at the start, and all that any number of steps reach."""
+    found = set(start)
+    waiting = list(found)
+    while waiting:
+        new = step(waiting.pop()) - found
+        found |= new
+        waiting += new
+    return found

@@ -1,0 +1,102 @@
+"""Reductions, scans and products."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from refuse.dtypes import BOOL, DType, widened
+from refuse.frontends import compose
+from refuse.frontends.compose import Axes, cast, narrow, widen
+from refuse.frontends.torch.elementwise import add, scaled
+from refuse.frontends.torch.table import axis_of, translates
+from refuse.ir import Node
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: Node, dim: Dims) -> Axes:
+    """No axes at all stand for every axis."""
+    dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    return tuple(d % x.ndim for d in dims if x.ndim)
+
+
+def _shaped(result: Node, axes: Axes, keepdim: bool) -> Node:
+    return result if keepdim else compose.squeeze(result, axes)
+
+
+def fold(op: str, out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
+    axes = _axes(x, dim)
+    return _shaped(narrow(compose.reduce(op, widen(cast(x, out)), axes), out), axes, keepdim)
+
+
+translates("sum")(partial(fold, "sum"))
+translates("prod")(partial(fold, "prod"))
+translates("amax max.default")(partial(fold, "max"))
+translates("amin min.default")(partial(fold, "min"))
+
+
+def truth(op: str, out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
+    """Unlike other reductions, `any` and `all` take an empty list of axes at its word."""
+    truths = cast(x, BOOL)
+    return cast(truths if dim == [] else fold(op, BOOL, truths, dim, keepdim), out)
+
+
+translates("any")(partial(truth, "max"))
+translates("all")(partial(truth, "min"))
+
+
+def winner(op: str, out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
+    axes = _axes(x, dim)
+    return _shaped(compose.reduce(f"arg{op}", x, axes), axes, keepdim)
+
+
+def extreme(op: str, out: DType, x: Node, dim: int, keepdim: bool = False) -> tuple[Node, Node]:
+    return fold(op, out, x, dim, keepdim), winner(op, out, x, dim, keepdim)
+
+
+translates("argmax")(partial(winner, "max"))
+translates("argmin")(partial(winner, "min"))
+translates("max.dim")(partial(extreme, "max"))
+translates("min.dim")(partial(extreme, "min"))
+
+
+@translates("mean")
+def mean(out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
+    axes = _axes(x, dim)
+    return _shaped(narrow(compose.mean(cast(x, widened(out)), axes), out), axes, keepdim)
+
+
+@translates("var.correction")
+def variance(
+    out: DType, x: Node, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> Node:
+    axes = _axes(x, dim)
+    spread = compose.variance(x, axes, 1 if correction is None else correction)
+    return _shaped(spread, axes, keepdim)
+
+
+@translates("var_mean.correction")
+def variance_and_mean(
+    out: DType, x: Node, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> tuple[Node, Node]:
+    return variance(out, x, dim, correction, keepdim), mean(out, x, dim, keepdim)
+
+
+def scan(op: str, out: DType, x: Node, dim: int) -> Node:
+    x = cast(x, out)
+    return narrow(compose.scan(op, widen(x), axis_of(x, dim)), out) if x.ndim else x
+
+
+translates("cumsum")(partial(scan, "sum"))
+translates("cumprod")(partial(scan, "prod"))
+
+
+@translates("mm.default bmm.default")
+def product(out: DType, a: Node, b: Node) -> Node:
+    return compose.matmul(a, b)
+
+
+@translates("addmm.default baddbmm.default")
+def add_product(out: DType, x: Node, a: Node, b: Node, beta: float = 1, alpha: float = 1) -> Node:
+    """Where `beta` is 0, `x` is ignored, its NaNs included."""
+    total = scaled(widen(compose.matmul(a, b)), alpha)
+    return narrow(add(total, widen(x), beta) if beta else total, out)

@@ -1,0 +1,179 @@
+"""A region: ATen ops that are translated, planned and compiled for each kind of arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from refuse import ir
+from refuse.dtypes import DType
+from refuse.errors import Origin
+from refuse.frontends.torch import nodes, table
+from refuse.frontends.torch.nodes import example
+from refuse.frontends.torch.partition import Group
+from refuse.index import dense_strides
+from refuse.kernel import Target
+from refuse.runtime import backends
+from refuse.runtime.compiler import COUNTERS, Recent
+from refuse.runtime.program import Program
+from refuse.runtime.pytorch import FROM_TORCH, LIBRARY
+from refuse.sched import Schedule, schedule
+from refuse.storage import LINE
+
+MAX_REGIONS = 4096
+MAX_PLANS = 256  # per region
+MIN_PADDED_ROW = 8 * LINE  # bytes: padding a shorter row would waste too much
+
+# Keywords that only describe an op's result, as its fake tensor does too.
+DESCRIPTIVE = {"dtype", "layout", "device", "pin_memory", "memory_format", "requires_grad"}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for an argument of the region, or the result of an instruction. They count on."""
+
+    number: int
+
+
+class Instruction(NamedTuple):
+    op: Any
+    dtype: DType
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    origin: Origin
+
+
+@lru_cache(maxsize=4096)
+def _caller(origin: Origin) -> Callable[..., Any]:
+    """A function that seems to stand on the model's line, so that plans and errors name it."""
+
+    def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace(co_filename=origin.file, co_firstlineno=origin.line - 1)
+    return call
+
+
+class Result(NamedTuple):
+    slot: Slot
+    order: tuple[int, ...]  # of its axes in memory, slowest first
+    padded: bool  # whether its rows may be moved apart, so that each is aligned
+    overwrites: Slot | None
+
+    def strides(self, node: ir.Node) -> tuple[int, ...]:
+        shape, size = list(node.shape), node.dtype.itemsize
+        if self.padded and len(shape) > 1 and shape[self.order[-1]] * size > MIN_PADDED_ROW:
+            shape[self.order[-1]] += -shape[self.order[-1]] % (LINE // size)
+        return dense_strides(shape, self.order)
+
+
+Watcher = Callable[["Region", tuple[Any, ...]], None]
+WATCHERS: list[Watcher] = []
+"""Each is told of every region that runs, and the `glance` at its arguments."""
+
+
+@dataclass(eq=False)
+class Region:
+    """It takes the tensors on its own device, then rank-0 tensors on the host, then numbers."""
+
+    device: str
+    tf32: bool
+    tensors: int
+    scalars: int
+    instructions: list[Instruction]
+    results: list[Result]
+    programs: Recent[Program] = field(default_factory=lambda: Recent(MAX_PLANS), repr=False)
+
+    def __call__(self, *args: Any) -> list[torch.Tensor]:
+        addresses = [x.data_ptr() for x in args[: self.tensors]]
+        glance = self.glance(args, addresses)
+        program = self.programs.get(glance) or self.compile(glance)
+        for watcher in WATCHERS:
+            watcher(self, glance)
+        scalars = [x.item() for x in args[self.tensors : self.tensors + self.scalars]]
+        if gpu := program.gpu:
+            gpu.check_indices()
+        return program.run(addresses, scalars, LIBRARY.stream(gpu.ordinal) if gpu else 0)
+
+    def glance(self, args: Sequence[Any], addresses: list[int]) -> tuple[Any, ...]:
+        """All that a plan depends on. Numbers go by their text, which tells 1 from 1.0."""
+        pairs = zip(args, addresses, strict=False)
+        tensors = [(x.shape, x.dtype, x.stride(), address % 16) for x, address in pairs]
+        scalars = [x.dtype for x in args[self.tensors : self.tensors + self.scalars]]
+        numbers = [(x, repr(x)) for x in args[self.tensors + self.scalars :]]
+        return tuple(tensors), tuple(scalars), tuple(numbers)
+
+    def compile(self, glance: tuple[Any, ...]) -> Program:
+        COUNTERS.traces += 1
+        emitter = backends.emitter(self.device)
+        program = Program(self.schedule(glance, emitter.target), emitter, self.device, LIBRARY)
+        return self.programs.put(glance, program)
+
+    def schedule(self, glance: tuple[Any, ...], target: Target) -> Schedule:
+        return schedule(self.translate(*glance), target)
+
+    def translate(self, tensors: Any, scalars: Any, numbers: Any) -> ir.Graph:
+        inputs = tuple(
+            ir.Input(tuple(shape), FROM_TORCH[dtype], strides, offset // dtype.itemsize)
+            for shape, dtype, strides, offset in tensors
+        )
+        passed = tuple(ir.Scalar(FROM_TORCH[dtype]) for dtype in scalars)
+        values: list[Any] = [*inputs, *passed, *(number for number, _ in numbers)]
+
+        def fetch(arg: Any) -> Any:
+            return values[arg.number] if isinstance(arg, Slot) else arg
+
+        for op, dtype, *given, origin in self.instructions:
+            args, kwargs = fx.node.map_aggregate(given, fetch)
+            if translation := table.lookup(op):
+                values.append(_caller(origin)(translation, dtype, *args, **kwargs))
+            else:
+                values.append(op(*args))  # it picks one of several results
+
+        def output(result: Result) -> ir.Output:
+            node = fetch(result.slot)
+            if result.overwrites:
+                return ir.Output(node, overwrites=fetch(result.overwrites))
+            return ir.Output(node, result.strides(node))
+
+        return ir.Graph(inputs, tuple(map(output, self.results)), passed, self.tf32)
+
+
+_regions: Recent[Region] = Recent(MAX_REGIONS)
+
+
+def region_of(
+    group: Group, ours: set[fx.Node], device: str | None, tf32: bool
+) -> tuple[Region, list[fx.Node]]:
+    """The region, which equal groups share, and the nodes that are its arguments."""
+    home = nodes.device(group.outputs[0])
+    operands = dict.fromkeys(x for node in group.members for x in node.all_input_nodes)
+    inside = set(group.members)
+    outside = [x for x in operands if x not in inside]
+    tensors = [x for x in outside if nodes.device(x) == home]
+    scalars = [x for x in outside if nodes.device(x) not in (home, None)]
+    arguments = tensors + scalars + [x for x in outside if nodes.device(x) is None]
+    slots = {node: Slot(k) for k, node in enumerate(arguments + group.members)}
+
+    def instruction(node: fx.Node) -> Instruction:
+        kwargs = {name: x for name, x in node.kwargs.items() if name not in DESCRIPTIVE}
+        kwargs.pop("non_blocking", None)
+        args, kwargs = fx.map_arg((node.args, kwargs), slots.get)
+        dtype = FROM_TORCH[nodes.tensors(node)[0].dtype]
+        return Instruction(node.target, dtype, args, kwargs, nodes.origin(node))
+
+    def result(node: fx.Node) -> Result:
+        padded = nodes.is_private(node, ours) and any(map(nodes.is_product, nodes.readers(node)))
+        overwrites = slots[node.args[0]] if nodes.written(node) else None
+        return Result(slots[node], nodes.memory_order(example(node)), padded, overwrites)
+
+    instructions, results = list(map(instruction, group.members)), list(map(result, group.outputs))
+    device = device if device and home == torch.device("cpu") else str(home)
+    region = Region(device, tf32, len(tensors), len(scalars), instructions, results)
+    key = repr(region)
+    return _regions.get(key) or _regions.put(key, region), arguments

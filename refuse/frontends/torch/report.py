@@ -1,0 +1,58 @@
+"""What compiled functions did: which kernels were ours, and which ops were left to PyTorch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from refuse.explain import Plan
+from refuse.frontends.torch.region import WATCHERS, Region
+from refuse.runtime import backends
+
+OPEN: list[Report] = []
+
+
+class Report:
+    """Records all that runs through the back end, on any thread, inside a `with` block."""
+
+    def __init__(self) -> None:
+        self._fallbacks: Counter[tuple[str, str]] = Counter()
+        self._calls: Counter[tuple[Region, tuple[Any, ...]]] = Counter()
+        self._plans: dict[tuple[Region, tuple[Any, ...]], Plan] = {}
+
+    def __enter__(self) -> Report:
+        OPEN.append(self)
+        WATCHERS.append(self._watch)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        OPEN.remove(self)
+        WATCHERS.remove(self._watch)
+
+    def _watch(self, region: Region, glance: tuple[Any, ...]) -> None:
+        self._calls[region, glance] += 1
+
+    @property
+    def fallbacks(self) -> dict[tuple[str, str], int]:
+        """How often PyTorch ran each op, by the op's name and the reason."""
+        return dict(self._fallbacks.most_common())
+
+    @property
+    def plans(self) -> dict[Plan, int]:
+        """How often each of our plans ran, in the order of their first runs."""
+        for call in self._calls:
+            if call not in self._plans:
+                region, glance = call
+                schedule = region.schedule(glance, backends.emitter(region.device).target)
+                self._plans[call] = Plan(f"region {len(self._plans) + 1}", schedule)
+        return {self._plans[call]: count for call, count in self._calls.items()}
+
+    def __str__(self) -> str:
+        plans, fallbacks = self.plans, self.fallbacks
+        launches = sum(len(plan.kernels) * count for plan, count in plans.items())
+        lines = [f"Kernels launched by refuse: {launches}"]
+        for plan, count in plans.items():
+            lines.append(f"{count:6} x {', '.join(kernel.name for kernel in plan.kernels)}")
+        lines.append(f"Ops left to PyTorch: {sum(fallbacks.values())}")
+        lines += [f"{count:6} x {op}: {reason}" for (op, reason), count in fallbacks.items()]
+        return "\n".join(lines)

@@ -1,0 +1,44 @@
+"""Small changes to an FX graph that make its regions simpler or faster."""
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from refuse.frontends.torch import nodes
+from refuse.frontends.torch.nodes import aten, example
+from refuse.frontends.torch.region import MIN_PADDED_ROW
+
+
+def name_written_tensors(graph: Graph) -> None:
+    """`copy_` returns the tensor that it wrote. Its users are given that tensor's own node."""
+    for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        node.replace_all_uses_with(node.args[0])
+
+
+def align_operands(graph: Graph, ours: set[Node]) -> None:
+    """Copy a misaligned argument once for all the products that read it, and not once for each.
+
+    Only our products read the copy, so its region is free to pad its rows.
+    """
+    for node in graph.find_nodes(op="placeholder"):
+        readers = nodes.readers(node)
+        is_shared = len(readers) > 1 and all(map(nodes.is_product, readers))
+        if is_shared and nodes.is_private(node, ours) and _is_misaligned(example(node)):
+            ours.add(_copied(node))
+
+
+def _is_misaligned(tensor: Tensor) -> bool:
+    """Whether it has rows that are long enough to be padded, and that start off 16 bytes."""
+    if tensor.ndim < 2:
+        return False
+    row = nodes.typical(tensor.shape[nodes.memory_order(tensor)[-1]]) * tensor.itemsize
+    return row > MIN_PADDED_ROW and row % 16 != 0
+
+
+def _copied(node: Node) -> Node:
+    users = list(node.users)
+    with node.graph.inserting_before(min(users)):
+        copy = node.graph.call_function(aten.clone.default, (node,))
+    copy.meta = dict(node.meta)
+    for user in users:
+        user.replace_input_with(node, copy)
+    return copy
