@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-import struct
+import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, overload
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from refuse import ir, trees
-from refuse.errors import ArgumentError, DTypeError, ShapeError
+from refuse.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from refuse.explain import Plan
 from refuse.explain.profile import Profile, profile
 from refuse.frontends import numpy as tracing
@@ -24,9 +25,12 @@ from refuse.index import dense_strides
 from refuse.kernel import Target
 from refuse.kernel.target import H100, named
 from refuse.runtime import arrays, backends, call
-from refuse.runtime.arrays import NUMPY, library_of
+from refuse.runtime.arguments import FLOATS, Arguments
+from refuse.runtime.arrays import NUMPY
 from refuse.runtime.compiler import COUNTERS, Recent
-from refuse.sched import schedule
+from refuse.runtime.foreign import OTHER
+from refuse.runtime.tuning import Tuner
+from refuse.sched import Schedule, schedule
 
 MAX_PLANS = 512  # per function; an older one is planned again, which compiles nothing
 
@@ -47,13 +51,11 @@ class Spec:
             steps = dense_strides(sizes) if strides is None else tuple(map(operator.index, strides))
             dtype = arrays.checked(np.dtype(dtype))
         except TypeError as error:
-            raise DTypeError(
-                f"cannot make Spec({shape!r}, {dtype!r}, {strides!r}): {error}"
-            ) from None
+            message = f"cannot make Spec({shape!r}, {dtype!r}, {strides!r}): {error}"
+            raise DTypeError(message) from None
         if min(sizes, default=0) < 0 or len(steps) != len(sizes):
-            raise ShapeError(
-                f"a Spec needs sizes of at least 0 and a stride for each, not {sizes} and {steps}"
-            )
+            needed = "sizes of at least 0 and a stride for each"
+            raise ShapeError(f"a Spec needs {needed}, not {sizes} and {steps}")
         vars(self).update(shape=sizes, dtype=dtype, strides=steps)
 
 
@@ -92,55 +94,9 @@ def jit(
     if fn is None:
         return functools.partial(jit, device=device, autotune=autotune, tf32=tf32)
     if not callable(fn):
-        raise DTypeError(
-            f"jit takes a function, not {fn!r}", hint='name options, as in jit(device="cuda")'
-        )
+        hint = 'name options, as in jit(device="cuda")'
+        raise DTypeError(f"jit takes a function, not {fn!r}", hint=hint)
     return Jitted(fn, None if device is None else str(device), autotune=autotune, tf32=tf32)
-
-
-class _Arguments:
-    """One call's arguments, sorted. A plan depends only on `key` and on demanded floats."""
-
-    __slots__ = ("addresses", "arrays", "floats", "key", "traced")
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.key: list[Any] = []
-        self.arrays: list[Any] = []
-        self.addresses: list[int] = []
-        self.floats: list[float] = []
-        self.traced = False
-        self.add(args)
-        if kwargs:
-            self.key.append(tuple(kwargs))
-            self.add(kwargs.values())
-
-    def add(self, values: Iterable[Any]) -> None:
-        key = self.key
-        for value in values:
-            kind = type(value)
-            if library := library_of(kind):
-                if library is NUMPY and not arrays.is_addressable(value):
-                    value = arrays.addressable_copy(value)
-                glance, address = library.glance(value)
-                key += glance, address & 15
-                self.arrays.append(value)
-                self.addresses.append(address)
-            elif kind is float:
-                key.append(float)
-                self.floats.append(value)
-            elif isinstance(value, tuple | list):
-                key += kind, len(value)
-                self.add(value)
-            elif isinstance(value, dict):
-                key += kind, tuple((type(name), name) for name in value)
-                self.add(value.values())
-            elif tracing.is_traced(value):
-                self.traced = True
-            else:  # bytes, since 0.0 equals -0.0 and NaN does not equal itself
-                key += kind, value.tobytes() if isinstance(value, np.generic) else value
-
-    def bits(self, positions: Sequence[int]) -> tuple[bytes, ...]:
-        return tuple(struct.pack("d", self.floats[k]) for k in positions)
 
 
 class _Traced(NamedTuple):
@@ -149,24 +105,27 @@ class _Traced(NamedTuple):
 
 
 class _Compiled:
-    def __init__(self, traced: _Traced, run: call.Call) -> None:
-        self.run, self.rebuild = run, traced.rebuild
-        self.scalars = traced.trace.scalars if traced.trace.graph.scalars else None
-        self.results = traced.trace.results
-        self.only_arrays = all(isinstance(result, tracing.FromOutput) for result in self.results)
+    """A plan's program, and how to make the function's results of its outputs."""
 
-    def __call__(self, given: _Arguments) -> Any:
-        outputs = self.run(
-            given.arrays, given.addresses, self.scalars(given.floats) if self.scalars else ()
-        )
-        if self.run.kind is NUMPY:  # which gives scalars for rank 0
-            outputs = [output if output.shape else output[()] for output in outputs]
-        return self.rebuild(
-            outputs if self.only_arrays else [_result(r, outputs, given) for r in self.results]
-        )
+    def __init__(self, traced: _Traced, program: call.Call) -> None:
+        trace = traced.trace
+        self.program, self.rebuild, self.results = program, traced.rebuild, trace.results
+        self.scalars = trace.scalars if trace.graph.scalars else None
+        self.only_outputs = all(isinstance(x, tracing.FromOutput) for x in trace.results)
+        has_rank_0 = not all(output.node.shape for output in trace.graph.outputs)
+        self.gives_scalars = has_rank_0 and program.kind in (NUMPY, OTHER)
+
+    def run(self, given: Arguments) -> Any:
+        scalars = self.scalars(given.floats) if self.scalars else ()
+        outputs = self.program.run(given.arrays, given.addresses, scalars)
+        if self.gives_scalars:
+            outputs = [x[()] if type(x) is np.ndarray and not x.shape else x for x in outputs]
+        if self.only_outputs:
+            return self.rebuild(outputs)
+        return self.rebuild([_result(result, outputs, given) for result in self.results])
 
 
-def _result(result: Any, outputs: list[Any], given: _Arguments) -> Any:
+def _result(result: Any, outputs: list[Any], given: Arguments) -> Any:
     match result:
         case tracing.FromOutput(index):
             return outputs[index]
@@ -192,71 +151,73 @@ class Jitted:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._device, self._target, self._forced = fn, device, target, forced
         self._autotune, self._tf32 = autotune, tf32
+        self._name = getattr(fn, "__name__", "function")
         self._plans: Recent[_Compiled] = Recent(MAX_PLANS)
-        self._demands: list[
-            tuple[int, ...]
-        ] = []  # the sets of float arguments that traces have read
+        self._demands: list[tuple[int, ...]] = []  # each set of floats that a trace has read
         self._lock = threading.RLock()
+        # As a method it has a copy for each object, whose plans leave that object out of their key.
+        self._by_object: dict[int, Jitted] = {}
+        self._unkeyed = 0
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else _Method(self, instance)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = _Arguments(args, kwargs)
-        if given.traced or ACTIVE.get(None):  # called by a function that is being traced
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if ACTIVE.get():  # called by a function that is being traced, so it joins that one's graph
             return self._fn(*args, **kwargs)
-        return (self._find(given) or self._compile(given, args, kwargs))(given)
+        given = Arguments(args[self._unkeyed :], kwargs)
+        return (self._find(given) or self._compile(given, args, kwargs)).run(given)
 
-    def plan(self, *args: Any, arch: str | None = None, **kwargs: Any) -> Plan:
+    def plan(self, /, *args: Any, arch: str | None = None, **kwargs: Any) -> Plan:
         """What a call with these arrays or Specs would launch. With `arch`, it needs no GPU."""
-        trace = self._trace(args, kwargs).trace
-        name = getattr(self._fn, "__name__", "function")
-        return Plan(
-            name,
-            schedule(trace.graph, self._planning_target(arch, (args, kwargs), trace), self._forced),
-        )
+        graph = self._trace(args, kwargs).trace.graph
+        given = [x for x in trees.leaves((args, kwargs)) if _is_array_or_spec(x)]
+        if arch is None:
+            device = self._choose_device(given, graph)
+            if self._device or device != "cpu" or not any(isinstance(x, Spec) for x in given):
+                return Plan(self._name, self._schedule(graph, device))
+        target = backends.emitter("cpu").target if arch == "cpu" else named(arch or H100.arch)
+        return Plan(self._name, schedule(graph, target, self._forced))
 
-    def force(self, **choices: Any) -> Jitted:
+    def force(self, /, **choices: Any) -> Jitted:
         """The same function with some of the scheduler's decisions fixed, as in `lanes=2`."""
         topics = {name.replace("_", " "): value for name, value in choices.items()}
-        forced = {**(self._forced or {}), **topics}
-        return Jitted(self._fn, self._device, self._target, forced, self._autotune, self._tf32)
+        return Jitted(*self._options({**(self._forced or {}), **topics}))
 
-    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Measure each kernel of a call. It runs on copies, so no argument changes."""
-        given = _Arguments(args, kwargs)
-        if any(isinstance(part, Spec) for part in given.key):
-            raise ArgumentError(
-                "a Spec holds no data to compute with", hint="pass Specs to .plan()"
-            )
+        given = Arguments(args[self._unkeyed :], kwargs)
+        _check_has_data(given)
         trace = self._trace(args, kwargs).trace
-        names = [node.name for node in trace.graph.inputs[: len(given.arrays)]]
-        device = call.choose_device(self._device, given.arrays, names)
-        scheduled = schedule(
-            trace.graph, backends.emitter(device, self._target).target, self._forced
-        )
+        device = self._choose_device(given.arrays, trace.graph)
         inputs, scalars = [*given.arrays, *trace.captured], trace.scalars(given.floats)
-        return profile(
-            getattr(self._fn, "__name__", "function"), scheduled, device, inputs, scalars
-        )
+        return profile(self._name, self._schedule(trace.graph, device), device, inputs, scalars)
 
-    def _planning_target(self, arch: str | None, tree: Any, trace: tracing.Trace) -> Target:
-        if arch is not None:
-            return backends.emitter("cpu").target if arch == "cpu" else named(arch)
-        given = [
-            leaf for leaf in trees.leaves(tree) if arrays.is_array(leaf) or isinstance(leaf, Spec)
-        ]
-        real = [
-            (x, node.name)
-            for x, node in zip(given, trace.graph.inputs, strict=False)
-            if not isinstance(x, Spec)
-        ]
-        device = call.choose_device(self._device, [x for x, _ in real], [name for _, name in real])
-        if self._device is None and device == "cpu" and len(real) < len(given):
-            return H100  # a Spec lives nowhere
-        return backends.emitter(device, self._target).target
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        return _Method(self._by_object.get(id(instance)) or self._copy_for(instance), instance)
 
-    def _find(self, given: _Arguments) -> _Compiled | None:
+    def __reduce__(self) -> Any:
+        """It pickles by name if it has replaced its function, and never takes its plans along."""
+        name = getattr(self, "__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (Jitted, self._options(self._forced))
+
+    def _options(self, forced: dict[str, Any] | None) -> tuple[Any, ...]:
+        return self._fn, self._device, self._target, forced, self._autotune, self._tf32
+
+    def _copy_for(self, instance: object) -> Jitted:
+        """Its plans go when the object does. One that is a value is an argument like any other."""
+        kind = type(instance)
+        is_value = kind.__hash__ not in (None, object.__hash__) or issubclass(kind, list | dict)
+        if is_value or arrays.is_array(instance) or not kind.__weakrefoffset__:
+            return self
+        own = Jitted(*self._options(self._forced))
+        own._unkeyed = 1
+        weakref.finalize(instance, self._by_object.pop, id(instance), None)
+        return self._by_object.setdefault(id(instance), own)
+
+    def _find(self, given: Arguments) -> _Compiled | None:
         key = tuple(given.key)
         try:
             found = self._plans.get(key)
@@ -265,59 +226,63 @@ class Jitted:
                 f"an argument that is no array is a constant, and must be hashable: {error}",
                 hint="pass it as a tuple, list or dict, or capture it",
             ) from None
-        for demanded in self._demands if found is None else ():
-            if demanded[-1] < len(given.floats):
-                found = found or self._plans.get((key, demanded, given.bits(demanded)))
+        if found is None:
+            for demanded in self._demands:
+                if demanded[-1] < len(given.floats):
+                    found = found or self._plans.get((key, demanded, given.bits(demanded)))
         return found
 
     def _compile(
-        self, given: _Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, given: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Compiled:
-        if any(isinstance(part, Spec) for part in given.key):
-            raise ArgumentError(
-                "a Spec holds no data to compute with", hint="pass Specs to .plan()"
-            )
+        _check_has_data(given)
         with self._lock:
-            if found := self._find(given):
+            if found := self._find(given):  # another thread has just made it
                 return found
             traced = self._trace(args, kwargs)
-            graph, key = traced.trace.graph, tuple(given.key)
-            names = [node.name for node in graph.inputs[: len(given.arrays)]]
-            device = call.choose_device(self._device, given.arrays, names)
+            trace, key = traced.trace, tuple(given.key)
+            device = self._choose_device(given.arrays, trace.graph)
             emitter = backends.emitter(device, self._target)
-            run = call.Call(
-                schedule(graph, emitter.target, self._forced),
-                emitter,
-                device,
-                given.arrays,
-                traced.trace.captured,
-            )
-            if demanded := tuple(sorted(traced.trace.demanded)):
+            scheduled = self._schedule(trace.graph, device)
+            program = call.Call(scheduled, emitter, device, given.arrays, trace.captured)
+            if demanded := tuple(sorted(trace.demanded)):
                 self._demands = list(dict.fromkeys([*self._demands, demanded]))
                 key = (key, demanded, given.bits(demanded))
-            return self._plans.put(key, _Compiled(traced, run))
+            return self._plans.put(key, _Compiled(traced, program))
+
+    def _choose_device(self, given: Sequence[Any], graph: ir.Graph) -> str:
+        real = [k for k, array in enumerate(given) if not isinstance(array, Spec)]
+        names = [graph.inputs[k].name for k in real]
+        return call.choose_device(self._device, [given[k] for k in real], names)
+
+    def _schedule(self, graph: ir.Graph, device: str) -> Schedule:
+        emitter = backends.emitter(device, self._target)
+        tuner = Tuner(emitter, device) if self._autotune and device != "sim" else None
+        return schedule(graph, emitter.target, self._forced, tuner)
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Traced:
         leaves: list[ir.Input | float] = []
         rebuilds = []
 
-        def is_variable(value: Any) -> bool:
-            return type(value) is float or isinstance(value, Spec) or arrays.is_array(value)
-
         def collect(value: Any, name: str) -> None:
-            if isinstance(value, Spec):
+            if type(value) in FLOATS:
+                leaves.append(value)
+            elif isinstance(value, Spec):
                 leaves.append(ir.Input(value.shape, value.dtype, value.strides, 0, name))
             elif isinstance(value, np.ndarray) and not arrays.is_addressable(value):
                 leaves.append(call.as_input(arrays.addressable_copy(value), name))
-            elif is_variable(value):
-                leaves.append(value if type(value) is float else call.as_input(value, name))
+            elif arrays.is_array(value):
+                leaves.append(call.as_input(value, name))
 
         def run(stand_ins: list[Any]) -> list[Any]:
             remaining = iter(stand_ins)
-            positional, named_ = trees.map_leaves(
-                lambda x, _: next(remaining) if is_variable(x) else x, (args, kwargs)
-            )
-            returned = self._fn(*positional, **named_)
+
+            def substitute(value: Any, _: str) -> Any:
+                is_leaf = type(value) in FLOATS or _is_array_or_spec(value)
+                return next(remaining) if is_leaf else value
+
+            positional, keywords = trees.map_leaves(substitute, (args, kwargs))
+            returned = self._fn(*positional, **keywords)
             rebuilds.append(trees.rebuilder(returned))
             return trees.leaves(returned)
 
@@ -329,12 +294,21 @@ class Jitted:
 
     def _names(self, count: int) -> list[str]:
         code = getattr(inspect.unwrap(self._fn), "__code__", None)
-        names = (
-            list(code.co_varnames[isinstance(self._fn, types.MethodType) : code.co_argcount])
-            if code
-            else []
-        )
+        first = isinstance(self._fn, types.MethodType)
+        names = list(code.co_varnames[first : code.co_argcount]) if code else []
         return (names + [f"args[{k}]" for k in range(count - len(names))])[:count]
+
+
+def _is_array_or_spec(value: Any) -> bool:
+    return isinstance(value, Spec) or arrays.is_array(value)
+
+
+def _check_has_data(given: Arguments) -> None:
+    for part in given.key:
+        if isinstance(part, Spec):
+            raise ArgumentError("a Spec holds no data to compute with", hint="pass it to .plan()")
+        if tracing.is_traced(part):
+            raise UnsupportedError("a traced value was used outside the jitted call that made it")
 
 
 class _Method(functools.partial):
@@ -342,11 +316,11 @@ class _Method(functools.partial):
 
     func: Jitted
 
-    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         return self.func.plan(*self.args, *args, **kwargs)
 
-    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         return self.func.profile(*self.args, *args, **kwargs)
 
-    def force(self, **choices: Any) -> _Method:
-        return _Method(self.func.force(**choices), *self.args)
+    def force(self, /, **choices: Any) -> _Method:
+        return self.func.force(**choices).__get__(*self.args)

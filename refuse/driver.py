@@ -7,9 +7,11 @@ import gc
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import cache, lru_cache
+from operator import itemgetter
 from typing import Any
 
 from refuse.errors import ArgumentError, BoundsError, DeviceError, OutOfMemoryError
@@ -17,10 +19,15 @@ from refuse.errors import ArgumentError, BoundsError, DeviceError, OutOfMemoryEr
 OLDEST_DRIVER = 12000  # CUDA 12.0, the first to know all the PTX that we write
 OLDEST_GPU = 75
 ON_THE_CPU = 'pass NumPy arrays, or device="cpu", to run without a GPU'
+USE_LESS = "free some arrays, or use smaller ones"
 
 NON_BLOCKING = 1  # a stream that does not take turns with the default stream
+SLEEPING = 1  # an event for which a thread waits without spinning
 UNTIMED = 2  # an event that only orders work
+RELAXED = 2  # the capture mode in which a thread may allocate and wait
+MOST_RETIRED = 256
 
+_BYTES = itemgetter(2)
 _lock = threading.RLock()
 
 
@@ -34,10 +41,8 @@ def api() -> Any:
     try:
         (status,) = cu.cuInit(0)
     except Exception as error:  # the bindings' error for a missing library has changed over time
-        raise DeviceError(
-            f"no NVIDIA driver for CUDA {_dotted(OLDEST_DRIVER)} or later was found",
-            hint=ON_THE_CPU,
-        ) from error
+        message = f"no NVIDIA driver for CUDA {_dotted(OLDEST_DRIVER)} or later was found"
+        raise DeviceError(message, hint=ON_THE_CPU) from error
     if status:
         raise DeviceError(f"the NVIDIA driver has no usable GPU: {status.name}", hint=ON_THE_CPU)
     _, found = cu.cuDriverGetVersion()
@@ -66,13 +71,9 @@ def _unpack(name: str, status: Any, *results: Any) -> Any:
 
 def failure(name: str, status: Any) -> DeviceError:
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        return OutOfMemoryError(
-            "the GPU is out of memory", hint="free some arrays, or use smaller ones"
-        )
+        return OutOfMemoryError("the GPU is out of memory", hint=USE_LESS)
     if status.name == "CUDA_ERROR_UNSUPPORTED_PTX_VERSION":
-        return DeviceError(
-            "the NVIDIA driver is too old for this GPU's PTX", hint="update the driver"
-        )
+        return DeviceError("the NVIDIA driver is too old for this GPU's PTX", hint="update it")
     return DeviceError(f"{name} failed with {status.name}")
 
 
@@ -82,6 +83,12 @@ def version() -> str:
 
 def count() -> int:
     return call("cuDeviceGetCount")
+
+
+def ordinal_of(address: int) -> int:
+    """The GPU that some memory belongs to."""
+    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return call("cuPointerGetAttribute", attribute, address)
 
 
 _devices: dict[int, Device] = {}
@@ -113,8 +120,13 @@ class Device:
         self._context_address = int(self.context)
         self._api = api()
         self._total_bytes = call("cuDeviceTotalMem", self.handle)
-        self._retired: list[Any] = []
-        with self.current():
+        self._stream_object = lru_cache(256)(self._api.CUstream)  # making one takes 0.6 us
+        # Not every release of the bindings lets this function's argument through.
+        address, _ = call("cuGetProcAddress", b"cuThreadExchangeStreamCaptureMode", 10010, 0)
+        self._exchange_mode = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(int(address))
+        self._retired: list[tuple[str, Any, int]] = []
+        self._keeper = ThreadPoolExecutor(1, "refuse")
+        with _Current(self):
             self._pool = self._new_pool()
             # Kernels set this word of host memory, so we can read it without waiting for them.
             self.error_address = int(call("cuMemHostAlloc", 4, 0))
@@ -122,11 +134,8 @@ class Device:
         self._error.value = 0
 
     def attribute(self, name: str) -> int:
-        return call(
-            "cuDeviceGetAttribute",
-            getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
-            self.handle,
-        )
+        attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return call("cuDeviceGetAttribute", attribute, self.handle)
 
     def enter(self) -> bool:
         """Make our context current. If that changed anything, call `leave` afterwards."""
@@ -138,21 +147,12 @@ class Device:
     def leave(self) -> None:
         _unpack("cuCtxPopCurrent", *self._api.cuCtxPopCurrent())
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        entered = self.enter()
-        try:
-            yield
-        finally:
-            if entered:
-                self.leave()
-
     def run(self, name: str, *args: Any) -> Any:
-        with self.current():
+        with _Current(self):
             return _unpack(name, *getattr(self._api, name)(*args))
 
     def synchronize(self) -> None:
-        self.run("cuCtxSynchronize")
+        self._release_retired()
         self.check_indices()
 
     def check_indices(self) -> None:
@@ -174,17 +174,13 @@ class Device:
         properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = self.ordinal
         pool = call("cuMemPoolCreate", properties)
-        kept = cu.cuuint64_t(self._total_bytes // 16)
-        call(
-            "cuMemPoolSetAttribute",
-            pool,
-            cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
-            kept,
-        )
+        threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        call("cuMemPoolSetAttribute", pool, threshold, cu.cuuint64_t(self._total_bytes // 16))
         return pool
 
     def allocate(self, nbytes: int, stream: int) -> int:
         nbytes = max(16, -(-nbytes // 16) * 16)  # so that a vector over the last element fits
+        self._tidy()
         if nbytes <= self._total_bytes:  # or a pool would take all there is before it gave up
             with suppress(OutOfMemoryError):
                 return self._allocate(nbytes, stream)
@@ -195,7 +191,7 @@ class Device:
         raise OutOfMemoryError(
             f"cuda:{self.ordinal} is out of memory: {nbytes:,} B are wanted, "
             f"and {free:,} of {total:,} B are free",
-            hint="free some arrays, or use smaller ones",
+            hint=USE_LESS,
         )
 
     def _allocate(self, nbytes: int, stream: int) -> int:
@@ -206,6 +202,7 @@ class Device:
     def _reclaim(self) -> None:
         """Free the arrays that only reference cycles keep, and what the pool keeps at hand."""
         gc.collect()
+        self._release_retired()
         self.run("cuCtxSynchronize")
         if self._pool is not None:
             self.run("cuMemPoolTrimTo", self._pool, 0)
@@ -216,6 +213,29 @@ class Device:
         else:
             self.run("cuMemFreeAsync", address, stream)
 
+    def retire(self, kind: str, handle: Any, nbytes: int = 0) -> None:
+        """Note "memory" or a "module" that nothing refers to, and any stream may still be using.
+
+        Releasing it needs an idle GPU. Finalisers call this, and must not wait for that: they run
+        at any time, even in the middle of someone's graph capture.
+        """
+        self._retired.append((kind, handle, nbytes))
+
+    def _tidy(self) -> None:
+        retired = self._retired
+        if len(retired) >= MOST_RETIRED or sum(map(_BYTES, retired)) > self._total_bytes // 64:
+            self._release_retired()
+
+    def _release_retired(self) -> None:
+        with _lock:
+            idle = [self._retired.pop() for _ in range(len(self._retired))]
+        self.run("cuCtxSynchronize")
+        for kind, handle, _ in idle:
+            if kind == "module":
+                self.run("cuModuleUnload", handle)
+            else:
+                self.free(handle, 0)
+
     def upload(self, address: int, host: int, nbytes: int, stream: int) -> None:
         """The host memory may change as soon as this returns."""
         self.run("cuMemcpyHtoDAsync", address, host, nbytes, stream)
@@ -225,9 +245,8 @@ class Device:
         """Repeat `period` bytes of host memory."""
         self.upload(address, host, period, 0)
         while period < nbytes:
-            self.run(
-                "cuMemcpyDtoDAsync", address + period, address, min(period, nbytes - period), 0
-            )
+            length = min(period, nbytes - period)
+            self.run("cuMemcpyDtoDAsync", address + period, address, length, 0)
             period *= 2
 
     def download(self, host: int, address: int, nbytes: int, stream: int) -> None:
@@ -236,6 +255,19 @@ class Device:
         self.check_indices()
 
     # Streams
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether launches on the stream are going into a CUDA graph."""
+        return bool(self._api.cuStreamIsCapturing(self._stream_object(stream))[1])
+
+    def keep(self, things: object, stream: int) -> None:
+        """Keep objects alive until the stream has done all that it has been given."""
+
+        def wait(event: Any, things: object) -> None:
+            self.run("cuEventSynchronize", event)
+            self.run("cuEventDestroy", event)
+
+        self._keeper.submit(wait, self.record(stream, UNTIMED | SLEEPING), things)
 
     def record(self, stream: int, flags: int = UNTIMED) -> Any:
         event = self.run("cuEventCreate", flags)
@@ -248,7 +280,7 @@ class Device:
         They are replayed as a CUDA graph, since Python is slower to launch than many are to run.
         """
         mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with self.current(), ExitStack() as cleanup:
+        with _Current(self), ExitStack() as cleanup:
             call("cuStreamSynchronize", 0)
             stream = int(call("cuStreamCreate", NON_BLOCKING))
             cleanup.callback(call, "cuStreamDestroy", stream)
@@ -281,64 +313,62 @@ class Device:
     def load(
         self, ptx: bytes, symbol: str, cluster: int, arguments: struct.Struct, maps: int
     ) -> Function:
-        cu = api()
-        log = bytearray(4096)
-        options = [
-            cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER,
-            cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
-        ]
-        with self.current():
-            self._unload_retired()
-            try:
-                module = call("cuModuleLoadDataEx", ptx + b"\0", 2, options, [log, len(log)])
-            except DeviceError as error:
-                error.add_note(log.rstrip(b"\0").decode(errors="replace"))
-                raise
+        def attribute(name: str) -> Any:
+            return getattr(self._api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+
+        self._tidy()
+        with _Current(self):
+            module = _load_module(ptx)
             handle = call("cuModuleGetFunction", module, symbol.encode())
-            attributes = cu.CUfunction_attribute
             # Padding for alignment may count as static shared memory, and asking for more fails.
-            static = call(
-                "cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle
-            )
+            static = call("cuFuncGetAttribute", attribute("SHARED_SIZE_BYTES"), handle)
             most = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
-            call(
-                "cuFuncSetAttribute",
-                handle,
-                attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                most,
-            )
+            call("cuFuncSetAttribute", handle, attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"), most)
             if cluster > 8:
-                call(
-                    "cuFuncSetAttribute",
-                    handle,
-                    attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
-                    1,
-                )
-        function = Function(handle, arguments, maps)
-        weakref.finalize(function, self._retired.append, module)
+                large = attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED")
+                call("cuFuncSetAttribute", handle, large, 1)
+        function = Function(self, handle, arguments, maps)
+        weakref.finalize(function, self.retire, "module", module)
         return function
 
-    def _unload_retired(self) -> None:
-        """Unload the modules that nothing refers to: rarely, since that needs an idle GPU."""
-        with _lock:
-            if len(self._retired) >= 256:
-                call("cuCtxSynchronize")
-                while self._retired:
-                    call("cuModuleUnload", self._retired.pop())
+
+class _Current:
+    """In this block a GPU's context is current, and our calls are no part of any graph capture."""
+
+    def __init__(self, gpu: Device) -> None:
+        self.gpu, self.mode = gpu, ctypes.byref(ctypes.c_int(RELAXED))
+
+    def __enter__(self) -> None:
+        self.entered = self.gpu.enter()
+        self.gpu._exchange_mode(self.mode)
+
+    def __exit__(self, *error: object) -> None:
+        self.gpu._exchange_mode(self.mode)
+        if self.entered:
+            self.gpu.leave()
+
+
+def _load_module(ptx: bytes) -> Any:
+    option, log = api().CUjit_option, bytearray(4096)
+    options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+    try:
+        return call("cuModuleLoadDataEx", ptx + b"\0", 2, options, [log, len(log)])
+    except DeviceError as error:
+        error.add_note(log.rstrip(b"\0").decode(errors="replace"))
+        raise
 
 
 class Function:
     """A loaded kernel, which takes `arguments` of 8 bytes each and then some tensor maps."""
 
-    def __init__(self, handle: Any, arguments: struct.Struct, maps: int) -> None:
+    def __init__(self, gpu: Device, handle: Any, arguments: struct.Struct, maps: int) -> None:
         self._handle, self._pack, self._count = handle, arguments.pack_into, arguments.size // 8
         self._values = (ctypes.c_uint64 * self._count)()
         first = ctypes.addressof(self._values)
-        self._pointers = (ctypes.c_uint64 * (self._count + maps))(
-            *range(first, first + arguments.size, 8)
-        )
+        addresses = range(first, first + arguments.size, 8)
+        self._pointers = (ctypes.c_uint64 * (self._count + maps))(*addresses)
         self._table, self._lock = ctypes.addressof(self._pointers), threading.Lock()
-        self._launch = api().cuLaunchKernel
+        self._launch, self._stream_object = api().cuLaunchKernel, gpu._stream_object
 
     def launch(
         self,
@@ -349,15 +379,14 @@ class Function:
         stream: int,
         maps: Sequence[Any] = (),
     ) -> None:
+        on = self._stream_object(stream)
         with self._lock:
             self._pack(self._values, 0, *arguments)
             if maps:
                 self._pointers[self._count :] = [each.getPtr() for each in maps]
-            (status,) = self._launch(
-                self._handle, grid, 1, 1, block, 1, 1, shared, stream, self._table, 0
-            )
-        if status:
-            raise failure("cuLaunchKernel", status)
+            result = self._launch(self._handle, grid, 1, 1, block, 1, 1, shared, on, self._table, 0)
+        if result[0]:
+            raise failure("cuLaunchKernel", result[0])
 
 
 @lru_cache(4096)

@@ -40,6 +40,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture
+def cu(monkeypatch):
+    """Puts a stand-in with two GPUs in the driver's place."""
+    from tests.stand_in_driver import StandIn
+
+    stand_in = StandIn()
+    stand_in.install(monkeypatch)
+    yield stand_in
+    stand_in.idle.set()
+    assert not stand_in.mistakes
+    assert not stand_in.stack
+
+
 @pytest.fixture(params=DEVICES, scope="session")
 def device(request):
     """Runs a test on every back end."""

@@ -66,6 +66,10 @@ class Owned:
     ordinal: int
     content: object = None
 
+    def holds(self, start, nbytes):
+        first = self.content.ctypes.data
+        return first <= start and start + nbytes <= first + self.content.size
+
 
 class Launch(NamedTuple):
     ordinal: int
@@ -112,6 +116,11 @@ class StandIn:
         self.waits = []  # pairs of a stream and the one that it waits for
         self.mistakes = []  # kept as well as refused, since a finaliser swallows errors
         self.objects, self.pinned, self.kernels = {}, [], {}
+        self.capturing = {}  # by stream, the launches of the graph that it is capturing
+        self.idle = threading.Event()  # while it is clear, no event completes
+        self.idle.set()
+        exchange = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int))
+        self.symbols = {b"cuThreadExchangeStreamCaptureMode": exchange(self.exchange_mode)}
         self._handles = itertools.count(1000)
         self._thread = threading.local()
         self._may_vet = not has_gpu()
@@ -181,9 +190,18 @@ class StandIn:
         return [each for each in list(self.objects.values()) if each.kind == kind]
 
     def stream(self, handle):
-        if handle not in DEFAULT_STREAMS:
+        if int(handle) not in DEFAULT_STREAMS:
             self.own("stream", handle)
         return self.current
+
+    def unsafe(self):
+        """A call that a capture forbids, unless the thread's mode is relaxed."""
+        if self.capturing and getattr(self._thread, "mode", 0) != driver.RELAXED:
+            raise self.mistake("STREAM_CAPTURE_UNSUPPORTED", "an unsafe call during a capture")
+
+    def exchange_mode(self, pointer):
+        pointer[0], self._thread.mode = getattr(self._thread, "mode", 0), pointer[0]
+        return 0
 
     def new_stream(self, ordinal):
         """Another library's stream."""
@@ -193,9 +211,7 @@ class StandIn:
 
     def check_range(self, start, nbytes):
         for memory in self.all("memory"):
-            first = memory.content.ctypes.data
-            inside = first <= start and start + nbytes <= first + memory.content.size
-            if inside and memory.ordinal == self.current:
+            if memory.holds(start, nbytes) and memory.ordinal == self.current:
                 return
         raise self.mistake("ILLEGAL_ADDRESS", f"{nbytes} B are not memory of cuda:{self.current}")
 
@@ -206,6 +222,10 @@ class StandIn:
     @entry
     def cuDriverGetVersion(self):
         return self.version
+
+    @entry
+    def cuGetProcAddress(self, symbol, version, flags):
+        return ctypes.cast(self.symbols[symbol], ctypes.c_void_p).value, 0
 
     @entry
     def cuDeviceGetCount(self):
@@ -245,11 +265,14 @@ class StandIn:
 
     @entry
     def cuCtxSynchronize(self):
+        if self.capturing:
+            raise self.mistake("STREAM_CAPTURE_UNSUPPORTED", "a wait for a capturing stream")
         self.stream(0)
 
     # Memory
 
     def allocate(self, nbytes):
+        self.unsafe()
         owner = self.gpus[self.current]
         if not nbytes:
             raise self.mistake("INVALID_VALUE", "an allocation of no bytes")
@@ -263,6 +286,7 @@ class StandIn:
         return real.CUdeviceptr(memory.ctypes.data)
 
     def free(self, address):
+        self.unsafe()
         memory = self.own("memory", address).content
         memory[:] = 0xFF
         self.gpus[self.current].used_bytes -= memory.size
@@ -272,6 +296,12 @@ class StandIn:
     def cuMemGetInfo(self):
         owner = self.gpus[self.current]
         return owner.total_bytes - owner.used_bytes, owner.total_bytes
+
+    @entry
+    def cuPointerGetAttribute(self, attribute, address):
+        assert attribute.name.endswith("DEVICE_ORDINAL")
+        (memory,) = [x for x in self.all("memory") if x.holds(address, 1)]
+        return memory.ordinal
 
     @entry
     def cuMemHostAlloc(self, nbytes, flags):
@@ -325,10 +355,21 @@ class StandIn:
         self.check_range(address, nbytes)
         ctypes.memmove(host, address, nbytes)
 
+    @entry
+    def cuMemcpyDtoDAsync(self, to, address, nbytes, stream):
+        self.check_range(to, nbytes)
+        self.check_range(address, nbytes)
+        ctypes.memmove(to, address, nbytes)
+
     # Streams
 
     @entry
+    def cuStreamIsCapturing(self, stream):
+        return real.CUstreamCaptureStatus(int(int(stream) in self.capturing))
+
+    @entry
     def cuStreamSynchronize(self, stream):
+        self.unsafe()
         self.stream(stream)
 
     @entry
@@ -343,7 +384,15 @@ class StandIn:
     @entry
     def cuStreamWaitEvent(self, stream, event, flags):
         self.stream(stream)
+        if stream in self.capturing:
+            raise self.mistake("STREAM_CAPTURE_ISOLATION", "a graph waits for work outside it")
         self.waits.append((stream, self.own("event", event).content))
+
+    @entry
+    def cuEventSynchronize(self, event):
+        self.unsafe()
+        self.own("event", event)
+        assert self.idle.wait(10)
 
     @entry
     def cuEventDestroy(self, event):
@@ -415,8 +464,16 @@ class StandIn:
         for buffer, address in zip(kernel.buffers, arguments, strict=False):
             self.check_buffer(buffer, address)
         used = self.gpus[self.current].used_bytes
-        self.launches.append(Launch(self.current, kernel.name, stream, used))
-        Simulator().run(kernel, arguments)
+        self.launches.append(Launch(self.current, kernel.name, int(stream), used))
+        if int(stream) in self.capturing:
+            self.capturing[int(stream)].append((module, kernel, arguments))
+        else:
+            Simulator().run(kernel, arguments)
+
+    def replay(self, graph):
+        for module, kernel, arguments in graph:
+            assert int(module) in self.objects
+            Simulator().run(kernel, arguments)
 
     def check_buffer(self, buffer, address):
         size = buffer.dtype.itemsize

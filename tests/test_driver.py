@@ -12,21 +12,12 @@ import pytest
 import refuse
 from refuse import driver, nn
 from refuse.dtypes import BF16, F32, SHORT_NAMES
-from refuse.runtime import dlpack
-from tests.stand_in_driver import StandIn, bindings
+from refuse.runtime import dlpack, program
+from tests.stand_in_driver import bindings
 from tests.support import assert_same, check
 
 X = np.random.default_rng(0).standard_normal((24, 40)).astype(F32)
 NO_ARGUMENTS = struct.Struct("")
-
-
-@pytest.fixture
-def cu(monkeypatch):
-    stand_in = StandIn()
-    stand_in.install(monkeypatch)
-    yield stand_in
-    assert not stand_in.mistakes
-    assert not stand_in.stack
 
 
 def centre(x):
@@ -319,12 +310,23 @@ def test_modules_that_nothing_uses_are_unloaded(cu):
 # Memory
 
 
-def test_intermediates_are_freed_after_their_last_reader(cu):
-    def chain(x):
-        for k in range(6):
-            x = x.cumsum(k % 2) / 8
-        return x
+def chain(x):
+    for k in range(6):
+        x = x.cumsum(k % 2) / 8
+    return x
 
+
+def test_small_intermediates_share_an_allocation(cu):
+    x = refuse.to_device(X)
+    cu.calls.clear()
+    y = refuse.jit(chain)(x)
+    assert (len(cu.launches), cu.calls.count("cuMemAllocFromPoolAsync")) == (6, 2)
+    assert cu.gpus[0].used_bytes == 2 * X.nbytes
+    assert_same(y.numpy(), chain(X), atol=1e-5)
+
+
+def test_others_are_freed_after_their_last_reader(cu, monkeypatch):
+    monkeypatch.setattr(program, "SCRATCH_BYTES", X.nbytes - 1)
     x = refuse.to_device(X)
     y = refuse.jit(chain)(x)
     assert [launch.used_bytes // X.nbytes for launch in cu.launches] == [2, 3, 3, 3, 3, 3]
@@ -375,6 +377,7 @@ def test_dlpack(cu, dtype, code, max_version):
     assert not tensor.strides or tensor.strides[:2] == [40, 1]
     assert cu.objects[tensor.data].content.tobytes() == host.tobytes()
     del capsule
+    driver.device(1).synchronize()
     assert cu.gpus[1].used_bytes == 0
 
 
@@ -387,7 +390,17 @@ def test_dlpack_orders_the_borrowers_stream(cu):
     assert cu.waits == [(stream, 0)] and not cu.all("event")
     cu.calls.clear()
     del x
+    assert not cu.calls
+    driver.device(1).synchronize()
     assert cu.calls.index("cuCtxSynchronize") < cu.calls.index("cuMemFreeAsync")
+
+
+def test_lent_memory_does_not_pile_up(cu):
+    large = np.zeros(cu.gpus[0].total_bytes // 256, np.uint8)
+    for _ in range(20):
+        refuse.to_device(large).__dlpack__()
+    assert cu.gpus[0].peak_bytes == 5 * large.nbytes
+    assert cu.calls.count("cuCtxSynchronize") == 3
 
 
 def test_dlpack_neither_copies_nor_moves(cu):

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from refuse.dtypes import SHORT_NAMES, DType
-from refuse.errors import DTypeError
+from refuse.errors import ArgumentError, DTypeError, UnsupportedError
 from refuse.index import dense_strides
-from refuse.kernel.emitter import host_view
 from refuse.runtime import backends
 from refuse.storage import new_home
 
@@ -30,9 +29,32 @@ class Facts(NamedTuple):
     strides: tuple[int, ...]
     device: str  # "cpu" or "cuda:N"
 
+    @property
+    def span(self) -> range:
+        """The elements that it reaches, counted from its first."""
+        return new_home("", self.dtype, self.shape, self.strides).buffer.span
+
+    @property
+    def is_dense(self) -> bool:
+        return self.strides == dense_strides(self.shape)
+
+
+class Loan(int):
+    """An address in another library's array, which stays valid while this object lives."""
+
+    lender: object
+    is_writable: bool
+    # The stream on which the lender goes on using the array: None if on none, or UNKNOWN.
+    stream: int | None
+
+
+UNKNOWN = -1
+
 
 class Library:
     """What we need of an array library. The defaults suit most."""
+
+    lends = False  # whether its addresses are Loans, and its results are `adopt`ed arrays of ours
 
     def glance(self, array: Any) -> tuple[Any, int]:
         """Quickly: anything hashable that changes when `facts` do, and the array's address."""
@@ -41,25 +63,25 @@ class Library:
     def facts(self, array: Any) -> Facts:
         raise NotImplementedError
 
-    def allocator(
-        self, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...], device: str
-    ) -> Allocate:
+    def allocator(self, facts: Facts) -> Allocate:
         raise NotImplementedError
 
     def stream(self, ordinal: int) -> int:
         """The stream on which the library is now queueing work for a GPU."""
         return 0
 
-    def from_numpy(self, array: NDArray[Any]) -> Any:
-        """The same host memory, as one of the library's arrays."""
+    def adopt(self, array: Any) -> Any:
+        """The memory of a NumPy array or a DeviceArray, as one of the library's arrays."""
         return array
 
     def is_writable(self, array: Any) -> bool:
         return True
 
-    def check(self, arrays: list[Any]) -> Callable[[], None] | None:
-        """Something to check at every call with arrays like these."""
-        return None
+    def check_argument(self, array: Any, name: str) -> None:
+        """Raise if computing with the array would lose something. `glance` must show that too."""
+
+    def check_copy(self, array: Any) -> None:
+        """Raise if a copy of the array's values would lose something."""
 
     def mutated(self, array: Any) -> None:
         """Tell the library that we wrote into its array."""
@@ -74,26 +96,30 @@ def checked(dtype: Any) -> DType:
     return dtype
 
 
+def in_elements(strides: Sequence[int], dtype: DType) -> tuple[int, ...]:
+    if any(stride % dtype.itemsize for stride in strides):
+        raise ArgumentError(
+            f"strides of {tuple(strides)} bytes do not step over whole {dtype} elements",
+            hint="pass a contiguous copy",
+        )
+    return tuple(stride // dtype.itemsize for stride in strides)
+
+
 class NumPy(Library):
     def glance(self, array: NDArray[Any]) -> tuple[Any, int]:
         return (array.shape, array.strides, array.dtype), array.ctypes.data
 
     def facts(self, array: NDArray[Any]) -> Facts:
-        strides = tuple(stride // array.itemsize for stride in array.strides)
-        return Facts(array.shape, checked(array.dtype), strides, "cpu")
+        dtype = checked(array.dtype)
+        return Facts(array.shape, dtype, tuple(n // dtype.itemsize for n in array.strides), "cpu")
 
-    def allocator(
-        self, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...], device: str
-    ) -> Allocate:
-        length = len(new_home("", dtype, shape, strides).buffer.span)
-        dense, in_bytes = strides == dense_strides(shape), [n * dtype.itemsize for n in strides]
+    def allocator(self, facts: Facts) -> Allocate:
+        if not facts.is_dense:
+            return aligned_allocator(facts)
+        shape, dtype = facts.shape, facts.dtype
 
         def allocate() -> tuple[Any, int]:
-            array = (
-                np.empty(shape, dtype)
-                if dense
-                else np.ndarray(shape, dtype, np.empty(length, dtype).view(np.uint8), 0, in_bytes)
-            )
+            array = np.empty(shape, dtype)
             return array, array.ctypes.data
 
         return allocate
@@ -105,76 +131,100 @@ class NumPy(Library):
 NUMPY = NumPy()
 
 
+def aligned_allocator(facts: Facts) -> Allocate:
+    """Makes NumPy arrays that start on a cache line."""
+    shape, dtype, strides, _ = facts
+    nbytes, in_bytes = len(facts.span) * dtype.itemsize, [n * dtype.itemsize for n in strides]
+
+    def allocate() -> tuple[Any, int]:
+        memory = np.empty(nbytes + 64, np.uint8)
+        start = memory.ctypes.data
+        return np.ndarray(shape, dtype, memory, -start % 64, in_bytes), start + -start % 64
+
+    return allocate
+
+
 def is_addressable(array: NDArray[Any]) -> bool:
     """Whether kernels can read a host array where it lies."""
-    size = array.itemsize or 1
-    return (
-        array.dtype.isnative
-        and array.flags.aligned
-        and not any(stride % size for stride in array.strides)
-    )
+    return array.flags.aligned and array.dtype.isnative
 
 
 def addressable_copy(array: NDArray[Any]) -> NDArray[Any]:
     """Read-only, so that a function that would write into the original is refused."""
-    copy = np.array(
-        array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), order="C"
-    )
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    copy = np.array(array, dtype, order="C")
     copy.flags.writeable = False
     return copy
 
 
 def _identify(kind: type) -> Library | None:
     """The library whose array type this is. None is imported unless the user already has."""
-    from refuse.runtime import device_array
+    from refuse.runtime import device_array, foreign
 
+    def derives(module: str, name: str) -> bool:
+        return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+    if derives("numpy", "matrix") or derives("numpy.ma", "MaskedArray"):
+        message = f"a {kind.__name__} does not compute like a plain array"
+        raise DTypeError(message, hint="convert it with np.asarray")
     if issubclass(kind, np.ndarray):
-        if issubclass(
-            kind, np.matrix | getattr(sys.modules.get("numpy.ma"), "MaskedArray", np.matrix)
-        ):
-            raise DTypeError(
-                f"a {kind.__name__} does not compute like a plain array",
-                hint="convert it with np.asarray",
-            )
         return NUMPY
     if kind is device_array.DeviceArray:
         return device_array.LIBRARY
-    if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
+    if derives("torch", "Tensor"):
         from refuse.runtime.pytorch import LIBRARY
 
         return LIBRARY
+    if derives("cupy", "ndarray"):
+        return foreign.CUPY
+    if derives("jax.core", "Tracer"):
+        message = "refuse.jit cannot run inside jax.jit, jax.grad or jax.vmap"
+        raise UnsupportedError(message, hint="call it outside, on JAX's arrays")
+    if derives("jax", "Array"):
+        return foreign.JAX
+    if hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__"):
+        return foreign.OTHER
     return None
 
 
-library_of: Callable[[type], Library | None] = cache(_identify)
+by_type: Callable[[type], Library | None] = lru_cache(1024)(_identify)
+
+
+def find_library(value: Any) -> Library | None:
+    found = by_type(type(value))
+    if found is None and "__cuda_array_interface__" in getattr(value, "__dict__", ()):
+        from refuse.runtime.foreign import OTHER
+
+        return None if isinstance(value, type) else OTHER
+    return found
+
+
+def library_of(array: Any) -> Library:
+    found = find_library(array)
+    if found is None:
+        raise DTypeError(f"a {type(array).__name__} is not an array")
+    return found
 
 
 def is_array(value: Any) -> bool:
-    return library_of(type(value)) is not None
+    return find_library(value) is not None
 
 
 def on_host(facts: Facts, address: int) -> NDArray[Any]:
     """A NumPy view of host memory. It does not keep the memory alive."""
-    if not all(facts.shape):
+    span, size = facts.span, facts.dtype.itemsize
+    if not span:
         return np.empty(facts.shape, facts.dtype)
-    buffer = new_home("", facts.dtype, facts.shape, facts.strides).buffer
-    size = facts.dtype.itemsize
-    memory = host_view(buffer, address).view(np.uint8)
-    return np.ndarray(
-        facts.shape,
-        facts.dtype,
-        memory,
-        -buffer.span.start * size,
-        [n * size for n in facts.strides],
-    )
+    memory = (ctypes.c_char * (len(span) * size)).from_address(address + span.start * size)
+    strides = [n * size for n in facts.strides]
+    return np.ndarray(facts.shape, facts.dtype, memoryview(memory), -span.start * size, strides)
 
 
 def memory_of(array: Any) -> NDArray[Any]:
     """A copy on the host of all the memory that an array reaches, gaps included."""
-    library = library_of(type(array))
-    assert library is not None
+    library = library_of(array)
     facts, (_, address) = library.facts(array), library.glance(array)
-    span = new_home("", facts.dtype, facts.shape, facts.strides).buffer.span
+    span = facts.span
     memory = np.empty(len(span), facts.dtype)
     start = address + span.start * memory.itemsize
     if span and (gpu := backends.gpu_of(facts.device)):
@@ -186,10 +236,9 @@ def memory_of(array: Any) -> NDArray[Any]:
 
 def to_numpy(array: Any) -> NDArray[Any]:
     """A C-contiguous copy on the host, of any library's array."""
-    library = library_of(type(array))
-    assert library is not None
+    library = library_of(array)
+    library.check_copy(array)
     facts, memory = library.facts(array), memory_of(array)
-    if facts.strides == dense_strides(facts.shape):
+    if facts.is_dense:
         return memory.reshape(facts.shape)
-    span = new_home("", facts.dtype, facts.shape, facts.strides).buffer.span
-    return on_host(facts, memory.ctypes.data - span.start * memory.itemsize).copy()
+    return on_host(facts, memory.ctypes.data - facts.span.start * memory.itemsize).copy()

@@ -2,56 +2,66 @@
 
 from __future__ import annotations
 
+import hashlib
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from refuse import ir
+from numpy.typing import NDArray
+
+from refuse import driver, ir
 from refuse.errors import ArgumentError
 from refuse.kernel import Emitter
 from refuse.runtime import arrays, device_array
-from refuse.runtime.arrays import NUMPY, Library
+from refuse.runtime.arrays import NUMPY, UNKNOWN, Loan, library_of
 from refuse.runtime.program import Program
 from refuse.sched import Schedule
 
 
-def library(array: Any) -> Library:
-    found = arrays.library_of(type(array))
-    assert found is not None
-    return found
+library = library_of
 
 
 def as_input(array: Any, name: str = "") -> ir.Input:
-    shape, dtype, strides, _ = library(array).facts(array)
-    _, address = library(array).glance(array)
-    if address % dtype.itemsize and all(shape):
-        raise ArgumentError(
-            f"{name or 'an array'} is not aligned to its {dtype.itemsize}-byte elements"
-        )
-    return ir.Input(shape, dtype, strides, address % 16 // dtype.itemsize, name)
+    shape, dtype, strides, _ = library_of(array).facts(array)
+    _, address = library_of(array).glance(array)
+    size = dtype.itemsize
+    if address % size and all(shape):
+        raise ArgumentError(f"{name or 'an array'} is not aligned to its {size}-byte elements")
+    return ir.Input(shape, dtype, strides, address % 16 // size, name)
 
 
 def choose_device(asked: str | None, given: Sequence[Any], names: Sequence[str]) -> str:
     """Where the arrays live, unless the user has asked. Host arrays go to a GPU only if asked."""
-    homes = {
-        library(array).facts(array).device: name
-        for array, name in zip(given[::-1], names[::-1], strict=True)
-    }
+    homes: dict[str, str] = {}
+    for array, name in zip(given, names, strict=True):
+        homes.setdefault(library_of(array).facts(array).device, name)
     gpus = sorted(set(homes) - {"cpu"})
     if len(gpus) > 1 or (len(homes) > 1 and asked is None):
-        (first, one), (second, other), *_ = sorted(
-            homes.items(), key=lambda item: item[0] not in gpus
-        )
-        raise ArgumentError(
-            f"{one} is on {first} and {other} is on {second}", hint="move the arrays to one device"
-        )
+        first, second, *_ = *gpus, "cpu"
+        message = f"{homes[first]} is on {first} and {homes[second]} is on {second}"
+        raise ArgumentError(message, hint="move the arrays to one device")
     if asked is None or asked == "cuda":
         return gpus[0] if gpus else "cpu" if asked is None else "cuda:0"
     if gpus and gpus[0] != asked:
-        raise ArgumentError(
-            f"{homes[gpus[0]]} is on {gpus[0]}, and device={asked!r} was asked for",
-            hint="move the array, or leave out device=",
-        )
+        message = f"{homes[gpus[0]]} is on {gpus[0]}, and device={asked!r} was asked for"
+        raise ArgumentError(message, hint="move the array, or leave out device=")
     return asked
+
+
+_constants: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+
+
+def _constant(array: NDArray[Any], device: str) -> Any:
+    """A captured array on the device. All plans that capture the same values share one copy."""
+    key = device, array.shape, array.dtype, hashlib.sha256(array.ravel().view("u1").data).digest()
+    found = _constants.get(key)
+    if found is None:
+        found = array
+        if device.startswith("cuda"):
+            found = device_array.to_device(array, device)
+            found._lend()  # any library's stream may read it
+        _constants[key] = found
+    return found
 
 
 class Call:
@@ -65,103 +75,114 @@ class Call:
         examples: Sequence[Any],
         captured: Sequence[Any] = (),
     ) -> None:
-        self.device, graph = device, schedule.graph
-        self.libraries = libraries = [library(array) for array in examples]
+        self.device, graph, on_gpu = device, schedule.graph, device.startswith("cuda")
+        self.names = [node.name or "an array" for node in graph.inputs]
+        self.libraries = libraries = list(map(library_of, examples))
         self.facts = [lib.facts(array) for lib, array in zip(libraries, examples, strict=True)]
-        self.names = [node.name for node in graph.inputs]
-        on_gpu = device.startswith("cuda")
-        self.uploaded = [
-            k for k, facts in enumerate(self.facts) if on_gpu and facts.device == "cpu"
-        ]
+        for library, array, name in zip(libraries, examples, self.names, strict=False):
+            library.check_argument(array, name)
+
+        self.uploaded = {k for k, x in enumerate(self.facts) if on_gpu and x.device == "cpu"}
         resident = [lib for k, lib in enumerate(libraries) if k not in self.uploaded]
         # Results are of the first array's kind, unless some arrays are on the GPU and it is not.
         self.kind = (resident + libraries + [NUMPY])[0]
         self.downloads = on_gpu and not resident
         owner = device_array.LIBRARY if self.downloads else self.kind
-        self.program = Program(schedule, emitter, device, owner)
+        constants = [_constant(array, device) for array in captured]
+        self.program = Program(schedule, emitter, device, owner, constants)
         self.gpu, self.stream = self.program.gpu, owner.stream
-        others = [*resident, *[device_array.LIBRARY] * bool(self.uploaded)]
-        self.others = [lib for lib in dict.fromkeys(others) if lib is not owner and on_gpu]
-        checks = (
-            lib.check([x for x in examples if library(x) is lib])
-            for lib in dict.fromkeys(libraries)
-        )
-        self.checks = [check for check in checks if check]
+        self.others = {*resident, *[device_array.LIBRARY] * bool(self.uploaded)} - {owner}
 
-        self.captured = [device_array.to_device(x, device) if on_gpu else x for x in captured]
-        if on_gpu and owner is not device_array.LIBRARY:
-            for constant in self.captured:
-                constant._lend()
-        self.constants = [library(x).glance(x)[1] for x in self.captured]
-        self.mutated = [graph.inputs.index(o.overwrites) for o in graph.outputs if o.overwrites]
-        size = [buffer.dtype.itemsize for buffer in schedule.inputs]
-        self.spans = [
-            (x.span.start * n, x.span.stop * n) for x, n in zip(schedule.inputs, size, strict=True)
+        positions = {node: k for k, node in enumerate(graph.inputs)}
+        self.mutated = {positions[o.overwrites] for o in graph.outputs if o.overwrites}
+        # For each array that has elements: its position, and where its bytes start and stop.
+        self.extents = [
+            (k, x.span.start * x.dtype.itemsize, x.span.stop * x.dtype.itemsize)
+            for k, x in enumerate(schedule.inputs[: len(examples)])
+            if x.span
         ]
-        self.plain = not (
-            self.uploaded or self.downloads or self.others or self.checks or self.mutated
-        )
+        self.is_mixed = bool(self.others or self.uploaded or self.downloads or self.kind.lends)
+        self.is_plain = not (self.is_mixed or self.mutated)
 
-    def __call__(
-        self, given: Sequence[Any], addresses: list[int], scalars: Sequence[Any]
-    ) -> list[Any]:
-        gpu = self.gpu
-        stream = self.stream(gpu.ordinal) if gpu else 0
+    def run(self, given: Sequence[Any], addresses: list[int], scalars: Sequence[Any]) -> list[Any]:
+        """Returns the fresh outputs."""
+        gpu, stream = self.gpu, 0
         if gpu:
             gpu.check_indices()
-        if self.plain:
-            return self.program.run(addresses + self.constants, scalars, stream)
+            stream = self.stream(gpu.ordinal)
+        if self.is_plain:
+            return self.program.run(addresses, scalars, stream)
 
-        for check in self.checks:
-            check()
-        self._check_mutation(given, addresses)
-        copies = {
-            k: device_array.upload(self.facts[k], addresses[k], self.device) for k in self.uploaded
-        }
-        places = [
-            copies[k]._address if k in copies else address for k, address in enumerate(addresses)
-        ]
-        for other in self.others:
-            assert gpu is not None
-            gpu.order(other.stream(gpu.ordinal), stream)
-        results = self.program.run(places + self.constants, scalars, stream)
-        for other in self.others:
-            assert gpu is not None
-            gpu.order(stream, other.stream(gpu.ordinal))
+        if self.mutated:
+            self._check_mutation(given, addresses)
+        if gpu and self.is_mixed:
+            results = self._run_between_streams(gpu, addresses, scalars, stream)
+        else:
+            results = self.program.run(addresses, scalars, stream)
         for k in self.mutated:
-            if k in copies:
-                arrays.on_host(self.facts[k], addresses[k])[...] = copies[k].numpy()
             self.libraries[k].mutated(given[k])
-        return (
-            [self.kind.from_numpy(result.numpy()) for result in results]
-            if self.downloads
-            else results
-        )
+        if self.downloads:
+            results = [result.numpy() for result in results]
+        return list(map(self.kind.adopt, results)) if self.downloads or self.kind.lends else results
+
+    __call__ = run
+
+    def _run_between_streams(
+        self, gpu: driver.Device, addresses: list[int], scalars: Sequence[Any], stream: int
+    ) -> list[Any]:
+        """Run after the work of every library that has an argument, and before its later work."""
+        if stream and gpu.is_capturing(stream):
+            if self.uploaded:
+                name = self.names[min(self.uploaded)]
+                message = f"{name} is on the CPU, and a CUDA graph would not see it change"
+                raise ArgumentError(message, hint="move it to the GPU before the capture")
+            return self.program.run(addresses, scalars, stream)  # whoever replays it must order it
+
+        places, copies = list(addresses), {}
+        for k in self.uploaded:
+            copies[k] = device_array.upload(self.facts[k], addresses[k], self.device)
+            places[k] = copies[k]._address
+        streams = {library.stream(gpu.ordinal) for library in self.others}
+        for other in streams:
+            gpu.order(other, stream)
+        results = self.program.run(places, scalars, stream)
+        for other in streams:
+            gpu.order(stream, other)
+        if loans := [address for address in places if isinstance(address, Loan)]:
+            _give_back(gpu, loans, stream)
+        for k in self.mutated & self.uploaded:
+            arrays.on_host(self.facts[k], addresses[k])[...] = copies[k].numpy()
+        return results
 
     def _check_mutation(self, given: Sequence[Any], addresses: list[int]) -> None:
         for k in self.mutated:
             if not self.libraries[k].is_writable(given[k]):
-                raise ArgumentError(
-                    f"the function writes into {self.names[k]}, which is read-only",
-                    hint="pass a writable array, or return a new one",
-                )
-        if not self.mutated:
-            return
+                message = f"the function writes into {self.names[k]}, which is read-only"
+                raise ArgumentError(message, hint="pass a writable array, or return a new one")
         # Sorted by start, an array overlaps an earlier one if it starts before the furthest end.
-        ranges = sorted(
-            (address + span[0], address + span[1], k)
-            for k, (address, span) in enumerate(zip(addresses, self.spans, strict=False))
-            if span[0] < span[1]
-        )
-        written = set(self.mutated)
-        furthest = {True: (0, 0), False: (0, 0)}  # among the written arrays, and among all
+        ranges = sorted([(addresses[k] + a, addresses[k] + b, k) for k, a, b in self.extents])
+        furthest = furthest_written = 0, 0
         for start, stop, k in ranges:
-            end, other = furthest[k not in written]
+            is_written = k in self.mutated
+            end, other = furthest if is_written else furthest_written
             if start < end:
                 raise ArgumentError(
                     f"{self.names[other]} and {self.names[k]} overlap in memory, "
                     "and the function writes into one",
                     hint="pass a copy of one of them",
                 )
-            for group in {False, k in written}:
-                furthest[group] = max(furthest[group], (stop, k))
+            if stop > furthest[0]:
+                furthest = stop, k
+            if is_written:
+                furthest_written = stop, k
+
+
+def _give_back(gpu: driver.Device, loans: list[Loan], stream: int) -> None:
+    """Keep the lenders from writing to their arrays, or reusing them, until our kernels finish."""
+    theirs = {loan.stream for loan in loans if loan.stream is not None}
+    if UNKNOWN in theirs:
+        gpu.run("cuStreamSynchronize", stream)
+        return
+    for other in theirs:
+        gpu.order(stream, other)
+    gpu.keep(loans, stream)

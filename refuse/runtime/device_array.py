@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,10 @@ from numpy.typing import NDArray
 
 from refuse import driver
 from refuse.dtypes import DType
-from refuse.errors import ArgumentError, DTypeError
+from refuse.errors import ArgumentError, DeviceError, DTypeError
 from refuse.index import dense_strides
 from refuse.runtime import arrays, backends, dlpack
 from refuse.runtime.arrays import Allocate, Facts, Library
-from refuse.storage import new_home
 
 DEFAULT_STREAM = 0
 
@@ -22,19 +22,18 @@ DEFAULT_STREAM = 0
 class DeviceArray:
     """An array on a GPU. Make one with `refuse.to_device`, and get it back with `numpy()`."""
 
-    def __init__(self, facts: Facts, misalignment: int = 0) -> None:
+    def __init__(self, facts: Facts, span: range | None = None, misalignment: int = 0) -> None:
         if not isinstance(facts, Facts):
-            raise DTypeError(
-                "a DeviceArray is not built directly", hint="use refuse.to_device(array)"
-            )
+            raise DTypeError("a DeviceArray is not built directly", hint="use refuse.to_device")
         self._facts, size = facts, facts.dtype.itemsize
         self._gpu = gpu = driver.device(int(facts.device[5:]))
-        self._span = span = new_home("", facts.dtype, facts.shape, facts.strides).buffer.span
+        self._span = span = facts.span if span is None else span
         lead = (misalignment + span.start * size) % 16
-        start = gpu.allocate(lead + len(span) * size, DEFAULT_STREAM)
+        nbytes = lead + len(span) * size
+        start = gpu.allocate(nbytes, DEFAULT_STREAM)
         self._address = start + lead - span.start * size
         self._lent: list[bool] = []  # a list, which the finaliser shares
-        weakref.finalize(self, _free, gpu, start, self._lent).atexit = False
+        weakref.finalize(self, _free, gpu, start, nbytes, self._lent).atexit = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,39 +78,36 @@ class DeviceArray:
     ) -> Any:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a DeviceArray lends its own memory, and does not copy or move it")
-        if stream not in (None, 0, 1):
-            self._lend()
-            if stream != -1:  # which asks for no ordering
-                self._gpu.order(DEFAULT_STREAM, stream)
-        return dlpack.export(
-            self, self._address, self._facts.strides, self._gpu.ordinal, max_version
-        )
+        self._lend()
+        if stream is not None and stream != -1:  # None is our own stream, and -1 asks for no order
+            self._gpu.order(DEFAULT_STREAM, stream)
+        return dlpack.export(self, self._facts, self._address, max_version)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         self._lend()
-        dense = self._facts.strides == dense_strides(self.shape)
+        strides = tuple(n * self.dtype.itemsize for n in self._facts.strides)
         return {
             "version": 3,
             "shape": self.shape,
             "typestr": self.dtype.str,
             "data": (self._address if self._span else 0, False),
-            "strides": None
-            if dense
-            else tuple(n * self.dtype.itemsize for n in self._facts.strides),
+            "strides": None if self._facts.is_dense else strides,
             "stream": 1,  # this interface's name for the default stream
         }
 
 
-def _free(gpu: driver.Device, address: int, lent: list[bool]) -> None:
+def _free(gpu: driver.Device, address: int, nbytes: int, lent: list[bool]) -> None:
     if lent:  # the borrower's stream may be gone by now, so we cannot just wait for that one
-        gpu.run("cuCtxSynchronize")
-    gpu.free(address, DEFAULT_STREAM)
+        gpu.retire("memory", address, nbytes)
+        return
+    with suppress(DeviceError):  # after a fault all calls fail, and the next one will say so
+        gpu.free(address, DEFAULT_STREAM)
 
 
 def upload(facts: Facts, address: int, device: str) -> DeviceArray:
     """A copy of host memory, with the same strides and alignment."""
-    array = DeviceArray(facts._replace(device=device), address % 16)
+    array = DeviceArray(facts._replace(device=device), misalignment=address % 16)
     first, nbytes = (n * facts.dtype.itemsize for n in (array._span.start, len(array._span)))
     if nbytes:
         array._gpu.upload(array._address + first, address + first, nbytes, DEFAULT_STREAM)
@@ -123,9 +119,8 @@ def to_device(array: Any, device: str = "cuda") -> DeviceArray:
     backends.check_name(device)
     device = "cuda:0" if str(device) == "cuda" else str(device)
     if not device.startswith("cuda"):
-        raise ArgumentError(
-            f"to_device needs a GPU, not {device!r}", hint="NumPy arrays run on the CPU as they are"
-        )
+        hint = "NumPy arrays run on the CPU as they are"
+        raise ArgumentError(f"to_device needs a GPU, not {device!r}", hint=hint)
     if isinstance(array, DeviceArray) and array._facts.device == device:
         return array
     if arrays.is_array(array) and not isinstance(array, np.ndarray):
@@ -146,13 +141,11 @@ class Ours(Library):
     def facts(self, array: DeviceArray) -> Facts:
         return array._facts
 
-    def allocator(
-        self, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...], device: str
-    ) -> Allocate:
-        facts = Facts(shape, dtype, strides, device)
+    def allocator(self, facts: Facts) -> Allocate:
+        span = facts.span
 
         def allocate() -> tuple[Any, int]:
-            array = DeviceArray(facts)
+            array = DeviceArray(facts, span)
             return array, array._address
 
         return allocate

@@ -29,7 +29,7 @@ def _source_version() -> str:
 
 def folder() -> Path:
     if chosen := os.environ.get("REFUSE_CACHE_DIR"):
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "refuse")
 
 
@@ -53,7 +53,7 @@ def read(key: str) -> bytes | None:
     if foreign or content[:32] != _checksum(path, content[32:]):
         return None
     with contextlib.suppress(OSError):
-        path.touch()  # the least recently used entries go first
+        os.utime(path)  # the least recently used entries go first
     return content[32:]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -13,13 +13,20 @@ import numpy as np
 from refuse import index as ix
 from refuse.dtypes import F64, U8, DType, is_float
 from refuse.errors import BoundsError
-from refuse.kernel import Emitter, Kernel
+from refuse.kernel import Buffer, Emitter, Kernel
 from refuse.kernel.emitter import Launch
 from refuse.runtime import backends
-from refuse.runtime.arrays import Allocate, Library
+from refuse.runtime.arrays import Allocate, Facts, Library, library_of
 from refuse.runtime.compiler import compile_all
 from refuse.sched import Schedule
 from refuse.sched.context import INDEX_ERROR
+
+# An allocation takes the host half as long as a launch, so small intermediates share one.
+SCRATCH_BYTES = 4 << 20
+ALIGNMENT = 256
+
+# A CUDA graph points at a program's code and constants, and nothing tells us when it is gone.
+_in_graphs: set[Program] = set()
 
 
 class _Step(NamedTuple):
@@ -31,85 +38,118 @@ class _Step(NamedTuple):
 
 
 class Program:
-    """A run fills a table of slots: the inputs' addresses, the scalars, then all else it passes."""
+    """A run fills a table of slots: the inputs' addresses, the scalars, then all else it passes.
 
-    def __init__(self, schedule: Schedule, emitter: Emitter, device: str, library: Library) -> None:
+    The graph's last inputs are the `constants`, which are arrays on the device.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        emitter: Emitter,
+        device: str,
+        library: Library,
+        constants: Sequence[Any] = (),
+    ) -> None:
         graph, steps = schedule.graph, schedule.steps
-        self.gpu = backends.gpu_of(device)
+        self.gpu, self.constants = backends.gpu_of(device), constants
         self.rounding = [rounder(scalar.dtype) for scalar in graph.scalars]
-        slots: dict[Any, int] = {x: k for k, x in enumerate([*schedule.inputs, *graph.scalars])}
+        passed = schedule.inputs[: len(schedule.inputs) - len(constants)]
+        slots: dict[Any, int] = {x: k for k, x in enumerate([*passed, *graph.scalars])}
         self.rest: list[Any] = []
 
         def new_slot(key: Any, value: Any = 0) -> int:
             self.rest.append(value)
             return slots.setdefault(key, len(slots))
 
-        allocators = {}
-        for output, buffer in zip(graph.outputs, schedule.outputs, strict=True):
-            if output.overwrites is None:
-                shape = output.node.shape
-                strides = ix.dense_strides(shape) if output.strides is None else output.strides
-                allocators[buffer] = library.allocator(shape, output.node.dtype, strides, device)
-                new_slot(buffer)
-        fresh = list(allocators)
-        self.results = [slots[buffer] for buffer in fresh]
+        def memory(nbytes: int) -> Allocate:
+            return library.allocator(Facts((nbytes,), U8, (1,), device))
+
+        for buffer, constant in zip(schedule.inputs[len(passed) :], constants, strict=True):
+            new_slot(buffer, library_of(constant).glance(constant)[1])
+        allocators = _output_allocators(schedule, device, library)
+        self.results = [new_slot(buffer) for buffer in allocators]
         last_use = {buffer: step for step in steps for buffer in step.kernel.buffers}
-        self.checks_indices = INDEX_ERROR in last_use
+        self.checks_on_host = INDEX_ERROR in last_use and not self.gpu
         self.error_slot = new_slot(INDEX_ERROR, self.gpu.error_address if self.gpu else 0)
 
+        offsets, total = _pack(buffer for buffer in last_use if buffer not in slots)
+        self.scratch = [(new_slot(buffer), offset) for buffer, offset in offsets.items()]
+        self.allocate_scratch = memory(total)
+        large = {buffer: memory(buffer.nbytes) for buffer in last_use if buffer not in slots}
+        allocators |= large
+        for buffer in large:
+            new_slot(buffer)
+
         self.steps = []
-        for step, (launch, extra) in zip(
-            steps, compile_all(emitter, [s.kernel for s in steps]), strict=True
-        ):
+        compiled = compile_all(emitter, [step.kernel for step in steps])
+        for step, (launch, extra) in zip(steps, compiled, strict=True):
             buffers = step.kernel.buffers
-            for buffer in buffers:
-                if buffer not in slots:
-                    allocators[buffer] = library.allocator((buffer.nbytes,), U8, (1,), device)
-                    new_slot(buffer)
-            passed = [slots[x] for x in (*buffers, *step.scalars)] + [
-                new_slot(object(), x) for x in extra
-            ]
+            arguments = [slots[x] for x in (*buffers, *step.scalars)]
+            arguments += [new_slot(object(), number) for number in extra]
             allocations = [(slots[x], allocators.pop(x)) for x in buffers if x in allocators]
-            done = [slots[x] for x in buffers if last_use[x] is step and slots[x] > self.error_slot]
-            arguments = (
-                itemgetter(*passed)
-                if len(passed) > 1
-                else itemgetter(slice(passed[0], passed[0] + 1))
-            )
-            self.steps.append(
-                _Step(allocations, launch, _without_body(step.kernel, emitter), arguments, done)
-            )
+            finished = [slots[x] for x in buffers if x in large and last_use[x] is step]
+            kernel = _without_body(step.kernel, emitter)
+            self.steps.append(_Step(allocations, launch, kernel, _picker(arguments), finished))
         self.empty = [(slots[buffer], allocate) for buffer, allocate in allocators.items()]
 
     def run(self, addresses: list[int], scalars: Sequence[Any], stream: int) -> list[Any]:
         """Returns the fresh outputs."""
-        gpu = self.gpu
-        rounded = (
-            [convert(x) for convert, x in zip(self.rounding, scalars, strict=True)]
-            if scalars
-            else []
-        )
-        slots = addresses + rounded + self.rest
+        if scalars:
+            addresses = addresses + [f(x) for f, x in zip(self.rounding, scalars, strict=True)]
+        slots = addresses + self.rest
         arrays: dict[int, Any] = {}
-        if self.checks_indices and not gpu:
+        if self.checks_on_host:
             error = ctypes.c_int32()
             slots[self.error_slot] = ctypes.addressof(error)
+        gpu = self.gpu
         entered = gpu and gpu.enter()
         try:
+            if stream and gpu and gpu.is_capturing(stream):
+                _in_graphs.add(self)
+            if self.scratch:
+                arrays[-1], start = self.allocate_scratch()
+                for slot, offset in self.scratch:
+                    slots[slot] = start + offset
             for allocations, launch, kernel, arguments, finished in self.steps:
                 for slot, allocate in allocations:
                     arrays[slot], slots[slot] = allocate()
                 launch(kernel, arguments(slots), stream)
                 for slot in finished:
                     del arrays[slot]
+            for slot, allocate in self.empty:
+                arrays[slot], _ = allocate()
         finally:
-            if gpu and entered:
+            if entered and gpu:
                 gpu.leave()
-        for slot, allocate in self.empty:
-            arrays[slot], _ = allocate()
-        if self.checks_indices and not gpu and error.value:
+        if self.checks_on_host and error.value:
             raise BoundsError("an index array is out of bounds")
         return [arrays[slot] for slot in self.results]
+
+
+def _output_allocators(schedule: Schedule, device: str, library: Library) -> dict[Buffer, Allocate]:
+    allocators = {}
+    for output, buffer in zip(schedule.graph.outputs, schedule.outputs, strict=True):
+        if output.overwrites is None:
+            shape = output.node.shape
+            strides = ix.dense_strides(shape) if output.strides is None else output.strides
+            allocators[buffer] = library.allocator(Facts(shape, output.node.dtype, strides, device))
+    return allocators
+
+
+def _pack(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Offsets for the smallest buffers, as many as fit in the scratch memory, and their total."""
+    offsets, total = {}, 0
+    for buffer in sorted(buffers, key=lambda buffer: buffer.nbytes):
+        if total + buffer.nbytes > SCRATCH_BYTES:
+            break
+        offsets[buffer] = total
+        total += buffer.nbytes + -buffer.nbytes % ALIGNMENT
+    return offsets, total
+
+
+def _picker(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
 
 
 def rounder(dtype: DType) -> Callable[[Any], Any]:

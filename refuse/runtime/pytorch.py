@@ -6,89 +6,103 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from refuse.dtypes import SHORT_NAMES, DType
+from refuse import driver
+from refuse.dtypes import SHORT_NAMES
 from refuse.errors import DTypeError, OutOfMemoryError, UnsupportedError
 from refuse.runtime.arrays import Allocate, Facts, Library, checked
 
 TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in SHORT_NAMES}
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 
+# What PyTorch's own generated code calls. The public spellings take as long as a launch.
+_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", lambda: -1)
+_empty_on_current_device = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
 
 class PyTorch(Library):
-    def __init__(self) -> None:
-        # The public spelling builds a Stream object, which takes as long as a launch.
-        self.stream = getattr(torch._C, "_cuda_getCurrentRawStream", self.stream)  # type: ignore[method-assign]
-
     def stream(self, ordinal: int) -> int:
+        if _raw_stream:
+            return _raw_stream(ordinal)
         return torch.cuda.current_stream(ordinal).cuda_stream
 
     def glance(self, array: Any) -> tuple[Any, int]:
         try:
-            return (
-                array.shape,
-                array.stride(),
-                array.dtype,
-                array.device,
-                array.requires_grad,
-            ), array.data_ptr()
+            strides, address = array.stride(), array.data_ptr()
+            may_be_tracked = array.requires_grad or forward_ad._current_level >= 0
+            is_unusable = array.is_neg() or (may_be_tracked and _is_tracked(array))
+            return (array.shape, strides, array.dtype, array.device, is_unusable), address
         except RuntimeError as error:
-            raise DTypeError(
-                "this tensor has no strided memory", hint="convert it to a dense tensor"
-            ) from error
+            raise _no_memory() from error
 
     def facts(self, array: Any) -> Facts:
-        if (
-            array.device.type not in ("cpu", "cuda")
-            or array.is_neg()
-            or array.layout != torch.strided
-        ):
-            raise UnsupportedError(
-                f"this tensor on {array.device} is not plain memory of a CPU or a CUDA GPU"
-            )
+        if array.layout != torch.strided or array.is_nested:
+            raise _no_memory()
+        if array.device.type not in ("cpu", "cuda"):
+            message = f"this tensor is on {array.device}, which is neither the CPU nor a CUDA GPU"
+            raise UnsupportedError(message)
+        if array.numel() and not self.glance(array)[1]:
+            raise _no_memory()
+        if array.is_neg():
+            raise UnsupportedError("this tensor is negated lazily", hint="call resolve_neg()")
         dtype = checked(FROM_TORCH.get(array.dtype, array.dtype))
         return Facts(tuple(array.shape), dtype, array.stride(), str(array.device))
 
-    def allocator(
-        self, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...], device: str
-    ) -> Allocate:
-        where, theirs = (
-            torch.device(device if device.startswith("cuda") else "cpu"),
-            TO_TORCH[dtype],
-        )
-        empty = torch.empty_strided
+    def allocator(self, facts: Facts) -> Allocate:
+        shape, strides, dtype = facts.shape, facts.strides, TO_TORCH[facts.dtype]
+        where = torch.device(facts.device if facts.device.startswith("cuda") else "cpu")
+        quick, ordinal = where.type == "cuda" and _empty_on_current_device, where.index
 
         def allocate() -> tuple[Any, int]:
             try:
-                tensor = empty(shape, strides, dtype=theirs, device=where)
+                if quick and _current_device() == ordinal:
+                    tensor = quick(shape, strides, dtype)
+                else:
+                    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=where)
             except torch.OutOfMemoryError as error:
-                raise _OutOfMemory(
-                    str(error), hint="free some tensors, or use smaller ones"
-                ) from None
+                raise _OutOfMemory(str(error), hint=driver.USE_LESS) from None
             return tensor, tensor.data_ptr()
 
         return allocate
 
-    def from_numpy(self, array: Any) -> Any:
+    def adopt(self, array: Any) -> Any:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(TO_TORCH[array.dtype])
 
-    def check(self, arrays: list[Any]) -> Callable[[], None] | None:
-        return _refuse_gradients if any(tensor.requires_grad for tensor in arrays) else None
+    def check_argument(self, array: Any, name: str) -> None:
+        if _is_tracked(array):
+            raise UnsupportedError(
+                f"{name} requires grad, and refuse.jit would lose its gradient",
+                hint='use torch.no_grad() or detach(), or train by torch.compile(backend="refuse")',
+            )
+
+    def check_copy(self, array: Any) -> None:
+        if array.requires_grad or _is_tracked(array):
+            raise UnsupportedError(
+                "a tensor requires grad, and a copy would miss its gradient and its updates",
+                hint="pass it as an argument, or detach() it",
+            )
 
     def mutated(self, array: Any) -> None:
-        torch.autograd.graph.increment_version(array)
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
+
+
+def _is_tracked(tensor: Any) -> bool:
+    """Whether autograd is now recording what is done with the tensor, in either direction."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _no_memory() -> DTypeError:
+    hint = "pass a dense tensor, outside torch.compile and torch.func"
+    return DTypeError("this tensor has no strided memory of its own", hint=hint)
 
 
 class _OutOfMemory(OutOfMemoryError, torch.OutOfMemoryError):
     """Caught by code that expects either library's error."""
-
-
-def _refuse_gradients() -> None:
-    if torch.is_grad_enabled():
-        raise UnsupportedError(
-            "a tensor requires grad, and refuse.jit would lose its gradient",
-            hint="call it under torch.no_grad(), or detach the tensor",
-        )
 
 
 LIBRARY = PyTorch()

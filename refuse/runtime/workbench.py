@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from refuse.dtypes import U8
 from refuse.ir import Node
 from refuse.kernel import Buffer, Emitter
+from refuse.kernel.emitter import Launch
 from refuse.runtime import backends
 from refuse.runtime.arrays import NUMPY, Facts
 from refuse.runtime.compiler import compile_all
@@ -43,9 +44,11 @@ class Workbench:
         self.memory: dict[Buffer, tuple[Any, int]] = {}
 
     def prepare(self, steps: Sequence[Step]) -> Work:
-        kernels = [step.kernel for step in steps]
+        return self.bind(steps, compile_all(self.emitter, [step.kernel for step in steps]))
+
+    def bind(self, steps: Sequence[Step], compiled: Sequence[tuple[Launch, list[Any]]]) -> Work:
         launches = []
-        for step, (launch, extra) in zip(steps, compile_all(self.emitter, kernels), strict=True):
+        for step, (launch, extra) in zip(steps, compiled, strict=True):
             addresses = map(self._address, step.kernel.buffers)
             scalars = (self.scalars[node] for node in step.scalars)
             launches.append((launch, step.kernel, (*addresses, *scalars, *extra)))
