@@ -26,6 +26,7 @@ nav:
       - book/9-extending.md
   - The manual:
       - operations.md
+      - nvfuser.md
       - inspecting.md
       - numerics.md
       - limits.md

@@ -1,100 +1,39 @@
-"""Evaluates a graph node by node in NumPy, so that front ends are tested without a back end."""
-
-import math
+"""Runs traced functions in NumPy, node by node, so that tracing is tested without a back end."""
 
 import numpy as np
 
 from refuse import ir
-from refuse.dtypes import SHORT_NAMES, is_float, limits, widened
+from refuse.dtypes import SHORT_NAMES, is_float
+from refuse.frontends import interpreter
 from refuse.frontends.numpy import Fixed, FromArgument, FromHost, FromOutput, trace
-from refuse.ops import DISCONTINUOUS, OPS
-
-FOLDS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
-NO_UFUNC = {
-    "where": np.where,
-    "erf": np.vectorize(math.erf, otypes=[float]),
-    "erfc": np.vectorize(math.erfc, otypes=[float]),
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-}
+from refuse.ops import OPS
 
 
 def evaluate(graph, arrays, scalars=()):
-    """The values of the graph's outputs. Every node is rounded to its dtype."""
-    values = dict(zip(graph.inputs, arrays, strict=True))
-    values |= dict(zip(graph.scalars, scalars, strict=True))
-    with np.errstate(all="ignore"):
-        for node in ir.ancestors(output.node for output in graph.outputs):
-            assert node.dtype in SHORT_NAMES, node
-            given = isinstance(node, ir.Input | ir.Scalar)
-            value = values[node] if given else _compute(node, [values[x] for x in node.operands])
-            values[node] = np.asarray(value).astype(node.dtype)
-            assert values[node].shape == node.shape, node
-    return [values[output.node] for output in graph.outputs]
+    """The values of the graph's outputs."""
+    given = dict(zip((*graph.inputs, *graph.scalars), (*arrays, *scalars), strict=True))
+    roots = [output.node for output in graph.outputs]
+    assert_well_typed(roots)
+    values = [value.copy() for value in interpreter.evaluate(roots, given)]
+    assert [value.shape for value in values] == [root.shape for root in roots]
+    return values
 
 
-def _wide(array):
-    return array.astype(widened(array.dtype))
-
-
-def _compute(node, args):
-    match node:
-        case ir.Constant():
-            return np.array(node.value, node.dtype)
-        case ir.Iota():
-            return np.arange(node.length)
-        case ir.Pointwise():
-            return _pointwise(node, args)
-        case ir.Expand():
-            return np.broadcast_to(args[0], node.shape)
-        case ir.Reshape() | ir.Copy():
-            return args[0].reshape(node.shape)
-        case ir.Permute():
-            return args[0].transpose(node.axes)
-        case ir.Slice():
-            axes = zip(node.starts, node.steps, node.shape, strict=True)
-            return args[0][np.ix_(*(start + step * np.arange(n) for start, step, n in axes))]
-        case ir.Pad():
-            result = np.full(node.shape, args[1])
-            inside = zip(node.before, node.source.shape, strict=True)
-            result[tuple(slice(start, start + n) for start, n in inside)] = args[0]
-            return result
-        case ir.Concat():
-            return np.concatenate(args, node.axis)
-        case ir.Gather():
-            assert all(index.dtype.kind in "iu" for index in args[1:])
-            return args[0][tuple(args[1:])]
-        case ir.Reduce():
-            return _reduce(node, _wide(args[0]))
-        case ir.Scan():
-            return FOLDS[node.op].accumulate(_wide(args[0]), node.axis)
-        case ir.Matmul():
-            assert node.dtype != bool
-            return _wide(args[0]) @ _wide(args[1])
-    raise NotImplementedError(node)
-
-
-def _pointwise(node, args):
-    typed = {"where": args[1:], "ldexp": args[:1]}.get(node.op, args)
-    (dtype,) = {arg.dtype for arg in typed}
-    kind = "f" if is_float(dtype) else "b" if dtype.kind == "b" else "i"
-    assert kind in OPS[node.op].kinds, (node.op, dtype)
-    if node.op in ("cast", "demote"):
-        return args[0]
-    if node.op == "bitcast":
-        return args[0].view(node.dtype)
-    assert node.dtype in (dtype, bool), (node.op, dtype)
-    function = NO_UFUNC.get(node.op) or getattr(np, node.op)
-    return function(*(args if node.op in DISCONTINUOUS else map(_wide, args)))
-
-
-def _reduce(node, source):
-    if node.op.startswith("arg"):
-        last = np.moveaxis(source, node.axes, range(-len(node.axes), 0))
-        return getattr(np, node.op)(last.reshape(node.size, node.length), 1).reshape(node.shape)
-    assert node.op in ("max", "min") or node.dtype != bool
-    lowest, highest = limits(source.dtype)
-    initial = {"sum": 0, "prod": 1, "max": lowest, "min": highest}[node.op]
-    return FOLDS[node.op].reduce(source, node.axes, source.dtype, keepdims=True, initial=initial)
+def assert_well_typed(roots):
+    """NumPy would compute much that the back ends need not."""
+    for node in ir.ancestors(roots):
+        assert node.dtype in SHORT_NAMES, node
+        match node:
+            case ir.Pointwise(op=op, args=args):
+                typed = {"where": args[1:], "ldexp": args[:1]}.get(op, args)
+                (dtype,) = {arg.dtype for arg in typed}
+                kind = "f" if is_float(dtype) else "b" if dtype.kind == "b" else "i"
+                assert kind in OPS[op].kinds, (op, dtype)
+                assert op in ("cast", "demote", "bitcast") or node.dtype in (dtype, bool), op
+            case ir.Gather():
+                assert all(index.dtype.kind in "iu" for index in node.indices)
+            case ir.Matmul() | ir.Reduce(op="sum" | "prod"):
+                assert node.dtype != bool
 
 
 def _is_array(value):

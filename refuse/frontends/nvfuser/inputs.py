@@ -1,0 +1,106 @@
+"""Matching the inputs of one call with those that a definition declares."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from refuse import ir
+from refuse.dtypes import I64, DType, limits
+from refuse.errors import ArgumentError, DTypeError, RangeError, RefuseError, user_line
+from refuse.frontends import compose
+from refuse.frontends.nvfuser.layout import Promise
+from refuse.frontends.nvfuser.program import Handle, Program, Statement, plain
+from refuse.frontends.nvfuser.promotion import category, our_dtype
+from refuse.ir import Node
+from refuse.runtime import arrays, call
+
+
+class Inputs:
+    """One call's inputs, sorted into arrays, scalars passed at each launch, and sizes."""
+
+    def __init__(self, program: Program, values: Sequence[Any]) -> None:
+        if not isinstance(values, list | tuple):
+            message = f"the inputs must be a list, not {type(values).__name__}"
+            raise DTypeError(message, where=user_line())
+        if len(values) != len(program.inputs):
+            message = f"the definition has {len(program.inputs)} inputs, and got {len(values)}"
+            raise ArgumentError(message, hint="unused inputs count too", where=user_line())
+        self.program = program
+        self.arrays: dict[Handle, Any] = {}
+        self.scalars: dict[Handle, Any] = {}
+        self.sizes: dict[Handle, Any] = {}
+        for position, (statement, value) in enumerate(zip(program.inputs, values, strict=True)):
+            try:
+                self._add(statement, value)
+            except RefuseError as error:
+                raise type(error)(f"input {position}: {error}", where=user_line()) from None
+
+    def _add(self, statement: Statement, value: Any) -> None:
+        handles = statement.results
+        if statement.method == "define_tensor":
+            if getattr(value, "requires_grad", False):
+                value = value.detach()
+            if isinstance(value, np.ndarray) and not arrays.is_addressable(value):
+                value = arrays.addressable_copy(value)
+            if not statement.arguments["is_cpu"]:
+                self.arrays[handles[0]] = value
+                return
+            _check(statement, _leaf(value, ""))
+            if not arrays.is_array(value) or call.library(value).facts(value).device != "cpu":
+                raise ArgumentError("it was defined with is_cpu=True, and is not on the CPU")
+            value = arrays.to_numpy(value).item()
+
+        is_vector = statement.method == "define_vector"
+        values = plain(value) if is_vector else [plain(value)]
+        if not isinstance(values, list) or len(values) != len(handles):
+            raise ArgumentError(f"expected a list of {len(handles)} integers, not {value!r}")
+        for handle, number in zip(handles, values, strict=True):
+            kept = self.sizes if handle in self.program.sizing else self.scalars
+            kept[handle] = _number(number, _dtype(statement))
+
+    def leaves(self) -> dict[Handle, Node]:
+        """A node for each input. Here arrays are held to what the definition promises."""
+        found: dict[Handle, Node] = {}
+        for position, statement in enumerate(self.program.inputs):
+            for handle in statement.results:
+                if handle in self.sizes:
+                    found[handle] = compose.constant(self.sizes[handle], _dtype(statement))
+                elif handle in self.scalars:
+                    found[handle] = ir.Scalar(_dtype(statement))
+                else:
+                    try:
+                        found[handle] = leaf = _leaf(self.arrays[handle], f"input {position}")
+                        _check(statement, leaf)
+                    except RefuseError as error:
+                        raise type(error)(f"input {position}: {error}", where=user_line()) from None
+        return found
+
+
+def _dtype(statement: Statement) -> DType:
+    given = statement.arguments.get("dtype")
+    return I64 if given is None else our_dtype(given, statement.method)
+
+
+def _leaf(value: Any, name: str) -> ir.Input:
+    if arrays.is_array(value):
+        return call.as_input(value, name)
+    if type(value).__name__ != "Spec":
+        raise DTypeError(f"expected a tensor, not {type(value).__name__}")
+    return ir.Input(value.shape, value.dtype, value.strides, 0, name)
+
+
+def _check(statement: Statement, leaf: ir.Input) -> None:
+    if cause := Promise(**statement.arguments).broken_by(leaf.shape, leaf.dtype, leaf.strides):
+        raise ArgumentError(cause)
+
+
+def _number(value: Any, dtype: DType) -> Any:
+    kind: Any = (bool, int, float)[category(dtype)]
+    if not isinstance(value, numbers.Real if kind is float else kind):
+        found = repr(value) if isinstance(value, numbers.Number) else type(value).__name__
+        raise DTypeError(f"expected a Python {kind.__name__} for a scalar of {dtype}, not {found}")
+    if kind is int and not limits(dtype)[0] <= value <= limits(dtype)[1]:
+        raise RangeError(f"{value} is out of bounds for {dtype}")
+    return kind(value)

@@ -1,0 +1,113 @@
+"""nvFuser's data types, and which one an op computes in."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from dataclasses import dataclass
+
+from refuse import ir
+from refuse.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U64, DType, is_float, is_half
+from refuse.errors import DTypeError, UnsupportedError, user_line
+from refuse.frontends import compose, interpreter
+from refuse.ir import Node
+
+
+class DataType(enum.Enum):
+    """The element types. `Int` has 64 bits, and `Null` stands for a type that is not given."""
+
+    Double = "float64"
+    Float = "float32"
+    Half = "float16"
+    BFloat16 = "bfloat16"
+    Int = "int64"
+    Int32 = "int32"
+    UInt64 = "uint64"
+    Index = "index"
+    Bool = "bool"
+    ComplexFloat = "complex64"
+    ComplexDouble = "complex128"
+    Float8_e4m3fn = "float8_e4m3fn"
+    Float8_e5m2 = "float8_e5m2"
+    Float8_e8m0fnu = "float8_e8m0fnu"
+    Float4_e2m1fn = "float4_e2m1fn"
+    Float4_e2m1fn_x2 = "float4_e2m1fn_x2"
+    Null = "null"
+
+    def __repr__(self) -> str:
+        return f"DataType.{self.name}"
+
+
+_OURS = {DataType(x.name): x for x in (F64, F32, F16, BF16, I64, I32, U64, BOOL)}
+_OURS[DataType.Index] = I64
+
+
+def our_dtype(dtype: object, caller: str) -> DType:
+    if not isinstance(dtype, DataType) or dtype is DataType.Null:
+        raise DTypeError(f"{caller} needs a DataType, not {dtype!r}", where=user_line())
+    if dtype not in _OURS:
+        raise UnsupportedError(
+            f"{caller}: {dtype!r} is not supported",
+            hint="refuse has no complex numbers, and no floats of 8 or 4 bits",
+            where=user_line(),
+        )
+    return _OURS[dtype]
+
+
+def data_type(dtype: object) -> DataType:
+    """The DataType of a PyTorch or NumPy dtype, or of a Python number's type."""
+    python: dict[object, str] = {bool: "bool", int: "int64", float: "float64"}
+    name = "complex128" if dtype is complex else python.get(dtype, str(dtype))
+    try:
+        return DataType(name.removeprefix("torch."))
+    except ValueError:
+        raise DTypeError(f"there is no DataType for {dtype}", where=user_line()) from None
+
+
+@dataclass(frozen=True)
+class Number:
+    """A scalar. It counts for less in promotion than a tensor of rank 0."""
+
+    node: Node
+
+
+Value = Node | Number
+
+
+def node_of(value: Value) -> Node:
+    return value.node if isinstance(value, Number) else value
+
+
+def folded(node: Node) -> Node:
+    """A scalar as a constant, unless it waits for an input."""
+    if not node.operands or any(isinstance(x, ir.Scalar) for x in ir.ancestors([node])):
+        return node
+    (value,) = interpreter.evaluate([node], {})
+    return ir.Constant(value.item(), node.dtype)
+
+
+def typed(value: Value, dtype: DType) -> Node:
+    converted = compose.cast(node_of(value), dtype)
+    return folded(converted) if isinstance(value, Number) else converted
+
+
+def category(dtype: DType) -> int:
+    """0 for bool, 1 for integers and 2 for floats."""
+    return 2 if is_float(dtype) else int(dtype != BOOL)
+
+
+def common_dtype(*values: Value) -> DType:
+    """Tensors with axes outrank those without, which outrank scalars, within a category."""
+
+    def standing(value: Value) -> tuple[int, int]:
+        tier = 0 if isinstance(value, Number) else 2 if value.ndim else 1
+        return category(node_of(value).dtype), tier
+
+    best = max(map(standing, values))
+    return functools.reduce(_wider, (node_of(x).dtype for x in values if standing(x) == best))
+
+
+def _wider(a: DType, b: DType) -> DType:
+    if a == b or a.itemsize != b.itemsize:
+        return max(a, b, key=lambda dtype: dtype.itemsize)
+    return F32 if is_half(a) else I64

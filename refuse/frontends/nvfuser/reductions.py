@@ -1,0 +1,131 @@
+"""Reductions, running results and products."""
+
+from collections.abc import Callable
+from typing import Any
+
+from refuse.dtypes import I64, DType, is_float, is_half
+from refuse.errors import ArgumentError, DTypeError, ShapeError, user_line
+from refuse.frontends import compose
+from refuse.frontends.compose import Axes, cast, pointwise, widen
+from refuse.frontends.nvfuser.table import Dims, op
+from refuse.ir import Node
+
+
+def _axes(dims: Dims | None, ndim: int) -> Axes:
+    axes = compose.checked_axes(dims, ndim)
+    if ndim and not axes:
+        hint = "leave out dims to reduce every axis"
+        raise ArgumentError("there is no axis to reduce", hint=hint, where=user_line())
+    return axes
+
+
+def _rank(given: Any) -> int:
+    reduced = _axes(given.dims, given.arg.ndim)
+    return given.arg.ndim - (0 if getattr(given, "keepdim", False) else len(reduced))
+
+
+def _shaped(result: Node, axes: Axes, keepdim: bool) -> Node:
+    return result if keepdim else compose.squeeze(result, axes)
+
+
+def _accumulable(x: Node) -> Node:
+    return x if is_float(x.dtype) else cast(x, I64)
+
+
+def _reduction(name: str) -> Callable[..., Node]:
+    def translate(
+        arg: Node, dims: Dims | None = None, keepdim: bool = False, dtype: DType | None = None
+    ) -> Node:
+        axes = _axes(dims, arg.ndim)
+        if name in ("sum", "prod"):
+            arg = _accumulable(arg if dtype is None else cast(arg, dtype))
+        elif dtype is not None:
+            raise DTypeError(f"{name} takes no dtype", hint="cast its operand")
+        elif compose.count(arg, axes) == 0:
+            raise ShapeError(f"axes {axes} of shape {arg.shape} are empty, and have no {name}")
+        return _shaped(compose.reduce(name, arg, axes), axes, keepdim)
+
+    return translate
+
+
+def _running(name: str) -> Callable[..., Node]:
+    def translate(arg: Node, dim: int) -> Node:
+        axis = compose.checked_axis(dim, max(arg.ndim, 1))
+        arg = _accumulable(arg) if name in ("sum", "prod") else arg
+        return compose.scan(name, arg, axis) if arg.ndim else arg
+
+    return translate
+
+
+for _name in ("sum", "prod", "max", "min"):
+    op(_name, _rank)(_reduction(_name))
+    op(f"cum{_name}")(_running(_name))
+
+
+# Statistics
+
+
+def _floats(x: Node) -> Node:
+    if not is_float(x.dtype):
+        raise DTypeError(f"expected floats, not {x.dtype}", hint="cast the operand to Float")
+    return x
+
+
+@op("var", _rank)
+def var(arg: Node, dims: Dims, correction: int = 1, keepdim: bool = False) -> Node:
+    axes = _axes(dims, arg.ndim)
+    return _shaped(compose.variance(_floats(arg), axes, correction), axes, keepdim)
+
+
+@op("var_mean", _rank, results=2)
+def var_mean(arg: Node, dims: Dims, correction: int = 1, keepdim: bool = False) -> list[Node]:
+    if is_half(arg.dtype):
+        raise DTypeError(f"{arg.dtype} is not taken, as in nvFuser", hint="cast it to Float")
+    axes = _axes(dims, arg.ndim)
+    return [var(arg, dims, correction, keepdim), _shaped(compose.mean(arg, axes), axes, keepdim)]
+
+
+@op("welford", _rank, results=3)
+def welford(arg: Node, dims: Dims) -> list[Node]:
+    """The mean, the sum of squared deviations from it, and the count."""
+    axes = _axes(dims, arg.ndim)
+    wide = widen(_floats(arg))
+    mean = compose.mean(wide, axes)
+    squares = compose.power(pointwise("subtract", wide, mean), 2)
+    sums = [compose.narrow(x, arg.dtype) for x in (mean, compose.reduce("sum", squares, axes))]
+    count = compose.full(mean.shape, compose.count(arg, axes), I64)
+    return [compose.squeeze(x, axes) for x in (*sums, count)]
+
+
+# Products. Widening their operands is free: the kernel still reads the narrow ones.
+
+
+def _check_one_dtype(*operands: Node) -> None:
+    if len({x.dtype for x in operands}) > 1:
+        raise DTypeError(f"the operands need one dtype: {' '.join(str(x.dtype) for x in operands)}")
+
+
+def _rank_of_product(given: Any) -> int:
+    low, high = sorted((given.arg1.ndim, given.arg2.ndim))
+    return high - 1 if low == 1 else high
+
+
+@op("matmul", _rank_of_product)
+def matmul(arg1: Node, arg2: Node) -> Node:
+    _check_one_dtype(arg1, arg2)
+    return cast(compose.matmul(widen(arg1), widen(arg2)), arg1.dtype)
+
+
+@op("linear", lambda given: given.arg1.ndim + given.arg2.ndim - 2)
+def linear(arg1: Node, arg2: Node, bias: Node | None = None) -> Node:
+    _check_one_dtype(*(x for x in (arg1, arg2, bias) if x is not None))
+    if arg2.ndim not in (1, 2) or arg1.shape[-1:] != arg2.shape[-1:]:
+        raise ShapeError(
+            f"a weight of shape {arg2.shape} does not fit an input of shape {arg1.shape}",
+            hint="the weight is (out_features, in_features)",
+        )
+    weight = compose.permute(arg2, range(arg2.ndim)[::-1])
+    result = compose.matmul(widen(arg1), widen(weight))
+    if bias is not None:
+        result = pointwise("add", result, compose.expand(widen(bias), result.shape))
+    return cast(result, arg1.dtype)

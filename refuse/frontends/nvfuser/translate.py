@@ -1,0 +1,131 @@
+"""From a recorded definition and one call's inputs to a graph."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from refuse import index as ix
+from refuse import ir
+from refuse.dtypes import BOOL, F64, I64, U64
+from refuse.errors import ArgumentError, DTypeError, RefuseError, ShapeError
+from refuse.frontends import compose
+from refuse.frontends.numpy.aliasing import may_overlap_itself
+from refuse.frontends.nvfuser import layout
+from refuse.frontends.nvfuser.program import (
+    RANDOM_STATE,
+    Handle,
+    Program,
+    Scalar,
+    Statement,
+    annotation,
+)
+from refuse.frontends.nvfuser.promotion import (
+    DataType,
+    Number,
+    Value,
+    category,
+    folded,
+    our_dtype,
+)
+from refuse.frontends.nvfuser.table import TABLE, Size, Sizes
+from refuse.ir import Node
+
+
+def translate(program: Program, inputs: Mapping[Handle, Node]) -> ir.Graph:
+    """`inputs` has a leaf for each input. A seed and an offset may follow them as scalars."""
+    translator = _Translator(program, inputs)
+    for statement in program.statements:
+        try:
+            translator.run(statement)
+        except RefuseError as error:
+            where = f"\n  defined at {statement.origin}" if statement.origin else ""
+            raise type(error)(f"{statement}: {error}{where}") from None
+    leaves = [*inputs.values(), *translator.random_state]
+    return ir.Graph(
+        inputs=tuple(x for x in leaves if isinstance(x, ir.Input)),
+        outputs=tuple(translator.outputs),
+        scalars=tuple(x for x in leaves if isinstance(x, ir.Scalar)),
+    )
+
+
+class _Translator:
+    def __init__(self, program: Program, inputs: Mapping[Handle, Node]) -> None:
+        self.program = program
+        self.nodes = dict(inputs)
+        self.outputs: list[ir.Output] = []
+        self.random_state = [ir.Scalar(U64) for _ in RANDOM_STATE if program.draws]
+        self.draws = 0
+
+    def run(self, statement: Statement) -> None:
+        arguments = statement.arguments
+        if statement.method == "add_output":
+            self.outputs.append(self.output(**arguments))
+        elif statement.method.startswith("ops."):
+            self.apply(statement)
+        elif not statement.is_input:
+            dtype = our_dtype(arguments["dtype"], "define_scalar")
+            self.nodes[statement.results[0]] = compose.constant(arguments["value"], dtype)
+
+    def apply(self, statement: Statement) -> None:
+        name = statement.method.removeprefix("ops.")
+        op = TABLE[name]
+        given = statement.arguments.items()
+        arguments = {key: self.converted(x, annotation(name, key)) for key, x in given}
+        if op.draws(arguments):
+            seed, offset = self.random_state
+            own_offset = compose.pointwise("add", offset, self.draws)
+            arguments |= {"rng_seed": Number(seed), "rng_offset": Number(own_offset)}
+            self.draws += 1
+
+        first = ir.Iota(0).serial
+        results = op.translate(**arguments)
+        results = [results] if op.results == 1 else results
+        for handle, node in zip(statement.results, results, strict=True):
+            self.nodes[handle] = folded(node) if isinstance(handle, Scalar) else node
+        _attribute(results, first, statement)
+
+    def converted(self, value: Any, kind: Any) -> Any:
+        """An argument, in the form that a parameter of this kind takes."""
+        if isinstance(value, list):
+            return [self.converted(item, kind) for item in value]
+        if isinstance(value, Scalar) and kind in (Size, Sizes):
+            size = self.nodes[value]
+            if category(size.dtype) != 1:
+                raise DTypeError(f"a size must be an integer, and {value} is {size.dtype}")
+            assert isinstance(size, ir.Constant)
+            return size.value
+        if isinstance(value, Handle):
+            return Number(self.nodes[value]) if isinstance(value, Scalar) else self.nodes[value]
+        if isinstance(value, DataType):
+            return our_dtype(value, "dtype")
+        if kind == Value:
+            dtype = {bool: BOOL, int: I64}.get(type(value), F64)
+            return Number(compose.constant(value, dtype))
+        return value
+
+    def output(self, output: Handle, alias_input: Handle | None = None) -> ir.Output:
+        node = self.nodes[output]
+        if alias_input is not None:
+            old = self.nodes[alias_input]
+            assert isinstance(old, ir.Input)
+            if node.shape != old.shape:
+                raise ShapeError(f"shape {node.shape} cannot overwrite shape {old.shape}")
+            if may_overlap_itself(old.shape, old.strides):
+                raise ArgumentError(f"{old.name} cannot be overwritten, as its elements overlap")
+            return ir.Output(compose.cast(node, old.dtype), overwrites=old)
+        maker = self.program.makers[output]
+        if maker.method == "ops.stride_order":
+            order = layout.memory_order(maker.arguments["stride_order"], node.ndim)
+        else:
+            order = layout.inferred_order(node)
+        return ir.Output(node, ix.dense_strides(node.shape, order))
+
+
+def _attribute(results: list[Node], first: int, statement: Statement) -> None:
+    """Gives the nodes made since serial `first` the statement's line, in place of `execute`'s."""
+    waiting, seen = list(results), set()
+    while waiting:
+        node = waiting.pop()
+        if node.serial > first and node not in seen:
+            seen.add(node)
+            vars(node)["origin"] = statement.origin
+            waiting += node.operands
