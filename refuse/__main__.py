@@ -23,8 +23,9 @@ from refuse import demo, driver
 from refuse.api import Jitted, Spec
 from refuse.dtypes import SHORT_NAMES, is_float
 from refuse.errors import ArgumentError, RefuseError
-from refuse.explain.words import amount, counted
+from refuse.explain.words import amount
 from refuse.llvm import native
+from refuse.phrases import counted
 from refuse.runtime import backends, disk
 
 MAX_ELEMENTS = {"sim": 2**24, "real": 2**31}  # of an array that is made up for a profile

@@ -30,7 +30,7 @@ from refuse.runtime.arrays import NUMPY
 from refuse.runtime.compiler import COUNTERS, Recent
 from refuse.runtime.foreign import OTHER
 from refuse.runtime.tuning import Tuner
-from refuse.sched import Schedule, schedule
+from refuse.sched import History, Schedule, schedule
 
 MAX_PLANS = 512  # per function; an older one is planned again, which compiles nothing
 
@@ -155,6 +155,7 @@ class Jitted:
         self._plans: Recent[_Compiled] = Recent(MAX_PLANS)
         self._demands: list[tuple[int, ...]] = []  # each set of floats that a trace has read
         self._lock = threading.RLock()
+        self._history = None if autotune else History()  # tuning is for one size at a time
         # As a method it has a copy for each object, whose plans leave that object out of their key.
         self._by_object: dict[int, Jitted] = {}
         self._unkeyed = 0
@@ -243,7 +244,7 @@ class Jitted:
             trace, key = traced.trace, tuple(given.key)
             device = self._choose_device(given.arrays, trace.graph)
             emitter = backends.emitter(device, self._target)
-            scheduled = self._schedule(trace.graph, device)
+            scheduled = self._schedule(trace.graph, device, self._history)
             program = call.Call(scheduled, emitter, device, given.arrays, trace.captured)
             if demanded := tuple(sorted(trace.demanded)):
                 self._demands = list(dict.fromkeys([*self._demands, demanded]))
@@ -255,10 +256,10 @@ class Jitted:
         names = [graph.inputs[k].name for k in real]
         return call.choose_device(self._device, [given[k] for k in real], names)
 
-    def _schedule(self, graph: ir.Graph, device: str) -> Schedule:
+    def _schedule(self, graph: ir.Graph, device: str, history: History | None = None) -> Schedule:
         emitter = backends.emitter(device, self._target)
         tuner = Tuner(emitter, device) if self._autotune and device != "sim" else None
-        return schedule(graph, emitter.target, self._forced, tuner)
+        return schedule(graph, emitter.target, self._forced, tuner, history)
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Traced:
         leaves: list[ir.Input | float] = []

@@ -1,4 +1,4 @@
-"""The `cpu` back end: a block is one call of the kernel's body, and blocks are spread over cores."""
+"""The `cpu` back end: a block is one run of the kernel's body, and cores share the blocks."""
 
 from __future__ import annotations
 

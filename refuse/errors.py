@@ -2,20 +2,23 @@
 
 import os
 import sys
+from dataclasses import dataclass, field
 from types import FrameType
-from typing import NamedTuple
 
 import numpy as np
 
 _LIBRARIES = (*(os.path.dirname(file) + os.sep for file in (__file__, np.__file__)), "<frozen ")
 _DEMO = _LIBRARIES[0] + "demo.py"  # which plays a user
+_NN = _LIBRARIES[0] + "nn.py"
 
 
-class Origin(NamedTuple):
-    """A line of the user's program."""
+@dataclass(frozen=True, order=True)
+class Origin:
+    """A line of the user's program, and the function of `refuse.nn` that it calls, if any."""
 
     file: str
     line: int
+    call: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -24,11 +27,15 @@ class Origin(NamedTuple):
 def user_line() -> Origin | None:
     """The innermost running line that is neither ours nor NumPy's."""
     frame: FrameType | None = sys._getframe(1)
+    call = ""
     while frame is not None:
-        file = frame.f_code.co_filename
+        code = frame.f_code
+        file = code.co_filename
         ours = file.startswith(_LIBRARIES) or file == "<string>"  # as dataclass constructors are
         if not ours or file == _DEMO:
-            return Origin(file, frame.f_lineno)
+            return Origin(file, frame.f_lineno, call)
+        if file == _NN and code.co_qualname[0] != "_" and code.co_qualname.isidentifier():
+            call = code.co_name
         frame = frame.f_back
     return None
 
@@ -37,8 +44,8 @@ class RefuseError(Exception):
     """Base of every error that refuse raises: what went wrong, where, and a way out."""
 
     def __init__(self, message: str, *, hint: str = "", where: Origin | None = None) -> None:
-        lines = [message, where and f"  at {where}", hint and f"  hint: {hint}"]
-        super().__init__("\n".join(filter(None, lines)))
+        lines = [message, *[f"  at {where}"] * bool(where), *[f"  hint: {hint}"] * bool(hint)]
+        super().__init__("\n".join(lines))
 
 
 class ArgumentError(RefuseError, ValueError):

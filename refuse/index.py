@@ -64,7 +64,8 @@ class Div(Atom):
         self.order = (1, tuple((a.order, k) for a, k in numerator.terms), divisor, numerator.const)
 
     def __repr__(self) -> str:
-        return f"(({self.numerator}) // {self.divisor})"
+        numerator = repr(self.numerator)
+        return f"({numerator if numerator.isidentifier() else f'({numerator})'} // {self.divisor})"
 
 
 class Lookup(Atom):
@@ -319,6 +320,24 @@ def _divide(index: Index, n: int, addends: Callable[[Index], list[_Addend]]) -> 
 
 
 # Shapes
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def ceil_power(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << (max(n, 1) - 1).bit_length()
+
+
+def floor_power(n: int) -> int:
+    return 1 << (max(n, 1).bit_length() - 1)
+
+
+def powers(least: int, most: int) -> list[int]:
+    """The powers of two from `least` to `most`."""
+    return [1 << k for k in range(most.bit_length()) if 1 << k >= least]
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ class Element(NamedTuple):
     """`node[index]`, wanted only where `mask` holds. Elsewhere the index may be out of range."""
 
     node: Node
-    index: Indices
+    index: Indices  # type: ignore[assignment]  # hides a tuple's method
     mask: Mask = ()
 
 
@@ -212,7 +212,7 @@ class Permute(View):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Slice(View):
-    """out[i] = source[starts + steps * i], with `sizes` elements per axis. Steps may be negative."""
+    """out[i] = source[starts + steps * i], for `i` within `sizes`. Steps may be negative."""
 
     starts: tuple[int, ...]
     steps: tuple[int, ...]
@@ -289,9 +289,8 @@ class Concat(Node):
             i = index[self.axis] - start
             inside = ix.within(mask, i, part.shape[self.axis])
             if inside != NEVER:
-                wanted.append(
-                    Element(part, (*index[: self.axis], i, *index[self.axis + 1 :]), inside)
-                )
+                at = (*index[: self.axis], i, *index[self.axis + 1 :])
+                wanted.append(Element(part, at, inside))
         return wanted
 
 
@@ -316,8 +315,8 @@ class Gather(Node):
         found: list[Index | ix.Lookup] = []
         for array, extent in zip(self.indices, self.source.shape, strict=True):
             at = index
-            while isinstance(array, View) and not isinstance(array, Copy):
-                array, at = array.source, array.source_index(at)
+            while isinstance(array, View) and type(array) is not Copy:
+                at, array = array.source_index(at), array.source
             known = isinstance(array, Iota) and array.length <= extent
             found.append(at[0] if known else ix.Lookup((array, mask), at, extent))
         return found
@@ -411,6 +410,22 @@ class Graph:
     outputs: tuple[Output, ...]
     scalars: tuple[Scalar, ...] = ()
     tf32: bool = False  # whether products may round f32 operands to 10 bits of mantissa
+
+
+def arguments(node: Node, new: Callable[[Node], Node]) -> list[Any]:
+    """What the node was constructed from, with `new` operands."""
+
+    def renew(value: Any) -> Any:
+        if isinstance(value, tuple) and value and isinstance(value[0], Node):
+            return tuple(map(new, value))
+        return new(value) if isinstance(value, Node) else value
+
+    names: tuple[str, ...] = node.__match_args__
+    return [renew(getattr(node, name)) for name in names]
+
+
+def rebuilt(node: Node, new: Callable[[Node], Node]) -> Node:
+    return type(node)(*arguments(node, new), origin=node.origin)
 
 
 def ancestors(roots: Iterable[Node]) -> list[Node]:

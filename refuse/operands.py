@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from typing import NamedTuple
 
 from refuse import index as ix
@@ -47,18 +46,15 @@ def as_boxes(
     found = [ix.digits(address, var) for var in (fast, slow, batch)]
     if address.has_lookup or None in found or not (found[0] and found[1]):
         return None
-    along, down, batches = (
-        [Axis(v, d) for d in ds or ()] for v, ds in zip((fast, slow, batch), found, strict=True)
-    )
+    pairs = zip((fast, slow, batch), found, strict=True)
+    along, down, batches = ([Axis(var, digit) for digit in digits or ()] for var, digits in pairs)
     axes = [along[-1], down[-1], *(a for a in along[:-1] + down[:-1] + batches if a.digit.stride)]
     for own, box in ((along, ROW_BYTES // size), (down, rows)):
         if len(own) > 1 and (own[-1].digit.extent % box or not own[0].digit.stride):
             return None  # a box would straddle two runs, or could not tell where the array ends
     strides = [axis.digit.stride * size for axis in axes[1:]]
-    aligned = (
-        all(0 < n < 2**40 and n % 16 == 0 for n in strides)
-        and (address.at({}) + misalignment) * size % 16 == 0
-    )
+    start = (address.at({}) + misalignment) * size
+    aligned = start % 16 == 0 and all(0 < n < 2**40 and n % 16 == 0 for n in strides)
     fits = len(axes) <= 5 and all(axis.digit.extent < 2**31 for axis in axes)
     return axes if aligned and fits and axes[0].digit.stride == 1 else None
 
@@ -97,44 +93,33 @@ def _awkward(operand: Node, k_axis: int, dtype: DType) -> bool | None:
         ((operand, index, _),) = operand.needs(index, ())
     if isinstance(base, ir.Copy) and base.aligned:
         return None
-    strides, misalignment = (
-        (base.strides, base.misalignment)
-        if isinstance(base, ir.Input)
-        else (ix.dense_strides(base.shape), 0)
-    )
+    strides, misalignment = ix.dense_strides(base.shape), 0
+    if isinstance(base, ir.Input):
+        strides, misalignment = base.strides, base.misalignment
     address = ix.dot(index, strides)
     along_k = runs_along_k(address, side, k) or not is_half(dtype)  # only 16-bit types transpose
     fast, slow = (k, side) if along_k else (side, k)
-    fine = address.stride(k) and as_boxes(
-        address, misalignment, dtype.itemsize, fast, slow, 64, batch
-    )
-    return None if fine else along_k
+    axes = as_boxes(address, misalignment, dtype.itemsize, fast, slow, 64, batch)
+    return None if axes and address.stride(k) else along_k
 
 
 def _aligned_copy(operand: Node, transposed: bool, make: Callable[..., Node]) -> Node:
     """The copy holds the stored type, and a broadcast batch once."""
-    views, node = [], operand
-    while node is not (copied := stored_base(operand)):
+    views, node, copied = [], operand, stored_base(operand)
+    while node is not copied:
         views += [node] if isinstance(node, ir.View) else []
         node = node.operands[0]
-    if (
-        views
-        and isinstance(views[0], ir.Expand)
-        and views[0].source.shape[-2:] == operand.shape[-2:]
-    ):
+    if views and type(views[0]) is ir.Expand and views[0].source.shape[-2:] == operand.shape[-2:]:
         views.pop(0)
     for view in reversed(views):
-        own = [
-            getattr(view, field.name) for field in fields(view) if field.init and not field.kw_only
-        ]
-        copied = make(type(view), copied, *own[1:])
-    swap = (*range(copied.ndim - 2), copied.ndim - 1, copied.ndim - 2)
-    copied = make(ir.Copy, make(ir.Permute, copied, swap) if transposed else copied, False, True)
-    copied = make(
-        ir.Expand, make(ir.Permute, copied, swap) if transposed else copied, operand.shape
-    )
-    return (
-        copied
-        if copied.dtype == operand.dtype
-        else make(ir.Pointwise, "cast", (copied,), operand.dtype)
-    )
+        copied = make(type(view), copied, *ir.arguments(view, lambda source: source)[1:])
+
+    def oriented(x: Node) -> Node:
+        swap = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+        return make(ir.Permute, x, swap) if transposed else x
+
+    copied = make(ir.Copy, oriented(copied), False, True)
+    copied = make(ir.Expand, oriented(copied), operand.shape)
+    if copied.dtype == operand.dtype:
+        return copied
+    return make(ir.Pointwise, "cast", (copied,), operand.dtype)

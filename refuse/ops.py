@@ -8,6 +8,7 @@ is also the result's, except that a predicate gives bool. The other ops are:
     bitcast(x)       x.view(result dtype), of the same size
     demote(x)        an f32 value that counts as a 16-bit float from here on, and like any
                      16-bit float is rounded only where it must be
+    promote(x)       a 16-bit float as float64, because NumPy says so and not the user
     erf, erfc        the error function and its complement
     rsqrt(x)         1 / sqrt(x)
     ldexp(x, n)      NumPy's, with an int32 n
@@ -28,7 +29,7 @@ def _each(names: str, arity: int, kinds: str, cost: int) -> dict[str, Op]:
 
 OPS: dict[str, Op] = {
     **_each("cast bitcast", 1, "bif", 1),
-    **_each("demote", 1, "f", 0),
+    **_each("demote promote", 1, "f", 0),
     **_each("where", 3, "bif", 1),
     **_each("equal not_equal less less_equal greater greater_equal", 2, "bif", 1),
     **_each("maximum minimum", 2, "bif", 1),

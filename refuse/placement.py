@@ -34,7 +34,7 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Member:
-    """A stage in a frame. It runs where `mask` holds, over the columns `col`, which may be its own."""
+    """A stage in a frame. It runs where `mask` holds, over columns `col` that may be its own."""
 
     stage: Stage
     index: Indices
@@ -161,9 +161,8 @@ def _guesses(frame: Frame, stage: Stage) -> Iterator[tuple[Member, tuple[Index, 
         yield Member(stage, index, (), Role.ELEMENT, col), None
     for element in sorted((*stage.reads, stage.result), key=lambda e: -e.node.size):
         for known in frame.touched.get(element.node, ()):
-            if _visits_once(known, element.node.size) and (
-                member := _solve(frame, stage, element, known)
-            ):
+            once = _visits_once(known, element.node.size)
+            if once and (member := _solve(frame, stage, element, known)):
                 yield member, (position(element), known)
 
 
@@ -192,11 +191,8 @@ def _solve(frame: Frame, stage: Stage, element: Element, known: Index) -> Member
     flat = Var("flat", stage.size)
     axes = dict(zip(stage.axes, ix.unflatten(flat.index, stage.shape), strict=True))
     wanted = position(element).substitute(axes)
-    if (
-        wanted.has_lookup
-        or wanted.variables - {flat}
-        or (digits := ix.digits(wanted, flat)) is None
-    ):
+    digits = ix.digits(wanted, flat)
+    if digits is None or wanted.has_lookup or wanted.variables - {flat}:
         return None
     free = [digit for digit in digits if not digit.stride]
     width = math.prod(digit.extent for digit in free)
@@ -241,11 +237,7 @@ def _check_values(frame: Frame, member: Member, solved: tuple[Index, Index] | No
     stage = member.stage
     if sum(i.size for i in member.index) - len(member.index) > MAX_INDEX_SIZE:
         raise Refusal("its index would be too intricate")
-    inside = [
-        (member, read, frame.members[read.node])
-        for read in stage.reads
-        if read.node in frame.members
-    ]
+    inside = [(member, x, frame.members[x.node]) for x in stage.reads if x.node in frame.members]
     for other in frame.members.values():
         inside += [(other, read, member) for read in other.stage.reads if read.node is stage.node]
     for user, read, maker in inside:
@@ -255,16 +247,12 @@ def _check_values(frame: Frame, member: Member, solved: tuple[Index, Index] | No
         if isinstance(maker.node, ir.Copy) and maker.node.boundary:
             raise Refusal("the program asks for a kernel boundary here")
         by_construction = user is member and (position(read), made) == solved
-        if maker.mask or not (by_construction or user.position(read) == made):
-            raise Refusal(
-                f"a thread that makes element [{made}] would need [{user.position(read)}]"
-            )
+        wanted = made if by_construction else user.position(read)
+        if maker.mask or wanted != made:
+            raise Refusal(f"a thread that makes element [{made}] would need [{wanted}]")
     elements = (*stage.reads, stage.result)
-    if not (
-        inside
-        or solved
-        or any(member.position(e) in frame.touched.get(e.node, ()) for e in elements)
-    ):
+    common = (member.position(e) in frame.touched.get(e.node, ()) for e in elements)
+    if not (inside or solved or any(common)):
         raise Refusal("they read no element in common")
 
 
@@ -290,9 +278,7 @@ def _role(frame: Frame, member: Member) -> Role:
             return Role.ELEMENT
         raise Refusal("it has other elements than the kernel makes")
     if member.col.extent > max(MAX_WIDENING * cols, SMALL_ROW):
-        raise Refusal(
-            f"its rows of {member.col.extent:,} are too wide for threads that share {cols:,}"
-        )
+        raise Refusal(f"its rows of {member.col.extent:,} are too wide beside rows of {cols:,}")
 
     at = member.result.index + member.mask
     if per_element and not isinstance(node, ir.Reduce):
@@ -310,14 +296,8 @@ def _role(frame: Frame, member: Member) -> Role:
     late = role is Role.COLUMN and not isinstance(node, ir.Reduce)
     inside = [frame.members[r.node].role for r in member.stage.reads if r.node in frame.members]
     users = [m for m in frame.members.values() if any(r.node is node for r in m.stage.reads)]
-    if (
-        any((taken is Role.COLUMN) != late for taken in inside)
-        or (late and not inside)
-        or any(
-            user.role is not Role.COLUMN or isinstance(user.node, ir.Reduce)
-            for user in users
-            if role is Role.COLUMN
-        )
-    ):
+    mixed = any((taken is Role.COLUMN) != late for taken in inside) or (late and not inside)
+    early = any(m.role is not Role.COLUMN or isinstance(m.node, ir.Reduce) for m in users)
+    if mixed or (role is Role.COLUMN and early):
         raise Refusal("a column's result is complete only when every block has finished")
     return role

@@ -21,27 +21,22 @@ def decide(nodes: Sequence[Node], outputs: set[Node]) -> Precision:
     users = users_of(nodes)
     statistics: set[Node] = set()
     for node in nodes:
-        if isinstance(node, ir.Reduce) or (
-            not isinstance(node, ir.Matmul)
-            and any(x in statistics and x.size >= node.size for x in node.operands)
-        ):
+        derived = any(x in statistics and x.size >= node.size for x in node.operands)
+        if isinstance(node, ir.Reduce) or (derived and not isinstance(node, ir.Matmul)):
             statistics.add(node)
 
     coarse: set[Node] = set()
     for node in reversed(nodes):
         shown_in_full = node in outputs and not is_half(node.dtype)
-        if is_float(node.dtype) and node.dtype != F64 and not shown_in_full:
-            smooth = (
-                _rounds(user) or (user in coarse and not _jumps(user)) for user in users[node]
-            )
-            if all(smooth):
-                coarse.add(node)
+        smooth = all(_rounds(x) or (x in coarse and not _jumps(x)) for x in users[node])
+        if smooth and is_float(node.dtype) and node.dtype != F64 and not shown_in_full:
+            coarse.add(node)
 
     contracted = {
         node
         for node in nodes
-        if _is(node, "multiply") and is_float(node.dtype) and node not in outputs
-        if len(users[node]) == 1 and _is(users[node][0], "add", "subtract")
+        if is_op(node, "multiply") and is_float(node.dtype) and node not in outputs
+        if len(users[node]) == 1 and is_op(users[node][0], "add", "subtract")
     }
     return Precision(statistics, contracted, coarse - statistics)
 
@@ -57,15 +52,15 @@ def users_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
 
 def is_widening(node: Node) -> bool:
     """Whether this is a cast that changes no value."""
-    return _is(node, "cast") and holds_exactly(node.dtype, node.operands[0].dtype)
+    return is_op(node, "cast") and holds_exactly(node.dtype, node.operands[0].dtype)
 
 
-def _is(node: Node, *ops: str) -> bool:
+def is_op(node: Node, *ops: str) -> bool:
     return isinstance(node, ir.Pointwise) and node.op in ops
 
 
 def _rounds(user: Node) -> bool:
-    return is_half(user.dtype) and (isinstance(user, ir.Matmul) or _is(user, "cast"))
+    return is_half(user.dtype) and (isinstance(user, ir.Matmul) or is_op(user, "cast"))
 
 
 def _jumps(user: Node) -> bool:

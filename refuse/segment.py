@@ -16,7 +16,7 @@ from refuse import ir, placement
 from refuse.ir import Node
 from refuse.kernel import Target
 from refuse.placement import Frame, Refusal, Role
-from refuse.stages import LOOPS, MAX_INLINED_OPS, Stage, footprint, stored_base
+from refuse.stages import LOOP_NAMES, LOOPS, MAX_INLINED_OPS, Stage, footprint, stored_base
 from refuse.storage import Storage
 
 MAX_OPS = 2 * MAX_INLINED_OPS
@@ -102,9 +102,7 @@ class _Segmenter:
             producer.readers.add(own)
         operands = dict.fromkeys(read.node for read in stage.reads)
         large = [value for value in operands if 4 * footprint(value) >= stage.size]
-        siblings = [
-            user for value in large for user in self.users[value][: -RECENT_READERS - 1 : -1]
-        ]
+        siblings = [x for value in large for x in reversed(self.users[value][-RECENT_READERS:])]
         for value in operands:
             self.users[value].append(stage)
 
@@ -152,11 +150,9 @@ class _Segmenter:
         columns = sum(m.role is Role.COLUMN and isinstance(m.node, ir.Reduce) for m in members)
         if columns and not self.runs_along_memory(frame.anchor):
             raise Refusal("neither reduction runs along memory")
-        held = max(columns, 2) * frame.col.extent
-        if columns and held > self.target.column_results:
-            raise Refusal(
-                f"{held:,} running column sums exceed the {self.target.column_results:,} that fit"
-            )
+        held, room = max(columns, 2) * frame.col.extent, self.target.column_results
+        if columns and held > room:
+            raise Refusal(f"{held:,} running column sums exceed the {room:,} that fit")
         return frame
 
     def rank(self, anchor: Stage) -> tuple[bool, bool, int]:
@@ -175,15 +171,13 @@ class _Segmenter:
         reads = {read.node for stage in stages for read in stage.reads}
         if any(nodes.intersection(self.storage.parts.get(value, ())) for value in reads):
             raise Refusal("a concatenation is complete only when all its parts are stored")
-        ops = sum(len(stage.inlined) for stage in stages)
-        if ops > MAX_OPS or len(stages) > MAX_STAGES or len(nodes | reads) > MAX_ARGUMENTS:
-            raise Refusal(
-                f"{ops} ops on {len(nodes | reads)} arrays would take too long to compile"
-            )
+        ops, arrays = sum(len(stage.inlined) for stage in stages), len(nodes | reads)
+        if ops > MAX_OPS or len(stages) > MAX_STAGES or arrays > MAX_ARGUMENTS:
+            raise Refusal(f"{ops} ops on {arrays} arrays would take too long to compile")
 
     def check_loops(self, stages: Sequence[Stage]) -> None:
         loops = [stage.node for stage in stages if isinstance(stage.node, LOOPS)]
-        kinds = sorted({type(node).__name__.lower() for node in loops})
+        kinds = sorted({LOOP_NAMES[type(node)] for node in loops})
         if len(kinds) > 1:
             raise Refusal(f"a {kinds[0]} and a {kinds[1]} spread their threads in different ways")
         if kinds != ["matmul"]:
@@ -191,23 +185,16 @@ class _Segmenter:
         if not self.target.is_gpu:
             raise Refusal("on the CPU, NumPy's BLAS computes the product")
         if len(loops) > 1:
-            first, second, *more = loops
             taken = {read.node for stage in stages for read in stage.reads}
-            alike = [stored_base(x).dtype for x in first.operands] == [
-                stored_base(x).dtype for x in second.operands
-            ]
-            if (
-                more
-                or first.operands[0] is not second.operands[0]
-                or not alike
-                or not taken >= set(loops)
-            ):
-                raise Refusal(
-                    "only two products with one left operand, which then meet, share a tile"
-                )
+            if any(stored_base(x) in {s.node for s in stages} for p in loops for x in p.operands):
+                raise Refusal("a product needs whole rows of its operand, not one tile")
+            lefts = {product.operands[0] for product in loops}
+            types = {stored_base(product.operands[1]).dtype for product in loops}
+            if len(loops) > 2 or len(lefts) > 1 or len(types) > 1 or not taken >= set(loops):
+                raise Refusal("only two products of one left operand, which meet, share a tile")
 
     def overwrite_inputs(self) -> None:
-        """Store over an input where no thread can still want the old value; else copy at the end."""
+        """Store over an input where no thread can still want the old value; else copy last."""
         storage = self.storage
         for k, output in enumerate(storage.graph.outputs):
             value, old = storage.results[k], output.overwrites
@@ -217,9 +204,7 @@ class _Segmenter:
                 stage = Stage(ir.Copy(value, origin=value.origin), "it overwrites an argument")
                 stage.reads, stage.inlined = stage.operands(), [stage.node]
                 self.users[value].append(stage)
-                self.reasons[value, stage.node] = (
-                    "the argument that it overwrites is still being read"
-                )
+                self.reasons[value, stage.node] = "the argument it overwrites is still being read"
                 self.owner[stage.node] = Segment([placement.start(stage)], next(self.clock))
                 value = storage.results[k] = stage.node
             storage.homes[value] = storage.homes[old]
@@ -239,18 +224,14 @@ class _Segmenter:
                     return False
             elif self.owner[user.node].time > writer.time:
                 return False
-        return not isinstance(writer.anchor, ir.Matmul) or all(
-            u.node is not writer.anchor for u in self.users[old]
-        )
+        return not any(isinstance(u.node, ir.Matmul) for u in self.users[old] if u in writer.stages)
 
     def share_launches(self) -> None:
         """Pointwise kernels of different shapes share a launch if they share an array."""
         homes, overwritten = self.storage.homes, self.storage.overwritten
         latest: dict[object, Segment] = {}
         for late in self.in_order():
-            nodes = [
-                n for stage in late.stages for n in (stage.node, *(r.node for r in stage.reads))
-            ]
+            nodes = [x.node for stage in late.stages for x in (stage.result, *stage.reads)]
             buffers = dict.fromkeys(homes[node].buffer for node in nodes if node in homes)
             if isinstance(late.anchor, LOOPS) or overwritten.intersection(buffers):
                 continue

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
-from inspect import signature
 from typing import Any
 
 from refuse import ir
@@ -14,7 +12,6 @@ from refuse.operands import repack
 from refuse.ops import COMMUTATIVE
 
 Make = Callable[..., Node]
-
 
 FEW_RESULTS = 64  # a product with so few results per batch would leave nearly all of a tile idle
 
@@ -34,27 +31,16 @@ def simplify(graph: ir.Graph, target: Target) -> ir.Graph:
     def for_target(built: Node) -> Node | None:
         if not (isinstance(built, ir.Matmul) and built.size and target.is_gpu):
             return None
-        return _untiled(built, make) or (
-            repack(built, graph.tf32, make) if target.capability >= 80 else None
-        )
-
-    def rename(field: Any) -> Any:
-        if isinstance(field, tuple) and field and isinstance(field[0], Node):
-            return tuple(renamed[part] for part in field)
-        return renamed[field] if isinstance(field, Node) else field
+        if untiled := _untiled(built, make):
+            return untiled
+        return repack(built, graph.tf32, make) if target.capability >= 80 else None
 
     for node in ir.ancestors(output.node for output in graph.outputs):
         if isinstance(node, ir.Input | ir.Scalar):
             renamed[node] = node
         else:
-            fields = [rename(getattr(node, name)) for name in _field_names(type(node))]
-            renamed[node] = make(type(node), *fields)
+            renamed[node] = make(type(node), *ir.arguments(node, renamed.__getitem__))
     return replace(graph, outputs=tuple(replace(o, node=renamed[o.node]) for o in graph.outputs))
-
-
-@cache
-def _field_names(kind: Any) -> list[str]:
-    return [name for name in signature(kind).parameters if name != "origin"]
 
 
 def _key(kind: type[Node], fields: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -67,9 +53,8 @@ def _key(kind: type[Node], fields: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _simpler(node: Node, make: Make) -> Node | None:
     def filled(value: int) -> Node:
-        return make(
-            ir.Expand, make(ir.Constant, node.dtype.type(value).item(), node.dtype), node.shape
-        )
+        constant = make(ir.Constant, node.dtype.type(value).item(), node.dtype)
+        return make(ir.Expand, constant, node.shape)
 
     if node.size == 0:  # nothing will ask for its elements
         return None
@@ -114,11 +99,7 @@ def _untiled(node: ir.Matmul, make: Make) -> Node | None:
             operand = make(ir.Pointwise, "cast", (operand,), dtype)
         return make(ir.Expand, make(ir.Reshape, operand, (*batch, *shape)), (*batch, m, depth, n))
 
-    terms = make(
-        ir.Pointwise,
-        "multiply",
-        (spread(node.a, (m, depth, 1)), spread(node.b, (1, depth, n))),
-        wide,
-    )
+    factors = spread(node.a, (m, depth, 1)), spread(node.b, (1, depth, n))
+    terms = make(ir.Pointwise, "multiply", factors, wide)
     total = make(ir.Reshape, make(ir.Reduce, "sum", terms, (len(batch) + 1,)), node.shape)
     return total if wide == node.dtype else make(ir.Pointwise, "demote", (total,), node.dtype)

@@ -28,6 +28,7 @@ COSTLY = 48  # instructions per element that take as long as storing and rereadi
 LARGE = 1 << 20  # elements from which a second launch costs little
 
 LOOPS = (ir.Reduce, ir.Scan, ir.Matmul)
+LOOP_NAMES: dict[type, str] = {ir.Reduce: "reduction", ir.Scan: "scan", ir.Matmul: "matmul"}
 
 
 @dataclass(eq=False)
@@ -73,7 +74,7 @@ def choose(nodes: Sequence[Node], outputs: set[Node]) -> dict[Node, str]:
     chosen: dict[Node, str] = {}
     for node in nodes:
         if isinstance(node, LOOPS):
-            chosen[node] = f"it is a {type(node).__name__.lower()}"
+            chosen[node] = f"it is a {LOOP_NAMES[type(node)]}"
         elif isinstance(node, ir.Copy):
             chosen[node] = "the program asks for a copy here"
         if isinstance(node, ir.Matmul):
@@ -106,8 +107,10 @@ def _end_epilogue(
             seen.add(user)
             heapq.heappush(waiting, (user.serial, user))
     if best is not product:
-        reason = f"it ends a matmul's epilogue at {best.nbytes:,} B; the product has {product.nbytes:,} B"
-        chosen.setdefault(best, reason)
+        sizes = f"{best.nbytes:,} B are no more than the product's {product.nbytes:,} B"
+        chosen.setdefault(best, f"it ends a matmul's epilogue: its {sizes}")
+    elif len(seen) > 1:
+        chosen[product] = f"no epilogue would store less than the product's {product.nbytes:,} B"
 
 
 def _follows_elementwise(user: Node, node: Node) -> bool:
@@ -177,10 +180,8 @@ def _why_not_inline(
 def footprint(node: Node) -> int:
     """The bytes that a value takes in memory: an input's expanded axes take none."""
     if isinstance(node, ir.Input):
-        sizes = (
-            n if stride else min(n, 1) for n, stride in zip(node.shape, node.strides, strict=True)
-        )
-        return math.prod(sizes) * node.dtype.itemsize
+        axes = zip(node.shape, node.strides, strict=True)
+        return math.prod(n if stride else min(n, 1) for n, stride in axes) * node.dtype.itemsize
     return node.nbytes
 
 
@@ -224,11 +225,9 @@ def _too_many_maps(node: Node, demands: dict[Stage, dict[Element, None]]) -> str
     most = max(map(len, demands.values()))
     if most > MAX_INDEX_MAPS and not isinstance(node, ir.View | ir.Pad):
         return f"one user needs it at {most} different indices"
-    for elements in demands.values():
-        if any(
-            sum(i.size for i in e.index + e.mask) - node.ndim > MAX_INDEX_SIZE for e in elements
-        ):
-            return "the views after it are too intricate for one index expression"
+    elements = (element for each in demands.values() for element in each)
+    if any(sum(i.size for i in e.index + e.mask) - node.ndim > MAX_INDEX_SIZE for e in elements):
+        return "the views after it are too intricate for one index expression"
     return None
 
 

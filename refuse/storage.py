@@ -1,4 +1,4 @@
-"""Where values live in memory: which are stages of their own, with what strides, in which buffer."""
+"""Where values live in memory: which are stages, with what strides, and in which buffer."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from functools import cached_property
 from refuse import index as ix
 from refuse import ir, precision, stages
 from refuse.dtypes import BOOL, U8, DType, is_half, widened
+from refuse.errors import ShapeError
 from refuse.index import Index
 from refuse.ir import Indices, Node
 from refuse.kernel import Buffer
 from refuse.stages import Stage
 
 LINE = 128  # bytes in a GPU's cache line
+MAX_ELEMENTS = 1 << 48
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,10 @@ def new_home(
 ) -> Home:
     reaches = [stride * (n - 1) for n, stride in zip(shape, strides, strict=True)]
     span = range(sum(min(0, r) for r in reaches), sum(max(0, r) for r in reaches) + 1)
-    buffer = Buffer(
-        name, U8 if dtype == BOOL else dtype, span if all(shape) else range(0), misalignment
-    )
-    return Home(buffer, strides)
+    if span.stop - span.start > MAX_ELEMENTS:
+        raise ShapeError(f"an array of shape {shape} would pass the limit of 2**48 elements")
+    stored = U8 if dtype == BOOL else dtype
+    return Home(Buffer(name, stored, span if all(shape) else range(0), misalignment), strides)
 
 
 @dataclass
@@ -90,10 +92,9 @@ def lay_out(graph: ir.Graph) -> Storage:
     storage = Storage(graph, precision.decide(nodes, wanted))
     chosen = stages.choose(nodes, wanted)
     homes = storage.homes
-    for k, node in enumerate(graph.inputs):
-        homes[node] = new_home(
-            node.name or f"in{k}", node.dtype, node.shape, node.strides, node.misalignment
-        )
+    for k, given in enumerate(graph.inputs):
+        name = given.name or f"in{k}"
+        homes[given] = new_home(name, given.dtype, given.shape, given.strides, given.misalignment)
 
     copies: dict[Node, list[Node]] = {node: [] for node in nodes}
 
@@ -124,16 +125,15 @@ def lay_out(graph: ir.Graph) -> Storage:
 
 def _house_intermediates(storage: Storage, nodes: list[Node]) -> None:
     homes = storage.homes
-    operands = {
-        stages.stored_base(x) for n in nodes if isinstance(n, ir.Matmul) for x in n.operands
-    }
+    products = [node for node in nodes if isinstance(node, ir.Matmul)]
+    operands = {stages.stored_base(x) for product in products for x in product.operands}
 
     def house(node: Node, order: list[int] | None) -> None:
         if node not in homes:
             in_f32 = node in storage.precision.statistics and node not in operands
             shape, line = node.shape, LINE // node.dtype.itemsize
             if isinstance(node, ir.Copy) and node.aligned:
-                shape = (*shape[:-1], -(-shape[-1] // line) * line)
+                shape = (*shape[:-1], ix.ceil_div(shape[-1], line) * line)
             strides = ix.dense_strides(shape, None if node in operands else order)
             dtype = widened(node.dtype) if in_f32 else node.dtype
             homes[node] = new_home(f"tmp{len(homes)}", dtype, node.shape, strides)

@@ -32,7 +32,7 @@ INTERVALS = {
     "arccosh": (1, 20),
     "erfc": (-6, 28),
 }
-EXACT = [op for op in OPS if op not in {*INTERVALS, "cast", "bitcast", "demote"}]
+EXACT = [op for op in OPS if op not in {*INTERVALS, "cast", "bitcast", "demote", "promote"}]
 
 
 def dtypes_of(op):

@@ -129,7 +129,7 @@ ROWS = {
         softmax, [array(2, 65537, dtype=BF16)], home("shared"), target=REAL
     ),
     "no cluster on sm_80": Case(
-        softmax, [array(3, 1000)], home("global", cluster=1), target=TINY_WITHOUT_CLUSTERS
+        softmax, [array(3, 1000)], home("global"), target=TINY_WITHOUT_CLUSTERS
     ),
     "reloaded, running softmax": Case(
         softmax, [array(3, 3000)], home("global", passes=2, split=False)
@@ -139,11 +139,11 @@ ROWS = {
         softmax, [array(2, 20001)], home("global", passes=2, split=True), kernels=2
     ),
     "split, Welford": Case(norm, [array(2, 20000)], home("global", passes=2, split=True), 2),
-    "streamed once": Case(row_sum, [array(40, 600)], home("global", split=False, cluster=1)),
+    "streamed once": Case(row_sum, [array(40, 600)], home("global")),
     "split sum": Case(np.sum, [array(30001, dtype=I32)], home("global", split=True), 2),
     "split argmax": Case(np.argmax, [array(70000, dtype=I8)], home("global", split=True), 2),
-    "packed softmax": Case(softmax, [array(101, 7, dtype=F16)], {"lanes": "short and unaligned"}),
-    "packed sum": Case(row_sum, [array(300, 129)], {"lanes": "short and unaligned"}, target=REAL),
+    "packed softmax": Case(softmax, [array(101, 7, dtype=F16)], {"packed": True}),
+    "packed sum": Case(row_sum, [array(300, 129)], {"packed": True}, target=REAL),
     "peeled ends": Case(norm, [array(9, 333, dtype=BF16)], {"lanes": "ends are peeled"}),
     "padded after a norm": Case(lambda x: np.pad(norm(x), ((0, 0), (3, 5))), [array(9, 64)]),
     "sliced after a norm": Case(lambda x: norm(x)[:, 5:-8], [array(9, 64)]),
@@ -153,9 +153,21 @@ ROWS = {
 
 PIECES = {
     "batch norm": Case(batch_norm, [array(6, 5, 8, 8)], home("registers")),
-    "large batch norm": Case(batch_norm, [array(9, 3, 17, 19)], home("global"), sample=False),
+    "large batch norm": Case(batch_norm, [array(5, 3, 17, 19)], home("global"), sample=False),
     "channels-last group norm": Case(
         group_norm, [channels_last(2, 32, 5, 5), array(32), array(32)], {"direction": "slabs"}
+    ),
+    "channels-last group norm, five vectors to a piece": Case(
+        group_norm,
+        [channels_last(2, 80, 9, 7), array(80), array(80)],
+        {"direction": "slabs", "layout": "80 threads"},
+        target=REAL,
+    ),
+    "the same, in a cluster": Case(
+        group_norm,
+        [channels_last(1, 40, 60, 61), array(40), array(40)],
+        home("shared", direction="slabs"),
+        target=REAL,
     ),
     "channels-last instance norm": Case(
         nn.instance_norm, [channels_last(2, 32, 6, 6, F16)], {"direction": "across rows"}
@@ -200,7 +212,7 @@ TRANSPOSES = {
         target=REAL,
         sample=(what == "loads") == (dtype in (I8, F32)),
     )
-    for what, fn, name in [("loads", transposed, "x run"), ("stores", both_ways, "out1 run")]
+    for what, fn, name in [("loads", transposed, "turns x"), ("stores", both_ways, "turns out1")]
     for dtype in (I8, BF16, F32, F64)
 }
 
@@ -209,12 +221,12 @@ POINTWISE = {
     "shifted loads": Case(
         lambda x: x[1:-2] + x[3:],
         [array(1003, dtype=F16)],
-        {"lanes": "2 x consecutive but misaligned"},
+        {"lanes": "2 consecutive but misaligned"},
         scheduler="pointwise",
     ),
     "swept siblings": Case(
         lambda x, b: (x + b, b * 2),
-        [array(5, 1024), array(1024)],
+        [array(5, 2048), array(2048)],
         {"row width": "keeps its columns"},
         scheduler="pointwise",
     ),
@@ -232,7 +244,7 @@ SCANS = {
         ("scan in a warp", cumsum, array(20, 61), {"layout": " threads per row"}, 1),
         ("scan in a block", cumsum, array(3, 2000, dtype=I32), {"layout": "64 threads"}, 1),
         ("split scan", cumsum, array(20001), {"split": True}, 2),
-        ("scan across rows", lambda x: x.cumsum(0), array(12, 300), {"layout": "1 threads"}, 1),
+        ("scan across rows", lambda x: x.cumsum(0), array(12, 300), {"layout": "1 thread per row"}, 1),
     ]
 }
 

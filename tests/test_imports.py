@@ -11,11 +11,11 @@ PACKAGE = Path(__file__).parent.parent / "refuse"
 
 # Each layer's files or packages, and the other layers that it may import. See docs/code.md.
 LAYERS = {
-    "leaves": ("dtypes errors index ops trees", ""),
+    "leaves": ("dtypes errors index ops phrases trees", ""),
     "graph": ("ir", "leaves"),
     "kernel": ("kernel", "leaves"),
     "segments": (
-        "simplify operands precision stages storage placement segment",
+        "promotion boundaries simplify operands precision stages storage placement segment",
         "leaves graph kernel",
     ),
     "schedulers": ("sched", "leaves graph kernel segments"),

@@ -27,22 +27,17 @@ def ptx(
     constraints = [f"={_CONSTRAINTS[t]}" for t in types] + [_CONSTRAINTS[arg.type] for arg in args]
     constraints += [str(k) for k in range(len(results), len(dtypes))] + ["~{memory}"] * (not pure)
     returned = "void" if not types else types[0] if len(types) == 1 else f"{{{', '.join(types)}}}"
-    effects, attributes = (
-        ("", "nounwind memory(none)") if pure else ("sideeffect ", "convergent nounwind")
-    )
-    operands = ", ".join(map(str, (*args, *tied)))
-    call = (
-        f'call {returned} asm {effects}"{text}", "{",".join(constraints)}"({operands}) {attributes}'
-    )
+    effects = "" if pure else "sideeffect "
+    attributes = "nounwind memory(none)" if pure else "convergent nounwind"
+    operands, letters = ", ".join(map(str, (*args, *tied))), ",".join(constraints)
+    call = f'call {returned} asm {effects}"{text}", "{letters}"({operands}) {attributes}'
     if not types:
         code.emit(call)
         return []
     name = code.let(call)
     if len(types) == 1:
         return [Value(code, name, dtypes[0])]
-    return [
-        code.value(f"extractvalue {returned} {name}, {k}", dtype) for k, dtype in enumerate(dtypes)
-    ]
+    return [code.value(f"extractvalue {returned} {name}, {k}", x) for k, x in enumerate(dtypes)]
 
 
 def operand_list(first: int, count: int) -> str:
@@ -90,6 +85,4 @@ class Gpu(Machine):
 
 def _each(text: str, *args: Value) -> Value:
     code = args[0].code
-    return code.each_lane(
-        lambda *lanes: ptx(code, text, *lanes, results=[F32], pure=True)[0], *args
-    )
+    return code.each_lane(lambda *x: ptx(code, text, *x, results=[F32], pure=True)[0], *args)

@@ -11,9 +11,10 @@ from refuse.emit_ptx.assembly import Gpu, from_words, operand_list, ptx, to_word
 from refuse.kernel import Buffer, Kernel, Target
 from refuse.kernel import statements as st
 from refuse.llvm import scalar
-from refuse.llvm.builder import Value, type_name
-from refuse.llvm.lower import Lowering
+from refuse.llvm.builder import Value
+from refuse.llvm.lower import Lowering, by_lane
 
+_SHARED = "@shared = external addrspace(3) global [0 x i8], align 1024"
 _WIDTHS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _BARRIERS = {
     "warp": "bar.warp.sync -1;",
@@ -31,9 +32,7 @@ class PtxLowering(Lowering):
         self.pointers = {x: Value(self.code, f"%p{k}", I64) for k, x in enumerate(kernel.buffers)}
         for k, value in enumerate(kernel.scalars):
             self.values[value] = Value(self.code, f"%s{k}", value.dtype)
-        self.module.globals["shared"] = (
-            "@shared = external addrspace(3) global [0 x i8], align 1024"
-        )
+        self.module.globals["shared"] = _SHARED
         self.shared = self.code.value("ptrtoint ptr addrspace(3) @shared to i32", I32)
 
     def text(self, symbol: str) -> str:
@@ -53,17 +52,15 @@ class PtxLowering(Lowering):
     def parameters(self) -> list[str]:
         declared = [str(pointer) for pointer in self.pointers.values()]
         for value in self.kernel.scalars:
-            passed = Value(
-                self.code, self.values[value].name, U8 if value.dtype == BOOL else value.dtype
-            )
-            declared.append(f"{type_name(passed.dtype)} {passed.name}")
+            dtype = U8 if value.dtype == BOOL else value.dtype
+            passed = Value(self.code, self.values[value].name, dtype)
+            declared.append(str(passed))
             self.values[value] = scalar.apply("cast", [passed], value.dtype)
         return declared
 
     def coordinate(self, name: str) -> Value:
-        return self.code.call(
-            f"llvm.nvvm.read.ptx.sreg.{'tid' if name == 'thread' else 'ctaid'}.x", I32, 1
-        )
+        register = "tid" if name == "thread" else "ctaid"
+        return self.code.call(f"llvm.nvvm.read.ptx.sreg.{register}.x", I32, 1)
 
     def effect(self, statement: st.Statement) -> None:
         code, value, optional = self.code, self.value, self.optional
@@ -84,14 +81,11 @@ class PtxLowering(Lowering):
                 if self.target.capability >= 80:
                     ptx(code, "cp.async.commit_group; " * close + f"cp.async.wait_group {pending};")
             case st.Prefetch(buffer, index, mask):
-                self.predicated(
-                    "prefetch.global.L2 [$0];", optional(mask), self.address(buffer, value(index))
-                )
+                address = self.address(buffer, value(index))
+                self.predicated("prefetch.global.L2 [$0];", optional(mask), address)
             case st.Shuffle(result, shuffled, distance):
                 text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-                words = [
-                    ptx(code, text, word, results=[U32])[0] for word in to_words(value(shuffled))
-                ]
+                words = [ptx(code, text, x, results=[U32])[0] for x in to_words(value(shuffled))]
                 self.values[result] = from_words(words, result.dtype, result.lanes)
             case st.Barrier(scope):
                 ptx(code, _BARRIERS[scope])
@@ -99,13 +93,10 @@ class PtxLowering(Lowering):
                 raise AssertionError(statement)
 
     def address(self, buffer: Buffer, index: Value) -> Value:
+        size = buffer.dtype.itemsize
         if buffer.shared:
-            return (
-                scalar.apply("cast", [index], I32) * buffer.dtype.itemsize
-                + self.shared
-                + buffer.offset
-            )
-        (base, offset), size = self.split(index), buffer.dtype.itemsize
+            return scalar.apply("cast", [index], I32) * size + self.shared + buffer.offset
+        base, offset = self.split(index)
         return scalar.apply("cast", [base], I64) * size + self.pointers[buffer] + offset * size
 
     def predicated(self, text: str, mask: Value | None, *args: Value) -> None:
@@ -116,10 +107,7 @@ class PtxLowering(Lowering):
 
     def load(self, buffer: Buffer, index: Value, lanes: int, mask: Value | None) -> Value:
         if index.lanes > 1:
-            masks = [None if mask is None else mask.lane(k) for k in range(lanes)]
-            return self.code.vector(
-                [self.load(buffer, index.lane(k), 1, masks[k]) for k in range(lanes)]
-            )
+            return self.code.vector([self.load(buffer, i, 1, m) for i, m in by_lane(index, mask)])
         read_only = not buffer.shared and buffer not in self.kernel.written
         space = "shared" if buffer.shared else "global.nc" if read_only else "global"
         address, words = self.address(buffer, index), []
@@ -136,31 +124,15 @@ class PtxLowering(Lowering):
         self, buffer: Buffer, index: Value, value: Value, mask: Value | None, peer: Value | None
     ) -> None:
         if index.lanes > 1:
-            for k in range(index.lanes):
-                self.store(
-                    buffer,
-                    index.lane(k),
-                    value.lane(k),
-                    None if mask is None else mask.lane(k),
-                    peer,
-                )
+            for k, (i, m) in enumerate(by_lane(index, mask)):
+                self.store(buffer, i, value.lane(k), m, peer)
             return
-        address, space, words = (
-            self.address(buffer, index),
-            "shared" if buffer.shared else "global",
-            to_words(value),
-        )
+        address, words = self.address(buffer, index), to_words(value)
+        space = "shared" if buffer.shared else "global"
         if peer is not None:
             within = peer & (self.kernel.cluster - 1)  # a masked thread's peer may not exist
-            (address,) = ptx(
-                self.code,
-                "mapa.shared::cluster.u32 $0, $1, $2;",
-                address,
-                within,
-                results=[I32],
-                pure=True,
-            )
-            space = "shared::cluster"
+            text, space = "mapa.shared::cluster.u32 $0, $1, $2;", "shared::cluster"
+            (address,) = ptx(self.code, text, address, within, results=[I32], pure=True)
         for offset, size, count in _chunks(buffer.dtype, value.lanes):
             text = f"st.{space}.{_WIDTHS[size]} [$0+{offset}], {operand_list(1, count)};"
             self.predicated(text, mask, address, *words[offset // 4 :][:count])

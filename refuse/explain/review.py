@@ -12,9 +12,10 @@ from refuse import ir
 from refuse.errors import Origin
 from refuse.explain import words
 from refuse.explain.roofline import roofline
-from refuse.explain.words import amount, counted, duration, listed, printable
+from refuse.explain.words import amount, duration, listed, printable
 from refuse.ir import Node
 from refuse.kernel import Buffer
+from refuse.phrases import counted
 from refuse.sched import Schedule
 from refuse.sched.context import Decision, Step
 from refuse.stages import LOOPS, footprint

@@ -42,10 +42,6 @@ def shortened(reason: str) -> str:
     return re.sub(r"(\d+(?:,\d{3}){2,}) B\b", lambda x: amount(int(x[1].replace(",", ""))), reason)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def listed(items: Sequence[object], conjunction: str = "and") -> str:
     """As in "a, b and c"."""
     names = list(map(str, items))

@@ -28,7 +28,8 @@ def argument_format(kernel: Kernel) -> struct.Struct:
 def host_view(buffer: Buffer, address: int) -> NDArray[Any]:
     """All of a buffer's span, given the host address of its element 0."""
     start = address + buffer.span.start * buffer.dtype.itemsize
-    return np.frombuffer((ctypes.c_char * buffer.nbytes).from_address(start), buffer.dtype)
+    memory = (ctypes.c_char * buffer.nbytes).from_address(start)
+    return np.frombuffer(memoryview(memory), buffer.dtype)
 
 
 class Emitter(Protocol):

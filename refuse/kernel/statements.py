@@ -27,6 +27,7 @@ class Const(Value):
 
     number: Any = 0
     size: bool = False
+    varies: bool = False  # whether it is known to differ from call to call
 
 
 @dataclass(eq=False, slots=True)

@@ -14,6 +14,7 @@ from refuse.dtypes import SHORT_NAMES
 from refuse.kernel import statements as st
 from refuse.kernel import tensor
 from refuse.kernel.statements import Buffer, Const, Kernel, Registers, Value
+from refuse.phrases import counted
 
 MAX_INLINED = 36  # characters
 
@@ -70,7 +71,7 @@ class _Printer:
     def lines(self) -> Iterator[str]:
         kernel = self.kernel
         buffers = [f"{self.show(x)}: {SHORT_NAMES[x.dtype]}[{len(x.span)}]" for x in kernel.buffers]
-        yield f"# {kernel.grid} blocks of {kernel.block} threads"
+        yield f"# {counted(kernel.grid, 'block')} of {counted(kernel.block, 'thread')}"
         yield f"def {kernel.name}({', '.join([*buffers, *map(self.typed, kernel.scalars)])}):"
         yield from self.block(kernel.body)
 

@@ -17,6 +17,8 @@ from refuse.dtypes import BOOL, F32, F64, I32, DType, is_half
 
 Operand: TypeAlias = "Value | float | int"
 
+_NOT_UNROLLED = '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}'
+
 
 def type_name(dtype: DType, lanes: int = 1) -> str:
     """The LLVM type. 16-bit floats travel as their bits, since no arithmetic is done on them."""
@@ -304,9 +306,7 @@ class Function:
         self.emit(f"{body}:")
         yield
         if not unroll:
-            self.module.globals["!0"] = (
-                '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}'
-            )
+            self.module.globals["!0"] = _NOT_UNROLLED
         self.emit(f"br label %{test}" + ", !llvm.loop !0" * (not unroll))
         self.emit(f"{done}:")
 

@@ -16,6 +16,10 @@ def unsigned(dtype: DType) -> DType:
     return np.dtype(f"u{dtype.itemsize}")
 
 
+def by_lane(index: Value, mask: Value | None) -> list[tuple[Value, Value | None]]:
+    return [(index.lane(k), None if mask is None else mask.lane(k)) for k in range(index.lanes)]
+
+
 class Lowering:
     def __init__(self, kernel: st.Kernel, machine: Machine) -> None:
         self.kernel = kernel
@@ -111,10 +115,8 @@ class Lowering:
         return self.code.value(f"trunc {wide} {upper} to {x.type}", x.dtype, x.lanes)
 
     def get(self, registers: st.Registers, slot: Value) -> Value:
-        held = self.code.value(
-            f"load {_held_type(registers)}, ptr {self._slot(registers, slot)}", *_held(registers)
-        )
-        return held.view(registers.dtype)
+        text = f"load {_held_type(registers)}, ptr {self._slot(registers, slot)}"
+        return self.code.value(text, *_held(registers)).view(registers.dtype)
 
     def set(self, registers: st.Registers, slot: Value, value: Value) -> None:
         held = value.spread(registers.lanes).view(_held(registers)[0])
@@ -155,9 +157,8 @@ def window(low: Value, high: Value, start: Value) -> Value:
     words = [half.view(unit).lane(k) for half in (low, high) for k in range(count)]
     for bit in reversed(range(count.bit_length() - 1)):
         moved = (start & (per_word << bit)).differs(0)
-        words = [
-            moved.select(far, near) for near, far in zip(words, words[1 << bit :], strict=False)
-        ]
+        pairs = zip(words, words[1 << bit :], strict=False)
+        words = [moved.select(far, near) for near, far in pairs]
     if per_word > 1:
         bits = (start & (per_word - 1)) * (8 * size)
         words = [code.intrinsic("fshr", words[k + 1], words[k], bits) for k in range(count)]

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from refuse.kernel import Emitter, Kernel
 from refuse.kernel.emitter import Launch
 from refuse.runtime import disk
-from refuse.runtime.signature import Supply, generalise, signature
+from refuse.runtime.signature import Supply, generalise, restless, signature
 
 T = TypeVar("T")
 
@@ -98,9 +98,10 @@ def _find(
     ]
     version = next((v for v in versions if not v.misfits(texts)), None)
     if version is None:
-        # The first is fully specialised. A later one takes as parameters all that has differed.
-        varying = versions[-1].varying | versions[-1].misfits(texts) if versions else set()
-        varying = varying if len(varying) <= MAX_PARAMETERS else set()
+        # Its parameters are the numbers that have differed, and those that are expected to.
+        needed = versions[-1].varying | versions[-1].misfits(texts) if versions else set()
+        choices = (needed | restless(kernel), needed, set())
+        varying = next(choice for choice in choices if len(choice) <= MAX_PARAMETERS)
         general, supply = generalise(kernel, varying) if varying else (kernel, lambda _: [])
         fixed = ["?" if k in varying else text for k, text in enumerate(texts)]
         code = _translate(emitter, general, f"{emitter.version}\n{structure}\n{fixed}")

@@ -24,7 +24,27 @@ def _names(kind: type) -> tuple[str, ...]:
 
 def signature(kernel: Kernel) -> tuple[str, list[Any]]:
     """The kernel's structure, and the numbers that were blanked, in order."""
-    numbers: list[Any] = []
+    structure, blanked = _describe(kernel)
+    return structure, [const.number for const in blanked]
+
+
+def restless(kernel: Kernel) -> set[int]:
+    """In a kernel made for a size that varies, which numbers will likely vary with it.
+
+    Small powers of two count threads and lanes, and are worth keeping as constants.
+    """
+
+    def stays(number: Any) -> bool:
+        return isinstance(number, int) and abs(number) < 8192 and number.bit_count() <= 1
+
+    _, blanked = _describe(kernel)
+    if not any(const.varies for const in blanked):
+        return set()
+    return {k for k, const in enumerate(blanked) if const.varies or not stays(const.number)}
+
+
+def _describe(kernel: Kernel) -> tuple[str, list[Const]]:
+    numbers: list[Const] = []
     known: dict[Any, str] = {}
     parts: list[str] = []
 
@@ -32,7 +52,7 @@ def signature(kernel: Kernel) -> tuple[str, list[Any]]:
         kind: Any = type(thing)
         if kind is Const:
             if thing.size:
-                numbers.append(thing.number)
+                numbers.append(thing)
             parts.append(thing.dtype.char + ("?" if thing.size else repr(thing.number)))
         elif kind is Value or kind is Registers or kind is Buffer:
             if thing not in known:

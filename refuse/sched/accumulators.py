@@ -47,9 +47,8 @@ class Accumulator:
     def identity(self, b: Builder, lanes: int) -> State:
         least, greatest = limits(self.source)
         number = {"sum": 0, "prod": 1, "max": least, "min": greatest}[self.op]
-        return (
-            b.spread(b.const(int(number) if self.source == BOOL else number, self.dtype), lanes),
-        )
+        number = int(number) if self.source == BOOL else number
+        return (b.spread(b.const(number, self.dtype), lanes),)
 
     def each(self, b: Builder, x: Value, position: Index) -> State:
         """A summary of each lane on its own."""
@@ -105,28 +104,24 @@ class Winner(Accumulator):
     def merge(self, b: Builder, first: State, second: State) -> State:
         earlier = b.let("less", second[1], first[1])
         holds = b.let("invert", self._beats(b, first[0], second[0]))
-        wins = b.let(
-            "bitwise_or", self._beats(b, second[0], first[0]), b.let("bitwise_and", earlier, holds)
-        )
+        on_a_tie = b.let("bitwise_and", earlier, holds)
+        wins = b.let("bitwise_or", self._beats(b, second[0], first[0]), on_a_tie)
         return tuple(b.select(wins, new, old) for old, new in zip(first, second, strict=True))
 
     def result(self, b: Builder, state: State) -> Value:
         return b.cast(state[1], I64)
 
     def _beats(self, b: Builder, x: Value, best: Value) -> Value:
-        better = b.let(
-            "invert", b.let("less_equal" if self.op == "max" else "greater_equal", x, best)
-        )
-        return (
-            b.let("bitwise_and", better, b.let("equal", best, best))
-            if is_float(x.dtype)
-            else better
-        )
+        no_better = b.let("less_equal" if self.op == "max" else "greater_equal", x, best)
+        better = b.let("invert", no_better)
+        if not is_float(x.dtype):
+            return better
+        return b.let("bitwise_and", better, b.let("equal", best, best))
 
 
 @dataclass(frozen=True)
 class Deviations(Accumulator):
-    """`sum((x - mean(x))**2)` in one pass, as (count, mean, that sum): the method of Welford and Chan."""
+    """`sum((x - mean(x))**2)` in one pass, as (count, mean, that sum), after Welford and Chan."""
 
     symmetric = False
 
@@ -174,15 +169,12 @@ class Exponentials(Accumulator):
 
     def merge(self, b: Builder, first: State, second: State) -> State:
         peak = b.let("maximum", first[0], second[0])
-        scaled = (
-            b.let("multiply", total, self._exp(b, own, peak)) for own, total in (first, second)
-        )
+        scaled = [b.let("multiply", total, self._exp(b, x, peak)) for x, total in (first, second)]
         return peak, b.let("add", *scaled)
 
     def result(self, b: Builder, state: State) -> Value:
-        return b.let(
-            "add", state[1], b.let("subtract", state[0], state[0])
-        )  # NaN for an infinite peak
+        peak, total = state
+        return b.let("add", total, b.let("subtract", peak, peak))  # NaN for an infinite peak
 
     def _exp(self, b: Builder, x: Value, peak: Value) -> Value:
         """`exp(x - peak)`, and 0 where both are -inf.

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from refuse.dtypes import BOOL, I32, I64, DType, widened
-from refuse.index import ZERO, Atom, Div, Index, Mask, Var
+from refuse.index import ZERO, Atom, Div, Index, Mask, Var, ceil_div
 from refuse.kernel import Buffer, Kernel, Target
 from refuse.kernel import statements as st
 from refuse.kernel.statements import Const, Registers, Statement, Value
@@ -31,11 +31,12 @@ class Builder:
     def __init__(self, target: Target, grid: int, block: int, overwritten: set[Buffer]) -> None:
         self.target, self.overwritten = target, overwritten
         self.kernel = Kernel("", grid, block, [], [], set())
-        self.parameters: dict[Hashable, Value] = {}
+        self.parameters: dict[Any, Value] = {}
         self._scopes = [_Scope(0, self.kernel.body)]
         self._known: dict[Hashable, Value] = {}
         self._promises: set[Hashable] = set()
         self._unrolled: set[Atom] = set()
+        self._limits: dict[tuple[int, int], Index] = {}
         self._names = 0
         self.thread = self.bind("thread", block, self.let("thread", dtype=I32))
         self.block = self.bind("block", grid, self.let("block", dtype=I32))
@@ -88,7 +89,9 @@ class Builder:
             index = self.bind(name, count, counter)
             self._unrolled.update(index.variables if unrolled else ())
             yield index
-        self.emit(st.For(counter, self.const(count, counter.dtype, not unrolled), body, unrolled))
+        end = Const(counter.dtype, number=count, size=not unrolled)
+        end.varies = end.size and bool(self._limits)
+        self.emit(st.For(counter, end, body, unrolled))
 
     @contextmanager
     def when(self, mask: Mask) -> Iterator[None]:
@@ -116,9 +119,8 @@ class Builder:
         depth = 0
         for arg in args:
             lanes, depth = max(lanes, arg.lanes), max(depth, arg.depth)
-        return self.pure(
-            (op, args, dtype, lanes), dtype, lanes, depth, lambda v: st.Let(v, op, args)
-        )
+        key = (op, args, dtype, lanes)
+        return self.pure(key, dtype, lanes, depth, lambda v: st.Let(v, op, args))
 
     def cast(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype == dtype else self.let("cast", value, dtype=dtype)
@@ -144,10 +146,8 @@ class Builder:
         return value if value.lanes == lanes else self._pick(value, (0,) * lanes)
 
     def _pick(self, value: Value, lanes: tuple[int, ...]) -> Value:
-        key = (value, lanes)
-        return self.pure(
-            key, value.dtype, len(lanes), value.depth, lambda v: st.Pick(v, value, lanes)
-        )
+        key, dtype = (value, lanes), value.dtype
+        return self.pure(key, dtype, len(lanes), value.depth, lambda v: st.Pick(v, value, lanes))
 
     def shuffle(self, value: Value, distance: int) -> Value:
         result = self.fresh(value.dtype, value.lanes)
@@ -175,6 +175,18 @@ class Builder:
         var = Var(f"{name}{self._names:04}", extent, per_lane=value.lanes > 1)
         self._remember(var, value)
         return var.index
+
+    def limit(self, size: int, step: int = 1) -> Index:
+        """A size that varies, as a variable: no test against it is dropped as needless.
+
+        All that stays known is whether it is a multiple of `step`.
+        """
+        step = step if size % step == 0 else 1
+        if (size, step) not in self._limits:
+            dtype, room = (I32, 2**30) if size < 2**30 else (I64, 2**60)
+            value = Const(dtype, number=size // step, size=True, varies=True)
+            self._limits[size, step] = self.bind("limit", room // step, value) * step
+        return self._limits[size, step]
 
     def index(self, index: Index, size: bool = True) -> Value:
         """An index as an integer: of 32 bits if its bounds prove that enough."""
@@ -247,7 +259,7 @@ class Builder:
         return self.parameters[key]
 
     def shared(self, name: str, dtype: DType, length: int, alignment: int = 16) -> Buffer:
-        offset = -(-self.kernel.shared_bytes // alignment) * alignment
+        offset = ceil_div(self.kernel.shared_bytes, alignment) * alignment
         self.kernel.shared_bytes = offset + length * dtype.itemsize
         return Buffer(name, dtype, range(length), shared=True, offset=offset)
 

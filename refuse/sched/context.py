@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from refuse import index as ix
-from refuse import ir
 from refuse.dtypes import I32
-from refuse.index import Index, Mask
+from refuse.errors import ArgumentError, ShapeError
+from refuse.index import Index, Mask, Var
 from refuse.ir import Element, Node
 from refuse.kernel import Buffer, Kernel, Target
+from refuse.kernel.target import GPUS
 from refuse.placement import Frame, Member
 from refuse.sched.builder import Builder
+from refuse.sched.history import History
 from refuse.sched.memory import Access
+from refuse.sched.names import kernel_name
 from refuse.stages import LOOPS
 from refuse.storage import Storage
 
 T = TypeVar("T")
 
-RESIDENT_THREADS = 1024  # per SM, which leaves each 64 registers
+MAX_BLOCKS = 2**31 - 1
+REGISTER_FILE = 1 << 16  # per SM
+REGISTER_CAPS = (32, 40, 64, 80, 128, 255)
+STAND_IN = "some"  # the name of a variable whose extent stands in for one that varies
 
 # Kernels set this word when an index array points out of range. The runtime provides it.
 INDEX_ERROR = Buffer("index_error", I32, range(1), flag=True)
@@ -31,7 +37,7 @@ class Decision(NamedTuple):
     topic: str
     value: Any
     reason: str
-    others: tuple[Any, ...] = ()  # what else would work
+    others: tuple[Any, ...] = ()  # what else would work, the nearest first
 
 
 @dataclass(eq=False)
@@ -54,25 +60,46 @@ class Context:
     inside: set[Node]  # the stages of this segment
     crossing: set[Node]  # the stages, of any segment, that another kernel reads
     forced: Mapping[str, Any]  # decisions that the user has taken
+    history: History
+    number: int  # of the segment, which is its key in the history
     decisions: list[Decision] = field(default_factory=list)
     _needs: dict[Element, list[Element]] = field(default_factory=dict)
 
     def decide(
-        self, topic: str, value: T, reason: str, options: Iterable[T] = (), anything: bool = True
+        self, topic: str, value: T, reason: str, options: Iterable[T] = (), limit: str = ""
     ) -> T:
-        """Record a choice. The user or the autotuner may put another of the `options` in its place."""
-        others = tuple(option for option in options if option != value)
+        """Record a choice. The user or the autotuner may take another of the `options` instead.
+
+        `limit` says why there are no more options than these.
+        """
+        legal = list(dict.fromkeys([value, *options]))
         forced = self.forced.get(topic, value)
-        if forced != value and (forced in others or anything):
-            value, reason = forced, f"it was forced; left alone it is {value}, as {reason}"
-        self.decisions.append(Decision(topic, value, reason, others))
+        if forced not in legal:
+            raise ArgumentError(
+                f"cannot force {topic} to {forced!r}: {limit or reason}",
+                hint=f"here it can be {', '.join(map(repr, legal))}",
+            )
+        if forced != value:
+            reason = f"it was forced; left alone it is {value}, as {reason}"
+            value = legal[legal.index(forced)]
+        legal.remove(value)
+        if isinstance(value, int) and value > 0:
+            legal.sort(key=lambda other: max(other / value, value / (other or 1)))  # type: ignore[operator]
+        self.decisions.append(Decision(topic, value, reason, tuple(legal)))
         return value
+
+    def usual_rows(self, row: Var, key: Hashable = "rows") -> Var:
+        """The variable for which to decide: `row` itself, or a stand-in if its extent varies."""
+        return _stand_in(row, self.history.rows((self.number, key), row.extent))
+
+    def usual_width(self, col: Var, rows: int) -> Var:
+        return _stand_in(col, self.history.width((self.number, "width"), col.extent, rows))
 
     def is_loaded(self, node: Node) -> bool:
         return node in self.storage.homes and node not in self.inside
 
     def is_rounded(self, node: Node) -> bool:
-        """Whether other kernels read this 16-bit value from memory: then so must this one see it."""
+        """Whether other kernels read this 16-bit value from memory: this one must see the same."""
         return node in self.crossing and self.storage.homes[node].buffer.dtype == node.dtype
 
     def written(self, frame: Frame) -> list[Member]:
@@ -118,19 +145,42 @@ class Context:
         return list(dict.fromkeys(map(self.access, loaded)))
 
     def builder(self, grid: int, block: int) -> Builder:
+        if grid > MAX_BLOCKS:
+            raise ShapeError(f"a kernel would need {grid:,} blocks, and may have {MAX_BLOCKS:,}")
         homes = self.storage.homes
         overwritten = {homes[node].buffer for node in self.inside} & self.storage.overwritten
-        b = Builder(self.target, grid, block, overwritten)
-        # Told nothing, ptxas aims at 32 registers, and to get there issues loads one at a time.
-        b.kernel.resident = max(1, self.forced.get("resident threads", RESIDENT_THREADS) // block)
-        return b
+        return Builder(self.target, grid, block, overwritten)
+
+    def blocks_per_sm(self, block: int, registers: int) -> int:
+        threads = min(REGISTER_FILE // registers, self.target.resident_threads)
+        return max(1, min(threads // block, 16))
+
+    def cap_registers(self, b: Builder, wanted: int = 64) -> None:
+        """Told nothing, ptxas aims at 32 registers, and to get there issues loads one at a time."""
+        if self.target.is_gpu:
+            block = b.kernel.block
+            reason = f"an SM then has room for {self.blocks_per_sm(block, wanted) * block} threads"
+            fitting = (n for n in REGISTER_CAPS if n * block <= REGISTER_FILE)
+            limit = f"an SM shares out {REGISTER_FILE:,} registers in these steps"
+            registers = self.decide("registers", wanted, reason, fitting, limit)
+            b.kernel.resident = self.blocks_per_sm(block, registers)
 
     def step(self, b: Builder, scheduler: str, frames: Iterable[Frame], moved: int) -> Step:
+        needed, room = b.kernel.shared_bytes, GPUS.get(self.target.arch, self.target).shared_bytes
+        if self.forced and needed > room:
+            raise ArgumentError(
+                f"cannot force {dict(self.forced)}: a block would need {needed:,} B of shared "
+                f"memory, and may have {room:,} B"
+            )
         nodes = list(dict.fromkeys(n for f in frames for s in f.stages for n in s.inlined))
         nodes.sort(key=lambda node: node.serial)
-        b.kernel.name = _name(nodes)
+        b.kernel.name = kernel_name(nodes)
         decisions, self.decisions = self.decisions, []
-        return Step(b.kernel, scheduler, decisions, moved, list(b.parameters), nodes)  # type: ignore[arg-type]
+        return Step(b.kernel, scheduler, decisions, moved, list(b.parameters), nodes)
+
+
+def _stand_in(var: Var, extent: int | None) -> Var:
+    return var if extent is None else Var(STAND_IN, extent)
 
 
 def _relevant(mask: Mask, address: Index, buffer: Buffer) -> Mask:
@@ -139,20 +189,6 @@ def _relevant(mask: Mask, address: Index, buffer: Buffer) -> Mask:
     if mask and low in buffer.span and high in buffer.span:
         return tuple(c for c in mask if c.variables <= address.variables)
     return mask
-
-
-def _name(nodes: list[Node]) -> str:
-    """A kernel is named after its loops, and then its first few operations."""
-    loops = [
-        "gemm" if isinstance(n, ir.Matmul) else "cum" * isinstance(n, ir.Scan) + n.op
-        for n in nodes
-        if isinstance(n, LOOPS)
-    ]
-    ops = [n.op for n in nodes if isinstance(n, ir.Pointwise) and n.op not in ("cast", "demote")]
-    moves = [
-        type(n).__name__.lower() for n in nodes if isinstance(n, ir.Gather | ir.Pad | ir.Concat)
-    ]
-    return "_".join(list(dict.fromkeys(loops + ops + moves))[:4]) or "copy"
 
 
 def distinct_bytes(access: Access) -> int:

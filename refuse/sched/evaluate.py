@@ -54,8 +54,8 @@ class Place:
         mask = ix.require(self.mask(access.mask), *guards)
         return Access(access.buffer, access.address.substitute(self.values), mask)
 
-    def writing(self, access: Access) -> Access:
-        mask = ix.require(self.mask(access.mask), *self.valid)
+    def writing(self, access: Access, only: Mask = ()) -> Access:
+        mask = ix.require(self.mask(access.mask), *self.valid, *only)
         return Access(access.buffer, access.address.substitute(self.values), mask)
 
 
@@ -95,10 +95,7 @@ class Evaluator:
             if access in self.sinks:
                 self.sinks[access](value)
             else:
-                buffer, address, mask = self.place.writing(access)
-                memory.store(
-                    self.b, Access(buffer, address, ix.require(mask, *only)), value, self.place.lane
-                )
+                memory.store(self.b, self.place.writing(access, only), value, self.place.lane)
 
     def stored_form(self, member: Member) -> Value:
         value = self.evaluate(member.result)
@@ -139,7 +136,7 @@ class Evaluator:
         return self.b.widen(raw)
 
     def _rearranged(self, element: Element) -> Computation:
-        """A view passes its one operand on. A pad or a concatenation picks by the operands' masks."""
+        """A view passes its operand on. A pad or a concatenation picks by the operands' masks."""
         needs = self.context.needs(element)
         if not needs:  # a part that no thread wants
             return self.b.const(0, widened(element.node.dtype))
@@ -167,11 +164,8 @@ class Evaluator:
         if op in ("cast", "demote"):
             return b.widen(b.cast(args[0], node.dtype)) if op == "cast" else args[0]
         if op in APPROXIMATE and node in storage.precision.approximate:
-            op = (
-                "divide_by_large"
-                if op == "divide" and _at_least_one(node.args[1])
-                else APPROXIMATE[op]
-            )
+            by_large = op == "divide" and _at_least_one(node.args[1])
+            op = "divide_by_large" if by_large else APPROXIMATE[op]
         return b.let(op, *args, dtype=widened(node.dtype))
 
     def _fused(self, op: str, side: int, needs: list[Element]) -> Computation:
@@ -192,16 +186,14 @@ class Evaluator:
         return (yield source)
 
     def _checked(self, entry: Value, extent: int, mask: Mask) -> Value:
-        """An index entry counted from the start. One out of range is reported, and reads element 0."""
+        """An index entry counted from the start. One out of range is reported, and becomes 0."""
         b = self.b
         wide, size, zero = b.cast(entry, I64), b.const(extent, I64, size=True), b.const(0, I64)
         if entry.dtype.kind == "i":
             wide = b.let("where", b.let("less", wide, zero), b.let("add", wide, size), wide)
         outside = b.let("greater_equal", b.cast(wide, U64), b.cast(size, U64))
-        wanted = memory.merge_lanes(
-            ix.require(self.place.mask(mask), *self.place.valid), self.place.lane
-        )
-        report = b.both(outside, b.mask(wanted))
+        wanted = ix.require(self.place.mask(mask), *self.place.valid)
+        report = b.both(outside, b.mask(memory.merge_lanes(wanted, self.place.lane)))
         assert report is not None
         first, one = (b.spread(b.const(n, I32), report.lanes) for n in (0, 1))
         b.emit(st.Store(b.use(INDEX_ERROR, write=True), first, one, report))

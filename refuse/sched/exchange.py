@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from refuse import index as ix
-from refuse.index import ZERO, Index, Mask
+from refuse.index import ZERO, Index, Mask, ceil_div
 from refuse.kernel import Buffer
 from refuse.kernel import statements as st
 from refuse.kernel.statements import Registers
@@ -17,7 +17,7 @@ from refuse.sched import memory
 from refuse.sched.accumulators import Accumulator, State
 from refuse.sched.builder import Builder, lane_variable
 from refuse.sched.evaluate import Place
-from refuse.sched.layout import Threads, ceil_div
+from refuse.sched.layout import Threads
 from refuse.sched.memory import Access
 
 Summary = tuple[Accumulator, State]
@@ -42,19 +42,19 @@ class Running:
     def add(self, state: State, valid: Mask, slot: Index = ZERO) -> None:
         """Merge a summary in. An idle thread merges the identity instead."""
         b, condition = self.b, self.b.mask(valid)
-        state = tuple(
-            b.select(condition, x, none) for x, none in zip(state, self.identity, strict=True)
-        )
+        pairs = zip(state, self.identity, strict=True)
+        state = tuple(b.select(condition, x, none) for x, none in pairs)
         self.set(self.accumulator.merge(b, self.get(slot), state), slot)
 
 
 def shuffle_distances(threads: Threads) -> list[int]:
     """The bits of a thread's number that count through its team without leaving its warp."""
-    layout, warp = threads.layout, threads.b.target.warp
-    bits = (1 << k for k in range(layout.block.bit_length() - 1))
-    return [
-        bit for bit in bits if bit < warp and not layout.inner <= bit < layout.inner * layout.beside
-    ]
+    layout = threads.layout
+    if layout.inner.bit_count() > 1:
+        return []
+    rows = range(layout.inner, layout.inner * layout.beside)
+    in_warp = min(layout.block, threads.b.target.warp)
+    return [bit for bit in ix.powers(1, in_warp // 2) if bit not in rows]
 
 
 def share(threads: Threads, summaries: Sequence[Summary], turn: Index = ZERO) -> list[Summary]:
@@ -62,21 +62,36 @@ def share(threads: Threads, summaries: Sequence[Summary], turn: Index = ZERO) ->
     b, layout = threads.b, threads.layout
     distances = shuffle_distances(threads)
     in_warp = 1 << len(distances)
-    summaries = [_butterfly(b, summary, distances) for summary in summaries]
-    if layout.team > in_warp:
-        first_of_warp = ix.require((), threads.member % in_warp * -1)
-        board = Board(threads, summaries, layout.team // in_warp, turn)
-        board.post(threads.member // in_warp, first_of_warp)
+    merged = [_butterfly(b, summary, distances) for summary in summaries]
+    if layout.inner.bit_count() > 1:
+        merged = _without_shuffles(threads, merged, turn)
+    elif layout.team > in_warp:
+        board = Board(threads, merged, layout.team // in_warp, turn)
+        board.post(threads.member // in_warp, ix.require((), threads.member % in_warp * -1))
         b.emit(st.Barrier("block"))
-        summaries = board.merged()
+        merged = board.merged()
     if layout.cluster > 1:
-        board = Board(threads, summaries, layout.cluster, turn)
+        board = Board(threads, merged, layout.cluster, turn)
         with b.loop("step", ceil_div(layout.cluster, layout.team), unrolled=True) as step:
             peer = step * layout.team + threads.member
             board.post(threads.rank, ix.require((), layout.cluster - 1 - peer), peer)
         b.emit(st.Barrier("cluster"))
-        summaries = board.merged()
-    return summaries
+        merged = board.merged()
+    return merged
+
+
+def _without_shuffles(threads: Threads, summaries: list[Summary], turn: Index) -> list[Summary]:
+    """A team whose `inner` is no power of two straddles warps: merge over `outer`, then `inner`."""
+    b, layout = threads.b, threads.layout
+    across = layout.beside * layout.inner
+    board = Board(threads, summaries, layout.outer, turn, (b.thread % across, across))
+    board.post(threads.outer, ())
+    b.emit(st.Barrier("block"))
+    with b.when(ix.require((), threads.outer * -1)):
+        board = Board(threads, board.merged(), layout.inner, turn)
+        board.post(threads.inner, ())
+    b.emit(st.Barrier("block"))
+    return board.merged()
 
 
 def _butterfly(b: Builder, summary: Summary, distances: Sequence[int]) -> Summary:
@@ -99,18 +114,24 @@ class Board:
     """
 
     def __init__(
-        self, threads: Threads, summaries: Sequence[Summary], parts: int, turn: Index
+        self,
+        threads: Threads,
+        summaries: Sequence[Summary],
+        parts: int,
+        turn: Index,
+        place: tuple[Index, int] | None = None,  # which of how many teams, if not the rows'
     ) -> None:
         self.threads, self.summaries, self.parts = threads, summaries, parts
+        self.team, self.teams = place or (threads.beside, threads.layout.beside)
         self.side = turn % 2 if turn.terms else ZERO
-        length = (2 if turn.terms else 1) * parts * threads.layout.beside
+        length = (2 if turn.terms else 1) * parts * self.teams
         self.buffers = [
             [threads.b.shared("board", value.dtype, length * value.lanes) for value in state]
             for _, state in summaries
         ]
 
     def _spot(self, buffer: Buffer, lanes: int, part: Index, mask: Mask = ()) -> Access:
-        entry = (self.side * self.parts + part) * self.threads.layout.beside + self.threads.beside
+        entry = (self.side * self.parts + part) * self.teams + self.team
         return Access(buffer, entry * lanes + lane_variable(lanes).index, mask)
 
     def post(self, part: Index, mask: Mask, peer: Index | None = None) -> None:
@@ -121,11 +142,8 @@ class Board:
 
     def read(self, which: int, part: Index) -> State:
         fields = zip(self.buffers[which], self.summaries[which][1], strict=True)
-        b = self.threads.b
-        return tuple(
-            memory.load(b, self._spot(buf, x.lanes, part), lane_variable(x.lanes))
-            for buf, x in fields
-        )
+        spots = [(self._spot(buffer, x.lanes, part), x.lanes) for buffer, x in fields]
+        return tuple(memory.load(self.threads.b, spot, lane_variable(n)) for spot, n in spots)
 
     def merged(self) -> list[Summary]:
         """A warp's threads read different parts, and then merge those among themselves."""
@@ -165,10 +183,9 @@ class Partials:
     ) -> None:
         span = range(self.parts * self.pitch)
         self.buffers = self.buffers or [Buffer("partials", value.dtype, span) for value in state]
+        address = part * self.pitch + at
         for buffer, value in zip(self.buffers, state, strict=True):
-            memory.store(
-                b, Access(buffer, part * self.pitch + at, mask), value, lane_variable(lanes)
-            )
+            memory.store(b, Access(buffer, address, mask), value, lane_variable(lanes))
 
     def resume(
         self, threads: Threads, row: Place, wanted: Callable[[Index], Mask] = lambda _: ()
@@ -184,8 +201,6 @@ class Partials:
             exists = ix.require(wanted(part), self.parts - 1 - part)
             address = part * self.pitch + row.values[threads.layout.row]
             mask = ix.require(exists, *row.valid)
-            running.add(
-                tuple(memory.load(b, Access(x, address, mask), row.lane) for x in self.buffers),
-                exists,
-            )
+            loaded = (memory.load(b, Access(x, address, mask), row.lane) for x in self.buffers)
+            running.add(tuple(loaded), exists)
         return self.accumulator, running.get()

@@ -9,30 +9,18 @@ A row that is too long for a block is shared by a `cluster` of blocks, or cut in
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from refuse import index as ix
-from refuse.index import ZERO, Index, Var
+from refuse.index import ZERO, Index, Var, ceil_div, ceil_power
 from refuse.kernel import statements as st
 from refuse.kernel.statements import Registers, Value
+from refuse.phrases import counted
 from refuse.sched import memory
 from refuse.sched.builder import SCALAR, Builder, lane_variable
 from refuse.sched.evaluate import Place
 from refuse.sched.memory import Access
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def ceil_power(n: int) -> int:
-    """The least power of two that is at least `n`."""
-    return 1 << (max(n, 1) - 1).bit_length()
-
-
-def floor_power(n: int) -> int:
-    return 1 << (max(n, 1).bit_length() - 1)
 
 
 @dataclass(frozen=True)
@@ -49,6 +37,12 @@ class Layout:
     splits: int = 1
     steps: int = 1  # vectors that a thread takes at once, unrolled
     max_groups: int | None = None  # if fewer blocks than this cover the rows, they take turns
+    varying: tuple[Var, ...] = ()  # those of `row` and `col` whose extents change between calls
+
+    def fitted(self, row: Var, col: Var) -> Layout:
+        """A layout that was decided for stand-ins, with the true variables in their place."""
+        varying = tuple(true for true, own in ((row, self.row), (col, self.col)) if true != own)
+        return replace(self, row=row, col=col, varying=varying)
 
     @property
     def team(self) -> int:
@@ -64,12 +58,15 @@ class Layout:
 
     @property
     def groups(self) -> int:
-        needed = ceil_div(self.row.extent, self.block_rows)
-        return needed if self.max_groups is None else self.max_groups
+        return self.max_groups or self._enough_for_rows(self.block_rows)
 
     @property
     def turns(self) -> int:
-        return ceil_div(self.row.extent, self.block_rows * self.groups)
+        return self._enough_for_rows(self.block_rows * self.max_groups) if self.max_groups else 1
+
+    def _enough_for_rows(self, each: int) -> int:
+        """A count of 1 would vanish from the kernel, which then could serve no more rows."""
+        return max(ceil_div(self.row.extent, each), 1 + (self.row in self.varying))
 
     @property
     def vectors(self) -> int:
@@ -88,10 +85,10 @@ class Layout:
         return self.groups * self.splits * self.cluster
 
     def describe(self) -> str:
-        rows = f"{self.block_rows} rows per block" if self.block_rows > 1 else "one row per block"
-        blocks = self.cluster * self.splits
-        spread = f"{blocks} blocks of {self.team} threads" if blocks > 1 else f"{self.team} threads"
-        return f"{rows}, {spread} per row, {self.rounds * self.steps} vectors each"
+        team, blocks = counted(self.team, "thread"), self.cluster * self.splits
+        spread = f"{blocks} blocks of {team}" if blocks > 1 else team
+        each = counted(self.rounds * self.steps, "vector")
+        return f"{counted(self.block_rows, 'row')} per block, {spread} per row, {each} each"
 
 
 class Threads:
@@ -100,10 +97,9 @@ class Threads:
     def __init__(self, b: Builder, layout: Layout, block: Index | None = None) -> None:
         self.b, self.layout = b, layout
         block = b.block if block is None else block
-        outer, self.beside, inner = ix.unflatten(
-            b.thread, (layout.outer, layout.beside, layout.inner)
-        )
-        self.member = outer * layout.inner + inner
+        shape = (layout.outer, layout.beside, layout.inner)
+        self.outer, self.beside, self.inner = ix.unflatten(b.thread, shape)
+        self.member = self.outer * layout.inner + self.inner
         groups, splits, cluster = layout.groups, layout.splits, layout.cluster
         if layout.across:  # either way, neighbouring blocks take neighbouring memory
             self.split, group, self.rank = ix.unflatten(block, (splits, groups, cluster))
@@ -111,6 +107,13 @@ class Threads:
             group, self.split, self.rank = ix.unflatten(block, (groups, splits, cluster))
         self.lane = lane_variable(layout.lanes)
         self.first_row = group * layout.beside + self.beside
+        self.rows = self._extent(layout.row, layout.lanes if layout.across else 1)
+        # A CPU masks single lanes cheaply, so there one kernel serves every width.
+        whole_vectors = not layout.across and (b.target.is_gpu or layout.head is not None)
+        self.cols = self._extent(layout.col, layout.lanes if whole_vectors else 1)
+
+    def _extent(self, var: Var, lanes: int) -> Index:
+        return self.b.limit(var.extent, lanes) if var in self.layout.varying else ZERO + var.extent
 
     @property
     def leader(self) -> ix.Mask:
@@ -122,42 +125,38 @@ class Threads:
         row = turn * (layout.groups * layout.beside) + self.first_row
         if layout.across:
             row = row * layout.lanes + self.lane.index
-        guard = memory.merge_lanes((layout.row.high - row,), self.lane)
+        guard = memory.merge_lanes((self.rows - 1 - row,), self.lane)
         return Place({layout.row: row}, {layout.row: guard}, self.lane if layout.across else SCALAR)
 
     def pieces(self, row: Place) -> list[Piece]:
         """The aligned body of a row, and then its peeled ends if it has any."""
-        layout, col = self.layout, self.layout.col
+        layout, col, cols = self.layout, self.layout.col, self.cols
         team = layout.team * layout.cluster
         member = self.rank * layout.team + self.member
         head = ZERO if layout.head is None else layout.head.substitute(row.values)
         lanes = 1 if layout.across else layout.lanes
 
         def body(slot: Index) -> Place:
-            first = (
-                head
-                + ((self.split * (layout.rounds * layout.steps) + slot) * team + member) * lanes
-            )
+            vector = (self.split * (layout.rounds * layout.steps) + slot) * team + member
+            first = head + vector * lanes
             here = first if layout.across else first + self.lane.index
             last = here if layout.head is None else first + (lanes - 1)
-            return row.moved(
-                col, here, memory.merge_lanes((col.high - last,), self.lane), self.lane
-            )
+            guard = memory.merge_lanes((cols - 1 - last,), self.lane)
+            return row.moved(col, here, guard, self.lane)
 
-        pieces = [Piece(self.b, layout.rounds, layout.steps, body)]
+        pieces = [Piece(self.b, layout.rounds, layout.steps, body, col in layout.varying)]
         if layout.head is None:
             return pieces
         # The tail and then the head, one element each, as if the row were a ring.
-        tail = (col.extent - head) % lanes
+        tail = (cols - head) % lanes
         most = (head + tail).bounds[1]
-        steps = ceil_div(most, team)
 
         def ends(slot: Index) -> Place:
             k = slot * team + member
-            here = (k - tail + col.extent) % col.extent
+            here = cols - tail + k if head == ZERO else (k - tail + col.extent) % col.extent
             return row.moved(col, here, ix.require((), head + tail - 1 - k, self.split * -1))
 
-        return pieces + [Piece(self.b, 1, steps, ends)] * (most > 0)
+        return pieces + [Piece(self.b, 1, ceil_div(most, team), ends)] * (most > 0)
 
 
 Loaded = dict[Access, Callable[[], Value]]
@@ -173,14 +172,19 @@ class Piece:
     rounds: int
     steps: int
     at: Callable[[Index], Place]
+    varies: bool = False  # whether the same kernel may run with fewer or more rounds
+    arriving: bool = False  # whether copies to shared memory are under way, a group per round
 
     def slots(self, early: Sequence[Access] = ()) -> Iterator[tuple[Index, Loaded]]:
         """Loop over the slots. Each round first issues all of its `early` loads."""
         with self.b.loop("round", self.rounds) as round_:
+            if self.arriving:  # closing an empty group makes the oldest one due
+                self.b.emit(st.AwaitCopies(self.rounds))
             first = round_ * self.steps
             ahead = self.to_registers(early, first) if self.steps > 1 else {}
             for step in self._steps():
                 yield first + step, {access: partial(get, step) for access, get in ahead.items()}
+        self.arriving = False
 
     def _steps(self) -> Iterator[Index]:
         """If only the last step can pass the end of the row, the others are spared the test."""
@@ -199,26 +203,23 @@ class Piece:
         via: Callable[[Access, Place], Access] | None = None,
     ) -> Sources:
         """Load one round's worth of each access, from global memory unless `via` redirects it."""
-        b, held = self.b, {}
+        b = self.b
         if not accesses or not b.target.is_gpu:
             return {}
+        lane = self.at(ZERO).lane
+        held = {a: Registers(a.buffer.dtype, lane.extent, self.steps) for a in accesses}
         for step in self._steps():
             place = self.at(first + step)
-            for access in accesses:
-                value = memory.load(
-                    b, via(access, place) if via else place.reading(access), place.lane
-                )
-                b.set(
-                    held.setdefault(access, Registers(value.dtype, place.lane.extent, self.steps)),
-                    value,
-                    step,
-                )
+            for access, registers in held.items():
+                source = via(access, place) if via else place.reading(access)
+                b.set(registers, memory.load(b, source, lane), step)
         return {access: partial(b.get, registers) for access, registers in held.items()}
 
-    def to_shared(self, accesses: Sequence[Access]) -> Sources:
+    def to_shared(self, accesses: Sequence[Access], overlap: bool) -> Sources:
         """Copy every slot of each access. A thread reads back only its own, so needs no barrier."""
         b, lane, block = self.b, self.at(ZERO).lane, self.b.kernel.block
-        length = self.rounds * self.steps * block * lane.extent
+        room = ceil_power(self.rounds) if self.varies else self.rounds
+        length = room * self.steps * block * lane.extent
         copies = {access: b.shared("row", access.buffer.dtype, length) for access in accesses}
 
         def spot(access: Access, slot: Index) -> Access:
@@ -227,8 +228,14 @@ class Piece:
         def read(access: Access, slot: Index) -> Value:
             return memory.load(b, spot(access, slot), lane)
 
-        for slot, _ in self.slots():
-            for access in accesses:
-                memory.copy(b, spot(access, slot), self.at(slot).reading(access), lane)
-        b.emit(st.AwaitCopies())
+        self.arriving = overlap and not self.varies
+        with b.loop("round", self.rounds) as round_:
+            for step in self._steps():
+                slot = round_ * self.steps + step
+                for access in accesses:
+                    memory.copy(b, spot(access, slot), self.at(slot).reading(access), lane)
+            if self.arriving:
+                b.emit(st.AwaitCopies(self.rounds))
+        if not self.arriving:
+            b.emit(st.AwaitCopies())
         return {access: partial(read, access) for access in accesses}

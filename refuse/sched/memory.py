@@ -16,10 +16,10 @@ from refuse.sched.builder import SCALAR, Builder
 class Form(Enum):
     """How the addresses of a thread's lanes lie."""
 
-    UNIFORM = "one element for all lanes"
-    VECTOR = "one aligned vector"
+    UNIFORM = "of one element for all lanes"
+    VECTOR = "in aligned vectors"
     SHIFTED = "consecutive but misaligned"
-    PER_LANE = "one access per lane"
+    PER_LANE = "lane by lane"
 
 
 class Access(NamedTuple):
@@ -28,6 +28,10 @@ class Access(NamedTuple):
     buffer: Buffer
     address: Index
     mask: Mask = ()
+
+    @property
+    def has_lookup(self) -> bool:
+        return any(index.has_lookup for index in (self.address, *self.mask))
 
 
 def classify(buffer: Buffer, address: Index, lane: Var, target: Target) -> Form:
@@ -38,9 +42,8 @@ def classify(buffer: Buffer, address: Index, lane: Var, target: Target) -> Form:
         return Form.PER_LANE
     first = address.substitute({lane: ix.ZERO + (lane.high if stride < 0 else 0)})
     per_vector = target.vector_bytes // buffer.dtype.itemsize
-    if not target.is_gpu or (first + buffer.misalignment).is_multiple_of(
-        min(lane.extent, per_vector)
-    ):
+    aligned = (first + buffer.misalignment).is_multiple_of(min(lane.extent, per_vector))
+    if aligned or not target.is_gpu:
         return Form.VECTOR
     return Form.SHIFTED if lane.extent <= per_vector else Form.PER_LANE
 
@@ -78,17 +81,15 @@ def store(
     buffer, address, mask = access
     form = classify(buffer, address, lane, b.target)
     if form is Form.VECTOR and address.stride(lane) == -1:
-        return store(
-            b, _reversed(access, lane), b.pick(value, range(lane.extent)[::-1]), lane, peer
-        )
+        backwards = b.pick(value, range(lane.extent)[::-1])
+        return store(b, _reversed(access, lane), backwards, lane, peer)
     mask = merge_lanes(mask, lane)
     exact = not any(condition.per_lane for condition in mask)
 
     def emit(index: Value, condition: Value | None) -> None:
         to = None if peer is None else b.index(peer)
-        b.emit(
-            st.Store(b.use(buffer, write=True), index, b.spread(value, lane.extent), condition, to)
-        )
+        b.use(buffer, write=True)
+        b.emit(st.Store(buffer, index, b.spread(value, lane.extent), condition, to))
 
     if lane.extent == 1 or (form is Form.VECTOR and (exact or not b.target.is_gpu)):
         return emit(b.index(address - lane.index), b.mask(mask))
@@ -106,30 +107,22 @@ def copy(b: Builder, to: Access, access: Access, lane: Var) -> None:
     """Global to shared memory, bypassing registers where the GPU can. Follow with `AwaitCopies`."""
     buffer, address, mask = access
     mask = merge_lanes(mask, lane)
-    aligned = lane.extent == 1 or (
-        classify(buffer, address, lane, b.target) is Form.VECTOR and address.stride(lane) == 1
-    )
+    forward = classify(buffer, address, lane, b.target) is Form.VECTOR and address.stride(lane) == 1
+    whole = (forward or lane.extent == 1) and not any(condition.per_lane for condition in mask)
     size = lane.extent * buffer.dtype.itemsize
-    if (
-        b.target.capability < 80
-        or not aligned
-        or size not in (4, 8, 16)
-        or any(c.per_lane for c in mask)
-    ):
-        return store(b, to, load(b, access, lane), lane)
+    if b.target.capability < 80 or not whole or size not in (4, 8, 16):
+        store(b, to, load(b, access, lane), lane)
+        return
     with b.when(to.mask):
         where, first = b.index(to.address - lane.index), b.index(address - lane.index)
-        return b.emit(
-            st.CopyAsync(to.buffer, where, b.use(buffer), first, lane.extent, b.mask(mask))
-        )
+        b.emit(st.CopyAsync(to.buffer, where, b.use(buffer), first, lane.extent, b.mask(mask)))
 
 
 def prefetch(b: Builder, access: Access, lane: Var) -> None:
     first = {lane: ix.ZERO}
     mask = ix.require((), *(condition.substitute(first) for condition in access.mask))
-    b.emit(
-        st.Prefetch(b.use(access.buffer), b.index(access.address.substitute(first)), b.mask(mask))
-    )
+    index = b.index(access.address.substitute(first))
+    b.emit(st.Prefetch(b.use(access.buffer), index, b.mask(mask)))
 
 
 def _load(b: Builder, buffer: Buffer, address: Index, lanes: int, mask: Mask) -> Value:

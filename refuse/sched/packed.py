@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from functools import partial
 
 from refuse import index as ix
-from refuse.index import Var
+from refuse.index import Var, ceil_div
 from refuse.kernel import statements as st
 from refuse.kernel.statements import Value
 from refuse.sched import memory
 from refuse.sched.builder import lane_variable
 from refuse.sched.evaluate import Place
-from refuse.sched.layout import Threads, ceil_div
+from refuse.sched.layout import Threads
 from refuse.sched.memory import Access
 
 
@@ -27,12 +27,13 @@ class PackedRows:
         self.length = self.layout.beside * self.layout.col.extent
         self.start = (threads.first_row - threads.beside) * self.layout.col.extent
         self.own = threads.beside * self.layout.col.extent
+        self.total = threads.rows * self.layout.col.extent if accesses else ix.ZERO
         room = ceil_div(self.length, 16) * 16
         self.copies = {a: self.b.shared("rows", a.buffer.dtype, room) for a in accesses}
 
     def fetch(self, loads: Sequence[Access]) -> None:
         for access in filter(self.copies.__contains__, loads):
-            with self._run(access) as (near, far, lane):
+            with self._run(access, exact=not self._may_overhang(access)) as (near, far, lane):
                 memory.copy(self.b, near, far, lane)
         if self.copies:
             self.b.emit(st.AwaitCopies())
@@ -43,7 +44,7 @@ class PackedRows:
         if stores:
             self.b.emit(st.Barrier("block"))
         for access in stores:
-            with self._run(access) as (near, far, lane):
+            with self._run(access, exact=True) as (near, far, lane):
                 memory.store(self.b, far, memory.load(self.b, near, lane), lane)
 
     def sinks(self, place: Place) -> dict[Access, Callable[[Value], None]]:
@@ -53,16 +54,20 @@ class PackedRows:
         col = self.layout.col
         return Access(self.copies[access], self.own + place.values[col], place.guards[col])
 
+    def _may_overhang(self, access: Access) -> bool:
+        """An aligned load may take all of a last vector that is only partly inside the array."""
+        aligned = access.address.const + access.buffer.misalignment == 0
+        return aligned and access.buffer not in self.b.overwritten
+
     @contextmanager
-    def _run(self, access: Access) -> Iterator[tuple[Access, Access, Var]]:
+    def _run(self, access: Access, exact: bool) -> Iterator[tuple[Access, Access, Var]]:
         b, layout = self.b, self.layout
         lanes = min(b.target.vector_bytes // access.buffer.dtype.itemsize, layout.beside)
         lane = lane_variable(lanes)
         with b.loop("step", ceil_div(self.length, layout.block * lanes), unrolled=True) as step:
             at = (step * layout.block + b.thread) * lanes + lane.index
             in_block = memory.merge_lanes(ix.require((), self.length - 1 - at), lane)
-            in_array = ix.require(
-                in_block, layout.row.extent * layout.col.extent - 1 - self.start - at
-            )
+            last = self.start + (at if exact else at - lane.index)
+            in_array = ix.require(in_block, self.total - 1 - last)
             far = Access(access.buffer, self.start + at + access.address.const, in_array)
             yield Access(self.copies[access], at, in_block), far, lane

@@ -28,9 +28,8 @@ class Fold(NamedTuple):
         """Where the term stands among those that the reduction folds."""
         node = self.member.node
         assert isinstance(node, ir.Reduce)
-        return ix.flatten(
-            [self.member.index[a] for a in node.axes], [node.source.shape[a] for a in node.axes]
-        )
+        index, shape = self.member.index, node.source.shape
+        return ix.flatten([index[axis] for axis in node.axes], [shape[axis] for axis in node.axes])
 
 
 @dataclass

@@ -1,18 +1,25 @@
-"""The pointwise scheduler: a flat run of vectors, or rows of them where that moves less or aligns."""
+"""The pointwise scheduler: a flat run of vectors, or rows of them where that pays."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
 from refuse import index as ix
-from refuse.index import Div, Index, Var
+from refuse.index import Div, Index, Var, ceil_div, ceil_power, floor_power
 from refuse.placement import Frame
 from refuse.sched import transpose
 from refuse.sched.builder import Builder
 from refuse.sched.context import Context, Step
 from refuse.sched.evaluate import Evaluator
-from refuse.sched.layout import Layout, Threads, ceil_div, ceil_power, floor_power
-from refuse.sched.streams import Streams, Vectors, choose_vectors, in_memory_order, widest
+from refuse.sched.layout import Layout, Threads
+from refuse.sched.streams import (
+    Streams,
+    Vectors,
+    cheapest_vectors,
+    decide_vectors,
+    in_memory_order,
+    widest,
+)
 
 BYTES_IN_FLIGHT = 32  # per thread: with every SM full, enough to cover the latency of memory
 UNROLLED_ROWS = 16
@@ -44,8 +51,12 @@ class Rows:
 
 
 def schedule(context: Context, frames: list[Frame]) -> list[Step]:
-    threads = context.decide("threads", context.target.threads, "several such blocks share an SM")
-    parts = [choose(context, frame, threads) for frame in frames]
+    target = context.target
+    options = ix.powers(target.warp, 1024) if target.is_gpu else []
+    limit = "a block has a power of two of threads, from one warp to 1,024; on a CPU, one"
+    reason = "several such blocks share an SM" if target.is_gpu else "a core runs a block alone"
+    threads = context.decide("threads", target.threads, reason, options, limit)
+    parts = [choose(context, frame, threads, number) for number, frame in enumerate(frames)]
 
     # Parts that sweep the same columns run in the same threads, and so share their loads.
     ranges: dict[object, list[Rows | transpose.Tiles]] = {}
@@ -53,6 +64,7 @@ def schedule(context: Context, frames: list[Frame]) -> list[Step]:
         sweeps = isinstance(part, Rows) and part.layout.max_groups == 1
         ranges.setdefault((part.frame.col, part.grid) if sweeps else k, []).append(part)
     b = context.builder(sum(group[0].grid for group in ranges.values()), threads)
+    context.cap_registers(b)
     start = 0
     for group in ranges.values():
         count = group[0].grid
@@ -62,14 +74,14 @@ def schedule(context: Context, frames: list[Frame]) -> list[Step]:
                 part.build(b, context, block)
         start += count
 
-    moved = Streams(
-        [a for p in parts for a in p.streams.loads], [a for p in parts for a in p.streams.stores]
-    )
-    tiled = any(isinstance(part, transpose.Tiles) for part in parts)
-    return [context.step(b, "transpose" if tiled else "pointwise", frames, moved.traffic)]
+    loads = [access for part in parts for access in part.streams.loads]
+    stores = [access for part in parts for access in part.streams.stores]
+    name = "transpose" if any(isinstance(part, transpose.Tiles) for part in parts) else "pointwise"
+    return [context.step(b, name, frames, Streams(loads, stores).traffic)]
 
 
-def choose(context: Context, frame: Frame, threads: int) -> Rows | transpose.Tiles:
+def choose(context: Context, frame: Frame, threads: int, number: int) -> Rows | transpose.Tiles:
+    target, size = context.target, frame.col.extent
     streams = Streams.of(context, context.written(frame))
     ordered = in_memory_order(frame, streams.main, frame.col)
     if ordered is not frame:
@@ -77,45 +89,46 @@ def choose(context: Context, frame: Frame, threads: int) -> Rows | transpose.Til
     if tiles := transpose.choose(context, frame, streams, threads):
         return tiles
 
-    size, target = frame.col.extent, context.target
-    vectors = choose_vectors(context, streams, frame.col)
-    width, reason, sweep = size, "one flat run needs the least index arithmetic", False
-    if swept := _swept_width(context, frame.col, streams):
-        (width, reason), sweep = swept, True
-    elif (run := _shortest_run(frame.col, streams)) and vectors.cost > streams.least_cost(
-        widest(streams, target)
-    ):
-        _, _, by_row = _cut(context, frame, run)
-        if by_row.cost < vectors.cost:
-            width = run
-            reason = f"accesses take {by_row.cost:.1f} instructions per element by rows, {vectors.cost:.1f} flat"
-    width = context.decide("row width", width, reason)
+    vectors = cheapest_vectors(streams, target, frame.col)
+    width, sweep = _decide_width(context, frame, streams, vectors)
+    varies = not sweep and context.usual_rows(frame.col, number) != frame.col
     if width < size:
         frame, streams, vectors = _cut(context, frame, width)
-    lanes = context.decide("lanes", vectors.lanes, vectors.reason)
+    _, lanes, head, _ = decide_vectors(context, streams, frame.col, vectors)
+    layout = Layout(frame.row, frame.col, lanes, head=head, max_groups=1 if sweep else None)
+    layout = replace(layout, varying=(frame.row if width < size else frame.col,) * varies)
+    open_ended = frame.col in layout.varying  # then the splits must not dwindle to one
 
-    layout = Layout(frame.row, frame.col, lanes, head=vectors.head, max_groups=1 if sweep else None)
     if not target.is_gpu:
-        return Rows(frame, streams, replace(layout, splits=ceil_div(layout.vectors, CPU_CHUNK)))
+        splits = max(ceil_div(layout.vectors, CPU_CHUNK), 1 + open_ended)
+        return Rows(frame, streams, replace(layout, splits=splits))
     per_step = lanes * sum(a.buffer.dtype.itemsize for a in streams.streamed(frame.col))
     steps = min(ceil_div(BYTES_IN_FLIGHT, per_step or BYTES_IN_FLIGHT), 2 * target.loads_in_flight)
-    steps = (
-        1
-        if sweep
-        else min(floor_power(steps), floor_power(size // lanes // target.wave), layout.vectors)
-    )
-    steps = context.decide(
-        "steps",
-        steps,
-        f"a step loads {per_step} B per thread, and {BYTES_IN_FLIGHT} B hide latency",
-    )
-    team = threads if sweep else _team(ceil_div(layout.vectors, steps), threads)
-    splits = ceil_div(layout.vectors, team * steps)
-    return Rows(
-        frame,
-        streams,
-        replace(layout, inner=team, beside=threads // team, splits=splits, steps=steps),
-    )
+    steps = min(floor_power(steps), floor_power(size // lanes // target.wave), layout.vectors)
+    reason = f"{BYTES_IN_FLIGHT} B of large loads per thread hide latency; a step has {per_step} B"
+    steps = context.decide("steps", 1 if sweep else steps, reason, ix.powers(1, 16))
+    team = threads if sweep or open_ended else _team(ceil_div(layout.vectors, steps), threads)
+    splits = max(ceil_div(layout.vectors, team * steps), 1 + open_ended)
+    layout = replace(layout, inner=team, beside=threads // team, splits=splits, steps=steps)
+    return Rows(frame, streams, layout)
+
+
+def _decide_width(
+    context: Context, frame: Frame, streams: Streams, flat: Vectors
+) -> tuple[int, bool]:
+    """Where to break the elements into rows, and whether each thread sweeps through all rows."""
+    size, run = frame.col.extent, _shortest_run(frame.col, streams)
+    width, reason = size, "one flat run needs the least index arithmetic"
+    if swept := _swept_width(context, frame.col, streams):
+        width, reason = swept
+    elif run and flat.cost > streams.least_cost(widest(streams, context.target)):
+        cost = _cut(context, frame, run)[2].cost
+        if cost < flat.cost:
+            width = run
+            reason = f"an element takes {cost:.1f} instructions by rows, and {flat.cost:.1f} flat"
+    limit = "a row is all elements, or ends where an address first jumps"
+    chosen = context.decide("row width", width, reason, [size, run or size], limit)
+    return chosen, bool(swept) and chosen == width
 
 
 def _team(slots: int, threads: int) -> int:
@@ -130,7 +143,7 @@ def _cut(context: Context, flat: Frame, width: int) -> tuple[Frame, Streams, Vec
     row, col = Var("row", flat.col.extent // width), Var("col", width)
     frame = flat.substitute({flat.col: row.index * width + col.index}, row, col)
     streams = Streams.of(context, context.written(frame))
-    return frame, streams, choose_vectors(context, streams, col)
+    return frame, streams, cheapest_vectors(streams, context.target, col)
 
 
 def _shortest_run(flat: Var, streams: Streams) -> int | None:
@@ -150,13 +163,10 @@ def _swept_width(context: Context, flat: Var, streams: Streams) -> tuple[int, st
             width, rows = digits[0].place, digits[0].extent
             between = streams.traffic // rows
             rereads = streams.bytes[access] * (rows - 1)
-            if (
-                4 * between > target.cache_bytes
-                and width >= 4 * target.wave
-                and 16 * rereads > streams.traffic
-            ):
+            evicted = 4 * between > target.cache_bytes and 16 * rereads > streams.traffic
+            if evicted and width >= 4 * target.wave:
                 return width, (
-                    f"{between:,} B pass between two uses of {access.buffer.name}, so a flat run would read "
-                    f"{rereads:,} B more; each thread keeps its columns through all {rows} rows"
+                    f"{between:,} B pass between two uses of {access.buffer.name}, so a flat run "
+                    f"would read {rereads:,} B more; a thread keeps its columns for all {rows} rows"
                 )
     return None

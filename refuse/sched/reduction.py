@@ -1,9 +1,8 @@
-"""The reduction scheduler: sums, norms, softmax and their backward passes, along rows or columns."""
+"""The reduction scheduler: sums, norms, softmax and their gradients, along rows or columns."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -12,12 +11,14 @@ from refuse.index import ZERO, Index, Var
 from refuse.ir import Node
 from refuse.kernel import statements as st
 from refuse.kernel.statements import Value
+from refuse.phrases import counted
 from refuse.placement import Frame, Member, Role
 from refuse.sched import exchange, ladder, memory
 from refuse.sched.accumulators import State, Winner
 from refuse.sched.context import Context, Step, traffic
 from refuse.sched.evaluate import Evaluator, Place
 from refuse.sched.exchange import Partials, Running
+from refuse.sched.finish import finish, resume
 from refuse.sched.ladder import Rung
 from refuse.sched.layout import Piece, Sources, Threads
 from refuse.sched.packed import PackedRows
@@ -32,30 +33,21 @@ def schedule(context: Context, frame: Frame) -> list[Step]:
         frame, (passes, streams) = ordered, _survey(context, ordered)
     rung = ladder.choose(context, frame, passes, streams)
     layout, passes = rung.layout, rung.passes
-    context.decide(
-        "layout",
-        layout.describe(),
-        f"the frame is {frame.row.extent:,} rows of {frame.col.extent:,}",
-    )
+    reason = f"the frame is {counted(frame.row.extent, 'row')} of {frame.col.extent:,}"
+    context.decide("layout", layout.describe(), reason)
 
+    # Split rows take a launch per pass. What is complete only after the last takes one more.
+    launches = [passes] if layout.splits == 1 else [[work] for work in passes if work]
     partials: dict[Node, Partials] = {}
-    if layout.splits == 1:
-        steps = [RowKernel(context, frame, rung, partials).build(passes, writes_rows=True)]
-        columns = [m for m in frame.members.values() if m.role is Role.COLUMN]
-        return (
-            steps + [finish(context, frame, columns, frame.col.index, partials)]
-            if columns
-            else steps
-        )
     steps = [
-        RowKernel(context, frame, rung, partials).build([work], writes_rows=work is passes[-1])
-        for work in passes
-        if work
+        RowKernel(context, frame, rung, partials).build(own, writes_rows=own[-1] is passes[-1])
+        for own in launches
     ]
-    rows = [m for m in frame.members.values() if m.role is Role.ROW]
-    return (
-        steps if passes[-1] else [*steps, finish(context, frame, rows, frame.row.index, partials)]
-    )
+    role, var = (Role.COLUMN, frame.col) if layout.splits == 1 else (Role.ROW, frame.row)
+    late = [member for member in frame.members.values() if member.role is role]
+    if late and (layout.splits == 1 or not passes[-1]):
+        steps.append(finish(context, frame, late, var.index, partials))
+    return steps
 
 
 def _survey(context: Context, frame: Frame) -> tuple[list[Pass], Streams]:
@@ -63,50 +55,6 @@ def _survey(context: Context, frame: Frame) -> tuple[list[Pass], Streams]:
     terms = [fold.term for work in passes for fold in work.rows + work.columns]
     writes = [member for work in passes for member in work.writes if member.col == frame.col]
     return passes, Streams.of(context, writes, terms)
-
-
-def finish(
-    context: Context,
-    frame: Frame,
-    members: list[Member],
-    at: Index,
-    partials: Mapping[Node, Partials],
-) -> Step:
-    """The launch that merges partial results, which lie in the order `at`, and writes what follows."""
-    some = next(iter(partials.values()))
-    row = Var("result", some.count)
-    variables = [var for var in (frame.row, frame.col) if at.uses(var)]
-    values = {frame.row: ZERO, frame.col: ZERO}
-    values.update(
-        zip(variables, ix.unflatten(row.index, [v.extent for v in variables]), strict=True)
-    )
-    frame = replace(frame, members={m.node: m for m in members}).substitute(values, row, frame.col)
-    layout = ladder.for_partials(context.target, row, some.parts)
-    context.decide(
-        "layout", layout.describe(), f"{some.count:,} results have {some.parts:,} partial sums each"
-    )
-
-    b = context.builder(layout.grid, layout.block)
-    threads = Threads(b, layout)
-    place = threads.at_row()
-    written = context.written(frame)
-    Evaluator(b, context, place, _resume(threads, place, partials)).write(written, threads.leader)
-    moved = Streams.of(context, written).traffic + sum(p.nbytes for p in partials.values())
-    step = context.step(b, "finish", [frame], moved)
-    step.kernel.name = f"finish_{step.kernel.name}"
-    return step
-
-
-def _resume(threads: Threads, row: Place, partials: Mapping[Node, Partials]) -> dict[Node, Value]:
-    summaries = (
-        exchange.share(threads, [p.resume(threads, row) for p in partials.values()])
-        if partials
-        else []
-    )
-    return {
-        node: acc.result(threads.b, state)
-        for node, (acc, state) in zip(partials, summaries, strict=True)
-    }
 
 
 class RowKernel:
@@ -119,7 +67,7 @@ class RowKernel:
         self.layout = layout = rung.layout
         self.b = context.builder(layout.grid, layout.block)
         self.b.kernel.cluster = layout.cluster
-        self.b.kernel.resident = rung.resident or self.b.kernel.resident
+        context.cap_registers(self.b, rung.registers)
         self.threads = Threads(self.b, layout)
         self.packed = PackedRows(self.threads, rung.packed)
         self.results: dict[Node, Value] = {}
@@ -136,18 +84,10 @@ class RowKernel:
         if layout.turns > 1:
             self._wait_for_peers()
         for fold in columns:
-            self.columns[fold.member.node] = [
-                Running(
-                    b,
-                    fold.accumulator,
-                    fold.accumulator.identity(b, piece.at(ZERO).lane.extent),
-                    piece.rounds * piece.steps,
-                )
-                for piece in threads.pieces(threads.at_row())
-            ]
+            self._start_columns(fold)
         with b.loop("turn", layout.turns) as turn:
             row = threads.at_row(turn)
-            self.results = _resume(threads, row, self.partials)
+            self.results = resume(threads, row, self.partials)
             self.packed.fetch(list(dict.fromkeys(a for each in streams for a in each.loads)))
             kept = self._keep(threads.pieces(row))
             self._prefetch(turn + 1)
@@ -159,24 +99,24 @@ class RowKernel:
             self._suspend_columns(fold)
 
         moved = self._traffic([*streams, Streams.of(context, per_row)])
-        name = (
-            "column" if layout.across else "norm" if sum(map(bool, self.rung.passes)) > 1 else "row"
-        )
-        return context.step(b, name, [self.frame], moved)
+        name = "norm" if sum(map(bool, self.rung.passes)) > 1 else "row"
+        return context.step(b, "column" if layout.across else name, [self.frame], moved)
 
     def _keep(self, pieces: list[Piece]) -> dict[Piece, Sources]:
         """Load the row into its home. Peeled ends always go to registers."""
         kept = [access for access in self.rung.kept if access not in self.rung.packed]
         held = {piece: piece.to_registers(kept) for piece in pieces[1:]}
         body = pieces[0]
-        sources = body.to_shared(kept) if self.rung.home == "shared" else body.to_registers(kept)
+        if self.rung.home == "shared":
+            sources = body.to_shared(kept, self.context.decide("overlap", True, "", [False]))
+        else:
+            sources = body.to_registers(kept)
         packed = [access for access in self.rung.kept if access in self.rung.packed]
         return {body: {**sources, **body.to_registers(packed, via=self.packed.spot)}, **held}
 
     def _prefetch(self, turn: Index) -> None:
         """A block that takes turns has few neighbours to hide its latency, so it asks ahead."""
-        if self.layout.turns > 1 and self.rung.kept and self.context.forced.get("prefetch", 1):
-            turn += self.context.forced.get("prefetch", 1) - 1
+        if self.layout.turns > 1 and self.rung.kept:
             body = self.threads.pieces(self.threads.at_row(turn))[0]
             for slot, _ in body.slots():
                 place = body.at(slot)
@@ -199,22 +139,16 @@ class RowKernel:
         if not work.rows:
             return
         self._wait_for_peers()
-        summaries = [
-            (fold.accumulator, state) for fold, state in zip(work.rows, totals, strict=True)
-        ]
-        for fold, (accumulator, state) in zip(
-            work.rows, exchange.share(self.threads, summaries, turn), strict=True
-        ):
+        own = [(fold.accumulator, state) for fold, state in zip(work.rows, totals, strict=True)]
+        shared = exchange.share(self.threads, own, turn)
+        for fold, (accumulator, state) in zip(work.rows, shared, strict=True):
             if layout.splits == 1:
                 self.results[fold.member.node] = accumulator.result(b, state)
-            else:
-                partials = self.partials[fold.member.node] = Partials(
-                    accumulator, layout.splits, layout.row.extent
-                )
-                mask = ix.require(row.valid, self.threads.member * -1)
-                partials.suspend(
-                    b, state, self.threads.split, row.values[layout.row], mask, row.lane.extent
-                )
+                continue
+            partials = Partials(accumulator, layout.splits, layout.row.extent)
+            at, mask = row.values[layout.row], ix.require(row.valid, self.threads.member * -1)
+            partials.suspend(b, state, self.threads.split, at, mask, row.lane.extent)
+            self.partials[fold.member.node] = partials
 
     def _sweep(
         self, work: Pass, streams: Streams, k: int, piece: Piece, held: Sources
@@ -233,22 +167,17 @@ class RowKernel:
         for slot, sources in piece.slots(early):
             place = piece.at(slot)
             sources |= {access: partial(get, slot) for access, get in held.items()}
-            evaluator = Evaluator(
-                b, self.context, place, self.results, sources, self.packed.sinks(place)
-            )
+            sinks = self.packed.sinks(place)
+            evaluator = Evaluator(b, self.context, place, self.results, sources, sinks)
             for fold, running in zip(work.rows, sums, strict=True):
                 running.add(_summary(evaluator, fold, at_once), place.guards[layout.col])
             for fold in work.columns:
-                self.columns[fold.member.node][k].add(
-                    _summary(evaluator, fold, False), place.guards[layout.row], slot
-                )
+                running = self.columns[fold.member.node][k]
+                running.add(_summary(evaluator, fold, False), place.guards[layout.row], slot)
             evaluator.write(m for m in work.writes if m.col == layout.col)
-        states = [running.get() for running in sums]
-        return (
-            states
-            if layout.across
-            else [r.accumulator.fold(b, s) for r, s in zip(sums, states, strict=True)]
-        )
+        if layout.across:
+            return [running.get() for running in sums]
+        return [running.accumulator.fold(b, running.get()) for running in sums]
 
     def _write_own_columns(self, members: list[Member], col: Var, row: Place) -> None:
         """Members whose rows have another width, such as a padded norm, get a loop of their own."""
@@ -258,21 +187,22 @@ class RowKernel:
         for slot, _ in piece.slots():
             Evaluator(self.b, self.context, piece.at(slot), self.results).write(members)
 
+    def _start_columns(self, fold: Fold) -> None:
+        self.columns[fold.member.node] = sums = []
+        for piece in self.threads.pieces(self.threads.at_row()):
+            blank = fold.accumulator.identity(self.b, piece.at(ZERO).lane.extent)
+            sums.append(Running(self.b, fold.accumulator, blank, piece.rounds * piece.steps))
+
     def _suspend_columns(self, fold: Fold) -> None:
-        layout, threads = self.layout, self.threads
-        parts = min(layout.groups * layout.beside, layout.row.extent)
-        partials = self.partials[fold.member.node] = Partials(
-            fold.accumulator, parts, layout.col.extent
-        )
-        for piece, running in zip(
-            threads.pieces(threads.at_row()), self.columns[fold.member.node], strict=True
-        ):
+        """Every team leaves its sums, even one that had no row."""
+        layout, threads, node = self.layout, self.threads, fold.member.node
+        partials = Partials(fold.accumulator, layout.groups * layout.beside, layout.col.extent)
+        self.partials[node] = partials
+        for piece, sums in zip(threads.pieces(threads.at_row()), self.columns[node], strict=True):
             for slot, _ in piece.slots():
                 place = piece.at(slot)
-                at = place.values[layout.col]
-                partials.suspend(
-                    self.b, running.get(slot), threads.first_row, at, place.valid, place.lane.extent
-                )
+                at, mask, lane = place.values[layout.col], place.guards[layout.col], place.lane
+                partials.suspend(self.b, sums.get(slot), threads.first_row, at, mask, lane.extent)
 
     def _wait_for_peers(self) -> None:
         if not self.peers_run:
@@ -292,10 +222,8 @@ def _summary(evaluator: Evaluator, fold: Fold, at_once: bool) -> State:
     b, place, accumulator = evaluator.b, evaluator.place, fold.accumulator
     term, position = evaluator.evaluate(fold.term), ZERO
     if isinstance(accumulator, Winner):  # it compares, so it sees 16-bit values rounded
-        term, position = (
-            evaluator.rounded(term, fold.term.node),
-            fold.position.substitute(place.values),
-        )
+        term = evaluator.rounded(term, fold.term.node)
+        position = fold.position.substitute(place.values)
     term = b.spread(b.cast(term, accumulator.dtype), place.lane.extent)
     if at_once and term.lanes > 1:
         return accumulator.together(b, term, position, place.lane)

@@ -10,6 +10,7 @@ from refuse import ir
 from refuse.dtypes import F32, is_half
 from refuse.ir import Element
 from refuse.placement import Frame, Member, Role
+from refuse.precision import is_op
 from refuse.sched.accumulators import Accumulator, Deviations, Exponentials
 from refuse.sched.context import Context
 
@@ -19,9 +20,7 @@ def recognise(context: Context, frame: Frame, member: Member) -> tuple[Accumulat
 
     def plain(element: Element) -> Element:
         """The element behind the views and casts that leave its value as it is."""
-        while computed(element) and (
-            isinstance(element.node, ir.View) or _keeps_value(element.node)
-        ):
+        while computed(element) and _keeps_value(element.node):
             (element,) = context.needs(element)
         return element
 
@@ -30,20 +29,15 @@ def recognise(context: Context, frame: Frame, member: Member) -> tuple[Accumulat
         return not (context.is_loaded(node) or (is_half(node.dtype) and context.is_rounded(node)))
 
     def operands(element: Element | None, op: str) -> list[Element] | list[None]:
-        if (
-            element
-            and computed(element)
-            and isinstance(element.node, ir.Pointwise)
-            and element.node.op == op
-        ):
+        if element and computed(element) and is_op(element.node, op):
             return [plain(needed) for needed in context.needs(element)]
         return [None, None]
 
     def folds(result: Element | None, op: str, x: Element | None) -> bool:
         other = frame.members.get(result.node) if result and computed(result) else None
-        return bool(
-            other and other.role is Role.ROW and _op(other.node) == op and plain(other.source) == x
-        )
+        if other is None or other.role is not Role.ROW:
+            return False
+        return _op(other.node) == op and plain(other.source) == x
 
     if _op(member.node) != "sum" or member.role is not Role.ROW:
         return None
@@ -54,11 +48,9 @@ def recognise(context: Context, frame: Frame, member: Member) -> tuple[Accumulat
     deviation, again = operands(term, "multiply")
     x, mean = operands(deviation, "subtract")
     total, count = operands(mean, "divide")
-    whole = (
-        count
-        and isinstance(count.node, ir.Constant)
-        and count.node.value == count.node.dtype.type(frame.col.extent)
-    )
+    divisor = count.node if count else None
+    width = frame.col.extent
+    whole = isinstance(divisor, ir.Constant) and divisor.value == divisor.dtype.type(width)
     if x and deviation == again and whole and folds(total, "sum", x):
         return Deviations("sum", member.node.dtype), x
     return None
@@ -70,7 +62,5 @@ def _op(node: ir.Node) -> str | None:
 
 def _keeps_value(node: ir.Node) -> bool:
     """Whether the node is the same f32 register as its operand."""
-    return isinstance(node, ir.Pointwise) and (
-        node.op == "demote"
-        or (node.op == "cast" and is_half(node.args[0].dtype) and node.dtype == F32)
-    )
+    widens = is_op(node, "cast") and is_half(node.operands[0].dtype) and node.dtype == F32
+    return widens or is_op(node, "demote") or isinstance(node, ir.View)

@@ -12,18 +12,19 @@ from dataclasses import replace
 from refuse import index as ix
 from refuse import ir
 from refuse.dtypes import is_float
-from refuse.index import ZERO, Index
+from refuse.index import ZERO, Index, ceil_div, ceil_power
 from refuse.kernel import statements as st
 from refuse.kernel.statements import Value
+from refuse.phrases import counted
 from refuse.placement import Frame
 from refuse.sched import exchange
 from refuse.sched.accumulators import Accumulator, State
 from refuse.sched.builder import Builder
-from refuse.sched.context import Context, Step, traffic
+from refuse.sched.context import Context, Step
 from refuse.sched.evaluate import Evaluator
 from refuse.sched.exchange import Board, Partials, Running
-from refuse.sched.layout import Layout, Threads, ceil_div, ceil_power
-from refuse.sched.streams import Streams, choose_vectors
+from refuse.sched.layout import Layout, Threads
+from refuse.sched.streams import Streams, cheapest_vectors, decide_vectors
 from refuse.storage import step_of
 
 
@@ -45,6 +46,7 @@ def schedule(context: Context, frame: Frame) -> list[Step]:
 
     def launch(totals_only: bool) -> Step:
         b = context.builder(layout.grid, layout.block)
+        context.cap_registers(b)
         threads = Threads(b, layout)
         row = threads.at_row()
         own = Streams.of(context, [], [member.source]) if totals_only else streams
@@ -54,7 +56,8 @@ def schedule(context: Context, frame: Frame) -> list[Step]:
             carry.set(exchange.share(threads, [earlier])[0][1])
         (piece,) = threads.pieces(row)
         for slot, sources in piece.slots(own.streamed(frame.col)):
-            place, results = piece.at(slot), {}
+            place = piece.at(slot)
+            results: dict[ir.Node, Value] = {}
             evaluator = Evaluator(b, context, place, results, sources)
             term = b.cast(evaluator.evaluate(member.source), accumulator.dtype)
             valid = b.mask(place.guards[frame.col])
@@ -68,9 +71,7 @@ def schedule(context: Context, frame: Frame) -> list[Step]:
             ((_, total),) = exchange.share(threads, [(accumulator, carry.get())])
             mask = ix.require(row.valid, threads.member * -1)
             partials.suspend(b, total, threads.split, row.values[frame.row], mask, row.lane.extent)
-        return context.step(
-            b, "scan", [frame], traffic(own.loads) + traffic(own.stores) + partials.nbytes
-        )
+        return context.step(b, "scan", [frame], own.traffic + partials.nbytes)
 
     return [launch(True), launch(False)] if layout.splits > 1 else [launch(False)]
 
@@ -79,28 +80,30 @@ def choose(context: Context, frame: Frame, streams: Streams) -> Layout:
     target, row, col, main = context.target, frame.row, frame.col, streams.main
     along_row, along_col = (abs(step_of(main.address, var)) if main else 0 for var in (row, col))
     across = 0 < along_row < along_col
-    vectors = choose_vectors(context, streams, row if across else col, peel=False)
-    layout = Layout(row, col, context.decide("lanes", vectors.lanes, vectors.reason), across)
+    var = row if across else col
+    vectors = cheapest_vectors(streams, target, var, peel=False)
+    lanes = decide_vectors(context, streams, var, vectors, peel=False).lanes
+    layout = Layout(context.usual_rows(row), col, lanes, across)
     if across:
-        beside = min(ceil_power(ceil_div(row.extent, layout.lanes)), target.threads)
+        beside = min(ceil_power(ceil_div(layout.row.extent, lanes)), target.threads)
         team = max(1, target.warp // beside)
         layout = replace(layout, beside=beside, outer=team)
     else:
         team = min(ceil_power(ceil_div(layout.vectors, target.loads_in_flight)), target.threads)
+        reason = f"each thread takes up to {target.loads_in_flight} vectors at a time"
+        team = context.decide("team", team, reason, ix.powers(1, target.threads))
         layout = replace(layout, inner=team, beside=target.threads // team)
     layout = replace(layout, steps=min(target.loads_in_flight, ceil_div(layout.vectors, team)))
 
     rounds, threads = layout.rounds, layout.groups * layout.block
     splits = min(target.wave // (2 * threads), rounds // 4, math.isqrt(layout.vectors))
     splits = max(splits if splits >= 4 else 1, ceil_div(rounds * layout.steps, target.serial_terms))
-    context.decide(
-        "split", splits > 1, f"whole rows give {threads:,} threads {rounds:,} rounds each"
-    )
-    layout = replace(layout, splits=ceil_div(rounds, ceil_div(rounds, splits)))
-    context.decide(
-        "layout", layout.describe(), f"the frame is {row.extent:,} rows of {col.extent:,}"
-    )
-    return layout
+    reason = f"whole rows give {threads:,} threads {rounds:,} rounds each"
+    if context.decide("split", splits > 1, reason, [False, rounds > 1]):
+        layout = replace(layout, splits=ceil_div(rounds, ceil_div(rounds, max(2, splits))))
+    reason = f"the frame is {counted(row.extent, 'row')} of {col.extent:,}"
+    context.decide("layout", layout.describe(), reason)
+    return layout.fitted(row, col)
 
 
 def _scan(threads: Threads, carry: Running, term: Value, slot: Index) -> State:
@@ -114,9 +117,8 @@ def _scan(threads: Threads, carry: Running, term: Value, slot: Index) -> State:
     if not layout.across:
         (blank,) = accumulator.identity(b, term.lanes)
         for k in range(term.lanes.bit_length() - 1):
-            term = merge(
-                b.let("window", blank, term, b.index(ZERO + term.lanes - 2**k, size=False)), term
-            )
+            start = b.index(ZERO + term.lanes - 2**k, size=False)
+            term = merge(b.let("window", blank, term, start), term)
         total = b.pick(term, (term.lanes - 1,))
 
     (before,) = carry.identity
@@ -127,10 +129,8 @@ def _scan(threads: Threads, carry: Running, term: Value, slot: Index) -> State:
         total = merge(total, other)
     in_warp = 1 << len(distances)
     if layout.team > in_warp:
-        warp, board = (
-            threads.member // in_warp,
-            Board(threads, [(accumulator, (total,))], layout.team // in_warp, slot),
-        )
+        warp = threads.member // in_warp
+        board = Board(threads, [(accumulator, (total,))], layout.team // in_warp, slot)
         board.post(warp, ix.require((), threads.member % in_warp * -1))
         b.emit(st.Barrier("block"))
         (total,) = carry.identity

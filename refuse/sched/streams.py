@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -65,14 +65,12 @@ class Streams:
 
     def streamed(self, col: Var) -> list[Access]:
         """The large loads that are worth issuing early, or keeping."""
-        loads = (
-            access for access in self.loads if access in self.major and access.address.uses(col)
-        )
-        return [a for a in loads if not any(i.has_lookup for i in (a.address, *a.mask))]
+        large = (access for access in self.loads if access in self.major)
+        return [access for access in large if access.address.uses(col) and not access.has_lookup]
 
 
 def in_memory_order(frame: Frame, access: Access | None, *variables: Var) -> Frame:
-    """The frame with each variable renumbered so that counting up walks forward through `access`."""
+    """The frame with each variable renumbered, so that counting up walks through `access`."""
     values = {}
     for var in variables:
         digits = ix.digits(access.address, var) if access else None
@@ -96,60 +94,71 @@ def widest(streams: Streams, target: Target) -> int:
     return min(MAX_LANES, target.vector_bytes // size)
 
 
-def choose_vectors(context: Context, streams: Streams, var: Var, peel: bool = True) -> Vectors:
+def cheapest_vectors(streams: Streams, target: Target, var: Var, peel: bool = True) -> Vectors:
     """The cheapest way to run vectors along `var`. Without `peel`, a last vector may be ragged."""
-    best = None
-    for option in _options(context, streams, var, peel):
-        best = min(best or option, option, key=lambda vectors: vectors.cost)
-        if best.cost <= 2 * streams.least_cost(option.lanes):
+    options = []
+    for lanes in reversed(_widths(streams, target, var.extent)):
+        options.append(_with_lanes(streams, target, var, lanes, peel))
+        if min(option.cost for option in options) <= 2 * streams.least_cost(lanes):
             break  # half as many lanes cannot beat this
-    assert best is not None
-    return best
+    return min(options, key=lambda option: option.cost)
 
 
-def _options(context: Context, streams: Streams, var: Var, peel: bool) -> Iterator[Vectors]:
-    target, main = context.target, streams.main
-    lanes = context.forced.get("lanes", widest(streams, target))
-    while lanes:
-        if lanes <= var.extent or lanes == 1:
-            head = ZERO if peel and var.extent % lanes else None
-            if (
-                peel
-                and target.is_gpu
-                and main
-                and main.address.stride(var) == 1
-                and not main.address.has_lookup
-            ):
-                start = main.address - var.index + main.buffer.misalignment
-                if not start.is_multiple_of(lanes):
-                    yield _priced(streams, var, lanes, (start * -1) % lanes, target)
-            yield _priced(streams, var, lanes, head, target)
-            if "lanes" in context.forced:
-                return
-        lanes //= 2
+def steady_vectors(streams: Streams, target: Target, var: Var, usual: int, large: bool) -> Vectors:
+    """For an extent that varies: each misalignment would take a kernel of its own."""
+    lanes = _widths(streams, target, usual)[-1]
+    if target.is_gpu and (var.extent % lanes or not large):
+        return Vectors(streams.least_cost(1), 1, None, "the width varies, and alignment with it")
+    return _priced(streams, target, var, lanes, None)
 
 
-def _priced(streams: Streams, var: Var, lanes: int, head: Index | None, target: Target) -> Vectors:
+def decide_vectors(
+    context: Context, streams: Streams, var: Var, best: Vectors, peel: bool = True
+) -> Vectors:
+    target = context.target
+    options = _widths(streams, target, var.extent)
+    limit = f"a vector is a power of two, within {target.vector_bytes} B and a row's length"
+    lanes = context.decide("lanes", best.lanes, best.reason, options, limit)
+    return best if lanes == best.lanes else _with_lanes(streams, target, var, lanes, peel)
+
+
+def _widths(streams: Streams, target: Target, extent: int) -> list[int]:
+    return ix.powers(1, min(extent, widest(streams, target)))
+
+
+def _with_lanes(streams: Streams, target: Target, var: Var, lanes: int, peel: bool) -> Vectors:
+    """Peel a row's tail if it is ragged, and its head too if aligning the main access pays."""
+    heads = [ZERO if peel and var.extent % lanes else None]
+    main = streams.main
+    if peel and target.is_gpu and main and main.address.stride(var) == 1:
+        start = main.address - var.index + main.buffer.misalignment
+        if not (start.is_multiple_of(lanes) or start.has_lookup):
+            heads.insert(0, (start * -1) % lanes)
+    priced = (_priced(streams, target, var, lanes, head) for head in heads)
+    return min(priced, key=lambda option: option.cost)
+
+
+def _priced(streams: Streams, target: Target, var: Var, lanes: int, head: Index | None) -> Vectors:
     lane = lane_variable(lanes)
     vector = Var("vector", max(2, var.extent // lanes))
     trial = {var: (head or ZERO) + vector.index * lanes + lane.index}
     cost, forms = float(OVERHEAD), dict.fromkeys(Form, 0)
     for access in streams.bytes:
         if access.address.uses(var):
-            address = access.address.substitute(trial)
-            form = classify(access.buffer, address, lane, target)
+            form = classify(access.buffer, access.address.substitute(trial), lane, target)
             stored = access in streams.stores
             if form is Form.PER_LANE or (stored and form is Form.SHIFTED):
-                # Neighbouring threads are a vector apart, so each access wastes most of its sectors.
+                # Neighbouring threads are a vector apart, so an access wastes most of its sectors.
                 cost += lanes * (8 if stored else 5 if access in streams.major else 2)
             else:
                 cost += 4 if form is Form.SHIFTED else 1
             forms[form] += 1
-    peeled = 0 if head is None else 2 * streams.least_cost(1) * lanes / var.extent
-    found = (
-        ", ".join(f"{n} x {form.value}" for form, n in forms.items() if n) or "no memory is read"
-    )
-    reason = found if lanes > 1 else "wider vectors would be scattered or misaligned, or too long"
-    return Vectors(
-        cost / lanes + peeled, lanes, head, reason + "; row ends are peeled" * bool(peeled)
-    )
+    reason = "accesses: " + ", ".join(f"{n} {form.value}" for form, n in forms.items() if n)
+    if not any(forms.values()):
+        reason = "no access depends on it"
+    elif lanes == 1:
+        reason = "wider vectors would be scattered or misaligned, or too long"
+    if head is not None:
+        cost += 2 * streams.least_cost(1) * lanes**2 / var.extent
+        reason += "; row ends are peeled"
+    return Vectors(cost / lanes, lanes, head, reason)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from refuse import index as ix
-from refuse.index import Index, Var
+from refuse.index import Index, Var, ceil_div
 from refuse.kernel import Buffer
 from refuse.kernel import statements as st
 from refuse.placement import Frame
@@ -20,11 +20,10 @@ from refuse.sched import memory
 from refuse.sched.builder import Builder, lane_variable
 from refuse.sched.context import Context
 from refuse.sched.evaluate import Evaluator, Place
-from refuse.sched.layout import ceil_div
 from refuse.sched.memory import Access, Form
 from refuse.sched.streams import Streams, widest
+from refuse.storage import LINE
 
-LINE = 128  # bytes in a cache line, and across the banks of shared memory
 SIDES = {1: 128, 2: 64, 4: 64, 8: 32}  # by item size: a tile's side is one or two cache lines
 SHORTEST = 16  # below this most of a tile would be idle, and the cache copes
 
@@ -74,16 +73,14 @@ class Tiles:
         """Row `x` of the tile is rotated by `x // lanes` vectors, so a column meets every bank."""
         lanes = self.lanes
         turn = x // lanes * max(1, 4 // (lanes * tile.dtype.itemsize))
-        return Access(
-            tile, x * self.side + (y // lanes + turn) % (self.side // lanes) * lanes + y % lanes
-        )
+        vector = (y // lanes + turn) % (self.side // lanes)
+        return Access(tile, x * self.side + vector * lanes + y % lanes)
 
     @contextmanager
     def _along_y(self, b: Builder, block: Index) -> Iterator[tuple[Place, Index, Index]]:
         with self._vectors(b) as vector:
-            x, y = ix.unflatten(
-                vector * self.lanes + lane_variable(self.lanes).index, (self.side,) * 2
-            )
+            element = vector * self.lanes + lane_variable(self.lanes).index
+            x, y = ix.unflatten(element, (self.side, self.side))
             yield self._place(block, y, x), y, x
 
     @contextmanager
@@ -91,9 +88,8 @@ class Tiles:
         size = max(access.buffer.dtype.itemsize for access in self.crossing)
         abreast = min(b.target.warp, LINE // (self.lanes * size))  # threads per cache line
         with self._vectors(b) as vector:
-            line, y, x = ix.unflatten(
-                vector, (self.side // (abreast * self.lanes), self.side, abreast)
-            )
+            lines = self.side // (abreast * self.lanes)
+            line, y, x = ix.unflatten(vector, (lines, self.side, abreast))
             x = (line * abreast + x) * self.lanes + lane_variable(self.lanes).index
             yield self._place(block, y, x), y, x
 
@@ -106,22 +102,17 @@ class Tiles:
     def _place(self, block: Index, y: Index, x: Index) -> Place:
         z, down, right = ix.unflatten(block, self.counts)
         place = Place({}, {}, lane_variable(self.lanes))
-        for var, value in zip(
-            self.axes, (z, down * self.side + y, right * self.side + x), strict=True
-        ):
+        values = z, down * self.side + y, right * self.side + x
+        for var, value in zip(self.axes, values, strict=True):
             place = place.moved(var, value, ix.require((), var.high - value))
         return place
 
 
 def choose(context: Context, frame: Frame, streams: Streams, threads: int) -> Tiles | None:
-    """Tiles, if a large array runs along another axis than the one that the frame counts fastest."""
+    """Tiles, if a large array runs along another axis than the frame's fastest."""
     target, flat = context.target, frame.col
-    fast = (
-        d
-        for a in streams.major
-        for d in ix.digits(a.address, flat) or ()
-        if d.stride == 1 and _strays(a, flat)
-    )
+    strays = [access for access in streams.major if _strays(access, flat)]
+    fast = (d for a in strays for d in ix.digits(a.address, flat) or () if d.stride == 1)
     digit = next((d for d in fast if min(d.place, d.extent) >= SHORTEST), None)
     if digit is None or not target.is_gpu:
         return None
@@ -130,7 +121,7 @@ def choose(context: Context, frame: Frame, streams: Streams, threads: int) -> Ti
     position = ix.flatten((z.index, y.index, x.index), (z.extent, y.extent, x.extent))
     frame = frame.substitute({flat: position}, y, x)
     streams = Streams.of(context, context.written(frame))
-    large = [a for a in streams.major if not any(i.has_lookup for i in (a.address, *a.mask))]
+    large = [access for access in streams.major if not access.has_lookup]
     crossing = [a for a in large if a.address.stride(y) == 1 and a.address.uses(x)]
     if not crossing:
         return None
@@ -148,13 +139,12 @@ def choose(context: Context, frame: Frame, streams: Streams, threads: int) -> Ti
     while lanes > 1 and not all(aligned(a, lanes) for a in large if a in crossing + streams.stores):
         lanes //= 2
     names = ", ".join(access.buffer.name for access in crossing)
-    context.decide(
-        "tile",
-        side,
-        f"{names} run across the other arrays; a side of {side * size} B is whole cache lines",
-    )
-    lanes = context.decide("lanes", lanes, "the widest vector that is aligned in both directions")
-    return Tiles(frame, streams, (z, y, x), crossing, side, min(lanes, side * side // threads))
+    reason = f"it turns {names} round in shared memory, and {side * size} B are whole cache lines"
+    side = context.decide("tile", side, reason, ix.powers(max(32, LINE // size), 128))
+    lanes = min(lanes, side * side // threads)
+    reason = "it is the widest vector that is aligned in both directions"
+    lanes = context.decide("lanes", lanes, reason, ix.powers(1, lanes))
+    return Tiles(frame, streams, (z, y, x), crossing, side, lanes)
 
 
 def _strays(access: Access, flat: Var) -> bool:

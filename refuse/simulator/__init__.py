@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from refuse.kernel import Kernel, Target
+from refuse.kernel import statements as st
 from refuse.kernel.emitter import Launch
 from refuse.kernel.target import H100
 from refuse.simulator.memory import Counts, GlobalMemory
@@ -20,7 +21,7 @@ THREADS_AT_ONCE = 1 << 16
 
 
 class Simulator:
-    version = None
+    version: str | None = None
 
     def __init__(self, target: Target = H100, counting: bool = False) -> None:
         self.target, self.counting = target, counting
@@ -38,6 +39,9 @@ class Simulator:
             buffer: GlobalMemory(buffer, address, buffer in kernel.written, counts)
             for buffer, address in zip(kernel.buffers, arguments, strict=False)
         }
+        for load in st.walk(kernel.body):
+            if isinstance(load, st.Load | st.CopyAsync) and load.buffer in memory:
+                memory[load.buffer].also_loaded = True
         scalars = dict(zip(kernel.scalars, arguments[len(kernel.buffers) :], strict=True))
         at_once = max(1, THREADS_AT_ONCE // (kernel.block * kernel.cluster)) * kernel.cluster
         with np.errstate(all="ignore"):

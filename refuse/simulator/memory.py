@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -69,9 +70,8 @@ class Memory:
         self.visitors = (_Visitors(data.size), _Visitors(data.size)) if mutable else None
 
     def fail(self, problem: str) -> SimulationError:
-        return SimulationError(
-            f"{problem} in {'shared' if self.buffer.shared else 'global'} {self.buffer.name!r}"
-        )
+        space = "shared" if self.buffer.shared else "global"
+        return SimulationError(f"{problem} in {space} {self.buffer.name!r}")
 
     def locate(
         self, index: Array, lanes: int, active: Array, overhang: bool = False
@@ -83,21 +83,16 @@ class Memory:
         if vector:
             if active.shape[1] > 1:
                 raise self.fail("a vector access under a mask per lane")
-            if (
-                ((index + buffer.misalignment) * size + buffer.offset)
-                % min(16, lanes * size)
-                * active
-            ).any():
+            address = (index + buffer.misalignment) * size + buffer.offset
+            if (address % min(16, lanes * size) * active).any():
                 raise self.fail("a misaligned vector access")
         if self.counts is not None:
-            self.count(
-                self.counts, index, lanes if vector else 1, np.broadcast_to(active, index.shape)
-            )
+            taking_part = np.broadcast_to(active, index.shape)
+            self.count(self.counts, index, lanes if vector else 1, taking_part)
         at = (index + np.arange(lanes) if vector else index) - buffer.span.start
         inside = (at >= 0) & (at < len(buffer.span))
-        allowed = (
-            inside.any(1, keepdims=True) if vector and overhang and lanes * size <= 16 else inside
-        )
+        may_overhang = vector and overhang and lanes * size <= 16
+        allowed = inside.any(1, keepdims=True) if may_overhang else inside
         if (outside := active & ~allowed).any():
             culprit = at[np.broadcast_to(outside, at.shape)][0] + buffer.span.start
             raise self.fail(f"an access out of bounds, at {culprit} of {buffer.span},")
@@ -110,9 +105,7 @@ class Memory:
             writers, readers = self.visitors
             who = np.broadcast_to(thread, at.shape)[active]
             if writers.others(chosen, who):
-                raise self.fail(
-                    "a race: a thread reads what another wrote, with no barrier between,"
-                )
+                raise self.fail("a race: a thread reads what another wrote, with no barrier,")
             readers.add(chosen, who)
         result[active] = self.data[chosen]
         return result
@@ -126,19 +119,16 @@ class Memory:
             readers.forget(chosen)
             writers.add(chosen, who)
             if clash or writers.others(chosen, who):
-                raise self.fail(
-                    "a race: a thread writes what another used, with no barrier between,"
-                )
+                raise self.fail("a race: a thread writes what another used, with no barrier,")
         self.data[chosen] = np.broadcast_to(value, at.shape)[active]
 
     def barrier(self, group: int, waiting: range, active: Array) -> None:
         """The `active` ones of the threads `waiting` have met, in groups of the given size."""
         for visitors in self.visitors or ():
             if not visitors.empty:
-                at = np.flatnonzero(
-                    (visitors.last >= waiting.start) & (visitors.last < waiting.stop)
-                )
-                at = at[active[visitors.last[at] - waiting.start, 0]]
+                last = visitors.last - waiting.start
+                at = np.flatnonzero((last >= 0) & (last < len(waiting)))
+                at = at[active[last[at], 0]]
                 visitors.met[at] = np.maximum(visitors.met[at], group)
 
     def count(self, counts: Counts, index: Array, lanes: int, active: Array) -> None:
@@ -149,6 +139,7 @@ class GlobalMemory(Memory):
     def __init__(self, buffer: Buffer, address: int, mutable: bool, counts: Counts | None) -> None:
         data = host_view(buffer, address)
         super().__init__(buffer, data, mutable and not buffer.flag, counts)
+        self.also_loaded = False
         self.was_read = np.zeros(data.size if counts else 0, bool)
 
     def read(self, at: Array, active: Array, thread: Array) -> Array:
@@ -157,9 +148,7 @@ class GlobalMemory(Memory):
         return super().read(at, active, thread)
 
     def barrier(self, group: int, waiting: range, active: Array) -> None:
-        if (
-            self.visitors and not self.visitors[1].empty
-        ):  # only work in place needs this, and it is slow
+        if self.also_loaded:  # only then can order matter, and keeping track of it is slow
             super().barrier(group, waiting, active)
 
     def written(self) -> int:
@@ -182,23 +171,35 @@ class GlobalMemory(Memory):
 class SharedMemory(Memory):
     def __init__(self, buffer: Buffer, blocks: int, counts: Counts | None) -> None:
         super().__init__(buffer, poison((blocks * len(buffer.span),), buffer.dtype), True, counts)
+        self.arriving = np.zeros(self.data.size, bool)
+
+    def read(self, at: Array, active: Array, thread: Array) -> Array:
+        if self.arriving[at[active]].any():
+            raise self.fail("a load of a copy that was not awaited,")
+        return super().read(at, active, thread)
+
+    def expect(self, at: Array, active: Array, thread: Array, value: Array) -> Callable[[], None]:
+        """Start a copy, and return what completes it."""
+
+        def arrive() -> None:
+            self.arriving[at[active]] = False
+            self.write(at, active, thread, value)
+
+        self.write(at, active, thread, value)
+        self.arriving[at[active]] = True
+        return arrive
 
     def count(self, counts: Counts, index: Array, lanes: int, active: Array) -> None:
         size = self.buffer.dtype.itemsize
-        words = max(
-            1, min(16, lanes * size) // 4
-        )  # wide accesses are served to fewer threads at once
-        unit, fresh = _distinct(
-            (index * size + self.buffer.offset) // (4 * words), active, WARP // words
-        )
-        turns = np.stack(
-            [((unit % (BANKS // words) == k) & fresh).sum(1) for k in range(BANKS // words)]
-        ).max(0)
+        words = max(1, min(16, lanes * size) // 4)  # wide accesses serve fewer threads at once
+        address, banks = index * size + self.buffer.offset, BANKS // words
+        unit, fresh = _distinct(address // (4 * words), active, WARP // words)
+        turns = np.stack([((unit % banks == k) & fresh).sum(1) for k in range(banks)]).max(0)
         counts.bank_conflicts += int(np.maximum(turns - 1, 0).sum()) * max(1, lanes * size // 16)
 
 
 def _distinct(unit: Array, active: Array, threads: int) -> tuple[Array, Array]:
-    """Per instruction and group of threads: the units in order, and which are first of their kind."""
+    """Per instruction and group of threads: the units in order, and which of them are new."""
     nothing = np.iinfo(np.int64).min
     ordered = np.sort(np.where(active, unit, nothing).T.reshape(-1, threads), axis=1)
     return ordered, np.diff(ordered, axis=1, prepend=nothing) != 0

@@ -98,12 +98,8 @@ class TensorBlocks(Blocks):
         """Rows by columns of elements from a corner, and which of them are inside the map."""
         across, down = (start + np.arange(n) for start, n in zip(corner, shape, strict=False))
         at, inside = np.array(tensor_map.offset - tensor_map.buffer.span.start), np.array(True)
-        for i, size, stride in zip(
-            [across[None], down[:, None], *corner[2:]],
-            tensor_map.sizes,
-            tensor_map.strides,
-            strict=True,
-        ):
+        index: list[Array] = [across[None], down[:, None], *map(np.array, corner[2:])]
+        for i, size, stride in zip(index, tensor_map.sizes, tensor_map.strides, strict=True):
             at, inside = at + i * stride, inside & (i >= 0) & (i < size)
         if (inside & ((at < 0) | (at >= len(tensor_map.buffer.span)))).any():
             raise self.memory[tensor_map.buffer].fail("a box out of bounds")
@@ -116,19 +112,16 @@ class TensorBlocks(Blocks):
                 width, rows = box.map.box[:2]
                 depth = self.value(product.steps).item() * width
                 corner = [int(self.everyone(x)[thread, 0]) for x in box.corner]
-                at, inside = self.locate_box(
-                    box.map, corner, (depth, rows) if along_k else (width, depth)
-                )
+                shape = (depth, rows) if along_k else (width, depth)
+                at, inside = self.locate_box(box.map, corner, shape)
                 data = self.memory[box.map.buffer].read(at, inside, self.thread[thread])
                 data[~inside] = 0
                 parts.append(data if along_k else data.T)
             return np.concatenate(parts)
 
         for first in np.flatnonzero(self.active[:: self.kernel.block, 0]) * self.kernel.block:
-            a, b = (
-                operand(x, k, first)
-                for x, k in zip((product.a, product.b), product.along_k, strict=True)
-            )
+            a = operand(product.a, product.along_k[0], int(first))
+            b = operand(product.b, product.along_k[1], int(first))
             fragments = _to_fragments(
                 _product(a, b, product.sums.dtype).reshape(len(a) // 16, 16, len(b))
             )

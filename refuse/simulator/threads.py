@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,9 +50,8 @@ class Blocks:
         values, value = self.values, self.value
         match statement:
             case st.Let(result, "thread" | "block" as op):
-                values[result] = np.divmod(self.thread, self.kernel.block)[op == "thread"].astype(
-                    result.dtype
-                )
+                block, thread = np.divmod(self.thread, self.kernel.block)
+                values[result] = (thread if op == "thread" else block).astype(result.dtype)
             case st.Let(result, "lane"):
                 values[result] = np.arange(result.lanes, dtype=result.dtype)[None]
             case st.Let(result, op, args):
@@ -137,13 +135,12 @@ class Blocks:
         memory.write(at, active, self.thread, new)
 
     def start_copy(self, copy: st.CopyAsync) -> None:
-        """Until the copy is awaited, its destination holds poison."""
         data = self.load(copy.buffer, self.value(copy.index), copy.lanes, copy.mask)
         if copy.mask is not None:
             data = np.where(self.value(copy.mask), data, np.zeros((), data.dtype))
         memory, at, active = self.locate(copy.destination, self.value(copy.to), copy.lanes, None)
-        memory.write(at, active, self.thread, poison(data.shape, data.dtype))
-        self.copies[-1].append(partial(memory.write, at, active, self.thread, data))
+        assert isinstance(memory, SharedMemory)
+        self.copies[-1].append(memory.expect(at, active, self.thread, data))
 
     def converged(self, threads: int, what: str) -> None:
         groups = self.active.reshape(-1, threads)

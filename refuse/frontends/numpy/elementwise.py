@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from refuse.dtypes import BOOL, F64, is_float, limits
+from refuse.dtypes import BOOL, F64, is_float, is_half, limits
 from refuse.frontends import compose
 from refuse.frontends.compose import cast, pointwise
 from refuse.frontends.numpy.operands import (
@@ -21,12 +21,16 @@ from refuse.frontends.numpy.operands import (
 )
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
 from refuse.frontends.numpy.ufuncs import apply
-from refuse.ir import Node
+from refuse.ir import Node, Pointwise
 
 
 def _promoted(*values: Any) -> list[Node]:
     operands = [operand(x) for x in values]
     dtype = common_dtype(*map(kind_of, operands))
+    if dtype == F64 and all(is_half(x.dtype) for x in operands if isinstance(x, Node)):
+        operands = [
+            Pointwise("promote", (x,), F64) if isinstance(x, Node) else x for x in operands
+        ]
     return [as_node(x, dtype) for x in operands]
 
 

@@ -21,9 +21,7 @@ def schedule(context: Context, frame: Frame) -> list[Step]:
     b = context.builder(1, 1)
     nodes = (node.a, node.b, node)
     axes = [[Var(f"i{k}", n) for k, n in enumerate(each.shape)] for each in nodes]
-    left, right, result = (
-        Element(x, tuple(v.index for v in own)) for x, own in zip(nodes, axes, strict=True)
-    )
+    left, right, result = map(Element, nodes, (tuple(var.index for var in own) for own in axes))
     accesses = [*context.loads([left]), *context.loads([right]), context.access(result)]
     for access in accesses:
         b.use(access.buffer, write=access is accesses[-1])
@@ -31,26 +29,19 @@ def schedule(context: Context, frame: Frame) -> list[Step]:
 
     def view(k: int, addresses: Sequence[int]) -> Any:
         buffer, address, _ = accesses[k]
-        memory, address = (
-            host_view(buffer, addresses[buffers.index(buffer)]),
-            address - buffer.span.start,
-        )
+        memory = host_view(buffer, addresses[buffers.index(buffer)])
+        address, shape = address - buffer.span.start, nodes[k].shape
         strides = [address.stride(var) for var in axes[k]]
         if None in strides:  # a view that has no strides, such as a roll
-            grid = np.indices(nodes[k].shape, sparse=True)
-            return np.broadcast_to(
-                memory[address.at(dict(zip(axes[k], grid, strict=True)))], nodes[k].shape
-            )
-        return as_strided(
-            memory[address.const :], nodes[k].shape, [(n or 0) * memory.itemsize for n in strides]
-        )
+            grid = dict(zip(axes[k], np.indices(shape, sparse=True), strict=True))
+            return np.broadcast_to(memory[address.at(grid)], shape)
+        steps = [(stride or 0) * memory.itemsize for stride in strides]
+        return as_strided(memory[address.const :], shape, steps)
 
     def multiply(addresses: Sequence[int]) -> None:
-        x, y, out = (view(k, addresses) for k in range(3))
+        x, y = (view(k, addresses).astype(wide, copy=False) for k in range(2))
         with np.errstate(all="ignore"):
-            np.matmul(
-                x.astype(wide, copy=False), y.astype(wide, copy=False), out=out, casting="unsafe"
-            )
+            np.matmul(x, y, out=view(2, addresses), casting="unsafe")
 
     b.kernel.library = multiply
     context.decide("main loop", "BLAS", "on the CPU, NumPy's own is the fastest at hand")

@@ -7,13 +7,12 @@ loaded while this one is multiplied.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from refuse import index as ix
-from refuse.dtypes import is_float
-from refuse.index import ZERO, Index
+from refuse.dtypes import I32, is_float
+from refuse.index import ZERO, Index, ceil_div
 from refuse.kernel import statements as st
 from refuse.kernel.statements import Registers, Value
 from refuse.sched import memory
@@ -21,7 +20,6 @@ from refuse.sched.accumulators import working_type
 from refuse.sched.builder import Builder, lane_variable
 from refuse.sched.context import Step
 from refuse.sched.evaluate import Evaluator
-from refuse.sched.layout import ceil_div
 from refuse.sched.matmul.problem import Operand, Problem
 from refuse.sched.memory import Access
 
@@ -30,35 +28,31 @@ PATCH = 16 * SQUARE  # the side of what the block covers with one square per thr
 LANE = lane_variable(SQUARE)
 
 
+def choose_side(problem: Problem) -> int:
+    context, processors = problem.context, problem.context.target.processors
+    if working_type(problem.sum_type).itemsize > 4 or len(problem.bs) > 1:
+        return context.decide("tile", PATCH, "the sums take twice the registers")
+    large = problem.tiles(2 * PATCH, 2 * PATCH, problem.usual_rows)
+    wide = 4 * large >= 3 * processors and min(problem.usual_rows, problem.n.extent) > PATCH
+    verdict = "load least, and make" if wide else "would be partly idle, or too few:"
+    reason = f"tiles of {2 * PATCH} {verdict} {large:,} blocks for {processors} SMs"
+    return context.decide("tile", PATCH * (1 + wide), reason, [PATCH, 2 * PATCH])
+
+
 def schedule(problem: Problem) -> list[Step]:
-    context, target = problem.context, problem.context.target
-    dtype = working_type(problem.sum_type)
-    roomy = dtype.itemsize == 4 and len(problem.bs) == 1
-    large = math.prod(problem.tiles(2 * PATCH, 2 * PATCH))
-    wide = (
-        roomy
-        and 4 * large >= 3 * target.processors
-        and min(problem.m.extent, problem.n.extent) > PATCH
-    )
-    reason = f"tiles of {2 * PATCH} load least per product, and make {large:,} blocks for {target.processors} SMs"
-    side = context.decide(
-        "tile",
-        PATCH * (1 + wide),
-        reason if roomy else "the sums take twice the registers",
-        [PATCH, 2 * PATCH][: 1 + roomy],
-    )
-    patches, tiles = side // PATCH, problem.tiles(side, side)
-    splits = problem.split_depth(math.prod(tiles), DEPTH, 2 * target.processors)
+    context, side = problem.context, choose_side(problem)
+    dtype, patches = working_type(problem.sum_type), side // PATCH
+    splits = problem.split_depth(side, side, DEPTH, 2 * context.target.processors)
     steps = ceil_div(problem.k.extent, DEPTH * splits)
 
-    b = context.builder(math.prod(tiles) * splits, THREADS)
-    b.kernel.resident = 2
-    split, z, down, right = ix.unflatten(b.block, (splits, *tiles))
+    b = context.builder(problem.tiles(side, side) * splits, THREADS)
+    context.cap_registers(b, 128)
+    split, z, top, start = problem.locate(b, b.let("block", dtype=I32), side, side, splits)
     # A warp is 4 x 8 threads, so that its reads of either slice take one turn of shared memory.
     warp_y, warp_x, y, x = ix.unflatten(b.thread, (4, 2, 4, 8))
-    y, x = warp_y * 4 + y, warp_x * 8 + x
-    left = _Slices(b, problem, problem.a, z, down * side, side)
-    rights = [_Slices(b, problem, operand, z, right * side, side) for operand in problem.bs]
+    y, x = (warp_y * 4 + y) * SQUARE, (warp_x * 8 + x) * SQUARE
+    left = _Slices(b, problem, problem.a, z, top, side)
+    rights = [_Slices(b, problem, operand, z, start, side) for operand in problem.bs]
     sums = [Registers(dtype, SQUARE, patches * SQUARE * patches) for _ in rights]
     for registers in sums:
         with b.loop("step", registers.count, unrolled=True) as slot:
@@ -73,18 +67,15 @@ def schedule(problem: Problem) -> list[Step]:
         for slices in (left, *rights):
             slices.load(split * steps + step + 1)
         with b.loop("k", DEPTH, unrolled=True) as k:
-            rows = [left.read(step, k, patch * PATCH + y * SQUARE) for patch in range(patches)]
+            rows = [left.read(step, k, patch * PATCH + y) for patch in range(patches)]
             for slices, registers in zip(rights, sums, strict=True):
-                cols = [
-                    slices.read(step, k, patch * PATCH + x * SQUARE) for patch in range(patches)
-                ]
+                cols = [slices.read(step, k, patch * PATCH + x) for patch in range(patches)]
                 _outer_product(b, registers, rows, cols)
 
     with b.loop("step", sums[0].count, unrolled=True) as slot:
         patch_y, row, patch_x = ix.unflatten(slot, (patches, SQUARE, patches))
-        m = down * side + patch_y * PATCH + y * SQUARE + row
-        n = right * side + patch_x * PATCH + x * SQUARE + LANE.index
-        evaluator = Evaluator(b, context, problem.place(LANE, z=z, m=m, n=n))
+        m, n = top + patch_y * PATCH + y + row, start + patch_x * PATCH + x + LANE.index
+        evaluator = Evaluator(b, context, problem.place(b, LANE, z=z, m=m, n=n))
         problem.deliver(evaluator, [b.cast(b.get(r, slot), problem.sum_type) for r in sums], split)
     return problem.steps(b, "matmul (fma)")
 
@@ -93,11 +84,10 @@ def _outer_product(b: Builder, sums: Registers, rows: list[Value], cols: list[Va
     pairs = ((b.pick(row, (k,)), col) for row in rows for k in range(SQUARE) for col in cols)
     for slot, (x, y) in enumerate(pairs):
         total = b.get(sums, ZERO + slot)
-        total = (
-            b.let("fma", x, y, total)
-            if is_float(sums.dtype)
-            else b.let("add", b.let("multiply", x, y), total)
-        )
+        if is_float(sums.dtype):
+            total = b.let("fma", x, y, total)
+        else:
+            total = b.let("add", b.let("multiply", x, y), total)
         b.set(sums, total, ZERO + slot)
 
 
@@ -116,7 +106,7 @@ class _Slices:
 
     @contextmanager
     def _share(self) -> Iterator[tuple[Index, Index, Index]]:
-        """This thread's vectors of a slice: their slot, their k and their position along the side."""
+        """This thread's vectors of a slice: their slot, their k and their place along the side."""
         with self.b.loop("step", self.held.count, unrolled=True) as slot:
             element = (slot * THREADS + self.b.thread) * SQUARE + LANE.index
             if self.operand.along_k:
@@ -126,15 +116,11 @@ class _Slices:
             yield slot, k, at
 
     def load(self, step: Index) -> None:
+        b, problem, operand = self.b, self.problem, self.operand
         with self._share() as (slot, k, at):
-            place = self.problem.operand_place(
-                self.operand, LANE, self.z, self.start + at, step * DEPTH + k
-            )
-            self.b.set(
-                self.held,
-                self.b.cast(self.problem.read(self.b, self.operand, place), self.held.dtype),
-                slot,
-            )
+            element = self.z, self.start + at, step * DEPTH + k
+            value = problem.read(b, operand, problem.operand_place(b, operand, LANE, element))
+            b.set(self.held, b.cast(value, self.held.dtype), slot)
 
     def publish(self, step: Index) -> None:
         with self._share() as (slot, k, at):

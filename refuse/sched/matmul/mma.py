@@ -7,14 +7,13 @@ ahead. Any other passes through registers, one slice ahead, where it is shifted 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from refuse import index as ix
-from refuse.dtypes import U32, DType, is_half
-from refuse.index import ZERO, Index, Var
+from refuse.dtypes import I32, U32, DType, is_half
+from refuse.index import ZERO, Index, Var, ceil_div
 from refuse.kernel import statements as st
 from refuse.kernel import tensor
 from refuse.kernel.statements import Registers, Value
@@ -23,7 +22,6 @@ from refuse.sched.accumulators import working_type
 from refuse.sched.builder import Builder, lane_variable
 from refuse.sched.context import Step
 from refuse.sched.evaluate import Place
-from refuse.sched.layout import ceil_div
 from refuse.sched.matmul.epilogue import Strip
 from refuse.sched.matmul.problem import Operand, Problem
 from refuse.sched.memory import Access, Form
@@ -53,53 +51,42 @@ class Tile(NamedTuple):
         return f"{self.rows}x{self.cols}"
 
 
-LARGE, PAIRED, SMALL, SKINNY = (
-    Tile(2, 4, 4, 64),
-    Tile(4, 2, 2, 64),
-    Tile(2, 2, 2, 128),
-    Tile(1, 4, 1, 128),
-)
+LARGE, PAIRED = Tile(2, 4, 4, 64), Tile(4, 2, 2, 64)
+SMALL, SKINNY = Tile(2, 2, 2, 128), Tile(1, 4, 1, 128)
 
 
 def choose_tile(problem: Problem) -> Tile:
-    context, rows = problem.context, problem.m.extent
+    context, rows = problem.context, problem.usual_rows
     large = LARGE if len(problem.bs) == 1 else PAIRED
-    count = math.prod(problem.tiles(large.rows, large.cols))
-    if rows <= 32:
-        tile, reason = SKINNY, f"with {rows} rows, the time goes to reading the right operand"
+    count = problem.tiles(large.rows, large.cols, rows)
+    if problem.m.extent <= 32:
+        tile, reason = SKINNY, "with so few rows, the time goes to reading the right operand"
     elif rows > 64 and (2 * count >= context.target.processors or problem.k.extent >= 8192):
         tile, reason = large, "the largest tile loads least per product"
     else:
         tile, reason = SMALL, f"{count} tiles of {large} would leave most of the GPU idle"
     options = {str(option): option for option in (large, SMALL, SKINNY)}
-    return options[context.decide("tile", str(tile), reason, list(options))]
+    return options[context.decide("tile", str(tile), reason, options, "this loop has three")]
 
 
 def schedule(problem: Problem, dtype: DType) -> list[Step]:
     context, target, tile = problem.context, problem.context.target, choose_tile(problem)
-    depth, tiles = tile.depth_bytes // dtype.itemsize, problem.tiles(tile.rows, tile.cols)
-    resident = 512 // tile.threads
-    splits = problem.split_depth(math.prod(tiles), depth, resident * target.processors)
+    depth, resident = tile.depth_bytes // dtype.itemsize, 512 // tile.threads
+    splits = problem.split_depth(tile.rows, tile.cols, depth, resident * target.processors)
     steps = ceil_div(problem.k.extent, depth * splits)
     stage_bytes = (tile.rows + tile.cols * len(problem.bs)) * (tile.depth_bytes + 16)
     stages = min(4, max(2, target.shared_bytes // resident // stage_bytes), steps + 1)
-    stages = context.decide(
-        "stages",
-        stages,
-        f"each takes {stage_bytes:,} B, and {resident} blocks should share an SM",
-        [2, 3, 4],
-    )
+    reason = f"each takes {stage_bytes:,} B, and {resident} blocks should share an SM"
+    stages = context.decide("stages", stages, reason, range(2, 7), "a ring has 2 to 6 stages")
 
-    b = context.builder(math.prod(tiles) * splits, tile.threads)
-    b.kernel.resident = resident
-    split, z, down, right = ix.unflatten(b.block, (splits, *tiles))
+    b = context.builder(problem.tiles(tile.rows, tile.cols) * splits, tile.threads)
+    context.cap_registers(b, 128)
+    corner = problem.locate(b, b.let("block", dtype=I32), tile.rows, tile.cols, splits)
     warp_down, warp_across = ix.unflatten(b.thread // 32, (tile.warps_down, tile.warps_across))
-    span = _Span(z, split * steps, steps, depth, stages)
-    left = _Ring(b, problem, problem.a, dtype, span, down * tile.rows, tile.rows)
-    rights = [
-        _Ring(b, problem, operand, dtype, span, right * tile.cols, tile.cols)
-        for operand in problem.bs
-    ]
+    y, x = warp_down * tile.strips * 16, warp_across * WARP_COLUMNS
+    span = _Span(corner.z, corner.split * steps, steps, depth, stages)
+    left = _Ring(b, problem, problem.a, dtype, span, corner.m, tile.rows)
+    rights = [_Ring(b, problem, each, dtype, span, corner.n, tile.cols) for each in problem.bs]
     rings, fragments = [left, *rights], WARP_COLUMNS // 8
     sums = [Registers(working_type(problem.sum_type), 4, tile.strips * fragments) for _ in rights]
     for registers in sums:
@@ -122,27 +109,16 @@ def schedule(problem: Problem, dtype: DType) -> list[Step]:
             ring.copy(step + (stages - 1))
         b.emit(st.AwaitCopies(pending=stages))
         with b.loop("k", tile.depth_bytes // 32, unrolled=True) as k:
-            rows = [
-                left.matrices(step, k, (warp_down * tile.strips + s) * 16)
-                for s in range(tile.strips)
-            ]
+            rows = [left.matrices(step, k, y + 16 * s) for s in range(tile.strips)]
             for ring, registers in zip(rights, sums, strict=True):
-                cols = [ring.matrices(step, k, warp_across * WARP_COLUMNS + n) for n in (0, 16)]
-                _multiply(
-                    b,
-                    registers,
-                    rows,
-                    [b.pick(x, (half, half + 2)) for x in cols for half in (0, 1)],
-                    dtype,
-                )
+                pairs = [ring.matrices(step, k, x + n) for n in (0, 16)]
+                cols = [b.pick(pair, (half, half + 2)) for pair in pairs for half in (0, 1)]
+                _multiply(b, registers, rows, cols, dtype)
 
     with b.loop("strip", tile.strips, unrolled=True) as s:
-        m, n = (
-            down * tile.rows + (warp_down * tile.strips + s) * 16,
-            right * tile.cols + warp_across * WARP_COLUMNS,
-        )
-        strip = Strip(b, problem, z, m, n, fragments)
-        strip.deliver(lambda fragment: [b.get(r, s * fragments + fragment) for r in sums], split)
+        own = corner._replace(m=corner.m + y + s * 16, n=corner.n + x)
+        strip = Strip(b, problem, own, fragments)
+        strip.deliver(lambda fragment: [b.get(r, s * fragments + fragment) for r in sums])
     return problem.steps(b, "matmul (mma)")
 
 
@@ -156,11 +132,11 @@ def _multiply(
 
 
 class _Span(NamedTuple):
-    """The slices that a block multiplies: `count` from the `first`, each `depth` deep."""
+    """The slices that a block multiplies: `length` from the `first`, each `depth` deep."""
 
     z: Index
     first: Index
-    count: int
+    length: int
     depth: int
     stages: int
 
@@ -186,39 +162,29 @@ class _Ring:
         self.direct = operand.stored == dtype and self._is_aligned()
         self.stages = span.stages if self.direct else 2
         self.shared = b.shared("ring", dtype, self.stages * self.shape[0] * self.pitch)
-        self.held = Registers(
-            operand.stored,
-            self.lane.extent,
-            ceil_div(side * span.depth, b.kernel.block * self.lane.extent),
-        )
+        vectors = ceil_div(side * span.depth, b.kernel.block * self.lane.extent)
+        self.held = Registers(operand.stored, self.lane.extent, vectors)
 
     def _is_aligned(self) -> bool:
-        operand, lanes = self.operand, self.lane.extent
-        var = operand.k if self.along_k else operand.side
-        address = operand.access.address.substitute(
-            {var: Var("vector", var.extent).index * lanes + self.lane.index}
-        )
-        form = memory.classify(operand.access.buffer, address, self.lane, self.b.target)
-        return form is Form.VECTOR and address.stride(self.lane) == 1 and var.extent % lanes == 0
+        (buffer, address, _), lane = self.operand.access, self.lane
+        var = self.operand.k if self.along_k else self.operand.side
+        vector = Var("vector", var.extent).index * lane.extent + lane.index
+        address = address.substitute({var: vector})
+        form = memory.classify(buffer, address, lane, self.b.target)
+        return form is Form.VECTOR and address.stride(lane) == 1 and var.extent % lane.extent == 0
 
     @contextmanager
     def _share(self, step: Index) -> Iterator[tuple[Index, Place, Access]]:
         """This thread's vectors of a slice: their slot, their place, and their spot in the ring."""
-        b, span = self.b, self.span
+        b, span, lane = self.b, self.span, self.lane
         with b.loop("step", self.held.count, unrolled=True) as slot:
-            y, x = ix.unflatten(
-                (slot * b.kernel.block + b.thread) * self.lane.extent + self.lane.index, self.shape
-            )
+            vector = slot * b.kernel.block + b.thread
+            y, x = ix.unflatten(vector * lane.extent + lane.index, self.shape)
             at, k = (y, x) if self.along_k else (x, y)
             exists = ix.require((), self.shape[0] - 1 - y)
-            place = self.problem.operand_place(
-                self.operand,
-                self.lane,
-                span.z,
-                self.start + at,
-                (span.first + step) * span.depth + k,
-                ix.require(exists, span.count - 1 - step),
-            )
+            element = span.z, self.start + at, (span.first + step) * span.depth + k
+            wanted = ix.require(exists, span.length - 1 - step)
+            place = self.problem.operand_place(b, self.operand, lane, element, wanted)
             yield slot, place, Access(self.shared, self._spot(step, y, x), exists)
 
     def _spot(self, step: Index, y: Index, x: Index) -> Index:
@@ -226,10 +192,8 @@ class _Ring:
 
     def copy(self, step: Index) -> None:
         if self.direct:
-            with (
-                self.b.when(ix.require((), self.span.count - 1 - step)),
-                self._share(step) as (_, place, spot),
-            ):
+            exists = ix.require((), self.span.length - 1 - step)
+            with self.b.when(exists), self._share(step) as (_, place, spot):
                 memory.copy(self.b, spot, place.writing(self.operand.access), self.lane)
 
     def load(self, step: Index) -> None:
@@ -240,15 +204,11 @@ class _Ring:
     def publish(self, step: Index) -> None:
         if not self.direct:
             with self._share(step) as (slot, _, spot):
-                memory.store(
-                    self.b,
-                    spot,
-                    self.b.cast(self.b.get(self.held, slot), self.shared.dtype),
-                    self.lane,
-                )
+                value = self.b.cast(self.b.get(self.held, slot), self.shared.dtype)
+                memory.store(self.b, spot, value, self.lane)
 
     def matrices(self, step: Index, k: Index, at: Index) -> Value:
-        """Sixteen rows or columns from `at`, 32 bytes deep, in the order in which `Mma` takes `a`."""
+        """Sixteen rows or columns from `at`, 32 bytes deep, ordered as `Mma` takes `a`."""
         b, per_row = self.b, self.lane.extent
         second_k, lower, row = ix.unflatten(b.thread % 32, (2, 2, 8))
         at, k = at + lower * 8, (k * 2 + second_k) * per_row

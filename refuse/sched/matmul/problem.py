@@ -6,24 +6,37 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from refuse import index as ix
 from refuse import ir
-from refuse.dtypes import DType, widened
-from refuse.index import ZERO, Index, Mask, Var
-from refuse.ir import Element
+from refuse.dtypes import I32, DType, widened
+from refuse.index import ZERO, Index, Mask, Var, ceil_div
+from refuse.ir import Element, Indices
 from refuse.kernel.statements import Value
 from refuse.operands import runs_along_k
 from refuse.placement import Frame
-from refuse.sched import memory, reduction
+from refuse.sched import memory
 from refuse.sched.accumulators import Accumulator
 from refuse.sched.builder import Builder
 from refuse.sched.context import Context, Step, traffic
 from refuse.sched.evaluate import Evaluator, Place
 from refuse.sched.exchange import Partials
-from refuse.sched.layout import ceil_div
+from refuse.sched.finish import finish
 from refuse.sched.memory import Access
 from refuse.sched.streams import Streams
+
+BAND = 16  # rows of tiles that are swept together, so that a wave's operands share the cache
+FEW_ROWS, MANY_ROWS = 64, 2048
+
+
+class Corner(NamedTuple):
+    """A tile's first element, and which part of k it sums."""
+
+    split: Index
+    z: Index
+    m: Index
+    n: Index
 
 
 @dataclass(frozen=True)
@@ -52,21 +65,23 @@ class Problem:
         self.context, self.original = context, frame
         self.products = [node for node in frame.members if isinstance(node, ir.Matmul)]
         first = self.products[0]
-        *batch, rows, cols = first.shape
+        *batch, rows, _ = first.shape
         self.z, self.m, self.n = Var("z", math.prod(batch)), Var("m", rows), frame.col
         self.k = Var("k", first.depth)
-        self.frame = frame.substitute(
-            {frame.row: self.z.index * rows + self.m.index}, self.m, self.n
-        )
+        row = self.z.index * rows + self.m.index
+        self.frame = frame.substitute({frame.row: row}, self.m, self.n)
         self.written = context.written(self.frame)
         self.epilogue = Streams.of(context, self.written)
 
         lead, k = ix.unflatten(self.z.index, batch), self.k.index
         self.a = self._operand(Element(first.a, (*lead, self.m.index, k)), self.m)
-        self.bs = [
-            self._operand(Element(p.b, (*lead, k, self.n.index)), self.n) for p in self.products
-        ]
+        rights = (Element(product.b, (*lead, k, self.n.index)) for product in self.products)
+        self.bs = [self._operand(element, self.n) for element in rights]
         self.partials: dict[ir.Node, Partials] = {}
+
+        # If m changes from call to call, decisions are made for one of two stand-ins.
+        self.varies = context.history.varies((context.number, "m"), rows)
+        self.usual_rows = rows if not self.varies else FEW_ROWS if rows <= 128 else MANY_ROWS
 
     def _operand(self, element: Element, side: Var) -> Operand:
         (access,) = self.context.loads([element])
@@ -80,50 +95,76 @@ class Problem:
     def sum_type(self) -> DType:
         return widened(self.products[0].dtype)
 
-    def tiles(self, rows: int, cols: int) -> tuple[int, int, int]:
-        return self.z.extent, ceil_div(self.m.extent, rows), ceil_div(self.n.extent, cols)
+    def tiles(self, rows: int, cols: int, m: int | None = None) -> int:
+        down = ceil_div(m or self.m.extent, rows)
+        return self.z.extent * down * ceil_div(self.n.extent, cols)
 
-    def place(self, lane: Var, **at: Index) -> Place:
+    def locate(self, b: Builder, number: Value, rows: int, cols: int, splits: int) -> Corner:
+        """Where a tile lies. They are numbered down a band of tiles, before moving right."""
+        down = ceil_div(self.m.extent, rows)
+        columns = (splits, self.z.extent, ceil_div(self.n.extent, cols))
+        width = math.prod(columns)
+        if down <= BAND and not self.varies:
+            split, z, x, y = ix.unflatten(b.bind("tile", width * down, number), (*columns, down))
+            return Corner(split, z, y * rows, x * cols)
+        tile = b.bind("tile", width * (down + BAND), number)
+        top, offset = tile // (BAND * width) * BAND, b.index(tile % (BAND * width))
+        height = b.let("minimum", b.index(self.count(b, down) - top), b.const(BAND, I32))
+        column = b.let("quotient", offset, height)
+        below = b.let("subtract", offset, b.let("multiply", column, height))
+        y = b.bind("down", max(2, down), b.let("add", b.index(top), below))
+        split, z, x = ix.unflatten(b.bind("column", width, column), columns)
+        return Corner(split, z, y * rows, x * cols)
+
+    def count(self, b: Builder, number: int) -> Index:
+        """A number that follows from m."""
+        return b.limit(number) if self.varies else ZERO + number
+
+    def place(self, b: Builder, lane: Var, **at: Index) -> Place:
         """A place with some of z, m, n and k, each guarded by its extent."""
         place = Place({}, {}, lane)
         for name, value in at.items():
             var = getattr(self, name)
-            place = place.moved(var, value, memory.merge_lanes((var.high - value,), lane))
+            end = ZERO + var.extent
+            if var is self.m and self.varies:
+                end = b.limit(var.extent, lane.extent if value.per_lane else 1)
+            place = place.moved(var, value, memory.merge_lanes((end - 1 - value,), lane))
         return place
 
     def operand_place(
-        self, operand: Operand, lane: Var, z: Index, at: Index, k: Index, only: Mask = ()
+        self, b: Builder, operand: Operand, lane: Var, at: Indices, only: Mask = ()
     ) -> Place:
-        place = self.place(lane, z=z, k=k, **{"m" if operand is self.a else "n": at})
+        z, side, k = at
+        place = self.place(b, lane, z=z, k=k, **{"m" if operand is self.a else "n": side})
         return place.moved(self.k, k, ix.require(place.guards[self.k], *only))
 
     def read(self, b: Builder, operand: Operand, place: Place) -> Value:
         """Elements of an operand as they are stored, and zeros past the end of k."""
-        value = b.spread(
-            memory.load(b, place.reading(operand.access), place.lane), place.lane.extent
-        )
+        value = memory.load(b, place.reading(operand.access), place.lane)
+        value = b.spread(value, place.lane.extent)
         return b.select(b.mask(place.guards[self.k]), value, b.const(0, value.dtype))
 
-    def split_depth(self, tiles: int, depth: int, slots: int) -> int:
+    def split_depth(self, rows: int, cols: int, depth: int, slots: int) -> int:
         """Split k if the tiles alone would fill too few of the GPU's `slots` for blocks."""
-        steps = ceil_div(self.k.extent, depth)
+        tiles, steps = self.tiles(rows, cols, self.usual_rows), ceil_div(self.k.extent, depth)
         splits = max(1, min(slots // tiles, steps // 4))
         worthwhile = steps - steps // splits >= self.context.target.split_steps
-        splits = ceil_div(steps, ceil_div(steps, splits)) if worthwhile else 1
-        return self.split(
-            splits, f"{tiles:,} tiles of {steps:,} steps each have {slots} slots to fill"
-        )
+        reason = f"{tiles:,} tiles of {steps:,} steps each have {slots} slots to fill"
+        return self.split(splits if worthwhile else 1, steps, reason)
 
-    def split(self, splits: int, reason: str) -> int:
-        """Decide how many blocks share a tile, each summing a part of k."""
-        splits = self.context.decide(
-            "splits", splits, reason, {1, splits // 2 or 1, 2 * splits}, anything=True
-        )
+    def split(self, splits: int, steps: int, reason: str) -> int:
+        """Decide how many blocks share a tile, each summing some of its `steps` along k."""
+
+        def even(n: int) -> int:
+            return ceil_div(steps, ceil_div(steps, max(1, n)))
+
+        options = [splits // 2, splits * 3 // 4, splits * 3 // 2, 2 * splits, 1, 2, 3, 4, 8]
+        limit = f"other numbers would not share out {steps:,} steps evenly, or are far off"
+        splits = self.context.decide("splits", even(splits), reason, map(even, options), limit)
         if splits > 1:
-            count = self.z.extent * self.m.extent * self.n.extent
-            self.partials = {
-                p: Partials(Accumulator("sum", p.dtype), splits, count) for p in self.products
-            }
+            for product in self.products:
+                accumulator = Accumulator("sum", product.dtype)
+                self.partials[product] = Partials(accumulator, splits, product.size)
         return splits
 
     def deliver(self, evaluator: Evaluator, sums: Sequence[Value], split: Index = ZERO) -> None:
@@ -147,7 +188,4 @@ class Problem:
         if not self.partials:
             return [step]
         at = frame.row.index * frame.col.extent + frame.col.index
-        return [
-            step,
-            reduction.finish(context, frame, list(frame.members.values()), at, self.partials),
-        ]
+        return [step, finish(context, frame, list(frame.members.values()), at, self.partials)]

@@ -1,0 +1,5 @@
+"""Wording that reasons and reports share."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
