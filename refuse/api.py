@@ -223,6 +223,7 @@ class Jitted:
         try:
             found = self._plans.get(key)
         except TypeError as error:
+            _check_has_data(given)
             raise DTypeError(
                 f"an argument that is no array is a constant, and must be hashable: {error}",
                 hint="pass it as a tuple, list or dict, or capture it",
