@@ -193,7 +193,8 @@ def _measure(part: str, size: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.calls", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--peers", nargs="*", choices=["compile", "xla"], default=["compile", "xla"])
+    peers = ["compile", "xla"]
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     options = parser.parse_args()
     names, size = ["refuse", *options.peers], "full" if options.device == "cuda" else "small"

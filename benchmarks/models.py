@@ -101,6 +101,7 @@ def in_new_process(name: str, contender: str) -> Measurement:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--peers", nargs="*", choices=["compile"], default=["compile"])
     parser.add_argument("--kernels", action="store_true", help="show each kernel's time")
     options = parser.parse_args()
     if not torch.cuda.is_available():
@@ -110,7 +111,7 @@ def main() -> int:
     print(row("", "step, ms", "first, s", "peak, GB", "launches", "error"))
     errors = []
     for name in options.models:
-        for contender in BACKENDS:
+        for contender in ("eager", *options.peers, "refuse"):
             result = in_new_process(name, contender)
             if contender == "eager":
                 expected = result.gradients

@@ -29,7 +29,8 @@ def assert_well_typed(roots):
                 (dtype,) = {arg.dtype for arg in typed}
                 kind = "f" if is_float(dtype) else "b" if dtype.kind == "b" else "i"
                 assert kind in OPS[op].kinds, (op, dtype)
-                assert op in ("cast", "demote", "promote", "bitcast") or node.dtype in (dtype, bool), op
+                converts = op in ("cast", "demote", "promote", "bitcast")
+                assert converts or node.dtype in (dtype, bool), op
             case ir.Gather():
                 assert all(index.dtype.kind in "iu" for index in node.indices)
             case ir.Matmul() | ir.Reduce(op="sum" | "prod"):

@@ -158,9 +158,9 @@ PIECES = {
         group_norm, [channels_last(2, 32, 5, 5), array(32), array(32)], {"direction": "slabs"}
     ),
     "channels-last group norm, five vectors to a piece": Case(
-        group_norm,
+        lambda x, w, b: nn.group_norm(x, 4, w, b).transpose(0, 2, 3, 1).copy(),
         [channels_last(2, 80, 9, 7), array(80), array(80)],
-        {"direction": "slabs", "layout": "80 threads"},
+        {"direction": "slabs", "layout": "160 threads"},
         target=REAL,
     ),
     "the same, in a cluster": Case(
@@ -244,7 +244,7 @@ SCANS = {
         ("scan in a warp", cumsum, array(20, 61), {"layout": " threads per row"}, 1),
         ("scan in a block", cumsum, array(3, 2000, dtype=I32), {"layout": "64 threads"}, 1),
         ("split scan", cumsum, array(20001), {"split": True}, 2),
-        ("scan across rows", lambda x: x.cumsum(0), array(12, 300), {"layout": "1 thread per row"}, 1),
+        ("scan across", lambda x: x.cumsum(0), array(12, 300), {"layout": "1 thread per row"}, 1),
     ]
 }
 

@@ -184,7 +184,7 @@ class Unhashable(Layer):
 def test_each_object_has_its_own_plans_which_go_with_it(kind):
     first, second = kind(X[0]), kind(X[1])
     assert_same((first(X), second(X)), ((X + 1) * X[0], (X + 1) * X[1]))
-    assert work_of(lambda: (first(X), second(X))) == (0, 0)
+    assert work_of(lambda pair=(first, second): [each(X) for each in pair]) == (0, 0)
     assert len(first.__call__.plan(X).kernels) == len(first.shifted.profile(X).kernels) == 1
     assert_same(first.shifted.force(threads=64)(X), X + 1)
     assert_same((first.named(X), kind.alone(X)), (X * len(kind.__name__), -X))

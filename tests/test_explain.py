@@ -137,7 +137,7 @@ def check_report(plan):
     """Everything but the listings, which take LLVM's time."""
     review = plan._review
     assert plan.explain().count("\nKernel ") == len(plan.kernels)
-    assert all(kernel.ir.startswith(f"# {kernel.grid[0]} blocks") for kernel in plan.kernels)
+    assert all(kernel.ir.startswith(f"# {kernel.grid[0]:,} block") for kernel in plan.kernels)
     if plan.kernels:
         assert graph.draw(review).count('class="box"') == len(plan.kernels)
     for launch in review.launches:

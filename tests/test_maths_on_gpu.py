@@ -21,8 +21,8 @@ def on_gpu(op, result):
         inputs = tuple(call.as_input(x) for x in arrays)
         graph = ir.Graph(inputs, (ir.Output(ir.Pointwise(op, inputs, result)),))
         emitter = backends.emitter("cuda:0")
-        run = call.Call(schedule(graph, emitter.target), emitter, "cuda:0", arrays)
-        return run(arrays, [x.ctypes.data for x in arrays], ())[0]
+        launches = call.Call(schedule(graph, emitter.target), emitter, "cuda:0", arrays)
+        return launches.run(arrays, [x.ctypes.data for x in arrays], ())[0]
 
     return compute
 

@@ -34,7 +34,7 @@ def test_the_path_is_taken(name):
     assert len(kernels) == case.kernels
     if case.scheduler != "reduction":
         assert kernels[0].scheduler == case.scheduler
-    decisions = {decision.topic: decision for decision in kernels[0]._step.decisions}
+    decisions = {decision.topic: decision for decision in kernels[0]._step.decisions[::-1]}
     for topic, wanted in case.decisions.items():
         _, value, reason, _ = decisions[topic]
         assert wanted in f"{value} {reason}" if isinstance(wanted, str) else value == wanted
@@ -57,8 +57,8 @@ def simulated(case):
     """The plan, and what the simulator counts in each of its launches."""
     plan, arguments = plan_of(case), case.arguments()
     simulator = Simulator(case.target or H100, counting=True)
-    run = call.Call(plan._schedule, simulator, "sim", arguments)
-    run(arguments, [x.ctypes.data for x in arguments], ())
+    launches = call.Call(plan._schedule, simulator, "sim", arguments)
+    launches.run(arguments, [x.ctypes.data for x in arguments], ())
     return plan, simulator.counts
 
 

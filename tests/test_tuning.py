@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 import refuse
-from refuse import nn
+from refuse import driver, nn
 from refuse.errors import OutOfMemoryError
 from refuse.runtime import compiler, tuning, workbench
 from tests.support import assert_same
 
 X = np.random.default_rng(0).standard_normal((128, 256)).astype(np.float32)
-HALF = (X / 4).astype(np.float16)
 
 CASES = {
     "pointwise": (lambda x, scale: np.exp(x * scale), X, 0.5),
@@ -19,7 +18,7 @@ CASES = {
     "columns": (lambda x: x.sum(0), X),
     "scan": (lambda x: x.cumsum(1), X),
     "gather": (lambda x, rows: x[rows] * 2, X, np.arange(0, 128, 3)),
-    "matmul": (lambda x: nn.relu(x @ x.T), HALF),
+    "matmul": (lambda x: nn.relu(x @ x.T), X),
 }
 
 
@@ -41,7 +40,8 @@ def timed(cu, monkeypatch):
     seen = []
 
     def seconds(bench, work):
-        work(0)
+        with driver._Current(bench.gpu):
+            work(0)
         seen.append(work)
         return 1e-3 / len(seen)
 
@@ -99,7 +99,8 @@ def test_arguments_are_written_once_and_forced_choices_hold(timed):
 def test_a_small_gain_changes_nothing(timed, monkeypatch):
     times = iter([1.0, 0.99, 0.995])
     monkeypatch.setattr(workbench.Workbench, "seconds", lambda *_: next(times))
-    assert "the fastest of" not in tuned(np.exp).plan(X).explain()
+    report = tuned(np.exp).plan(X).explain()
+    assert "the fastest of" not in report
     assert next(times, None) is None
 
 

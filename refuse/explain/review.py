@@ -18,7 +18,7 @@ from refuse.kernel import Buffer
 from refuse.phrases import counted
 from refuse.sched import Schedule
 from refuse.sched.context import Decision, Step
-from refuse.stages import LOOPS, footprint
+from refuse.stages import LOOP_NAMES, LOOPS, footprint
 
 NEXT_PART = "For its work of another shape:"
 NEAR = 1.005  # bytes within this factor of the minimum count as the minimum
@@ -244,9 +244,9 @@ class Review:
 
     def _why_a_stage(self, value: Node) -> str:
         stage = self.schedule.storage.stages.get(value)
-        if stage is None or isinstance(value, LOOPS):
+        if stage is None or stage.reason == f"it is a {LOOP_NAMES.get(type(value))}":
             return ""
-        return f" It is stored rather than computed again, because {stage.reason}."
+        return f" This value is the one stored, because {stage.reason}."
 
 
 def source_line(origin: Origin) -> str:

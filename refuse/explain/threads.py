@@ -17,6 +17,7 @@ from refuse.explain import words
 from refuse.explain.markup import CHARACTER, Markup, clipped, colour, svg, tag
 from refuse.explain.review import Launch
 from refuse.kernel import Buffer
+from refuse.phrases import counted
 from refuse.simulator.addresses import COPY_ENGINE, Request, requests
 from refuse.simulator.memory import SECTOR, WARP
 
@@ -163,7 +164,7 @@ class _Pattern:
 
     def caption(self) -> str:
         size = self.buffer.dtype.itemsize
-        cell = f"A cell is {words.counted(self.width, 'element')}, or {self.width * size} B"
+        cell = f"A cell is {counted(self.width, 'element')}, or {self.width * size} B"
         if self.by_engine:
             rows = len(self.requests[0].starts)
             return f"{cell}. No thread touches it: the copy engine moves {rows} rows at a time."
@@ -173,7 +174,7 @@ class _Pattern:
         starts = starts[threads // WARP == threads[0] // WARP] + self.buffer.misalignment
         touched = np.unique((starts[:, None] * size + np.arange(width * size)).ravel())
         sectors = len(np.unique(touched // SECTOR))
-        used = f"{words.counted(sectors, 'sector')} of {SECTOR} B"
+        used = f"{counted(sectors, 'sector')} of {SECTOR} B"
         caption = f"{cell}. One warp's access takes {used}"
         caption += f", and uses {len(touched) / (sectors * SECTOR):.0%} of the bytes."
         sharing = max(Counter(starts.tolist()).values())

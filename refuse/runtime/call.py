@@ -18,9 +18,6 @@ from refuse.runtime.program import Program
 from refuse.sched import Schedule
 
 
-library = library_of
-
-
 def as_input(array: Any, name: str = "") -> ir.Input:
     shape, dtype, strides, _ = library_of(array).facts(array)
     _, address = library_of(array).glance(array)
@@ -124,8 +121,6 @@ class Call:
         if self.downloads:
             results = [result.numpy() for result in results]
         return list(map(self.kind.adopt, results)) if self.downloads or self.kind.lends else results
-
-    __call__ = run
 
     def _run_between_streams(
         self, gpu: driver.Device, addresses: list[int], scalars: Sequence[Any], stream: int

@@ -100,7 +100,7 @@ def _find(
     if version is None:
         # Its parameters are the numbers that have differed, and those that are expected to.
         needed = versions[-1].varying | versions[-1].misfits(texts) if versions else set()
-        choices = (needed | restless(kernel), needed, set())
+        choices: list[set[int]] = [needed | restless(kernel), needed, set()]
         varying = next(choice for choice in choices if len(choice) <= MAX_PARAMETERS)
         general, supply = generalise(kernel, varying) if varying else (kernel, lambda _: [])
         fixed = ["?" if k in varying else text for k, text in enumerate(texts)]

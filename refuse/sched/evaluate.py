@@ -72,20 +72,28 @@ class Evaluator:
 
     def evaluate(self, wanted: Element) -> Value:
         """The element's value, with 16-bit floats as f32."""
+        return self._as_read(wanted, self._exact(wanted))
+
+    def _exact(self, wanted: Element) -> Value:
         stack = [] if wanted in self._known else [(wanted, self._compute(wanted))]
-        answer = None
+        answered = None
         while stack:
             element, computation = stack[-1]
+            answer = answered and self._as_read(answered, self._known[answered])
             try:
                 needed = computation.send(answer)  # type: ignore[arg-type]
             except StopIteration as done:
-                answer = self._known[element] = done.value
-                stack.pop()
+                self._known[element] = done.value
+                answered = stack.pop()[0]
                 continue
-            answer = self._known.get(needed)
-            if answer is None:
+            answered = needed if needed in self._known else None
+            if answered is None:
                 stack.append((needed, self._compute(needed)))
         return self._known[wanted]
+
+    def _as_read(self, element: Element, value: Value) -> Value:
+        rounds = self.context.is_rounded(element.node) and not self.context.is_loaded(element.node)
+        return self.rounded(value, element.node) if rounds else value
 
     def write(self, members: Iterable[Member], only: Mask = ()) -> None:
         """Store members. All are computed first, as one may overwrite what another reads."""
@@ -98,7 +106,7 @@ class Evaluator:
                 memory.store(self.b, self.place.writing(access, only), value, self.place.lane)
 
     def stored_form(self, member: Member) -> Value:
-        value = self.evaluate(member.result)
+        value = self._exact(member.result)
         return self.b.cast(value, self.context.storage.homes[member.node].buffer.dtype)
 
     def rounded(self, value: Value, node: Node) -> Value:
@@ -123,7 +131,7 @@ class Evaluator:
             value = yield from self._gather(node, element)
         else:
             value = yield from self._rearranged(element)
-        return self.rounded(value, node) if self.context.is_rounded(node) else value
+        return value
 
     def _load(self, element: Element) -> Value:
         access = self.context.access(element)

@@ -107,6 +107,8 @@ class Threads:
             group, self.split, self.rank = ix.unflatten(block, (groups, splits, cluster))
         self.lane = lane_variable(layout.lanes)
         self.first_row = group * layout.beside + self.beside
+        if layout.col in layout.varying:  # or else some widths would merge with it, and some not
+            self.first_row = b.bind("row", groups * layout.beside, b.index(self.first_row))
         self.rows = self._extent(layout.row, layout.lanes if layout.across else 1)
         # A CPU masks single lanes cheaply, so there one kernel serves every width.
         whole_vectors = not layout.across and (b.target.is_gpu or layout.head is not None)

@@ -32,6 +32,11 @@ def _power(x: Array, y: Array) -> Array:
     return np.where(y < 0, below_one, np.power(x, np.maximum(y, 0)))
 
 
+def _high_product(x: Array, y: Array) -> Array:
+    x, y = (each.view(f"u{each.itemsize}") for each in (x, y))
+    return x.astype(object) * y.astype(object) >> 8 * x.itemsize
+
+
 def _window(low: Array, high: Array, start: Array) -> Array:
     threads = max(len(low), len(high), len(start))
     both = np.concatenate([np.broadcast_to(x, (threads, x.shape[1])) for x in (low, high)], axis=1)
@@ -45,6 +50,7 @@ def _from_math(function: Callable[[float], float]) -> Callable[[Array], Array]:
 _OWN: dict[str, Callable[..., Array]] = {
     "cast": lambda x: x,
     "fma": _fma,
+    "high_product": _high_product,
     "power": _power,
     "quotient": np.floor_divide,
     "window": _window,

@@ -26,6 +26,7 @@ from refuse.kernel.target import H100, named
 from refuse.runtime import arrays, backends, call
 from refuse.runtime.compiler import COUNTERS, Recent
 from refuse.sched import schedule
+from refuse.sched.history import History
 
 MAX_PLANS = 512
 
@@ -43,6 +44,7 @@ class FusionDefinition:
         self._program = Program()
         self.ops = Operators(self._program)
         self._calls: Recent[tuple[ir.Graph, call.Call]] = Recent(MAX_PLANS)
+        self._history = History()
         self._lock = threading.RLock()
         self._script: str | None = None
 
@@ -92,7 +94,7 @@ class FusionDefinition:
             raise DTypeError(message, where=user_line())
         dtype = data_type(tensor.dtype)
         our_dtype(dtype, "from_pytorch")
-        shape, _, strides, device = call.library(tensor).facts(tensor)
+        shape, _, strides, device = arrays.library_of(tensor).facts(tensor)
         is_cpu = device == "cpu" and not shape
         return self.define_tensor(
             sizes=shape, strides=strides, dtype=dtype, static_sizes=static_sizes, is_cpu=is_cpu
@@ -209,15 +211,15 @@ class FusionDefinition:
         if not all(map(arrays.is_array, tensors)):
             given.leaves()  # which refuses all but a Spec
             raise ArgumentError("a Spec holds no data to compute with", hint="pass it to .plan()")
-        glances = [call.library(x).glance(x) for x in tensors]
+        glances = [arrays.library_of(x).glance(x) for x in tensors]
         layouts = ((glance, address & 15) for glance, address in glances)
         key = (len(program.statements), device, *layouts, *map(repr, given.sizes.values()))
-        graph, run = self._calls.get(key) or self._compile(key, given, tensors, device)
+        graph, launches = self._calls.get(key) or self._compile(key, given, tensors, device)
 
         scalars = list(given.scalars.values())
         if program.draws:
-            scalars += random.next_state(run.device, program.draws)
-        return run(tensors, [address for _, address in glances], scalars), graph, scalars
+            scalars += random.next_state(launches.device, program.draws)
+        return launches.run(tensors, [address for _, address in glances], scalars), graph, scalars
 
     def _compile(
         self, key: tuple[Any, ...], given: Inputs, tensors: list[Any], device: str | None
@@ -231,8 +233,9 @@ class FusionDefinition:
         device = call.choose_device(device, tensors, [node.name for node in graph.inputs])
         emitter = backends.emitter(device)
         with self._lock:
-            run = call.Call(schedule(graph, emitter.target), emitter, device, tensors)
-            return self._calls.put(key, (graph, run))
+            scheduled = schedule(graph, emitter.target, history=self._history)
+            launches = call.Call(scheduled, emitter, device, tensors)
+            return self._calls.put(key, (graph, launches))
 
 
 def _by_strides(

@@ -19,6 +19,8 @@ class ValidationError(RefuseError, AssertionError, RuntimeError):
 
 
 def compare(what: str, node: Node, result: Any, reference: Any) -> None:
+    if getattr(reference, "requires_grad", False):
+        reference = reference.detach()
     got, want = (arrays.to_numpy(x) if arrays.is_array(x) else x for x in (result, reference))
     want = np.asarray(want)
     if (got.shape, got.dtype) != (want.shape, want.dtype):

@@ -23,6 +23,7 @@ from refuse.runtime.compiler import COUNTERS, Recent
 from refuse.runtime.program import Program
 from refuse.runtime.pytorch import FROM_TORCH, LIBRARY
 from refuse.sched import Schedule, schedule
+from refuse.sched.history import History
 from refuse.storage import LINE
 
 MAX_REGIONS = 4096
@@ -87,6 +88,7 @@ class Region:
     scalars: int
     instructions: list[Instruction]
     results: list[Result]
+    history: History | None  # if its sizes are symbolic, and so may change from call to call
     programs: Recent[Program] = field(default_factory=lambda: Recent(MAX_PLANS), repr=False)
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
@@ -115,7 +117,7 @@ class Region:
         return self.programs.put(glance, program)
 
     def schedule(self, glance: tuple[Any, ...], target: Target) -> Schedule:
-        return schedule(self.translate(*glance), target)
+        return schedule(self.translate(*glance), target, history=self.history)
 
     def translate(self, tensors: Any, scalars: Any, numbers: Any) -> ir.Graph:
         inputs = tuple(
@@ -174,6 +176,8 @@ def region_of(
 
     instructions, results = list(map(instruction, group.members)), list(map(result, group.outputs))
     device = device if device and home == torch.device("cpu") else str(home)
-    region = Region(device, tf32, len(tensors), len(scalars), instructions, results)
+    symbolic = any(isinstance(n, torch.SymInt) for x in tensors for n in example(x).shape)
+    history = History() if symbolic else None
+    region = Region(device, tf32, len(tensors), len(scalars), instructions, results, history)
     key = repr(region)
     return _regions.get(key) or _regions.put(key, region), arguments

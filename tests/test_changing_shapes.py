@@ -1,0 +1,112 @@
+"""A size that changes from call to call costs few compiles, and every size gets right results."""
+
+import numpy as np
+import pytest
+
+import refuse
+from refuse import nn
+from refuse.api import Jitted
+from refuse.dtypes import BF16, F16, F32
+from refuse.kernel.target import H100, TINY
+from refuse.runtime.compiler import compile_all
+from refuse.sched import schedule
+from refuse.sched.history import History
+from tests.support import assert_same, widen
+
+
+class CountingEmitter:
+    """Counts the kernels that would be compiled for an H100."""
+
+    target = H100
+
+    def __init__(self):
+        self.version, self.loaded = f"counting {np.random.default_rng().random()}", []
+
+    def translate(self, kernel):
+        return b"code"
+
+    def load(self, kernel, code):
+        self.loaded.append(kernel)
+
+
+def compiles(fn, calls):
+    emitter, history, jitted = CountingEmitter(), History(), refuse.jit(fn)
+    for specs in calls:
+        graph = jitted._trace(specs, {}).trace.graph
+        steps = schedule(graph, H100, history=history).steps
+        compile_all(emitter, [step.kernel for step in steps])
+    return len(emitter.loaded)
+
+
+def layer_norm(x, *weights):
+    return nn.layer_norm(x, x.shape[-1:], *weights)
+
+
+def spec(*shape):
+    return refuse.Spec(shape, BF16)
+
+
+ROW_COUNTS = {
+    "consecutive": range(1, 201),
+    "large": range(5000, 5000 + 200 * 37, 37),
+    "scattered": np.random.default_rng(0).permutation(np.geomspace(2, 1e5, 200)).astype(int),
+}
+
+
+@pytest.mark.parametrize("counts", ROW_COUNTS)
+@pytest.mark.parametrize("width", [128, 1000, 4096])
+def test_200_row_counts_through_a_norm_compile_at_most_six_kernels(counts, width):
+    calls = [(spec(int(rows), width), spec(width), spec(width)) for rows in ROW_COUNTS[counts]]
+    assert compiles(layer_norm, calls) <= 6
+
+
+@pytest.mark.parametrize("counts", ROW_COUNTS)
+def test_200_row_counts_through_a_product_compile_at_most_six_kernels(counts):
+    calls = [(spec(int(rows), 1024), spec(1024, 4096), spec(4096)) for rows in ROW_COUNTS[counts]]
+    assert compiles(lambda x, w, bias: nn.gelu(x @ w + bias), calls) <= 6
+
+
+def test_a_growing_softmax_compiles_about_once_per_doubling():
+    widths = [*range(16, 300), *range(300, 4097, 29)]
+    assert compiles(nn.softmax, [(spec(32, width),) for width in widths]) <= 8 + 2
+
+
+def rows_of(width, dtype=F32):
+    return lambda n: [((n, width), dtype)]
+
+
+def product(dtype):
+    return lambda n: [((n, 72), dtype), ((72, 136), dtype), ((136,), dtype)]
+
+
+FAMILIES = {
+    "flat": (lambda x: x * 2 + 1, lambda n: [((n * 7,), F16)]),
+    "bias": (np.add, lambda n: [((n, 24), F32), ((24,), F32)]),
+    "short norm": (layer_norm, rows_of(17, F16)),
+    "norm": (layer_norm, rows_of(256)),
+    "long norm": (nn.softmax, rows_of(2051)),
+    "column sum": (lambda x: x.sum(0), rows_of(40)),
+    "both sums": (lambda x: (x - x.mean(1, keepdims=True), x.sum(0)), rows_of(64)),
+    "growing softmax": (nn.softmax, lambda n: [((5, n), F32)]),
+    "growing argmax": (lambda x: x.argmax(1), lambda n: [((3, 9 * n), F32)]),
+    "transpose": (lambda x: x.T.copy(), rows_of(48)),
+    "scan": (lambda x: x.cumsum(1), lambda n: [((4, 3 * n), F32)]),
+    "half product": (lambda x, w, bias: x @ w + bias, product(F16)),
+    "single product": (lambda x, w, bias: x @ w + bias, product(F32)),
+}
+
+
+@pytest.mark.parametrize("small_target", [False, True])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_size_is_right(name, small_target, device):
+    fn, shapes = FAMILIES[name]
+    jitted = Jitted(fn, device, TINY if small_target and device != "cpu" else None)
+    rng = np.random.default_rng(0)
+    for n in (40, 41, 64, 1, 2, 3, 129, 65, 300, 40):
+        arrays = [rng.standard_normal(shape).astype(dtype) for shape, dtype in shapes(n)]
+        actual, expected = jitted(*arrays), fn(*map(widen, arrays))
+        if not isinstance(actual, tuple):
+            actual, expected = (actual,), (expected,)
+        for got, want in zip(actual, expected, strict=True):
+            scale = np.abs(want).max() * (1e-3 if got.dtype == F16 else 2e-6)
+            assert_same(got, want.astype(got.dtype), atol=scale)
