@@ -17,6 +17,8 @@ from refuse.storage import step_of
 # A copy pays once each element is used this often, in a product large enough to hide a launch.
 WORTHWHILE_REUSE = 128
 WORTHWHILE_TERMS = 1 << 28
+# Rows that straddle sectors halve the copy engine's speed. If both operands' do, copies pay at:
+SECTOR, REUSE_OF_STRADDLING = 32, 2048
 
 
 def tensor_type(result: DType, stored: Sequence[DType], tf32: bool) -> DType | None:
@@ -71,18 +73,21 @@ def repack(product: ir.Matmul, tf32: bool, make: Callable[..., Node]) -> Node | 
     if dtype is None or stored[0] != stored[1] or product.size * product.depth < WORTHWHILE_TERMS:
         return None
     operands = list(product.operands)
-    for which, operand in enumerate(product.operands):
-        k_axis = operand.ndim - 1 - which
-        along_k = _awkward(operand, k_axis, dtype)
+
+    def orders(alignment: int) -> list[bool | None]:
+        return [_awkward(x, x.ndim - 1 - k, dtype, alignment) for k, x in enumerate(operands)]
+
+    straddling = min(product.shape[-2:]) >= REUSE_OF_STRADDLING and None not in orders(SECTOR)
+    for which, along_k in enumerate(orders(SECTOR if straddling else 16)):
         if along_k is None:
             continue
         if product.shape[-1 - which] < WORTHWHILE_REUSE:
             return None
-        operands[which] = _aligned_copy(operand, along_k != (which == 0), make)
+        operands[which] = _aligned_copy(operands[which], along_k != (which == 0), make)
     return None if tuple(operands) == product.operands else make(ir.Matmul, *operands)
 
 
-def _awkward(operand: Node, k_axis: int, dtype: DType) -> bool | None:
+def _awkward(operand: Node, k_axis: int, dtype: DType, alignment: int) -> bool | None:
     """None if the operand is fine as it lies; otherwise whether a copy should run along k."""
     batch = Var("z", operand.size // (operand.shape[-2] * operand.shape[-1]))
     last = [Var(name, n) for name, n in zip("yx", operand.shape[-2:], strict=True)]
@@ -100,7 +105,8 @@ def _awkward(operand: Node, k_axis: int, dtype: DType) -> bool | None:
     along_k = runs_along_k(address, side, k) or not is_half(dtype)  # only 16-bit types transpose
     fast, slow = (k, side) if along_k else (side, k)
     axes = as_boxes(address, misalignment, dtype.itemsize, fast, slow, 64, batch)
-    return None if axes and address.stride(k) else along_k
+    aligned = axes and axes[1].digit.stride * dtype.itemsize % alignment == 0
+    return None if aligned and address.stride(k) else along_k
 
 
 def _aligned_copy(operand: Node, transposed: bool, make: Callable[..., Node]) -> Node:

@@ -143,7 +143,7 @@ ROWS = {
     "split sum": Case(np.sum, [array(30001, dtype=I32)], home("global", split=True), 2),
     "split argmax": Case(np.argmax, [array(70000, dtype=I8)], home("global", split=True), 2),
     "packed softmax": Case(softmax, [array(101, 7, dtype=F16)], {"packed": True}),
-    "packed sum": Case(row_sum, [array(300, 129)], {"packed": True}, target=REAL),
+    "packed sum": Case(row_sum, [array(300, 99)], {"packed": True}, target=REAL),
     "peeled ends": Case(norm, [array(9, 333, dtype=BF16)], {"lanes": "ends are peeled"}),
     "padded after a norm": Case(lambda x: np.pad(norm(x), ((0, 0), (3, 5))), [array(9, 64)]),
     "sliced after a norm": Case(lambda x: norm(x)[:, 5:-8], [array(9, 64)]),

@@ -54,6 +54,7 @@ EPILOGUES = {
     "transposed": lambda y, row, col, full: ((y + row).astype(row.dtype).swapaxes(-1, -2),),
     "halves": lambda y, row, col, full: (y[..., 1:].astype(row.dtype), y[..., :1] * 2),
 }
+TILES = ["128x256", "128x192", "128x128", "128x128 twice", "128x64", "64x256", "64x64"]
 SIDES = st.sampled_from([9, 16, 33, 64, 72, 128, 136, 200, 264, 520])
 LAYOUTS = st.sampled_from(["rows", "rows", "columns", "columns", "padded", "shifted"])
 
@@ -89,7 +90,8 @@ def test_products_match_numpy(device, target):
     run()
 
 
-@pytest.mark.parametrize("tile", ["128x256", "128x192", "128x128", "128x64", "64x256", "64x64"])
+@pytest.mark.sanitize
+@pytest.mark.parametrize("tile", TILES)
 @pytest.mark.parametrize(
     "layouts", ["rows rows", "rows columns", "columns rows", "columns columns"]
 )
@@ -110,6 +112,30 @@ def test_every_wgmma_tile(device, layouts, tile):
     assert [k.scheduler for k in plan.kernels] == ["matmul (wgmma)"]
     assert decisions(plan, "tile") == [tile]
     assert_same(jitted(a, b, bias), exactly(fn, a, b, bias), rtol=0)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("tile", ["128x256", "128x128 twice", "64x64"])
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_unaligned_rows_leave_through_shared_memory(device, tile):
+    rng = np.random.default_rng(1)
+    a, b = matrix(rng, (300, 72), BF16), matrix(rng, (72, 531), BF16, "columns")
+
+    def fn(a, b):
+        return ((a @ b).astype(a.dtype),)
+
+    jitted = Jitted(fn, device, TINY, {"tile": tile})
+    assert decisions(jitted.plan(a, b), "stores") == ["0 of 1 by the copy engine"]
+    assert_same(jitted(a, b), exactly(fn, a, b), rtol=0)
+
+
+def test_a_heavy_epilogue_gets_a_second_block_to_hide_behind():
+    def tile(fn):
+        plan = refuse.jit(fn).plan(Spec((8192, 512), F16), Spec((512, 4096), F16), arch="sm_90a")
+        return decisions(plan, "tile")
+
+    assert tile(lambda a, b: nn.gelu(a @ b)) == ["128x128 twice"]
+    assert tile(lambda a, b: a @ b + 1) == ["128x256"]
 
 
 @pytest.mark.parametrize("dtype", [I8, U8], ids=str)

@@ -107,7 +107,7 @@ class Pipeline:
     def emit(self) -> None:
         code, lowering = self.code, self.lowering
         thread = lowering.coordinate("thread")
-        consumers = (lowering.kernel.block - WARPGROUP) // 32  # warps
+        consumers = tensor.consumers(lowering.kernel.block) // 32  # warps
         # Through a shuffle, ptxas can see that a whole warp agrees, and use its uniform registers.
         (self.warp,) = ptx(code, "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", thread >> 5, results=[I32])
         self.first_in_warp = (thread & 31).equals(0)

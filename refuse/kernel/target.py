@@ -30,10 +30,11 @@ class Target:
     loads_in_flight: int = 4
     # Elements of a row that a thread can hold as f32 and still leave an SM 32 warps.
     register_elements: int = 32
-    # A block's share of a row in shared memory: small enough for several blocks per SM.
-    row_shared_bytes: int = 32 * KB
+    # A block's share of a row in shared memory: three such blocks fit on an SM, and a larger
+    # cluster of smaller ones waits longer for its slowest block.
+    row_shared_bytes: int = 70 * KB
     # Below this width, the ragged ends of an unaligned row are too large a part of it to peel.
-    short_row: int = 512
+    short_row: int = 128
     # The most terms that one accumulator adds in a row, which bounds rounding error.
     serial_terms: int = 4096
     # Steps of a matmul's main loop that take as long as partial sums and a second launch.

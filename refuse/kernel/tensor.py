@@ -16,6 +16,11 @@ WARPGROUP = 128  # threads that multiply 64 rows of a tile together
 ROW_BYTES = 128  # the depth of one step of a tile's loop, and the width of every box
 
 
+def consumers(block: int) -> int:
+    """How many threads multiply. The last warpgroup, which may be a single warp, fetches."""
+    return (block - 1) // WARPGROUP * WARPGROUP
+
+
 @dataclass(eq=False, slots=True)
 class LoadMatrices(Statement):
     """A warp loads four matrices of 8 x 8 16-bit items from shared memory, a word per thread each.

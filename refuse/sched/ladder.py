@@ -132,13 +132,13 @@ def _decide_threads(context: Context, threads: int, reason: str, least: int = 1)
 
 
 def _in_registers(context: Context, rung: Rung, steps: int, weights: int) -> Layout:
-    """A thread can hold `steps` vectors, but fewer beside those of several `weights`."""
+    """A thread can hold `steps` vectors, but half as many suit it beside several `weights`."""
     target, layout = context.target, rung.layout
-    vectors, widest = layout.vectors, target.max_threads // layout.beside
+    vectors = layout.vectors
     team = least = ceil_power(ceil_div(vectors, steps))
-    if weights > 1 and not rung.packed:
-        steps = max(1, steps // 2)
-        team = max(least, min(ceil_power(ceil_div(vectors, steps)), widest))
+    idle = -vectors % (2 * team)  # slots, in a team twice as large
+    if weights > 1 and not rung.packed and 2 * team * layout.beside <= target.threads:
+        team *= 2 if 8 * idle <= vectors and vectors > team else 1
     reason = f"each thread holds up to {counted(ceil_div(vectors, team), 'vector')}"
     if layout.beside == 1 and not layout.across and not rung.packed:
         team = max(team, min(floor_power(vectors), LINE // target.vector_bytes))
@@ -169,7 +169,8 @@ def _in_shared(context: Context, rung: Rung, row_bytes: int) -> Rung:
     target, layout = context.target, rung.layout
     threads = _decide_threads(context, target.threads, "several such blocks share an SM")
     layout = with_team(layout, threads // layout.beside, 1)
-    cluster = min(ceil_power(ceil_div(row_bytes, target.row_shared_bytes)), target.max_cluster)
+    share = min(target.row_shared_bytes, _half_an_sm(target))
+    cluster = min(ceil_power(ceil_div(row_bytes, share)), target.max_cluster)
     reason = f"each block then keeps {ceil_div(row_bytes, cluster):,} B"
     while cluster < target.max_cluster and layout.groups * cluster < target.processors:
         if layout.vectors < 8 * layout.team * cluster:
@@ -252,7 +253,7 @@ def _with_columns(context: Context, rung: Rung, steps: int) -> Rung:
     layout = replace(layout, cluster=cluster, steps=ceil_div(vectors, team * cluster))
     options = [n for n in range(1, 9) if n * layout.block <= LARGEST_BLOCK]
     reason = "more would leave a thread too few registers"
-    resident = context.decide("blocks per SM", max(1, 768 // layout.block), reason, options)
+    resident = context.decide("blocks per SM", max(1, 512 // layout.block), reason, options)
     layout = _taking_turns(layout, resident * target.processors // cluster)
     return replace(rung, layout=layout, registers=min(255, 8192 // (resident * layout.block) * 8))
 

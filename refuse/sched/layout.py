@@ -217,7 +217,7 @@ class Piece:
                 b.set(registers, memory.load(b, source, lane), step)
         return {access: partial(b.get, registers) for access, registers in held.items()}
 
-    def to_shared(self, accesses: Sequence[Access], overlap: bool) -> Sources:
+    def to_shared(self, accesses: Sequence[Access]) -> Sources:
         """Copy every slot of each access. A thread reads back only its own, so needs no barrier."""
         b, lane, block = self.b, self.at(ZERO).lane, self.b.kernel.block
         room = ceil_power(self.rounds) if self.varies else self.rounds
@@ -230,7 +230,7 @@ class Piece:
         def read(access: Access, slot: Index) -> Value:
             return memory.load(b, spot(access, slot), lane)
 
-        self.arriving = overlap and not self.varies
+        self.arriving = not self.varies
         with b.loop("round", self.rounds) as round_:
             for step in self._steps():
                 slot = round_ * self.steps + step

@@ -107,10 +107,7 @@ class RowKernel:
         kept = [access for access in self.rung.kept if access not in self.rung.packed]
         held = {piece: piece.to_registers(kept) for piece in pieces[1:]}
         body = pieces[0]
-        if self.rung.home == "shared":
-            sources = body.to_shared(kept, self.context.decide("overlap", True, "", [False]))
-        else:
-            sources = body.to_registers(kept)
+        sources = body.to_shared(kept) if self.rung.home == "shared" else body.to_registers(kept)
         packed = [access for access in self.rung.kept if access in self.rung.packed]
         return {body: {**sources, **body.to_registers(packed, via=self.packed.spot)}, **held}
 

@@ -25,6 +25,7 @@ from refuse.sched.streams import Streams, widest
 from refuse.storage import LINE
 
 SIDES = {1: 128, 2: 64, 4: 64, 8: 32}  # by item size: a tile's side is one or two cache lines
+MOST_STEPS = 8  # vectors of a tile per thread: with more, they are not all in flight at once
 SHORTEST = 16  # below this most of a tile would be idle, and the cache copes
 
 
@@ -138,9 +139,12 @@ def choose(context: Context, frame: Frame, streams: Streams, threads: int) -> Ti
     lanes = widest(streams, target)
     while lanes > 1 and not all(aligned(a, lanes) for a in large if a in crossing + streams.stores):
         lanes //= 2
+    narrowest = max(32, LINE // size)
+    if side * side > threads * lanes * MOST_STEPS:
+        side = narrowest
     names = ", ".join(access.buffer.name for access in crossing)
     reason = f"it turns {names} round in shared memory, and {side * size} B are whole cache lines"
-    side = context.decide("tile", side, reason, ix.powers(max(32, LINE // size), 128))
+    side = context.decide("tile", side, reason, ix.powers(narrowest, 128))
     lanes = min(lanes, side * side // threads)
     reason = "it is the widest vector that is aligned in both directions"
     lanes = context.decide("lanes", lanes, reason, ix.powers(1, lanes))

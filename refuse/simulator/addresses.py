@@ -68,7 +68,7 @@ class _Probe(TensorBlocks):
                     self.run_where(k < value(count), body)
             case tensor.ForTiles(counter, body=body):
                 self.values[counter] = np.full((1, 1), self.blocks.start, counter.dtype)
-                multiplying = self.kernel.block - tensor.WARPGROUP
+                multiplying = tensor.consumers(self.kernel.block)
                 self.run_where(self.thread % self.kernel.block < multiplying, body)
             case st.Load(result, buffer, index, mask) if not buffer.shared:
                 self.record(buffer, index, result.lanes, mask)

@@ -10,7 +10,7 @@ import numpy as np
 from refuse.dtypes import F32, DType, is_float
 from refuse.kernel import statements as st
 from refuse.kernel import tensor
-from refuse.kernel.tensor import ROW_BYTES, WARPGROUP
+from refuse.kernel.tensor import ROW_BYTES
 from refuse.simulator.memory import WARP, Array
 from refuse.simulator.threads import Blocks
 
@@ -87,9 +87,8 @@ class TensorBlocks(Blocks):
         count, stride = self.value(loop.count).item(), self.value(loop.stride).item()
         for first in range(0, count, stride):
             self.values[loop.counter] = (block + first).astype(loop.counter.dtype)
-            self.run_where(
-                (block + first < count) & (thread < self.kernel.block - WARPGROUP), loop.body
-            )
+            multiplies = thread < tensor.consumers(self.kernel.block)
+            self.run_where((block + first < count) & multiplies, loop.body)
         self.await_boxes(0)
 
     def locate_box(

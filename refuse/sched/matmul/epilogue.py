@@ -15,7 +15,7 @@ from refuse.sched.matmul.problem import Corner, Problem
 from refuse.sched.memory import Access
 
 PAIR = lane_variable(2)  # a thread's two neighbouring columns
-SPARE_REGISTERS = 72  # what a thread has left for operands, beside its sums and its addresses
+WORKING_REGISTERS = 32  # for addresses and arithmetic, beside sums and operands
 
 Sinks = Callable[[Index, int], Mapping[Access, Callable[[Value], None]]]
 
@@ -56,10 +56,10 @@ class Strip:
                         place = problem.place(b, SCALAR, z=self.z, m=self.m + 8 * half, n=n)
                         memory.prefetch(b, place.reading(access), SCALAR)
 
-    def load_ahead(self) -> None:
-        """Load as many operands as there are registers for, the largest first."""
+    def load_ahead(self, available: int) -> None:
+        """Load as many operands as there are registers `available` for, the largest first."""
         b, problem = self.b, self.problem
-        room = SPARE_REGISTERS + 128 - 4 * self.count * len(problem.products)
+        room = available - WORKING_REGISTERS - 4 * self.count * len(problem.products)
         for access in sorted(self.operands(), key=lambda a: -problem.epilogue.bytes[a]):
             halves = 2 if access.address.uses(problem.m) or access.mask else 1
             cost = halves * self.count * max(1, access.buffer.dtype.itemsize // 2)

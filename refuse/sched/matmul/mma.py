@@ -75,8 +75,9 @@ def schedule(problem: Problem, dtype: DType) -> list[Step]:
     splits = problem.split_depth(tile.rows, tile.cols, depth, resident * target.processors)
     steps = ceil_div(problem.k.extent, depth * splits)
     stage_bytes = (tile.rows + tile.cols * len(problem.bs)) * (tile.depth_bytes + 16)
-    stages = min(4, max(2, target.shared_bytes // resident // stage_bytes), steps + 1)
-    reason = f"each takes {stage_bytes:,} B, and {resident} blocks should share an SM"
+    least = 3 if tile is SKINNY else 2  # few rows do too little work to hide a load
+    stages = min(4, max(least, target.shared_bytes // resident // stage_bytes), steps + 1)
+    reason = f"each takes {stage_bytes:,} B, and several blocks should share an SM"
     stages = context.decide("stages", stages, reason, range(2, 7), "a ring has 2 to 6 stages")
 
     b = context.builder(problem.tiles(tile.rows, tile.cols) * splits, tile.threads)
