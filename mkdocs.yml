@@ -25,9 +25,12 @@ nav:
       - book/8-launch.md
       - book/9-extending.md
   - The manual:
+      - api.md
       - operations.md
+      - pytorch.md
       - nvfuser.md
       - inspecting.md
       - numerics.md
       - limits.md
+      - performance.md
       - code.md

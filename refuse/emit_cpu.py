@@ -43,10 +43,9 @@ class CpuEmitter:
 
     def load(self, kernel: Kernel, code: bytes) -> Launch:
         with native.LOCK:
-            builder = (
-                native.binding().JITLibraryBuilder().add_object_img(code).add_current_process()
-            )
-            library = builder.export_symbol("kernel").link(_jit(), f"kernel{next(_libraries)}")
+            builder = native.binding().JITLibraryBuilder().add_object_img(code)
+            builder.add_current_process().export_symbol("kernel")
+            library = builder.link(_jit(), f"kernel{next(_libraries)}")
         entry, pack = _Entry(library["kernel"]), argument_format(kernel).pack
 
         def launch(kernel: Kernel, arguments: Sequence[Any], stream: int) -> None:
@@ -82,12 +81,10 @@ class _CpuLowering(Lowering):
         super().__init__(kernel, _Host())
         code = self.code
         count = len(kernel.buffers) + len(kernel.scalars)
-        slots = iter(
-            [code.let(f"getelementptr i64, ptr %arguments, i32 {k}") for k in range(count)]
-        )
-        self.pointers = {
-            x: code.let(f"load ptr, ptr {next(slots)}, align 1") for x in kernel.buffers
-        }
+        slots = (code.let(f"getelementptr i64, ptr %arguments, i32 {k}") for k in range(count))
+        self.pointers: dict[Buffer, str] = {}
+        for buffer in kernel.buffers:
+            self.pointers[buffer] = code.let(f"load ptr, ptr {next(slots)}, align 1")
         for value in kernel.scalars:
             dtype = U8 if value.dtype == BOOL else value.dtype
             passed = code.value(f"load {type_name(dtype)}, ptr {next(slots)}, align 1", dtype)
@@ -99,10 +96,8 @@ class _CpuLowering(Lowering):
         with self.code.loop(stop, start) as self.block_number:
             self.block(self.kernel.body)
         self.code.emit("ret void")
-        self.code.finish(
-            "kernel",
-            "void @kernel(ptr noalias readonly %arguments, i32 %start, i32 %stop) nounwind",
-        )
+        parameters = "ptr noalias readonly %arguments, i32 %start, i32 %stop"
+        self.code.finish("kernel", f"void @kernel({parameters}) nounwind")
         return str(self.module)
 
     def coordinate(self, name: str) -> Value:
@@ -111,38 +106,28 @@ class _CpuLowering(Lowering):
     def effect(self, statement: st.Statement) -> None:
         match statement:
             case st.Load(result, buffer, index, mask):
-                self.values[result] = self.load(
-                    buffer, self.value(index), result.lanes, self.optional(mask)
-                )
+                at, wanted = self.value(index), self.optional(mask)
+                self.values[result] = self.load(buffer, at, result.lanes, wanted)
             case st.Store(buffer, index, value, mask):
                 self.store(buffer, self.value(index), self.value(value), self.optional(mask))
             case _:
                 raise AssertionError(statement)
 
     def pointer(self, buffer: Buffer, index: Value, mask: Value | None) -> str:
-        index = scalar.apply("cast", [index], I64)
-        pointer = self.code.let(
-            f"getelementptr {type_name(buffer.dtype)}, ptr {self.pointers[buffer]}, {index}"
-        )
-        return (
-            pointer
-            if mask is None
-            else self.code.let(f"select {mask}, ptr {pointer}, ptr {self.scratch}")
-        )
+        code, start, index = self.code, self.pointers[buffer], scalar.apply("cast", [index], I64)
+        pointer = code.let(f"getelementptr {type_name(buffer.dtype)}, ptr {start}, {index}")
+        if mask is None:
+            return pointer
+        return code.let(f"select {mask}, ptr {pointer}, ptr {self.scratch}")
 
     def load(self, buffer: Buffer, index: Value, lanes: int, mask: Value | None) -> Value:
         code, dtype = self.code, buffer.dtype
         if index.lanes > 1:
-            masks = [None if mask is None else mask.lane(k) for k in range(lanes)]
-            return code.vector(
-                [self.load(buffer, index.lane(k), 1, masks[k]) for k in range(lanes)]
-            )
+            singles = (self.load(buffer, index.lane(k), 1, _lane(mask, k)) for k in range(lanes))
+            return code.vector(list(singles))
         if mask is None or mask.lanes == 1:
-            return code.value(
-                f"load {type_name(dtype, lanes)}, ptr {self.pointer(buffer, index, mask)}, align 1",
-                dtype,
-                lanes,
-            )
+            pointer, kind = self.pointer(buffer, index, mask), type_name(dtype, lanes)
+            return code.value(f"load {kind}, ptr {pointer}, align 1", dtype, lanes)
         result = Variable(self.load(buffer, index, lanes, self.every(mask)))
         with code.when(~self.every(mask)):
             result.set(self.load(buffer, self.each(index, lanes), lanes, mask))
@@ -151,9 +136,7 @@ class _CpuLowering(Lowering):
     def store(self, buffer: Buffer, index: Value, value: Value, mask: Value | None) -> None:
         if index.lanes > 1:
             for k in range(index.lanes):
-                self.store(
-                    buffer, index.lane(k), value.lane(k), None if mask is None else mask.lane(k)
-                )
+                self.store(buffer, index.lane(k), value.lane(k), _lane(mask, k))
         elif mask is None or mask.lanes == 1:
             self.code.emit(f"store {value}, ptr {self.pointer(buffer, index, mask)}, align 1")
         else:
@@ -166,6 +149,10 @@ class _CpuLowering(Lowering):
 
     def each(self, first: Value, lanes: int) -> Value:
         return self.code.vector([first + k for k in range(lanes)])
+
+
+def _lane(mask: Value | None, k: int) -> Value | None:
+    return None if mask is None else mask.lane(k)
 
 
 @cache

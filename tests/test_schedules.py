@@ -81,6 +81,19 @@ def test_transposes_have_no_bank_conflicts(name):
     assert counts.bank_conflicts == 0
 
 
+@pytest.mark.parametrize("shape", [(300, 131), (129, 1000), (3, 150, 130)])
+def test_a_cpu_reduces_columns_row_by_row(shape):
+    def fn(x, scale):
+        x = x.reshape(-1, x.shape[-1])
+        return x * 2, np.abs(x).mean(0) * scale, x.argmax(0), x.min(0)
+
+    x = np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32)
+    x[..., 5], x[-2, ..., 7] = -np.inf, np.nan
+    jitted, scale = refuse.jit(fn, device="cpu"), np.arange(1, shape[-1] + 1, dtype=np.float32)
+    assert "by rows" in [d.value for d in jitted.plan(x, scale).kernels[0]._step.decisions]
+    assert_same(jitted(x, scale), fn(x, scale))
+
+
 def test_an_index_is_64_bits_only_where_it_must_be():
     def kernel(length):
         plan = refuse.jit(np.negative).plan(refuse.Spec(length, "int8"), arch="sm_90a")

@@ -61,6 +61,10 @@ class Accumulator:
     def merge(self, b: Builder, first: State, second: State) -> State:
         return (b.let(_OPS[self.op], first[0], second[0]),)
 
+    def append(self, b: Builder, first: State, later: State) -> State:
+        """`merge`, where it is known which terms come later."""
+        return self.merge(b, first, later)
+
     def result(self, b: Builder, state: State) -> Value:
         return b.cast(state[0], widened(self.source))
 
@@ -84,8 +88,8 @@ class Winner(Accumulator):
         return I32 if self.length < 2**31 else I64
 
     def identity(self, b: Builder, lanes: int) -> State:
-        last = b.const(limits(self._position_type)[1], self._position_type)
-        return (*super().identity(b, lanes), b.spread(last, lanes))
+        """If nothing beats the worst of all values, every term is that, and the first wins."""
+        return (*super().identity(b, lanes), b.spread(b.const(0, self._position_type), lanes))
 
     def each(self, b: Builder, x: Value, position: Index) -> State:
         return x, b.spread(b.cast(b.index(position), self._position_type), x.lanes)
@@ -107,6 +111,10 @@ class Winner(Accumulator):
         on_a_tie = b.let("bitwise_and", earlier, holds)
         wins = b.let("bitwise_or", self._beats(b, second[0], first[0]), on_a_tie)
         return tuple(b.select(wins, new, old) for old, new in zip(first, second, strict=True))
+
+    def append(self, b: Builder, first: State, later: State) -> State:
+        wins = self._beats(b, later[0], first[0])
+        return tuple(b.select(wins, new, old) for old, new in zip(first, later, strict=True))
 
     def result(self, b: Builder, state: State) -> Value:
         return b.cast(state[1], I64)

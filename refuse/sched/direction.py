@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from refuse import index as ix
 from refuse.index import ceil_div, ceil_power
-from refuse.placement import Frame
+from refuse.placement import Frame, Role
 from refuse.sched.context import Context
 from refuse.sched.history import SMALL
 from refuse.sched.layout import Layout
@@ -16,6 +16,22 @@ from refuse.storage import LINE, step_of
 
 SECTOR = 32  # bytes: the least that memory reads or writes
 MOST_PACKED = 4  # arrays that pass through shared memory
+
+
+def turned_for_a_cpu(context: Context, frame: Frame, streams: Streams) -> Frame | None:
+    """A core cannot prefetch down a column, so it should read rows and keep a sum per column."""
+    row, col, main, members = frame.row, frame.col, streams.largest, frame.members.values()
+    if context.target.is_gpu or not main or main.address.stride(row) != 1:
+        return None
+    fits = LINE <= row.extent <= context.target.column_results and col.extent >= LINE
+    if not fits or any(m.col != col or m.role is Role.COLUMN for m in members):
+        return None
+    context.decide("direction", "by rows", "the sums of all columns fit in the cache")
+    turned = frame.substitute({}, col, row)
+    for node, member in turned.members.items():
+        if member.role is Role.ROW:
+            turned.members[node] = replace(member, role=Role.COLUMN)
+    return turned
 
 
 def orient(

@@ -39,12 +39,13 @@ class Running:
         for registers, value in zip(self.registers, state, strict=True):
             self.b.set(registers, value, slot)
 
-    def add(self, state: State, valid: Mask, slot: Index = ZERO) -> None:
+    def add(self, state: State, valid: Mask, slot: Index = ZERO, in_order: bool = False) -> None:
         """Merge a summary in. An idle thread merges the identity instead."""
         b, condition = self.b, self.b.mask(valid)
         pairs = zip(state, self.identity, strict=True)
         state = tuple(b.select(condition, x, none) for x, none in pairs)
-        self.set(self.accumulator.merge(b, self.get(slot), state), slot)
+        merge = self.accumulator.append if in_order else self.accumulator.merge
+        self.set(merge(b, self.get(slot), state), slot)
 
 
 def shuffle_distances(threads: Threads) -> list[int]:

@@ -16,6 +16,7 @@ from refuse.placement import Frame, Member, Role
 from refuse.sched import exchange, ladder, memory
 from refuse.sched.accumulators import State, Winner
 from refuse.sched.context import Context, Step, traffic
+from refuse.sched.direction import turned_for_a_cpu
 from refuse.sched.evaluate import Evaluator, Place
 from refuse.sched.exchange import Partials, Running
 from refuse.sched.finish import finish, resume
@@ -31,6 +32,8 @@ def schedule(context: Context, frame: Frame) -> list[Step]:
     ordered = in_memory_order(frame, streams.largest, frame.row, frame.col)
     if ordered is not frame:
         frame, (passes, streams) = ordered, _survey(context, ordered)
+    if not any(passes[1:]) and (turned := turned_for_a_cpu(context, frame, streams)):
+        frame, (passes, streams) = turned, _survey(context, turned)
     rung = ladder.choose(context, frame, passes, streams)
     layout, passes = rung.layout, rung.passes
     reason = f"the frame is {counted(frame.row.extent, 'row')} of {frame.col.extent:,}"
@@ -167,7 +170,9 @@ class RowKernel:
             sinks = self.packed.sinks(place)
             evaluator = Evaluator(b, self.context, place, self.results, sources, sinks)
             for fold, running in zip(work.rows, sums, strict=True):
-                running.add(_summary(evaluator, fold, at_once), place.guards[layout.col])
+                summary = _summary(evaluator, fold, at_once)
+                in_order = k == 0 and fold.position == layout.col.index
+                running.add(summary, place.guards[layout.col], in_order=in_order)
             for fold in work.columns:
                 running = self.columns[fold.member.node][k]
                 running.add(_summary(evaluator, fold, False), place.guards[layout.row], slot)
