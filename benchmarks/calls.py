@@ -23,7 +23,6 @@ import refuse
 from benchmarks.results import row
 from benchmarks.workloads import GROUPS, WORKLOADS
 
-PACKAGES = {"refuse": "refuse", "compile": "torch._inductor.compile_fx", "xla": "jax"}
 CACHES = ("REFUSE_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 SHAPES = 200
 PATIENCE = 3.0  # seconds, after which a contender that compiles for every shape may stop
@@ -53,8 +52,7 @@ def product(a: Any, b: Any) -> Any:
 
 
 def softmax(x: Any) -> Any:
-    y = 2.0**x
-    return y / y.sum(-1, keepdims=True)
+    return x.softmax(-1) if hasattr(x, "softmax") else refuse.nn.softmax(x, -1)
 
 
 class Contender:
@@ -107,9 +105,14 @@ class Contender:
 
 
 def importing(who: Contender, size: str) -> Figures:
-    program = "import numpy, time; t = time.time(); import {}; print(time.time() - t)"
-    command = [sys.executable, "-c", program.format(PACKAGES[who.name])]
-    yield "import after NumPy, ms", 1e3 * float(subprocess.check_output(command))
+    if who.name != "refuse":
+        return
+    program = "import numpy, time; t = time.time(); import refuse; print(time.time() - t)"
+    command = [sys.executable, "-c", program]
+    with tempfile.TemporaryDirectory() as bytecode:  # as an installed package has
+        settings = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
+        runs = (subprocess.check_output(command, env=settings) for _ in range(3))
+        yield "import after NumPy, ms", 1e3 * min(map(float, runs))
 
 
 def first_calls(who: Contender, size: str) -> Figures:

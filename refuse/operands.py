@@ -12,13 +12,13 @@ from refuse.index import Digit, Index, Var
 from refuse.ir import Node
 from refuse.kernel.tensor import ROW_BYTES
 from refuse.stages import stored_base
-from refuse.storage import step_of
+from refuse.storage import SECTOR, step_of
 
 # A copy pays once each element is used this often, in a product large enough to hide a launch.
 WORTHWHILE_REUSE = 128
 WORTHWHILE_TERMS = 1 << 28
 # Rows that straddle sectors halve the copy engine's speed. If both operands' do, copies pay at:
-SECTOR, REUSE_OF_STRADDLING = 32, 2048
+REUSE_OF_STRADDLING = 2048
 
 
 def tensor_type(result: DType, stored: Sequence[DType], tf32: bool) -> DType | None:

@@ -71,6 +71,11 @@ def test_a_growing_softmax_compiles_about_once_per_doubling():
     assert compiles(nn.softmax, [(spec(32, width),) for width in widths]) <= 8 + 2
 
 
+def test_a_large_growing_softmax_has_an_aligned_kernel_and_one_for_the_rest():
+    widths = range(600, 16384, 77)
+    assert compiles(nn.softmax, [(spec(8192, width),) for width in widths]) <= 4 + 2 * 5
+
+
 def rows_of(width, dtype=F32):
     return lambda n: [((n, width), dtype)]
 

@@ -145,6 +145,10 @@ def test_results_follow_the_layout_of_the_inputs_unless_told(device):
     ]
 
 
+def test_the_layout_survives_the_way_back_from_a_gpu(cu):
+    test_results_follow_the_layout_of_the_inputs_unless_told("cuda")
+
+
 def test_squeezing_an_expanded_axis_needs_the_flag():
     x = np.broadcast_to(values(1, 4), (3, 4))
 

@@ -100,8 +100,8 @@ def check(op, sample, device):
 def test_op_matches_eager(op, kind):
     """One sample in float32, with gradients, and one in another dtype."""
     rng = random.Random(op.full_name)
-    place = "cpu" if kind == "host" else "cuda"
-    supported = op.supported_dtypes(place)
+    place = "cpu" if kind == "host" else "cuda:0"
+    supported = op.supported_dtypes(torch.device(place).type)
     others = [dtype for dtype in OTHER_DTYPES if dtype in supported]
     for _ in range(examples(1)):
         for dtype in [torch.float32] * (torch.float32 in supported) + [rng.choice(others)]:

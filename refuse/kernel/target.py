@@ -55,6 +55,11 @@ class Target:
         return self.processors * self.resident_threads
 
     @property
+    def on_chip_bytes(self) -> int:
+        """The longest row that a cluster keeps. Two blocks share an SM, so that one can load."""
+        return self.max_cluster * self.shared_bytes * 15 // 33
+
+    @property
     def column_results(self) -> int:
         """How many running column sums the threads that share a row can hold."""
         return self.max_threads * self.register_elements * min(2 * self.max_cluster, 8)

@@ -234,11 +234,18 @@ def memory_of(array: Any) -> NDArray[Any]:
     return memory
 
 
-def to_numpy(array: Any) -> NDArray[Any]:
-    """A C-contiguous copy on the host, of any library's array."""
+def host_copy(array: Any) -> NDArray[Any]:
+    """A copy on the host, with the same strides, of any library's array."""
     library = library_of(array)
     library.check_copy(array)
     facts, memory = library.facts(array), memory_of(array)
-    if facts.is_dense:
+    if facts.is_dense or not facts.span:
         return memory.reshape(facts.shape)
-    return on_host(facts, memory.ctypes.data - facts.span.start * memory.itemsize).copy()
+    size = memory.itemsize
+    start, strides = -facts.span.start * size, [n * size for n in facts.strides]
+    return np.ndarray(facts.shape, facts.dtype, memory.view(np.uint8), start, strides)
+
+
+def to_numpy(array: Any) -> NDArray[Any]:
+    """A C-contiguous copy on the host."""
+    return np.asarray(host_copy(array), order="C")

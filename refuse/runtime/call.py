@@ -119,7 +119,7 @@ class Call:
         for k in self.mutated:
             self.libraries[k].mutated(given[k])
         if self.downloads:
-            results = [result.numpy() for result in results]
+            results = list(map(arrays.host_copy, results))
         return list(map(self.kind.adopt, results)) if self.downloads or self.kind.lends else results
 
     def _run_between_streams(

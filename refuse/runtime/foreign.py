@@ -93,7 +93,8 @@ class Jax(Other):
 
     def borrow(self, array: Any) -> tuple[Facts, Loan]:
         facts, loan = dlpack.borrow(array)
-        loan.is_writable, loan.stream = False, None  # nothing will ever write to it
+        # A call waits for its kernels, since JAX may be given the array to overwrite next.
+        loan.is_writable, loan.stream = False, arrays.UNKNOWN
         return facts, loan
 
     def adopt(self, array: Any) -> Any:

@@ -12,9 +12,9 @@ from refuse.sched.history import SMALL
 from refuse.sched.layout import Layout
 from refuse.sched.memory import Access
 from refuse.sched.streams import Streams, cheapest_vectors, decide_vectors, steady_vectors
-from refuse.storage import LINE, step_of
+from refuse.storage import LINE, SECTOR, step_of
 
-SECTOR = 32  # bytes: the least that memory reads or writes
+MOST_SUMS = 8  # per thread: more leave too few registers for loads in flight
 MOST_PACKED = 4  # arrays that pass through shared memory
 
 
@@ -57,6 +57,8 @@ def orient(
     if across:
         reason = f"neighbouring rows are {along_row * size} B apart, columns {along_col * size:,} B"
         context.decide("direction", "across rows", reason)
+        if target.is_gpu and vectors.lanes > MOST_SUMS:
+            vectors = vectors._replace(lanes=MOST_SUMS, reason="each lane keeps a sum of its own")
         lanes = decide_vectors(context, streams, row, vectors, peel=False).lanes
         abreast = ceil_power(ceil_div(usual_row.extent, lanes))
         beside = min(abreast, ceil_div(LINE, lanes * size), target.warp)
@@ -86,6 +88,8 @@ def orient(
         beside = min(ceil_power(min(ceil_div(LINE, run * size), usual_row.extent)), target.warp)
         context.decide("direction", "slabs", f"a row comes in pieces of {run * size} B")
         reason = "so many rows side by side fill a cache line"
+        if beside > 2 and 1 < beside * col.extent * size / target.on_chip_bytes <= 2:
+            beside, reason = beside // 2, "they fill half a cache line; more would not fit on chip"
         beside = context.decide("abreast", beside, reason, ix.powers(2, target.warp))
         return replace(layout, beside=beside, inner=max(1, run // layout.lanes)), []
     return layout, []

@@ -14,7 +14,7 @@ from refuse.index import ceil_power
 ROW_COUNTS = (2, 64, 2048, 65536)
 # Below this many elements, the launch takes longer than a less perfect kernel can lose.
 SMALL = 1 << 22
-WIDTHS_PER_DOUBLING = 4  # that get a kernel of their own, on large arrays
+WIDTHS_PER_DOUBLING = 4  # that get a kernel of their own, on large arrays, until one more comes
 MAX_KEYS = 4096
 
 
@@ -23,6 +23,7 @@ class History:
     """The sizes that the kernels of one function had first. Those stay fixed for good."""
 
     first: dict[Hashable, list[int]] = field(default_factory=dict)
+    growing: set[Hashable] = field(default_factory=set)  # widths that have used up our patience
 
     def varies(self, key: Hashable, size: int, patience: int = 1) -> bool:
         if size == 1 or (key not in self.first and len(self.first) >= MAX_KEYS):
@@ -41,4 +42,8 @@ class History:
         upper = ceil_power(width)
         if rows * upper <= SMALL:
             return upper if self.varies(key, width) else None
-        return upper if self.varies((key, upper), width, WIDTHS_PER_DOUBLING) else None
+        patience = 0 if key in self.growing else WIDTHS_PER_DOUBLING
+        if not self.varies((key, upper), width, patience):
+            return None
+        self.growing.add(key)
+        return upper

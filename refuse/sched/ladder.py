@@ -11,7 +11,6 @@ import math
 from dataclasses import dataclass, field, replace
 
 from refuse.index import ZERO, ceil_div, ceil_power, floor_power, powers
-from refuse.kernel import Target
 from refuse.phrases import counted
 from refuse.placement import Frame
 from refuse.sched.context import STAND_IN, Context
@@ -64,7 +63,7 @@ def _on_gpu(context: Context, frame: Frame, rung: Rung, streams: Streams) -> Run
     plain, trips = _count(rung.passes), _count(running)
     row_bytes = layout.col.extent * layout.block_rows * sum(a.buffer.dtype.itemsize for a in kept)
     capacity = target.max_threads // layout.beside * steps
-    room = target.max_cluster * _half_an_sm(target) * 15 // 16
+    room = target.on_chip_bytes
     fits = {
         "registers": layout.vectors <= 2 * capacity or bool(rung.packed),
         "shared": 0 < row_bytes <= room and not rung.packed,
@@ -160,16 +159,11 @@ def _in_registers(context: Context, rung: Rung, steps: int, weights: int) -> Lay
     return replace(layout, steps=ceil_div(vectors, layout.team))
 
 
-def _half_an_sm(target: Target) -> int:
-    """Two blocks must fit on an SM, so that one loads while the other reduces."""
-    return target.shared_bytes // 2 - min(SLACK, target.shared_bytes // 16)
-
-
 def _in_shared(context: Context, rung: Rung, row_bytes: int) -> Rung:
     target, layout = context.target, rung.layout
     threads = _decide_threads(context, target.threads, "several such blocks share an SM")
     layout = with_team(layout, threads // layout.beside, 1)
-    share = min(target.row_shared_bytes, _half_an_sm(target))
+    share = min(target.row_shared_bytes, target.on_chip_bytes // target.max_cluster)
     cluster = min(ceil_power(ceil_div(row_bytes, share)), target.max_cluster)
     reason = f"each block then keeps {ceil_div(row_bytes, cluster):,} B"
     while cluster < target.max_cluster and layout.groups * cluster < target.processors:
@@ -183,7 +177,8 @@ def _in_shared(context: Context, rung: Rung, row_bytes: int) -> Rung:
 
     slots = ceil_div(layout.vectors, layout.team * cluster)
     most_steps = target.loads_in_flight * (1 if layout.lanes > 1 else 2)
-    steps = max(n for n in range(1, most_steps + 1) if ceil_div(slots, n) * n <= slots * 17 // 16)
+    spare = max(slots // 16, slots > 8)  # slots that may stay empty, to make the rounds even
+    steps = max(n for n in range(1, most_steps + 1) if -slots % n <= spare)
     resident = max(1, target.shared_bytes // (ceil_div(row_bytes, cluster) + SLACK))
     registers = 64 if resident * layout.block > 768 else 80
     layout = replace(layout, cluster=cluster, steps=steps)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from refuse.errors import ArgumentError
@@ -34,7 +35,9 @@ def backend(
     for name, value in (options or {}).items():
         if value not in OPTIONS.get(name, ()):
             raise ArgumentError(f"unknown option {name}={value!r}", hint=f"choose from {OPTIONS}")
-    return aot_autograd(**compilers(**(options or {})))(module, inputs)
+    # Left on, a checkpointed dropout would get a generator of its own, and not draw as in eager.
+    with functorch_config.patch(graphsafe_rng_functionalization=False):
+        return aot_autograd(**compilers(**(options or {})))(module, inputs)
 
 
 def compilers(**options: Any) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from refuse.sched.exchange import Partials
 from refuse.sched.finish import finish
 from refuse.sched.memory import Access
 from refuse.sched.streams import Streams
+from refuse.storage import SECTOR, step_of
 
 BAND = 16  # rows of tiles that are swept together, so that a wave's operands share the cache
 FEW_ROWS, MANY_ROWS = 64, 2048
@@ -56,6 +57,12 @@ class Operand:
     def along_k(self) -> bool:
         """Whether memory runs along k, rather than along `side`."""
         return runs_along_k(self.access.address, self.side, self.k)
+
+    @cached_property
+    def lines(self) -> int:
+        """What a row of a box costs the copy engine: twice as much if it straddles sectors."""
+        pitch = step_of(self.access.address, self.side if self.along_k else self.k)
+        return 2 if pitch * self.stored.itemsize % SECTOR else 1
 
 
 class Problem:

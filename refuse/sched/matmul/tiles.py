@@ -41,9 +41,10 @@ def choose_tile(problem: Problem, dtype: DType) -> tuple[Tile, int]:
     steps = ceil_div(problem.k.extent * dtype.itemsize, ROW_BYTES)
     widths = [n for n in (256, 192, 128, 64) if n * len(problem.bs) <= 256]
     tiles = [Tile(rows, cols) for rows in (128, 64) for cols in widths]
-    if len(problem.epilogue.stores) == 1:  # half an SM has no room to stage a second result
-        tiles.append(Tile(128, 128 // len(problem.bs), 2))
     work = _instructions(problem)
+    # Half an SM has no room to stage a second result.
+    if work >= FUNCTION_INSTRUCTIONS and len(problem.epilogue.stores) == 1:
+        tiles.append(Tile(128, 128 // len(problem.bs), 2))
 
     def estimate(tile: Tile, splits: int) -> float:
         return _cycles(problem, m, steps, work, tile, splits)
@@ -78,7 +79,8 @@ def _cycles(problem: Problem, m: int, steps: int, work: int, tile: Tile, splits:
     sms, width = problem.context.target.processors, tile.cols * len(problem.bs)
     count = problem.tiles(*tile[:2], m) * splits
     multiplying = tile.rows * width * 64 / PRODUCTS_PER_CYCLE
-    loading = (tile.rows + width) * ROW_BYTES / LOADED_PER_CYCLE
+    lines = tile.rows * problem.a.lines + tile.cols * sum(each.lines for each in problem.bs)
+    loading = lines * ROW_BYTES / LOADED_PER_CYCLE
     # Memory serves an SM more slowly, which matters for whatever only one tile reads.
     fresh = width * (m <= tile.rows) + tile.rows * (problem.n.extent <= tile.cols)
     fetching = fresh * ROW_BYTES / min(32, FETCHED_PER_CYCLE * sms / min(sms, count))

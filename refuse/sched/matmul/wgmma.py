@@ -27,7 +27,6 @@ from refuse.sched.matmul.tiles import choose_tile
 
 DRIVER_BYTES = 1024  # of an SM's shared memory, for each block
 MAX_STAGES = 8
-STREAMING_BYTES = 128 * 1024  # in flight per SM, when k is so deep that memory sets the pace
 
 
 def _operand_axes(problem: Problem, operand: Operand) -> list[Axis] | None:
@@ -74,8 +73,8 @@ def schedule(problem: Problem, dtype: DType) -> list[Step]:
     stages, reason = most, f"each takes {stage_bytes:,} B of shared memory"
     if steps < most:
         stages, reason = max(2, steps), "loads that run further ahead than a tile delay its stores"
-    elif splits > 1 and most > (enough := max(4, STREAMING_BYTES // stage_bytes)):
-        stages, reason = enough, "more loads in flight would only scatter the reads of memory"
+    elif splits > 1 and most > 4 and any(operand.lines > 1 for operand in problem.operands):
+        stages, reason = 4, "where deep rows straddle sectors, a longer ring is slower"
     stages = context.decide("stages", stages, reason, range(2, most + 1))
     ring = b.shared("ring", U8, stages * stage_bytes, alignment=1024)
 
