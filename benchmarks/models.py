@@ -14,12 +14,14 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.results import row
+from refuse.frontends.torch.region import Region
 from refuse.pytorch import backend
 
 BACKENDS = {"eager": None, "compile": "inductor", "refuse": backend}
@@ -44,6 +46,7 @@ MODELS = {"gpt2": gpt2, "llama": llama}
 
 class Measurement(NamedTuple):
     first_step: float  # seconds
+    our_share: float  # of the first step, the seconds that refuse took to plan and compile
     step: float  # seconds, the median
     peak_bytes: int
     gradients: np.ndarray
@@ -68,14 +71,23 @@ def measure(name: str, contender: str, cache: str) -> Measurement:
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    first = step()
+    ours, compile_region = [], Region.compile
+
+    def timed(*args: Any) -> Any:
+        start, compiled = time.perf_counter(), compile_region(*args)
+        ours.append(time.perf_counter() - start)
+        return compiled
+
+    with mock.patch.object(Region, "compile", timed):
+        first = step()
     for _ in range(WARM_UP):
         step()
     torch.cuda.reset_peak_memory_stats()
     median = statistics.median(step() for _ in range(STEPS))
     peak = torch.cuda.max_memory_allocated()
     samples = [p.grad.flatten()[:: max(1, p.numel() // SAMPLED)] for p in model.parameters()]
-    return Measurement(first, median, peak, torch.cat(samples).float().cpu().numpy(), kernels(step))
+    gradients = torch.cat(samples).float().cpu().numpy()
+    return Measurement(first, sum(ours), median, peak, gradients, kernels(step))
 
 
 def kernels(step: Callable[[], float]) -> list[tuple[str, int, float]]:
@@ -108,7 +120,7 @@ def main() -> int:
         parser.error("this benchmark needs a CUDA GPU")
 
     print(f"On {torch.cuda.get_device_name()}, with PyTorch {torch.__version__}:")
-    print(row("", "step, ms", "first, s", "peak, GB", "launches", "error"))
+    print(row("", "step, ms", "first, s", "ours, s", "peak, GB", "launches", "error"))
     errors = []
     for name in options.models:
         for contender in ("eager", *options.peers, "refuse"):
@@ -116,7 +128,8 @@ def main() -> int:
             if contender == "eager":
                 expected = result.gradients
             errors.append(np.linalg.norm(result.gradients - expected) / np.linalg.norm(expected))
-            figures = 1e3 * result.step, result.first_step, result.peak_bytes / 1e9
+            times = 1e3 * result.step, result.first_step, result.our_share
+            figures = *times, result.peak_bytes / 1e9
             launches = sum(count for _, count, _ in result.kernels)
             cells = *(f"{x:.2f}" for x in figures), str(launches), f"{errors[-1]:.1e}"
             print(row(f"{name}, {contender}", *cells), flush=True)

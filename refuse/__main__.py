@@ -203,7 +203,7 @@ def _made_up(value: Any, most: int) -> Any:
     count = 1 + sum(map(abs, reaches))
     if max(count, np.prod(value.shape, dtype=float)) > most:
         raise ArgumentError(
-            f"{list(value.shape)} is more than the {most:,} elements that can be profiled there",
+            f"{list(value.shape)} spans more than the {most:,} elements that can be profiled there",
             hint="use smaller shapes",
         )
     numbers = np.random.default_rng(0).random(min(count, 2**20), np.float32)

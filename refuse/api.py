@@ -284,7 +284,13 @@ class Jitted:
                 return next(remaining) if is_leaf else value
 
             positional, keywords = trees.map_leaves(substitute, (args, kwargs))
+            before = trees.outline((positional, keywords))
             returned = self._fn(*positional, **keywords)
+            if trees.outline((positional, keywords)) != before:
+                raise UnsupportedError(
+                    f"{self._name} changes a list or dict that it is given, which would be lost",
+                    hint="return the new value, or write into the array: x[key][...] = value",
+                )
             rebuilds.append(trees.rebuilder(returned))
             return trees.leaves(returned)
 

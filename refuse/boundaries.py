@@ -13,7 +13,11 @@ def cut_after(graph: ir.Graph, where: object) -> ir.Graph:
     nodes = ir.ancestors(output.node for output in graph.outputs)
     users = users_of(nodes)
     named = {node for node in nodes if where in _names(node)}
-    ends = {node for node in named if not named.issuperset(users[node])}
+    inside = set(named)  # and the views between them
+    for node in reversed(nodes):
+        if isinstance(node, ir.View) and users[node] and inside.issuperset(users[node]):
+            inside.add(node)
+    ends = {node for node in named if not inside.issuperset(users[node])}
     if not ends:
         known = {name for node in nodes if users[node] for name in _names(node)}
         raise ArgumentError(
@@ -23,7 +27,7 @@ def cut_after(graph: ir.Graph, where: object) -> ir.Graph:
     plain: dict[Node, Node] = {}  # for users on the same side of the cut
     stored: dict[Node, Node] = {}
     for node in nodes:
-        seen = plain if node in named else stored
+        seen = plain if node in inside else stored
         new = plain[node] = ir.rebuilt(node, seen.__getitem__) if node.operands else node
         stored[node] = ir.Copy(new, boundary=True, origin=node.origin) if node in ends else new
     return replace(graph, outputs=tuple(replace(o, node=plain[o.node]) for o in graph.outputs))

@@ -402,6 +402,7 @@ class Output:
     node: Node
     strides: tuple[int, ...] | None = None
     overwrites: Input | None = None
+    corner: tuple[int, ...] = ()  # where it starts in that input, if it is only a part
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from refuse import ir, placement
-from refuse.ir import Node
+from refuse.ir import Element, Node
 from refuse.kernel import Target
 from refuse.placement import Frame, Refusal, Role
 from refuse.stages import LOOP_NAMES, LOOPS, MAX_INLINED_OPS, Stage, footprint, stored_base
@@ -200,22 +200,25 @@ class _Segmenter:
             value, old = storage.results[k], output.overwrites
             if old is None or not value.size:
                 continue
-            if not self.is_last_use(old, value):
+            if not self.is_last_use(old, value, output.corner):
                 stage = Stage(ir.Copy(value, origin=value.origin), "it overwrites an argument")
                 stage.reads, stage.inlined = stage.operands(), [stage.node]
                 self.users[value].append(stage)
                 self.reasons[value, stage.node] = "the argument it overwrites is still being read"
                 self.owner[stage.node] = Segment([placement.start(stage)], next(self.clock))
                 value = storage.results[k] = stage.node
-            storage.homes[value] = storage.homes[old]
+            home = storage.homes[old]
+            start = sum(i * stride for i, stride in zip(output.corner, home.strides, strict=False))
+            storage.homes[value] = replace(home, offset=start)
 
-    def is_last_use(self, old: Node, new: Node) -> bool:
+    def is_last_use(self, old: Node, new: Node, corner: tuple[int, ...]) -> bool:
         writer = self.owner[new]
         frame = writer.frames[0]
         member = frame.members[new]
         if member.role is not Role.ELEMENT or member.mask or member.col != frame.col:
             return False
-        written = member.position(member.stage.result)
+        shifts = zip(member.stage.result.index, corner or (0,) * old.ndim, strict=True)
+        written = member.position(Element(old, tuple(i + start for i, start in shifts)))
         for user in self.users[old]:
             if self.owner[user.node] is writer:
                 reader = frame.members[user.node]

@@ -76,7 +76,7 @@ def choose(nodes: Sequence[Node], outputs: set[Node]) -> dict[Node, str]:
         if isinstance(node, LOOPS):
             chosen[node] = f"it is a {LOOP_NAMES[type(node)]}"
         elif isinstance(node, ir.Copy):
-            chosen[node] = "the program asks for a copy here"
+            chosen[node] = f"a {'cut' if node.boundary else 'copy'} is asked for here"
         if isinstance(node, ir.Matmul):
             for base in map(stored_base, node.operands):
                 if not isinstance(base, ir.Input):

@@ -29,6 +29,13 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
+def outline(tree: Any) -> list[tuple[str, int]]:
+    """Which object lies at each path. It tells whether a nest has changed."""
+    found: list[tuple[str, int]] = []
+    map_leaves(lambda leaf, path: found.append((path, id(leaf))), tree)
+    return found
+
+
 def rebuilder(tree: Any) -> Callable[[list[Any]], Any]:
     """A function that puts new leaves in a nest like `tree`. It keeps none of the old ones."""
     skeleton = map_leaves(lambda leaf, _: None, tree)

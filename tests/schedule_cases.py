@@ -221,7 +221,7 @@ POINTWISE = {
     "shifted loads": Case(
         lambda x: x[1:-2] + x[3:],
         [array(1003, dtype=F16)],
-        {"lanes": "2 consecutive but misaligned"},
+        {"lanes": "2 arrays in misaligned vectors"},
         scheduler="pointwise",
     ),
     "swept siblings": Case(

@@ -80,6 +80,14 @@ def rows_of(width, dtype=F32):
     return lambda n: [((n, width), dtype)]
 
 
+@pytest.mark.parametrize("fn", [np.std, nn.softmax, layer_norm, np.argmax])
+def test_a_split_row_may_change_its_length(fn, device):
+    jitted, rng = refuse.jit(fn, device=device), np.random.default_rng(0)
+    for n in (100_000, 80_000, 80_001, 131_072):
+        x = rng.standard_normal(n).astype(F32)
+        assert_same(jitted(x), fn(x), atol=1e-5)
+
+
 def product(dtype):
     return lambda n: [((n, 72), dtype), ((72, 136), dtype), ((136,), dtype)]
 

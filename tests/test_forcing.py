@@ -47,6 +47,11 @@ def test_an_impossible_choice_is_refused_with_its_cause(choice, cause):
         refuse.jit(nn.softmax, device="sim").force(**choice)(X)
 
 
+def test_a_cut_after_a_function_leaves_that_function_whole():
+    cut = refuse.jit(lambda x: nn.softmax(x * 2) + 1).force(cut="softmax")
+    assert len(cut.plan(X, arch="sm_90a").kernels) == 2
+
+
 def test_a_forced_cut_adds_a_kernel_and_its_bytes(device):
     whole = refuse.jit(lambda x: np.exp(x).sum(1), device=device)
     cut = whole.force(cut="exp")

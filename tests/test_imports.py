@@ -15,7 +15,7 @@ LAYERS = {
     "graph": ("ir", "leaves"),
     "kernel": ("kernel", "leaves"),
     "segments": (
-        "promotion boundaries simplify operands precision stages storage placement segment",
+        "writes promotion boundaries simplify operands precision stages storage placement segment",
         "leaves graph kernel",
     ),
     "schedulers": ("sched", "leaves graph kernel segments"),

@@ -104,6 +104,39 @@ def test_a_custom_op_that_writes_into_its_argument(place):
     check(function, torch.randn(9, device=place))
 
 
+def test_gradients_see_a_buffer_as_it_was_before_it_was_overwritten(place):
+    def function(w, u):
+        y = w * u.clone()
+        u.add_(1)
+        return y
+
+    w, u = torch.ones(3, device=place, requires_grad=True), torch.zeros(3, device=place)
+    compiled(function)(w, u).sum().backward()
+    assert (w.grad.tolist(), u.tolist()) == ([0] * 3, [1] * 3)
+    model = torch.nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+    check_training(model, torch.randn(2, 4, device=place))
+
+
+def test_arguments_that_come_to_overlap(place):
+    def function(a, b):
+        a.copy_(b * 2)
+
+    fused, x = compiled(function), torch.ones(4001, device=place)
+    fused(torch.ones(4000, device=place), torch.ones(4000, device=place))
+    fused(x[1:], x[:-1])
+    assert x.tolist() == [1] + [2] * 4000
+
+
+def test_a_write_to_a_slice_leaves_the_rest_alone():
+    def function(cache, new):
+        cache[:, 5] = new
+
+    cache, new = torch.zeros(4, 500, 16), torch.ones(4, 16)
+    _, report = recorded(compiled(function), cache, new)
+    assert cache.sum() == cache[:, 5].sum() == new.sum()
+    assert sum(plan.bytes_moved for plan in report.plans) <= 3 * new.nbytes
+
+
 def test_activation_checkpoints(place):
     class Checkpointed(nn.Sequential):
         def forward(self, x):

@@ -53,7 +53,7 @@ class Plan:
 
     @property
     def min_bytes(self) -> int:
-        """Each input that is used, and each output, once."""
+        """What is used of each input, and each output, once."""
         return self._review.min_bytes
 
     def explain(self) -> str:

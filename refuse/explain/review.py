@@ -17,11 +17,12 @@ from refuse.ir import Node
 from refuse.kernel import Buffer
 from refuse.phrases import counted
 from refuse.sched import Schedule
-from refuse.sched.context import Decision, Step
+from refuse.sched.context import Decision, Step, traffic
+from refuse.sched.memory import Access
 from refuse.stages import LOOP_NAMES, LOOPS, footprint
 
 NEXT_PART = "For its work of another shape:"
-NEAR = 1.005  # bytes within this factor of the minimum count as the minimum
+NEAR = 1.005  # so small an excess of bytes is not worth a figure
 
 
 class Choice(NamedTuple):
@@ -158,11 +159,14 @@ class Review:
 
     @cached_property
     def min_bytes(self) -> int:
-        """Each input that is used, and each output, once."""
+        """What is used of each input, and each output, once."""
         storage, graph = self.schedule.storage, self.schedule.graph
-        read = {read.node for stage in storage.stages.values() for read in stage.reads}
-        used = (node for node in graph.inputs if node in read)
-        inputs = (min(footprint(node), storage.homes[node].buffer.nbytes) for node in used)
+        reads: dict[Node, list[Access]] = {node: [] for node in graph.inputs}
+        for read in (read for stage in storage.stages.values() for read in stage.reads):
+            if read.node in reads:
+                home = storage.homes[read.node]
+                reads[read.node].append(Access(home.buffer, home.address(read.index)))
+        inputs = (min(footprint(node), traffic(accesses)) for node, accesses in reads.items())
         return sum(inputs) + sum(output.node.nbytes for output in graph.outputs)
 
     @cached_property
@@ -185,7 +189,7 @@ class Review:
         if not self.launches:
             return "There is nothing to compute, so no kernel runs."
         moved, least = self.bytes_moved, self.min_bytes
-        verdict = "which is the minimum"
+        verdict = "which is the minimum" if moved <= least else "within 0.5% of the minimum"
         if moved > least * NEAR:
             verdict = f"{moved / least:.2f} times the minimum of {amount(least)}"
         kernels = counted(len(self.launches), "kernel") + " move" + "s" * (len(self.launches) == 1)

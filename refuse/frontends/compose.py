@@ -74,7 +74,7 @@ def constant(value: Any, dtype: DType) -> Node:
     try:
         with np.errstate(all="ignore"):
             rounded = dtype.type(float(value) if is_float(dtype) else value)
-    except OverflowError:
+    except (OverflowError, ValueError):  # NaN gives the second
         raise RangeError(f"{value} is out of bounds for {dtype}", where=user_line()) from None
     return ir.Constant(rounded.item(), dtype)
 

@@ -20,6 +20,7 @@ _FOLDS: dict[str, np.ufunc] = {
 _NO_UFUNC: dict[str, Callable[..., Any]] = {
     "cast": lambda x: x,
     "demote": lambda x: x,
+    "promote": lambda x: x,
     "where": np.where,
     "erf": np.vectorize(math.erf, otypes=[float]),
     "erfc": np.vectorize(math.erfc, otypes=[float]),

@@ -14,6 +14,7 @@ from refuse.errors import ArgumentError
 from refuse.kernel import Emitter
 from refuse.runtime import arrays, device_array
 from refuse.runtime.arrays import NUMPY, UNKNOWN, Loan, library_of
+from refuse.runtime.overlap import Overlaps
 from refuse.runtime.program import Program
 from refuse.sched import Schedule
 
@@ -92,12 +93,7 @@ class Call:
 
         positions = {node: k for k, node in enumerate(graph.inputs)}
         self.mutated = {positions[o.overwrites] for o in graph.outputs if o.overwrites}
-        # For each array that has elements: its position, and where its bytes start and stop.
-        self.extents = [
-            (k, x.span.start * x.dtype.itemsize, x.span.stop * x.dtype.itemsize)
-            for k, x in enumerate(schedule.inputs[: len(examples)])
-            if x.span
-        ]
+        self.overlaps = Overlaps(self.facts, self.mutated)
         self.is_mixed = bool(self.others or self.uploaded or self.downloads or self.kind.lends)
         self.is_plain = not (self.is_mixed or self.mutated)
 
@@ -152,24 +148,14 @@ class Call:
     def _check_mutation(self, given: Sequence[Any], addresses: list[int]) -> None:
         for k in self.mutated:
             if not self.libraries[k].is_writable(given[k]):
-                message = f"the function writes into {self.names[k]}, which is read-only"
+                message = f"cannot write into {self.names[k]}, which is read-only or unaligned"
                 raise ArgumentError(message, hint="pass a writable array, or return a new one")
-        # Sorted by start, an array overlaps an earlier one if it starts before the furthest end.
-        ranges = sorted([(addresses[k] + a, addresses[k] + b, k) for k, a, b in self.extents])
-        furthest = furthest_written = 0, 0
-        for start, stop, k in ranges:
-            is_written = k in self.mutated
-            end, other = furthest if is_written else furthest_written
-            if start < end:
-                raise ArgumentError(
-                    f"{self.names[other]} and {self.names[k]} overlap in memory, "
-                    "and the function writes into one",
-                    hint="pass a copy of one of them",
-                )
-            if stop > furthest[0]:
-                furthest = stop, k
-            if is_written:
-                furthest_written = stop, k
+        for first, second in self.overlaps.among(addresses):
+            raise ArgumentError(
+                f"{self.names[first]} and {self.names[second]} overlap in memory, "
+                "and the function writes into one",
+                hint="pass a copy of one of them",
+            )
 
 
 def _give_back(gpu: driver.Device, loans: list[Loan], stream: int) -> None:

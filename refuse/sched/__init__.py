@@ -16,6 +16,7 @@ from refuse.sched.history import History
 from refuse.segment import Cut, segment
 from refuse.simplify import simplify
 from refuse.storage import Storage, lay_out
+from refuse.writes import trim
 
 Choices = Mapping[str, Any]
 """Values to put in place of decisions, by topic."""
@@ -57,7 +58,7 @@ def schedule(
     Graphs that share a `history` get kernels that also serve other sizes, where sizes change.
     """
     choices = dict(forced or {})
-    graph = narrow(graph)
+    graph = narrow(trim(graph))
     if "cut" in choices:
         graph = cut_after(graph, choices.pop("cut"))
     storage = lay_out(simplify(graph, target))

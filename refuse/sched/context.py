@@ -74,10 +74,10 @@ class Context:
         """
         legal = list(dict.fromkeys([value, *options]))
         forced = self.forced.get(topic, value)
-        if forced not in legal:
+        if forced not in legal or isinstance(forced, bool) != isinstance(value, bool):
             raise ArgumentError(
                 f"cannot force {topic} to {forced!r}: {limit or reason}",
-                hint=f"here it can be {', '.join(map(repr, legal))}",
+                hint=f"here it can be {', '.join(map(repr, sorted(legal, key=_in_order)))}",
             )
         if forced != value:
             reason = f"it was forced; left alone it is {value}, as {reason}"
@@ -177,6 +177,11 @@ class Context:
         b.kernel.name = kernel_name(nodes)
         decisions, self.decisions = self.decisions, []
         return Step(b.kernel, scheduler, decisions, moved, list(b.parameters), nodes)
+
+
+def _in_order(option: Any) -> int:
+    """Numbers rise. Other options stay as they are, with the best first."""
+    return option if isinstance(option, int) else 0
 
 
 def _stand_in(var: Var, extent: int | None) -> Var:

@@ -15,6 +15,7 @@ from refuse.sched.streams import Streams, cheapest_vectors, decide_vectors, stea
 from refuse.storage import LINE, SECTOR, step_of
 
 MOST_SUMS = 8  # per thread: more leave too few registers for loads in flight
+CPU_LINES = 8  # that a core reads side by side, where rows are too wide to read whole
 MOST_PACKED = 4  # arrays that pass through shared memory
 
 
@@ -60,6 +61,9 @@ def orient(
         if target.is_gpu and vectors.lanes > MOST_SUMS:
             vectors = vectors._replace(lanes=MOST_SUMS, reason="each lane keeps a sum of its own")
         lanes = decide_vectors(context, streams, row, vectors, peel=False).lanes
+        contiguous = all(a.address.stride(row) in (0, 1) for a in streams.bytes)
+        if not target.is_gpu and contiguous and usual_row.extent > target.column_results:
+            lanes *= CPU_LINES
         abreast = ceil_power(ceil_div(usual_row.extent, lanes))
         beside = min(abreast, ceil_div(LINE, lanes * size), target.warp)
         return replace(layout, lanes=lanes, across=True, beside=beside), []

@@ -270,6 +270,7 @@ def _on_cpu(context: Context, frame: Frame, layout: Layout, passes: list[Pass]) 
     splits = ceil_div(layout.vectors, target.serial_terms)
     if not context.decide("split", splits > 1, f"a row has {layout.vectors:,} vectors"):
         return Rung(layout, passes, "global")
-    if not layout.across and frame.col.extent % layout.lanes:  # lanes share Welford's one count
+    ragged = frame.col.extent % layout.lanes or layout.col.name == STAND_IN  # now, or next call
+    if ragged and not layout.across:  # lanes share Welford's one count
         layout = replace(layout, head=ZERO)
     return Rung(replace(layout, splits=splits), sort_into_passes(context, frame, True), "global")

@@ -16,9 +16,9 @@ from refuse.sched.builder import SCALAR, Builder
 class Form(Enum):
     """How the addresses of a thread's lanes lie."""
 
-    UNIFORM = "of one element for all lanes"
+    UNIFORM = "as one element for all lanes"
     VECTOR = "in aligned vectors"
-    SHIFTED = "consecutive but misaligned"
+    SHIFTED = "in misaligned vectors"
     PER_LANE = "lane by lane"
 
 

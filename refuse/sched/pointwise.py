@@ -104,8 +104,13 @@ def choose(context: Context, frame: Frame, threads: int, number: int) -> Rows | 
         return Rows(frame, streams, replace(layout, splits=splits))
     per_step = lanes * sum(a.buffer.dtype.itemsize for a in streams.streamed(frame.col))
     steps = min(ceil_div(BYTES_IN_FLIGHT, per_step or BYTES_IN_FLIGHT), 2 * target.loads_in_flight)
-    steps = min(floor_power(steps), floor_power(size // lanes // target.wave), layout.vectors)
     reason = f"{BYTES_IN_FLIGHT} B of large loads per thread hide latency; a step has {per_step} B"
+    most = min(floor_power(size // lanes // target.wave), layout.vectors)
+    if most < floor_power(steps):
+        reason = "with more, there would be too few threads to fill the GPU"
+    elif not per_step:
+        reason = "there is no large load to issue early"
+    steps = min(floor_power(steps), most)
     steps = context.decide("steps", 1 if sweep else steps, reason, ix.powers(1, 16))
     team = threads if sweep or open_ended else _team(ceil_div(layout.vectors, steps), threads)
     splits = max(ceil_div(layout.vectors, team * steps), 1 + open_ended)

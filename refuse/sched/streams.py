@@ -11,6 +11,7 @@ from refuse import index as ix
 from refuse.index import ZERO, Index, Var
 from refuse.ir import Element
 from refuse.kernel import Target
+from refuse.phrases import counted
 from refuse.placement import Frame, Member
 from refuse.sched.builder import lane_variable
 from refuse.sched.context import Context, distinct_bytes, traffic
@@ -153,7 +154,8 @@ def _priced(streams: Streams, target: Target, var: Var, lanes: int, head: Index 
             else:
                 cost += 4 if form is Form.SHIFTED else 1
             forms[form] += 1
-    reason = "accesses: " + ", ".join(f"{n} {form.value}" for form, n in forms.items() if n)
+    counts = (f"{counted(n, 'array')} {form.value}" for form, n in forms.items() if n)
+    reason = "that moves " + " and ".join(counts)
     if not any(forms.values()):
         reason = "no access depends on it"
     elif lanes == 1:

@@ -210,6 +210,10 @@ class Tracer(NDArrayOperatorsMixin):
     def shape(self) -> Shape:
         return self._node.shape
 
+    @shape.setter
+    def shape(self, _: Any) -> None:
+        raise UnsupportedError("a shape cannot be assigned inside jit", hint="use reshape")
+
     @property
     def dtype(self) -> DType:
         return self._node.dtype

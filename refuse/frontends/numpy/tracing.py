@@ -1,17 +1,22 @@
 """Calls a function on stand-ins, and gathers the graph that it built."""
 
+import gc
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from refuse import ir
+from refuse.errors import UnsupportedError
 from refuse.frontends.numpy.aliasing import Storage, may_overlap_itself
 from refuse.frontends.numpy.operands import as_node, is_foreign
 from refuse.frontends.numpy.recording import ACTIVE, Recording
 from refuse.frontends.numpy.scalars import HostScalar
 from refuse.frontends.numpy.tracer import Tracer
+
+MOST_LEVELS = 4  # of an unknown result that are searched for stand-ins
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,11 @@ def _gather(recording: Recording, arrays: dict[ir.Input, Tracer], returned: list
         elif _is_array(value):
             results.append(FromOutput(len(outputs)))
             outputs.append(ir.Output(as_node(value)))
+        elif _holds_traced(value):
+            raise UnsupportedError(
+                f"a {type(value).__name__} that holds traced values cannot be returned",
+                hint="return them in tuples, named tuples, lists or dicts",
+            )
         else:
             results.append(Fixed(value))
     outputs += [ir.Output(tracer.node, overwrites=leaf) for leaf, tracer in mutated.items()]
@@ -123,6 +133,16 @@ def _is_array(value: Any) -> bool:
     if isinstance(value, str | bytes | type):
         return False
     return isinstance(value, Tracer | np.ndarray | np.generic) or is_foreign(value)
+
+
+def _holds_traced(value: Any) -> bool:
+    """Whether a stand-in hides within a few levels of some object."""
+    level = [value]
+    for _ in range(MOST_LEVELS):
+        level = gc.get_referents(*(x for x in level if not isinstance(x, type | ModuleType)))
+        if any(map(is_traced, level)):
+            return True
+    return False
 
 
 def _from_host(recording: Recording, slot: int) -> FromHost:

@@ -122,6 +122,8 @@ def broadcast(arg: Node, is_broadcast_dim: Sequence[int]) -> Node:
 def broadcast_in_dim(arg: Node, shape: Sizes, broadcast_dims: Sequence[int]) -> Node:
     """`broadcast_dims` are the axes of the result that `arg` already has."""
     kept = checked_axes(broadcast_dims, len(shape))
+    if [axis % len(shape) for axis in broadcast_dims] != sorted(kept):
+        raise ShapeError(f"broadcast_dims must rise, and {list(broadcast_dims)} do not")
     return expand(broadcast(arg, [axis not in kept for axis in range(len(shape))]), shape)
 
 

@@ -17,7 +17,11 @@ from refuse.frontends.torch import nodes, report
 from refuse.frontends.torch.decompositions import decompositions
 from refuse.frontends.torch.partition import Group, partition
 from refuse.frontends.torch.region import Region, region_of
-from refuse.frontends.torch.rewrites import align_operands, name_written_tensors
+from refuse.frontends.torch.rewrites import (
+    align_operands,
+    name_written_tensors,
+    preserve_saved_arguments,
+)
 from refuse.frontends.torch.support import sort_out
 
 OPTIONS = {"products": ("auto", "all", "none"), "device": (None, "sim")}
@@ -46,9 +50,17 @@ def compilers(**options: Any) -> dict[str, Any]:
         "fw_compiler": partial(compile_graph, **options),
         "bw_compiler": partial(compile_graph, **options),
         "decompositions": decompositions(),
-        "partition_fn": min_cut_rematerialization_partition,
+        "partition_fn": _split,
         "keep_inference_input_mutations": True,
     }
+
+
+def _split(*args: Any, num_fwd_outputs: int, **more: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    more["num_fwd_outputs"] = num_fwd_outputs
+    forward, backward = min_cut_rematerialization_partition(*args, **more)
+    preserve_saved_arguments(forward.graph, num_fwd_outputs)
+    forward.recompile()
+    return forward, backward
 
 
 def compile_graph(

@@ -20,6 +20,7 @@ from refuse.index import dense_strides
 from refuse.kernel import Target
 from refuse.runtime import backends
 from refuse.runtime.compiler import COUNTERS, Recent
+from refuse.runtime.overlap import Overlaps
 from refuse.runtime.program import Program
 from refuse.runtime.pytorch import FROM_TORCH, LIBRARY
 from refuse.sched import Schedule, schedule
@@ -73,6 +74,11 @@ class Result(NamedTuple):
         return dense_strides(shape, self.order)
 
 
+class Compiled(NamedTuple):
+    program: Program
+    overlaps: Overlaps
+
+
 Watcher = Callable[["Region", tuple[Any, ...]], None]
 WATCHERS: list[Watcher] = []
 """Each is told of every region that runs, and the `glance` at its arguments."""
@@ -89,12 +95,16 @@ class Region:
     instructions: list[Instruction]
     results: list[Result]
     history: History | None  # if its sizes are symbolic, and so may change from call to call
-    programs: Recent[Program] = field(default_factory=lambda: Recent(MAX_PLANS), repr=False)
+    programs: Recent[Compiled] = field(default_factory=lambda: Recent(MAX_PLANS), repr=False)
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         addresses = [x.data_ptr() for x in args[: self.tensors]]
         glance = self.glance(args, addresses)
-        program = self.programs.get(glance) or self.compile(glance)
+        program, overlaps = self.programs.get(glance) or self.compile(glance, args)
+        if overlaps.written:  # Dynamo does not notice when arguments come to share memory
+            read = {k for pair in overlaps.among(addresses) for k in pair} - set(overlaps.written)
+            if read:
+                return self(*(x.clone() if k in read else x for k, x in enumerate(args)))
         for watcher in WATCHERS:
             watcher(self, glance)
         scalars = [x.item() for x in args[self.tensors : self.tensors + self.scalars]]
@@ -110,11 +120,13 @@ class Region:
         numbers = [(x, repr(x)) for x in args[self.tensors + self.scalars :]]
         return tuple(tensors), tuple(scalars), tuple(numbers)
 
-    def compile(self, glance: tuple[Any, ...]) -> Program:
+    def compile(self, glance: tuple[Any, ...], args: Sequence[Any]) -> Compiled:
         COUNTERS.traces += 1
         emitter = backends.emitter(self.device)
         program = Program(self.schedule(glance, emitter.target), emitter, self.device, LIBRARY)
-        return self.programs.put(glance, program)
+        written = {result.overwrites.number for result in self.results if result.overwrites}
+        facts = [LIBRARY.facts(x) for x in args[: self.tensors]] if written else []
+        return self.programs.put(glance, Compiled(program, Overlaps(facts, written)))
 
     def schedule(self, glance: tuple[Any, ...], target: Target) -> Schedule:
         return schedule(self.translate(*glance), target, history=self.history)

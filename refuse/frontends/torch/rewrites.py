@@ -14,6 +14,15 @@ def name_written_tensors(graph: Graph) -> None:
         node.replace_all_uses_with(node.args[0])
 
 
+def preserve_saved_arguments(forward: Graph, results: int) -> None:
+    """If the forward pass overwrites an argument that it also saves, it must save a copy."""
+    saved = {nodes.base(x) for x in forward.output_node().args[0][results:] if isinstance(x, Node)}
+    for write in forward.find_nodes(op="call_function", target=aten.copy_.default):
+        if (old := write.args[0]) in saved and old.op == "placeholder":
+            _copied(old)
+            write.update_arg(0, old)
+
+
 def align_operands(graph: Graph, ours: set[Node]) -> None:
     """Copy a misaligned argument once for all the products that read it, and not once for each.
 

@@ -41,10 +41,9 @@ def choose_tile(problem: Problem, dtype: DType) -> tuple[Tile, int]:
     steps = ceil_div(problem.k.extent * dtype.itemsize, ROW_BYTES)
     widths = [n for n in (256, 192, 128, 64) if n * len(problem.bs) <= 256]
     tiles = [Tile(rows, cols) for rows in (128, 64) for cols in widths]
-    work = _instructions(problem)
-    # Half an SM has no room to stage a second result.
-    if work >= FUNCTION_INSTRUCTIONS and len(problem.epilogue.stores) == 1:
+    if len(problem.epilogue.stores) == 1:  # half an SM has no room to stage a second result
         tiles.append(Tile(128, 128 // len(problem.bs), 2))
+    work = _instructions(problem)
 
     def estimate(tile: Tile, splits: int) -> float:
         return _cycles(problem, m, steps, work, tile, splits)
@@ -56,12 +55,13 @@ def choose_tile(problem: Problem, dtype: DType) -> tuple[Tile, int]:
 
     splits = {tile: best_splits(tile) for tile in tiles}
     candidates = [tile for tile in tiles if tile.rows < 2 * max(m, 64)]
+    candidates = [tile for tile in candidates if tile.blocks == 1 or work >= FUNCTION_INSTRUCTIONS]
     if problem.varies and m == MANY_ROWS:  # two kernels then serve all, each where it is better
         candidates, m = [Tile(128, widths[0]), Tile(128, widths[0] // 2)], problem.m.extent
     cycles = {tile: estimate(tile, splits[tile]) for tile in tiles}
     best, second, *_ = sorted(candidates, key=cycles.__getitem__)
     reason = f"it should take {cycles[best]:,.0f} cycles, and {second} {cycles[second]:,.0f}"
-    options = {str(tile): tile for tile in sorted(tiles, key=cycles.__getitem__)}
+    options = {str(tile): tile for tile in (best, second, *sorted(tiles, key=cycles.__getitem__))}
     limit = "a tile has 64 or 128 rows, and its products up to 256 columns in all"
     tile = options[problem.context.decide("tile", str(best), reason, options, limit)]
     reason = f"there are {problem.tiles(*tile[:2]):,} tiles for {sms} SMs"

@@ -1,0 +1,53 @@
+"""Finding the part of an argument that a function changes, so that the rest is left alone."""
+
+from dataclasses import replace
+
+from refuse import ir
+from refuse.ir import Node
+
+Box = tuple[range, ...]
+
+
+def trim(graph: ir.Graph) -> ir.Graph:
+    """Each write into an argument becomes a write of the smallest box that holds all changes."""
+    return replace(graph, outputs=tuple(map(_trimmed, graph.outputs)))
+
+
+def _trimmed(output: ir.Output) -> ir.Output:
+    boxes, node = [], output.node
+    while output.overwrites and node is not output.overwrites:
+        if not (update := _as_update(node)):
+            return output
+        node, box = update
+        boxes.append(box)
+    if not boxes:
+        return output
+    corner = tuple(min(r.start for r in axis) for axis in zip(*boxes, strict=True))
+    ends = (max(r.stop for r in axis) for axis in zip(*boxes, strict=True))
+    sizes = tuple(end - start for start, end in zip(corner, ends, strict=True))
+    part = ir.Slice(output.node, corner, (1,) * len(sizes), sizes, origin=output.node.origin)
+    return replace(output, node=part, corner=corner)
+
+
+def _as_update(node: Node) -> tuple[Node, Box] | None:
+    """An array that this one equals outside of a box. Assignments to slices take these forms."""
+    match node:
+        case ir.Pointwise(op="where", args=(ir.Pad(fill=ir.Constant(value=False)) as mask, _, old)):
+            sides = zip(mask.before, mask.source.shape, strict=True)
+            return old, tuple(range(start, start + n) for start, n in sides)
+        case ir.Concat(parts=(_, _)):
+            for kept, changed in (0, 1), (1, 0):
+                if _stays(node, kept):
+                    box, start = list(map(range, node.shape)), node.starts[changed]
+                    box[node.axis] = range(start, start + node.parts[changed].shape[node.axis])
+                    return node.parts[kept].operands[0], tuple(box)
+    return None
+
+
+def _stays(whole: ir.Concat, k: int) -> bool:
+    """Whether part `k` is a slice that lands where it was taken from."""
+    part = whole.parts[k]
+    place = tuple(whole.starts[k] * (axis == whole.axis) for axis in range(whole.ndim))
+    if not isinstance(part, ir.Slice) or part.source.shape != whole.shape:
+        return False
+    return part.starts == place and all(step == 1 for step in part.steps)
