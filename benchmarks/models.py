@@ -71,14 +71,21 @@ def measure(name: str, contender: str, cache: str) -> Measurement:
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    ours, compile_region = [], Region.compile
+    ours: list[float] = []
 
-    def timed(*args: Any) -> Any:
-        start, compiled = time.perf_counter(), compile_region(*args)
-        ours.append(time.perf_counter() - start)
-        return compiled
+    def timed(owner: Any, function: str) -> Any:
+        """Only the outermost call counts."""
+        original = getattr(owner, function)
 
-    with mock.patch.object(Region, "compile", timed):
+        def call(*args: Any) -> Any:
+            start, count = time.perf_counter(), len(ours)
+            result = original(*args)
+            ours[count:] = [time.perf_counter() - start]
+            return result
+
+        return mock.patch.object(owner, function, call)
+
+    with timed(Region, "compile"), timed(sys.modules[backend.__module__], "compile_ahead"):
         first = step()
     for _ in range(WARM_UP):
         step()

@@ -117,6 +117,21 @@ def test_gradients_see_a_buffer_as_it_was_before_it_was_overwritten(place):
     check_training(model, torch.randn(2, 4, device=place))
 
 
+def test_regions_are_compiled_together_before_their_first_call(place, monkeypatch):
+    from refuse.frontends.torch.region import Region
+
+    ahead, original = [], Region.compile
+
+    def compile_region(region, glance, planned=None):
+        ahead.append(planned is not None)
+        return original(region, glance, planned)
+
+    monkeypatch.setattr(Region, "compile", compile_region)
+    model = nn.Sequential(nn.LayerNorm(23), nn.Linear(23, 29), nn.Softplus())
+    check_training(model, torch.randn(7, 23, device=place))
+    assert len(ahead) > 2 and all(ahead)
+
+
 def test_arguments_that_come_to_overlap(place):
     def function(a, b):
         a.copy_(b * 2)

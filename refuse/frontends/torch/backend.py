@@ -14,6 +14,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from refuse.errors import ArgumentError
 from refuse.frontends.torch import nodes, report
+from refuse.frontends.torch.ahead import compile_ahead
 from refuse.frontends.torch.decompositions import decompositions
 from refuse.frontends.torch.partition import Group, partition
 from refuse.frontends.torch.region import Region, region_of
@@ -71,12 +72,14 @@ def compile_graph(
     name_written_tensors(module.graph)
     ours, reasons = sort_out(module.graph, products, tf32)
     align_operands(module.graph, ours)
-    writer = _Writer(module.graph)
+    writer, calls = _Writer(module.graph), []
     for step in partition(module.graph, ours):
         if isinstance(step, Group):
-            writer.call(*region_of(step, ours, device, tf32), step.outputs)
+            calls.append(region_of(step, ours, device, tf32))
+            writer.call(*calls[-1], step.outputs)
         else:
             writer.value(step)
+    compile_ahead(calls, ours)
     forward = fx.GraphModule(module, writer.graph).forward
     fallbacks = Counter((str(node.target), reason) for node, reason in reasons.items())
 

@@ -49,6 +49,11 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.ndim), key=steps.__getitem__, reverse=True))
 
 
+def row_bytes(tensor: torch.Tensor) -> int:
+    """The length of its fastest axis."""
+    return typical(tensor.shape[memory_order(tensor)[-1]]) * tensor.itemsize
+
+
 def device(node: Node) -> torch.device | None:
     return next((x.device for x in tensors(node)), None)
 

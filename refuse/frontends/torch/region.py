@@ -19,6 +19,7 @@ from refuse.frontends.torch.partition import Group
 from refuse.index import dense_strides
 from refuse.kernel import Target
 from refuse.runtime import backends
+from refuse.runtime.arrays import Facts
 from refuse.runtime.compiler import COUNTERS, Recent
 from refuse.runtime.overlap import Overlaps
 from refuse.runtime.program import Program
@@ -100,7 +101,7 @@ class Region:
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         addresses = [x.data_ptr() for x in args[: self.tensors]]
         glance = self.glance(args, addresses)
-        program, overlaps = self.programs.get(glance) or self.compile(glance, args)
+        program, overlaps = self.programs.get(glance) or self.compile(glance)
         if overlaps.written:  # Dynamo does not notice when arguments come to share memory
             read = {k for pair in overlaps.among(addresses) for k in pair} - set(overlaps.written)
             if read:
@@ -120,12 +121,13 @@ class Region:
         numbers = [(x, repr(x)) for x in args[self.tensors + self.scalars :]]
         return tuple(tensors), tuple(scalars), tuple(numbers)
 
-    def compile(self, glance: tuple[Any, ...], args: Sequence[Any]) -> Compiled:
+    def compile(self, glance: tuple[Any, ...], planned: Schedule | None = None) -> Compiled:
         COUNTERS.traces += 1
         emitter = backends.emitter(self.device)
-        program = Program(self.schedule(glance, emitter.target), emitter, self.device, LIBRARY)
+        planned = planned or self.schedule(glance, emitter.target)
+        program = Program(planned, emitter, self.device, LIBRARY)
         written = {result.overwrites.number for result in self.results if result.overwrites}
-        facts = [LIBRARY.facts(x) for x in args[: self.tensors]] if written else []
+        facts = [Facts(x.shape, x.dtype, x.strides, self.device) for x in planned.graph.inputs]
         return self.programs.put(glance, Compiled(program, Overlaps(facts, written)))
 
     def schedule(self, glance: tuple[Any, ...], target: Target) -> Schedule:
@@ -158,6 +160,12 @@ class Region:
         return ir.Graph(inputs, tuple(map(output, self.results)), passed, self.tf32)
 
 
+def may_be_padded(node: fx.Node, ours: set[fx.Node]) -> bool:
+    """Whether only we see this result of ours, and a product would like its rows aligned."""
+    is_operand = any(map(nodes.is_product, nodes.readers(node)))
+    return node in ours and is_operand and nodes.is_private(node, ours)
+
+
 _regions: Recent[Region] = Recent(MAX_REGIONS)
 
 
@@ -182,7 +190,7 @@ def region_of(
         return Instruction(node.target, dtype, args, kwargs, nodes.origin(node))
 
     def result(node: fx.Node) -> Result:
-        padded = nodes.is_private(node, ours) and any(map(nodes.is_product, nodes.readers(node)))
+        padded = may_be_padded(node, ours)
         overwrites = slots[node.args[0]] if nodes.written(node) else None
         return Result(slots[node], nodes.memory_order(example(node)), padded, overwrites)
 

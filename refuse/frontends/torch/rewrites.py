@@ -39,7 +39,7 @@ def _is_misaligned(tensor: Tensor) -> bool:
     """Whether it has rows that are long enough to be padded, and that start off 16 bytes."""
     if tensor.ndim < 2:
         return False
-    row = nodes.typical(tensor.shape[nodes.memory_order(tensor)[-1]]) * tensor.itemsize
+    row = nodes.row_bytes(tensor)
     return row > MIN_PADDED_ROW and row % 16 != 0
 
 

@@ -75,7 +75,9 @@ class Exits:
     def _send_rows(self, access: Access, slab: Index, corner: Corner) -> None:
         b, thread = self.b, self.b.thread % 32
         b.emit(st.Barrier("warp"))
-        with b.loop("row", 16, unrolled=True) as row, b.loop("half", 2, unrolled=True) as half:
+        # Unrolled in full, this would take LLVM seconds.
+        with b.loop("rows", 4) as rows, b.loop("step", 8, unrolled=True) as step:
+            row, half = rows * 4 + step // 2, step % 2
             column = self._swizzled(row % 8, half * 4 + thread // 8) + thread % 8
             spot = Access(self.slabs[access], self._start(slab) + row * 64 + column)
             n = corner.n + slab * 64 + half * 32 + thread

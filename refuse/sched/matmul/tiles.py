@@ -16,6 +16,7 @@ PRODUCTS_PER_CYCLE = 2048  # of 16-bit floats
 INSTRUCTIONS_PER_CYCLE = 128
 LOADED_PER_CYCLE = 56  # bytes, from the L2 cache
 FETCHED_PER_CYCLE = 14  # bytes, from memory, when all SMs ask
+MOST_FETCHED = 20  # when few do
 SENT_PER_CYCLE = 48  # bytes of results, by the copy engine
 STORED_PER_CYCLE = 12  # bytes of partial sums, a sector at a time
 TILE_CYCLES = 700  # to drain the tensor cores and fill them again
@@ -82,10 +83,11 @@ def _cycles(problem: Problem, m: int, steps: int, work: int, tile: Tile, splits:
     lines = tile.rows * problem.a.lines + tile.cols * sum(each.lines for each in problem.bs)
     loading = lines * ROW_BYTES / LOADED_PER_CYCLE
     # Memory serves an SM more slowly, which matters for whatever only one tile reads.
-    fresh = width * (m <= tile.rows) + tile.rows * (problem.n.extent <= tile.cols)
-    fetching = fresh * ROW_BYTES / min(32, FETCHED_PER_CYCLE * sms / min(sms, count))
+    rows, cols = min(tile.rows, m), min(tile.cols, problem.n.extent)
+    fresh = cols * len(problem.bs) * (rows == m) + rows * (cols == problem.n.extent)
+    fetching = fresh * ROW_BYTES / min(MOST_FETCHED, FETCHED_PER_CYCLE * sms / min(sms, count))
     loop = ceil_div(steps, splits) * max(multiplying, loading, fetching)
-    waves, elements = ceil_div(count, sms), min(tile.rows, m) * tile.cols
+    waves, elements = ceil_div(count, sms), rows * tile.cols
     if splits > 1:
         partial = 4 * elements * len(problem.bs)
         finishing = LAUNCH_CYCLES * sms / H100.processors + partial * count / (sms * 8)

@@ -1,0 +1,50 @@
+"""Compiling all of a graph's regions at once, so that the driver works on them side by side.
+
+Fake tensors tell what most regions will be called with. The rest compile at their first call.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor, fx
+
+from refuse.errors import RefuseError
+from refuse.frontends.torch import nodes
+from refuse.frontends.torch.region import Region, may_be_padded
+from refuse.runtime import backends
+from refuse.runtime.compiler import compile_all
+from refuse.storage import LINE
+
+
+def compile_ahead(calls: Sequence[tuple[Region, list[fx.Node]]], ours: set[fx.Node]) -> None:
+    expected = dict.fromkeys((region, _foresee(region, given, ours)) for region, given in calls)
+    for device in {region.device for region, _ in expected}:
+        with suppress(RefuseError):  # it is raised again by the call that needs the region
+            emitter = backends.emitter(device)
+            plans = {
+                (region, glance): region.schedule(glance, emitter.target)
+                for region, glance in expected
+                if glance and region.device == device and not region.programs.get(glance)
+            }
+            compile_all(emitter, [step.kernel for plan in plans.values() for step in plan.steps])
+            for (region, glance), plan in plans.items():
+                region.compile(glance, plan)
+
+
+def _foresee(region: Region, given: list[fx.Node], ours: set[fx.Node]) -> tuple[Any, ...] | None:
+    fakes = list(map(nodes.example, given))
+    if not all(isinstance(x, Tensor) and _is_fixed(x) for x in fakes):
+        return None
+    if any(may_be_padded(nodes.base(node), ours) and _is_ragged(node) for node in given):
+        return None
+    return region.glance(fakes, [x.storage_offset() * x.itemsize for x in fakes[: region.tensors]])
+
+
+def _is_fixed(fake: Tensor) -> bool:
+    return all(isinstance(n, int) for n in (*fake.shape, *fake.stride(), fake.storage_offset()))
+
+
+def _is_ragged(node: fx.Node) -> bool:
+    """Whether padding would move the rows of this tensor."""
+    return any(x.ndim > 1 and nodes.row_bytes(x) % LINE for x in nodes.tensors(nodes.base(node)))
