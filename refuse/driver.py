@@ -125,6 +125,7 @@ class Device:
         address, _ = call("cuGetProcAddress", b"cuThreadExchangeStreamCaptureMode", 10010, 0)
         self._exchange_mode = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(int(address))
         self._retired: list[tuple[str, Any, int]] = []
+        self._is_untidy = False
         self._keeper = ThreadPoolExecutor(1, "refuse")
         with _Current(self):
             self._pool = self._new_pool()
@@ -180,7 +181,6 @@ class Device:
 
     def allocate(self, nbytes: int, stream: int) -> int:
         nbytes = max(16, -(-nbytes // 16) * 16)  # so that a vector over the last element fits
-        self._tidy()
         if nbytes <= self._total_bytes:  # or a pool would take all there is before it gave up
             with suppress(OutOfMemoryError):
                 return self._allocate(nbytes, stream)
@@ -219,15 +219,19 @@ class Device:
         Releasing it needs an idle GPU. Finalisers call this, and must not wait for that: they run
         at any time, even in the middle of someone's graph capture.
         """
-        self._retired.append((kind, handle, nbytes))
-
-    def _tidy(self) -> None:
         retired = self._retired
+        retired.append((kind, handle, nbytes))
         if len(retired) >= MOST_RETIRED or sum(map(_BYTES, retired)) > self._total_bytes // 64:
+            self._is_untidy = True
+
+    def tidy(self) -> None:
+        """Release what is retired, if that is much. The caller must not be capturing a graph."""
+        if self._is_untidy:
             self._release_retired()
 
     def _release_retired(self) -> None:
         with _lock:
+            self._is_untidy = False
             idle = [self._retired.pop() for _ in range(len(self._retired))]
         self.run("cuCtxSynchronize")
         for kind, handle, _ in idle:
@@ -316,7 +320,6 @@ class Device:
         def attribute(name: str) -> Any:
             return getattr(self._api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
 
-        self._tidy()
         with _Current(self):
             module = _load_module(ptx)
             handle = call("cuModuleGetFunction", module, symbol.encode())

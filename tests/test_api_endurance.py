@@ -25,6 +25,8 @@ def blocks_gained(action):
             for x in vars(module).values():
                 if hasattr(x, "cache_clear") and x.cache_info().maxsize:
                     x.cache_clear()
+        # Python's own cache of attribute lookups keeps up to 4,096 names alive.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         gc.collect()
         return sys.getallocatedblocks()
 

@@ -302,6 +302,7 @@ def test_modules_that_nothing_uses_are_unloaded(cu):
     kept = gpu.load(ptx, "k", 1, NO_ARGUMENTS, 0)
     for _ in range(300):
         gpu.load(ptx, "k", 1, NO_ARGUMENTS, 0)
+        gpu.tidy()
     assert len(cu.all("module")) < 100
     module, _ = cu.objects[int(kept._handle)].content
     assert int(module) in cu.objects

@@ -251,6 +251,17 @@ def test_a_graph_outlives_the_function_that_was_captured_at_its_first_call(cu, c
     assert_same(y.numpy(), 2 * X * X)
 
 
+def test_retired_memory_waits_until_a_capture_is_over(cu, capture):
+    x, gpu, fused = refuse.to_device(X), driver.device(0), refuse.jit(lambda x: x * X + 3)
+    for _ in range(driver.MOST_RETIRED):
+        gpu.retire("memory", gpu.allocate(16, 0), 16)
+    y, graph = capture(lambda: fused(x))
+    assert len(gpu._retired) >= driver.MOST_RETIRED
+    cu.replay(graph)
+    assert_same((y.numpy(), fused(x).numpy()), (X * X + 3,) * 2)
+    assert not gpu._retired
+
+
 def test_a_graph_cannot_take_a_host_array(cu, capture):
     x = refuse.to_device(X)
     with pytest.raises(ValueError, match="b is on the CPU, and a CUDA graph"):

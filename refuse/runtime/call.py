@@ -56,7 +56,7 @@ def _constant(array: NDArray[Any], device: str) -> Any:
     if found is None:
         found = array
         if device.startswith("cuda"):
-            found = device_array.to_device(array, device)
+            found = device_array.dense_copy(array, device)
             found._lend()  # any library's stream may read it
         _constants[key] = found
     return found

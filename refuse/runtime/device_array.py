@@ -127,7 +127,13 @@ def to_device(array: Any, device: str = "cuda") -> DeviceArray:
         array = arrays.to_numpy(array)
     host = np.asarray(array)
     dtype = host.dtype if host.dtype.isnative else host.dtype.newbyteorder()
-    host = np.require(host, arrays.checked(dtype), ["C", "A"])
+    dtype = arrays.checked(dtype)
+    driver.device(int(device[5:])).tidy()
+    return dense_copy(np.asarray(host, dtype), device)
+
+
+def dense_copy(host: NDArray[Any], device: str) -> DeviceArray:
+    host = np.require(host, requirements=["C", "A"])
     result = DeviceArray(Facts(host.shape, host.dtype, dense_strides(host.shape), device))
     if host.size:
         result._gpu.upload(result._address, host.ctypes.data, host.nbytes, DEFAULT_STREAM)

@@ -107,6 +107,8 @@ class Program:
         try:
             if stream and gpu and gpu.is_capturing(stream):
                 _in_graphs.add(self)
+            elif gpu:
+                gpu.tidy()
             if self.scratch:
                 arrays[-1], start = self.allocate_scratch()
                 for slot, offset in self.scratch:
