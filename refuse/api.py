@@ -23,7 +23,7 @@ from refuse.frontends import numpy as tracing
 from refuse.frontends.numpy.recording import ACTIVE
 from refuse.index import dense_strides
 from refuse.kernel import Target
-from refuse.kernel.target import H100, named
+from refuse.kernel.target import H100
 from refuse.runtime import arrays, backends, call
 from refuse.runtime.arguments import FLOATS, Arguments
 from refuse.runtime.arrays import NUMPY
@@ -174,7 +174,7 @@ class Jitted:
             device = self._choose_device(given, graph)
             if self._device or device != "cpu" or not any(isinstance(x, Spec) for x in given):
                 return Plan(self._name, self._schedule(graph, device))
-        target = backends.emitter("cpu").target if arch == "cpu" else named(arch or H100.arch)
+        target = backends.target_named(arch or H100.arch)
         return Plan(self._name, schedule(graph, target, self._forced))
 
     def force(self, /, **choices: Any) -> Jitted:

@@ -10,9 +10,10 @@ from refuse import ir
 from refuse.dtypes import F32, I8, U8, DType, is_float, is_half
 from refuse.index import Digit, Index, Var
 from refuse.ir import Node
+from refuse.kernel.target import SECTOR
 from refuse.kernel.tensor import ROW_BYTES
 from refuse.stages import stored_base
-from refuse.storage import SECTOR, step_of
+from refuse.storage import step_of
 
 # A copy pays once each element is used this often, in a product large enough to hide a launch.
 WORTHWHILE_REUSE = 128

@@ -74,7 +74,7 @@ def choose(nodes: Sequence[Node], outputs: set[Node]) -> dict[Node, str]:
     chosen: dict[Node, str] = {}
     for node in nodes:
         if isinstance(node, LOOPS):
-            chosen[node] = f"it is a {LOOP_NAMES[type(node)]}"
+            chosen[node] = loop_reason(node)
         elif isinstance(node, ir.Copy):
             chosen[node] = f"a {'cut' if node.boundary else 'copy'} is asked for here"
         if isinstance(node, ir.Matmul):
@@ -86,6 +86,11 @@ def choose(nodes: Sequence[Node], outputs: set[Node]) -> dict[Node, str]:
             _end_epilogue(node, users, chosen, outputs)
     _limit_recomputation(nodes, users, chosen, outputs)
     return chosen
+
+
+def loop_reason(node: Node) -> str:
+    """Why a reduction, scan or matmul is a stage, unless there is more to say."""
+    return f"it is a {LOOP_NAMES[type(node)]}"
 
 
 def _end_epilogue(

@@ -14,7 +14,6 @@ from refuse.ir import Indices, Node
 from refuse.kernel import Buffer
 from refuse.stages import Stage
 
-SECTOR = 32  # bytes: the least that memory reads or writes
 LINE = 128  # bytes in a GPU's cache line
 MAX_ELEMENTS = 1 << 48
 

@@ -19,7 +19,7 @@ from refuse.phrases import counted
 from refuse.sched import Schedule
 from refuse.sched.context import Decision, Step, traffic
 from refuse.sched.memory import Access
-from refuse.stages import LOOP_NAMES, LOOPS, footprint
+from refuse.stages import LOOPS, footprint, loop_reason
 
 NEXT_PART = "For its work of another shape:"
 NEAR = 1.005  # so small an excess of bytes is not worth a figure
@@ -248,7 +248,7 @@ class Review:
 
     def _why_a_stage(self, value: Node) -> str:
         stage = self.schedule.storage.stages.get(value)
-        if stage is None or stage.reason == f"it is a {LOOP_NAMES.get(type(value))}":
+        if stage is None or (isinstance(value, LOOPS) and stage.reason == loop_reason(value)):
             return ""
         return f" This value is the one stored, because {stage.reason}."
 

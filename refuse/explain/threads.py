@@ -17,9 +17,10 @@ from refuse.explain import words
 from refuse.explain.markup import CHARACTER, Markup, clipped, colour, svg, tag
 from refuse.explain.review import Launch
 from refuse.kernel import Buffer
+from refuse.kernel.target import SECTOR
 from refuse.phrases import counted
 from refuse.simulator.addresses import COPY_ENGINE, Request, requests
-from refuse.simulator.memory import SECTOR, WARP
+from refuse.simulator.memory import WARP
 
 LINES, CELLS = 12, 32  # the most in a picture, and in each of its lines
 CELL, HEIGHT = 25, 19  # pixels

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from refuse.errors import ArgumentError
 
 KB = 1024
+SECTOR = 32  # bytes: the least that a GPU's memory reads or writes
 
 
 @dataclass(frozen=True)

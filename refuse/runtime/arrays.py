@@ -206,6 +206,10 @@ def library_of(array: Any) -> Library:
     return found
 
 
+def facts_of(array: Any) -> Facts:
+    return library_of(array).facts(array)
+
+
 def is_array(value: Any) -> bool:
     return find_library(value) is not None
 

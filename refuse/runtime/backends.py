@@ -13,7 +13,7 @@ from refuse.emit_cpu import CpuEmitter
 from refuse.errors import ArgumentError, DTypeError
 from refuse.kernel import Emitter, Kernel, Target
 from refuse.kernel.emitter import Launch, argument_format
-from refuse.kernel.target import GPUS
+from refuse.kernel.target import GPUS, named
 from refuse.kernel.tensor import TensorMap
 from refuse.llvm import native
 from refuse.simulator import Simulator
@@ -67,6 +67,10 @@ def check_name(device: object) -> None:
 
 def gpu_of(device: str) -> driver.Device | None:
     return driver.device(int(device[5:])) if device.startswith("cuda:") else None
+
+
+def target_named(arch: str) -> Target:
+    return emitter("cpu").target if arch == "cpu" else named(arch)
 
 
 def emitter(device: str, target: Target | None = None) -> Emitter:

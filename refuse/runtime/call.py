@@ -20,7 +20,7 @@ from refuse.sched import Schedule
 
 
 def as_input(array: Any, name: str = "") -> ir.Input:
-    shape, dtype, strides, _ = library_of(array).facts(array)
+    shape, dtype, strides, _ = arrays.facts_of(array)
     _, address = library_of(array).glance(array)
     size = dtype.itemsize
     if address % size and all(shape):
@@ -32,7 +32,7 @@ def choose_device(asked: str | None, given: Sequence[Any], names: Sequence[str])
     """Where the arrays live, unless the user has asked. Host arrays go to a GPU only if asked."""
     homes: dict[str, str] = {}
     for array, name in zip(given, names, strict=True):
-        homes.setdefault(library_of(array).facts(array).device, name)
+        homes.setdefault(arrays.facts_of(array).device, name)
     gpus = sorted(set(homes) - {"cpu"})
     if len(gpus) > 1 or (len(homes) > 1 and asked is None):
         first, second, *_ = *gpus, "cpu"

@@ -76,6 +76,11 @@ def compile_all(emitter: Emitter, kernels: Sequence[Kernel]) -> list[tuple[Launc
         return [(launch.result(), extra) for launch, extra in pending]
 
 
+def as_launch(library: Callable[[Sequence[Any]], None]) -> Launch:
+    """A kernel that a library runs, such as a CPU's matmul, needs no compiling."""
+    return lambda kernel, arguments, stream: library(arguments)
+
+
 def _at_once(function: Callable[..., T], *args: Any) -> Future[T]:
     done: Future[T] = Future()
     done.set_result(function(*args))
@@ -85,8 +90,8 @@ def _at_once(function: Callable[..., T], *args: Any) -> Future[T]:
 def _find(
     emitter: Emitter, kernel: Kernel, submit: Callable[..., Future[Launch]]
 ) -> tuple[Future[Launch], list[Any]]:
-    if library := kernel.library:
-        return _at_once(lambda: lambda kernel, arguments, stream: library(arguments)), []
+    if kernel.library:
+        return _at_once(as_launch, kernel.library), []
     if emitter.version is None:
         return submit(emitter.load, kernel, emitter.translate(kernel)), []
 

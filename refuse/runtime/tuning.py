@@ -21,9 +21,8 @@ from numpy.typing import NDArray
 from refuse.dtypes import is_float
 from refuse.errors import ArgumentError
 from refuse.kernel import Buffer, Emitter, Kernel
-from refuse.kernel.emitter import Launch
 from refuse.runtime import disk
-from refuse.runtime.compiler import COUNTERS, Recent
+from refuse.runtime.compiler import COUNTERS, Recent, as_launch
 from refuse.runtime.signature import signature
 from refuse.runtime.workbench import Workbench
 from refuse.sched import Choices
@@ -124,7 +123,7 @@ class Tuner:
 
     def _loader(self, kernel: Kernel) -> tuple[Any, ...]:
         if kernel.library:
-            return _call_library, kernel.library
+            return as_launch, kernel.library
         COUNTERS.compiles += 1
         return self.emitter.load, kernel, self.emitter.translate(kernel)
 
@@ -133,10 +132,6 @@ class Tuner:
             self.start = time.monotonic()
             with suppress(OSError):
                 print(f"refuse: tuning {candidate.steps[0].kernel.name}, {doing}", file=sys.stderr)
-
-
-def _call_library(library: Callable[[Sequence[Any]], None]) -> Launch:
-    return lambda kernel, arguments, stream: library(arguments)
 
 
 def _changes(steps: Sequence[Step]) -> Iterable[tuple[str, Any]]:

@@ -6,16 +6,18 @@ from dataclasses import replace
 
 from refuse import index as ix
 from refuse.index import ceil_div, ceil_power
+from refuse.kernel.target import SECTOR
 from refuse.placement import Frame, Role
 from refuse.sched.context import Context
 from refuse.sched.history import SMALL
 from refuse.sched.layout import Layout
 from refuse.sched.memory import Access
 from refuse.sched.streams import Streams, cheapest_vectors, decide_vectors, steady_vectors
-from refuse.storage import LINE, SECTOR, step_of
+from refuse.storage import LINE, step_of
 
 MOST_SUMS = 8  # per thread: more leave too few registers for loads in flight
 CPU_LINES = 8  # that a core reads side by side, where rows are too wide to read whole
+LEAST_TURNED = 128  # elements each way: a smaller array is not worth a second kernel
 MOST_PACKED = 4  # arrays that pass through shared memory
 
 
@@ -24,7 +26,8 @@ def turned_for_a_cpu(context: Context, frame: Frame, streams: Streams) -> Frame 
     row, col, main, members = frame.row, frame.col, streams.largest, frame.members.values()
     if context.target.is_gpu or not main or main.address.stride(row) != 1:
         return None
-    fits = LINE <= row.extent <= context.target.column_results and col.extent >= LINE
+    fits = LEAST_TURNED <= row.extent <= context.target.column_results
+    fits = fits and col.extent >= LEAST_TURNED
     if not fits or any(m.col != col or m.role is Role.COLUMN for m in members):
         return None
     context.decide("direction", "by rows", "the sums of all columns fit in the cache")

@@ -135,9 +135,10 @@ def _in_registers(context: Context, rung: Rung, steps: int, weights: int) -> Lay
     target, layout = context.target, rung.layout
     vectors = layout.vectors
     team = least = ceil_power(ceil_div(vectors, steps))
-    idle = -vectors % (2 * team)  # slots, in a team twice as large
-    if weights > 1 and not rung.packed and 2 * team * layout.beside <= target.threads:
-        team *= 2 if 8 * idle <= vectors and vectors > team else 1
+    stays_busy = vectors > team and 8 * (-vectors % (2 * team)) <= vectors  # if twice as large
+    stays_small = 2 * team * layout.beside <= target.threads
+    if weights > 1 and not rung.packed and stays_busy and stays_small:
+        team *= 2
     reason = f"each thread holds up to {counted(ceil_div(vectors, team), 'vector')}"
     if layout.beside == 1 and not layout.across and not rung.packed:
         team = max(team, min(floor_power(vectors), LINE // target.vector_bytes))

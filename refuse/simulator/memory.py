@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from refuse.errors import SimulationError
 from refuse.kernel import Buffer
 from refuse.kernel.emitter import host_view
+from refuse.kernel.target import SECTOR
 
 Array: TypeAlias = NDArray[Any]
 
 WARP = 32
-SECTOR = 32  # bytes: the unit in which global memory moves
 BANKS = 32  # of four bytes each; a warp's accesses to different words of one bank take turns
 POISON = 0xFF  # fills whatever is unspecified: as a float it is NaN
 

@@ -22,7 +22,7 @@ from refuse.frontends.nvfuser.operators import Operators
 from refuse.frontends.nvfuser.program import Program, Scalar, Tensor, plain
 from refuse.frontends.nvfuser.promotion import DataType, data_type, our_dtype
 from refuse.frontends.nvfuser.translate import translate
-from refuse.kernel.target import H100, named
+from refuse.kernel.target import H100
 from refuse.runtime import arrays, backends, call
 from refuse.runtime.compiler import COUNTERS, Recent
 from refuse.sched import schedule
@@ -94,7 +94,7 @@ class FusionDefinition:
             raise DTypeError(message, where=user_line())
         dtype = data_type(tensor.dtype)
         our_dtype(dtype, "from_pytorch")
-        shape, _, strides, device = arrays.library_of(tensor).facts(tensor)
+        shape, _, strides, device = arrays.facts_of(tensor)
         is_cpu = device == "cpu" and not shape
         return self.define_tensor(
             sizes=shape, strides=strides, dtype=dtype, static_sizes=static_sizes, is_cpu=is_cpu
@@ -168,7 +168,7 @@ class FusionDefinition:
         graph = translate(self._program, given.leaves())
         tensors = list(given.arrays.values())
         if arch is not None:
-            target = backends.emitter("cpu").target if arch == "cpu" else named(arch)
+            target = backends.target_named(arch)
         elif tensors and all(map(arrays.is_array, tensors)):
             names = [node.name for node in graph.inputs]
             target = backends.emitter(call.choose_device(None, tensors, names)).target

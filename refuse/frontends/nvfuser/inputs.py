@@ -48,7 +48,7 @@ class Inputs:
                 self.arrays[handles[0]] = value
                 return
             _check(statement, _leaf(value, ""))
-            if not arrays.is_array(value) or arrays.library_of(value).facts(value).device != "cpu":
+            if not arrays.is_array(value) or arrays.facts_of(value).device != "cpu":
                 raise ArgumentError("it was defined with is_cpu=True, and is not on the CPU")
             value = arrays.to_numpy(value).item()
 

@@ -27,7 +27,7 @@ def _like(value: Any) -> str:
     """Source for a number, or for a random tensor of this layout. Integers are safe as indices."""
     if not arrays.is_array(value):
         return source(plain(value))
-    shape, dtype, strides, device = arrays.library_of(value).facts(value)
+    shape, dtype, strides, device = arrays.facts_of(value)
     length = len(new_home("", dtype, shape, strides).buffer.span)
     options = f"dtype=torch.{dtype}, device={device!r}" + ", low=0, high=1" * (dtype.kind in "iu")
     return f"torch.testing.make_tensor(({length},), {options}).as_strided({shape}, {strides})"

@@ -56,10 +56,9 @@ def compilers(**options: Any) -> dict[str, Any]:
     }
 
 
-def _split(*args: Any, num_fwd_outputs: int, **more: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    more["num_fwd_outputs"] = num_fwd_outputs
+def _split(*args: Any, **more: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     forward, backward = min_cut_rematerialization_partition(*args, **more)
-    preserve_saved_arguments(forward.graph, num_fwd_outputs)
+    preserve_saved_arguments(forward.graph, more["num_fwd_outputs"])
     forward.recompile()
     return forward, backward
 

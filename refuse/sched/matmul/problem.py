@@ -14,6 +14,7 @@ from refuse.dtypes import I32, DType, widened
 from refuse.index import ZERO, Index, Mask, Var, ceil_div
 from refuse.ir import Element, Indices
 from refuse.kernel.statements import Value
+from refuse.kernel.target import SECTOR
 from refuse.operands import runs_along_k
 from refuse.placement import Frame
 from refuse.sched import memory
@@ -25,7 +26,7 @@ from refuse.sched.exchange import Partials
 from refuse.sched.finish import finish
 from refuse.sched.memory import Access
 from refuse.sched.streams import Streams
-from refuse.storage import SECTOR, step_of
+from refuse.storage import step_of
 
 BAND = 16  # rows of tiles that are swept together, so that a wave's operands share the cache
 FEW_ROWS, MANY_ROWS = 64, 2048
