@@ -1,5 +1,6 @@
 """The element types. They are NumPy's own dtype objects, in every layer."""
 
+import struct
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -60,6 +61,17 @@ def holds_exactly(wide: DType, narrow: DType) -> bool:
     if is_float(narrow):
         return wide == narrow or (is_float(wide) and wide.itemsize > narrow.itemsize)
     return bool(np.can_cast(narrow, wide))
+
+
+def wrapped(number: int, dtype: DType) -> int:
+    """The signed integer that has the same bits as `number`, as far as `dtype` holds them."""
+    half = 1 << (8 * dtype.itemsize - 1)
+    return (number + half) % (2 * half) - half
+
+
+def exact_text(number: Any) -> str:
+    """A key for a number. Unlike `==` it tells 0.0 from -0.0, and unlike `repr` nan from -nan."""
+    return repr(number) if number == number else struct.pack("d", number).hex()
 
 
 def limits(dtype: DType) -> tuple[Any, Any]:

@@ -12,7 +12,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-_CACHED = 4096  # results kept per memoised function, so that memory stays flat
+# Results kept per memoised function, so that memory stays flat. All plans share them, so atoms
+# may be equal only if nothing can tell them apart.
+_CACHED = 4096
 
 
 class Atom:
@@ -42,7 +44,7 @@ class Var(Atom):
 
     def __init__(self, name: str, extent: int, per_lane: bool = False) -> None:
         self.name, self.extent, self.per_lane = name, extent, per_lane
-        self._identify(name, extent)
+        self._identify(name, extent, per_lane)
         self.low, self.high, self.size, self.order = 0, extent - 1, 1, (0, name)
         self.variables = frozenset({self})
         self.index = Index(((self, 1),)) if extent > 1 else ZERO
@@ -265,14 +267,17 @@ def _bounds(index: Index) -> tuple[int, int]:
     if divisions:
         least, most = _reach(_remainders(index), index.const)
         low, high = max(low, least), min(high, most)
-    for atom, k in divisions:
-        # m * (x - n * (x // n)) lies in m * [0, n), even where the rest of the sum uses x too.
-        if k % atom.divisor == 0:
-            m = -k // atom.divisor
-            rest = dot((index, atom.numerator, of(atom)), (1, -m, -k))
-            if rest.size < index.size:
-                (least, most), reach = rest.bounds, m * (atom.divisor - 1)
-                low, high = max(low, least + min(0, reach)), min(high, most + max(0, reach))
+    # m * (x - n * (x // n)) lies in m * [0, n), even where the rest of the sum uses x too.
+    # One such remainder is taken out at a time: to try every order would take exponentially long.
+    whole = [(atom, -k // atom.divisor) for atom, k in divisions if k % atom.divisor == 0]
+    rests = [
+        (dot((index, atom.numerator, of(atom)), (1, -m, m * atom.divisor)), m * (atom.divisor - 1))
+        for atom, m in whole
+    ]
+    rest, reach = min(rests, key=lambda pair: pair[0].size, default=(index, 0))
+    if rest.size < index.size:
+        least, most = rest.bounds
+        low, high = max(low, least + min(0, reach)), min(high, most + max(0, reach))
     return low, high
 
 
@@ -395,6 +400,29 @@ def digits(index: Index, var: Var) -> list[Digit] | None:
     ]
 
 
+@lru_cache(_CACHED)
+def is_permutation(index: Index, size: int) -> bool:
+    """Whether `index` is sure to take each value in `range(size)` once, as its variables run."""
+    found: list[Digit] = []
+    for var in index.variables:
+        alone = index.substitute(dict.fromkeys(index.variables - {var}, ZERO))
+        own = digits(alone, var)
+        if own is None or (index - alone).uses(var):
+            return False
+        found += own
+    count = 1
+    for digit in sorted(found, key=lambda digit: abs(digit.stride)):
+        if abs(digit.stride) != count:
+            return False
+        count *= digit.extent
+    return count == size and lowest(index.at({}), found) == 0 and not index.has_lookup
+
+
+def lowest(start: int, found: Iterable[Digit]) -> int:
+    """The least value of an expression with these digits, which is `start` where all are 0."""
+    return start + sum(min(0, digit.stride * (digit.extent - 1)) for digit in found)
+
+
 # Masks
 
 Mask = tuple[Index, ...]
@@ -404,13 +432,17 @@ NEVER: Mask = (Index(const=-1),)
 
 
 def require(mask: Mask, *conditions: Index) -> Mask:
-    """`mask` and more conditions, leaving out those that bounds decide."""
+    """`mask` and more conditions, leaving out those that bounds or a stricter one decide."""
     for condition in conditions:
         low, high = condition.bounds
         if high < 0 or mask == NEVER:
             return NEVER
-        if low < 0 and condition not in mask:
-            mask = (*mask, condition)
+        if low >= 0 or any(c.terms == condition.terms and c.const <= condition.const for c in mask):
+            continue
+        opposite = (condition * -1).terms
+        if any(c.terms == opposite and c.const + condition.const < 0 for c in mask):
+            return NEVER
+        mask = (*(c for c in mask if c.terms != condition.terms), condition)
     return mask
 
 

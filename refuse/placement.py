@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 
 from refuse import index as ix
 from refuse import ir
@@ -46,7 +47,7 @@ class Member:
     def node(self) -> Node:
         return self.stage.node
 
-    @property
+    @cached_property
     def result(self) -> Element:
         return Element(self.node, self.move(self.stage.result.index), self.mask)
 
@@ -76,6 +77,11 @@ class Frame:
     @property
     def stages(self) -> list[Stage]:
         return [member.stage for member in self.members.values()]
+
+    def source_of(self, element: Element) -> Element:
+        """The element as it is made, if a member makes it: that is the only one that is wanted."""
+        maker = self.members.get(element.node)
+        return element if maker is None else maker.result
 
     def substitute(self, values: Mapping[Var, Index], row: Var, col: Var) -> Frame:
         """The same members, visited in another order or under other names."""
@@ -161,26 +167,9 @@ def _guesses(frame: Frame, stage: Stage) -> Iterator[tuple[Member, tuple[Index, 
         yield Member(stage, index, (), Role.ELEMENT, col), None
     for element in sorted((*stage.reads, stage.result), key=lambda e: -e.node.size):
         for known in frame.touched.get(element.node, ()):
-            once = _visits_once(known, element.node.size)
+            once = ix.is_permutation(known, element.node.size)
             if once and (member := _solve(frame, stage, element, known)):
                 yield member, (position(element), known)
-
-
-def _visits_once(known: Index, size: int) -> bool:
-    """Whether a position takes every value in `range(size)`, once."""
-    found = []
-    for var in known.variables:
-        others = dict.fromkeys(known.variables - {var}, ix.ZERO)
-        own = known.substitute(others)
-        if (known - own).uses(var) or (split := ix.digits(own, var)) is None:
-            return False
-        found += split
-    step = 1
-    for digit in sorted(found, key=lambda digit: abs(digit.stride)):
-        if abs(digit.stride) != step:
-            return False
-        step *= digit.extent
-    return step == size and not known.has_lookup
 
 
 def _solve(frame: Frame, stage: Stage, element: Element, known: Index) -> Member | None:
@@ -202,7 +191,7 @@ def _solve(frame: Frame, stage: Stage, element: Element, known: Index) -> Member
     values = dict(zip(free, ix.unflatten(col.index, [d.extent for d in free]), strict=True))
 
     moving = sorted(set(digits) - set(free), key=lambda digit: -abs(digit.stride))
-    first = wanted.at({}) + sum(min(0, d.stride * (d.extent - 1)) for d in moving)
+    first = ix.lowest(wanted.at({}), moving)
     mask: Mask = ()
     room = element.node.size
     for k, digit in enumerate(moving):

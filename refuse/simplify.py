@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from refuse import ir
-from refuse.dtypes import is_float, widened
+from refuse.dtypes import exact_text, is_float, widened
 from refuse.ir import Node
 from refuse.kernel import Target
 from refuse.operands import repack
@@ -44,8 +44,8 @@ def simplify(graph: ir.Graph, target: Target) -> ir.Graph:
 
 
 def _key(kind: type[Node], fields: tuple[Any, ...]) -> tuple[Any, ...]:
-    if kind is ir.Constant:  # by text, which tells -0.0 from 0.0 and finds NaN equal to itself
-        return (repr(fields[0]), fields[1])
+    if kind is ir.Constant:
+        return (exact_text(fields[0]), fields[1])
     if kind is ir.Pointwise and fields[0] in COMMUTATIVE:
         return (fields[0], frozenset(fields[1]))
     return (kind, *fields)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from refuse import index as ix
@@ -139,18 +139,61 @@ def _limit_recomputation(
         views = [user for user in direct if isinstance(user, ir.View) and user not in chosen]
         forks[node] = len(direct) + (node in outputs) > 1 or any(forks[view] for view in views)
 
+    too_large: set[Node] = set()
+    for node, ops, leaves in _pieces(nodes, chosen, too_large):
+        shared = forks[node] and len(owners[node]) > 1
+        if reason := _why_not_inline(node, ops, leaves, users[node], shared, outputs):
+            chosen[node] = reason
+        elif reason := _why_too_large(ops, leaves):
+            too_large.add(node)
+            if len(owners[node]) > 1:
+                chosen[node] = reason
+    if too_large:
+        _limit_size(nodes, chosen, outputs)
+
+
+def _limit_size(nodes: Sequence[Node], chosen: dict[Node, str], outputs: set[Node]) -> None:
+    """Cut what is still too large once it is cut for its indices, as a stencil is between steps."""
+    results = dict.fromkeys((node for node in outputs if node.operands), "it is a result")
+    stages = trace_reads(nodes, results | chosen, set())
+    anyway = {node: stage.reason for node, stage in stages.items() if node not in outputs}
+    cuts: dict[Node, str] = {}
+    for node, ops, leaves in _pieces(nodes, chosen, anyway, cuts):
+        if reason := _why_too_large(ops, leaves):
+            cuts[node] = reason
+    if cuts:  # which might spare some of the others, and so join two pieces again
+        chosen |= anyway | cuts
+
+
+def _pieces(
+    nodes: Sequence[Node], *cuts: Collection[Node]
+) -> Iterator[tuple[Node, frozenset[Node], frozenset[Node]]]:
+    """Each op that could be cut, with the ops that it would inline and the arrays it would read.
+
+    The caller may add the op to `cuts` before it asks for the next.
+    """
     ops: dict[Node, frozenset[Node]] = {}
     leaves: dict[Node, frozenset[Node]] = {}
+
+    def is_leaf(node: Node) -> bool:
+        return isinstance(node, ir.Input | ir.Scalar) or any(node in each for each in cuts)
+
     for node in nodes:
-        ops[node] = frozenset({node}).union(*(ops[x] for x in node.operands))
-        leaves[node] = frozenset().union(*(leaves[x] for x in node.operands))
-        if node.operands and node not in chosen and not isinstance(node, ir.View):
-            shared = forks[node] and len(owners[node]) > 1
-            reason = _why_not_inline(node, ops[node], leaves[node], users[node], shared, outputs)
-            if reason:
-                chosen[node] = reason
-        if node in chosen or isinstance(node, ir.Input | ir.Scalar):
+        if isinstance(node, ir.View):
+            ops[node], leaves[node] = ops[node.source], leaves[node.source]
+        else:
+            ops[node] = frozenset({node}).union(*(ops[x] for x in node.operands))
+            leaves[node] = frozenset().union(*(leaves[x] for x in node.operands))
+            if node.operands and not is_leaf(node):
+                yield node, ops[node], leaves[node]
+        if is_leaf(node):
             ops[node], leaves[node] = frozenset(), frozenset({node})
+
+
+def _why_too_large(ops: frozenset[Node], leaves: frozenset[Node]) -> str | None:
+    if len(ops) > MAX_INLINED_OPS or len(leaves) > MAX_INLINED_OPERANDS:
+        return f"{len(ops)} ops on {len(leaves)} operands are enough for one piece"
+    return None
 
 
 def _why_not_inline(
@@ -166,8 +209,6 @@ def _why_not_inline(
             return f"each of its {len(node.parts)} parts is stored straight into its slice"
         if node in outputs and any(leaf.operands for leaf in leaves):
             return "each of its parts is stored straight into its slice"
-    if len(ops) > MAX_INLINED_OPS or len(leaves) > MAX_INLINED_OPERANDS:
-        return f"{len(ops)} ops on {len(leaves)} operands are enough for one piece"
     repeats = max((u.size // node.size for u in users if isinstance(u, ir.Expand)), default=1)
     repeated = repeats >= 8 and repeats * node.size >= LARGE
     if not (shared or repeated):

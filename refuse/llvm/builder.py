@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from refuse.dtypes import BOOL, F32, F64, I32, DType, is_half
+from refuse.dtypes import BOOL, F32, F64, I32, DType, is_half, wrapped
 
 Operand: TypeAlias = "Value | float | int"
 
@@ -38,8 +38,7 @@ def _literal(number: Any, dtype: DType) -> str:
         if is_half(dtype):
             return str(np.asarray(rounded).view(np.int16))
         return "0x" + struct.pack(">d", float(rounded)).hex()
-    half = 1 << (8 * dtype.itemsize - 1)
-    return str((int(number) + half) % (2 * half) - half)
+    return str(wrapped(int(number), dtype))
 
 
 def _arithmetic(on_floats: str, on_signed: str, on_unsigned: str = "") -> Callable[..., Value]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from refuse.dtypes import I32, U32, U64, DType
+from refuse.dtypes import I32, I64, U32, U64, DType, wrapped
 from refuse.kernel import statements as st
 from refuse.llvm import scalar
 from refuse.llvm.builder import Function, Machine, Module, Value, type_name
@@ -47,12 +47,13 @@ class Lowering:
         return None if value is None else self.value(value)
 
     def count(self, value: st.Value, number: int) -> None:
-        self.counted[value], self.values[value] = number, self.code.constant(number, value.dtype)
+        self.counted[value] = wrapped(number, value.dtype)
+        self.values[value] = self.code.constant(number, value.dtype)
 
     def split(self, index: Value) -> tuple[Value, int]:
         """An index as its value in the first step of the unrolled loops, and an offset from that.
 
-        LLVM cannot tell that the sum does not wrap, and would widen and scale it for every step.
+        Only 64-bit sums are split. They wrap as pointers do, so the parts may be scaled apart.
         """
         return self.offsets.get(index.name, (index, 0))
 
@@ -62,7 +63,9 @@ class Lowering:
             match statement:
                 case st.Let(result, "multiply", (x, st.Const() as y)) if x in self.counted:
                     self.count(result, self.counted[x] * y.number)
-                case st.Let(result, "add", (x, y)) if y in self.counted and y.dtype == I32:
+                case st.Let(result, "cast", (x,)) if x in self.counted and result.dtype == I64:
+                    self.count(result, self.counted[x])
+                case st.Let(result, "add", (x, y)) if y in self.counted and y.dtype == I64:
                     self.values[result] = self.value(x) + self.value(y)
                     base, offset = self.split(self.value(x))
                     self.offsets[self.values[result].name] = base, offset + self.counted[y]

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from refuse.dtypes import exact_text
 from refuse.kernel import Emitter, Kernel
 from refuse.kernel.emitter import Launch
 from refuse.runtime import disk
@@ -96,7 +97,7 @@ def _find(
         return submit(emitter.load, kernel, emitter.translate(kernel)), []
 
     structure, numbers = signature(kernel)
-    texts = list(map(repr, numbers))
+    texts = list(map(exact_text, numbers))
     key: Any = (emitter, disk.digest(structure))
     versions = [
         v for v in _versions.get(key) or () if not (v.launch.done() and v.launch.exception())

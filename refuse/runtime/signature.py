@@ -11,6 +11,7 @@ from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from typing import Any
 
+from refuse.dtypes import exact_text
 from refuse.kernel import Buffer, Kernel
 from refuse.kernel import statements as st
 from refuse.kernel.statements import Const, Registers, Statement, Value
@@ -53,7 +54,7 @@ def _describe(kernel: Kernel) -> tuple[str, list[Const]]:
         if kind is Const:
             if thing.size:
                 numbers.append(thing)
-            parts.append(thing.dtype.char + ("?" if thing.size else repr(thing.number)))
+            parts.append(thing.dtype.char + ("?" if thing.size else exact_text(thing.number)))
         elif kind is Value or kind is Registers or kind is Buffer:
             if thing not in known:
                 known[thing] = f"%{len(known)}"

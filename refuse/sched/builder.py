@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from refuse.dtypes import BOOL, I32, I64, DType, widened
+from refuse.dtypes import BOOL, I32, I64, DType, exact_text, widened, wrapped
 from refuse.index import ZERO, Atom, Div, Index, Mask, Var, ceil_div
 from refuse.kernel import Buffer, Kernel, Target
 from refuse.kernel import statements as st
@@ -110,7 +110,7 @@ class Builder:
     # Values
 
     def const(self, number: Any, dtype: DType, size: bool = False) -> Value:
-        key = (repr(number), dtype, size)
+        key = (exact_text(number), dtype, size)
         return self._known.get(key) or self._remember(key, Const(dtype, number=number, size=size))
 
     def let(self, op: str, *args: Value, dtype: DType | None = None, lanes: int = 1) -> Value:
@@ -189,9 +189,11 @@ class Builder:
         return self._limits[size, step]
 
     def index(self, index: Index, size: bool = True) -> Value:
-        """An index as an integer: of 32 bits if its bounds prove that enough."""
-        low, high = index.bounds
-        dtype = I32 if low >= -(2**31) and high < 2**31 else I64
+        """An index as an integer: of 32 bits if its bounds prove that enough.
+
+        Only the whole is exact. Its terms and partial sums may wrap, and must never be widened.
+        """
+        dtype = _integer_type(index)
         # Invariant terms come first, to be hoisted. An unrolled loop's come last: they are offsets.
         terms = [self._scaled(x, k, dtype, size) for x, k in index.terms if x not in self._unrolled]
         terms.sort(key=lambda term: (term.lanes, term.depth))
@@ -201,6 +203,21 @@ class Builder:
         total = terms[0]
         for term in terms[1:]:
             total = self.let("add", total, term)
+        return total
+
+    def address(self, buffer: Buffer, index: Index) -> Value:
+        """An index into a buffer. The steps of an unrolled loop share one widened address.
+
+        They add their terms in 64 bits, as pointers do, so an emitter may fold those in as offsets.
+        """
+        steps = [term for term in index.terms if term[0] in self._unrolled]
+        first = index - Index(tuple(steps))
+        dearer = _integer_type(first).itemsize > _integer_type(index).itemsize
+        if not steps or dearer or buffer.shared or index.per_lane:
+            return self.index(index)
+        total = self.cast(self.index(first), I64)
+        for atom, k in steps:
+            total = self.let("add", total, self._scaled(atom, k, I64, size=True))
         return total
 
     def mask(self, mask: Mask) -> Value | None:
@@ -216,8 +233,7 @@ class Builder:
         return result
 
     def _integer(self, number: int, dtype: DType, size: bool = True) -> Value:
-        half = 1 << (8 * dtype.itemsize - 1)  # terms may wrap, so long as their sum does not
-        return self.const((number + half) % (2 * half) - half, dtype, size)
+        return self.const(wrapped(number, dtype), dtype, size)
 
     def _scaled(self, atom: Atom, k: int, dtype: DType, size: bool) -> Value:
         value = self.cast(self._known.get(atom) or self._atom(atom), dtype)
@@ -262,6 +278,11 @@ class Builder:
         offset = ceil_div(self.kernel.shared_bytes, alignment) * alignment
         self.kernel.shared_bytes = offset + length * dtype.itemsize
         return Buffer(name, dtype, range(length), shared=True, offset=offset)
+
+
+def _integer_type(index: Index) -> DType:
+    low, high = index.bounds
+    return I32 if low >= -(2**31) and high < 2**31 else I64
 
 
 def lane_variable(lanes: int) -> Var:

@@ -126,22 +126,23 @@ class Context:
         home = self.storage.homes[member.node]
         return Access(home.buffer, home.address(member.result.index), member.mask)
 
-    def leaves(self, roots: Iterable[Element]) -> list[Element]:
+    def leaves(self, frame: Frame, roots: Iterable[Element]) -> list[Element]:
         """Where `evaluate` would stop: at loads, and at the results of the kernel's own loops."""
-        seen = dict.fromkeys(roots)
+        seen = dict.fromkeys(map(frame.source_of, roots))
         stack, found = list(seen), []
         while stack:
             element = stack.pop()
             if self.is_loaded(element.node) or isinstance(element.node, LOOPS):
                 found.append(element)
                 continue
-            fresh = [needed for needed in dict.fromkeys(self.needs(element)) if needed not in seen]
+            needs = dict.fromkeys(map(frame.source_of, self.needs(element)))
+            fresh = [needed for needed in needs if needed not in seen]
             seen.update(dict.fromkeys(fresh))
             stack += reversed(fresh)
         return found
 
-    def loads(self, roots: Iterable[Element]) -> list[Access]:
-        loaded = (leaf for leaf in self.leaves(roots) if self.is_loaded(leaf.node))
+    def loads(self, frame: Frame, roots: Iterable[Element]) -> list[Access]:
+        loaded = (leaf for leaf in self.leaves(frame, roots) if self.is_loaded(leaf.node))
         return list(dict.fromkeys(map(self.access, loaded)))
 
     def builder(self, grid: int, block: int) -> Builder:

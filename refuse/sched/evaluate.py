@@ -17,7 +17,7 @@ from refuse.ir import Element, Node
 from refuse.kernel import statements as st
 from refuse.kernel.statements import Value
 from refuse.ops import APPROXIMATE, DISCONTINUOUS
-from refuse.placement import Member
+from refuse.placement import Frame, Member
 from refuse.sched import memory
 from refuse.sched.builder import SCALAR, Builder
 from refuse.sched.context import INDEX_ERROR, Context
@@ -63,6 +63,7 @@ class Place:
 class Evaluator:
     b: Builder
     context: Context
+    frame: Frame
     place: Place
     results: Mapping[Node, Value] = field(default_factory=dict)  # of the kernel's own loops
     # Loads and stores that the scheduler serves itself, from registers or shared memory.
@@ -72,7 +73,7 @@ class Evaluator:
 
     def evaluate(self, wanted: Element) -> Value:
         """The element's value, with 16-bit floats as f32."""
-        return self._as_read(wanted, self._exact(wanted))
+        return self._as_read(wanted, self._exact(self.frame.source_of(wanted)))
 
     def _exact(self, wanted: Element) -> Value:
         stack = [] if wanted in self._known else [(wanted, self._compute(wanted))]
@@ -81,7 +82,7 @@ class Evaluator:
             element, computation = stack[-1]
             answer = answered and self._as_read(answered, self._known[answered])
             try:
-                needed = computation.send(answer)  # type: ignore[arg-type]
+                needed = self.frame.source_of(computation.send(answer))  # type: ignore[arg-type]
             except StopIteration as done:
                 self._known[element] = done.value
                 answered = stack.pop()[0]

@@ -43,8 +43,9 @@ def finish(
     threads = Threads(b, layout)
     place = threads.at_row()
     written = context.written(frame)
-    Evaluator(b, context, place, resume(threads, place, partials)).write(written, threads.leader)
-    moved = Streams.of(context, written).traffic + sum(p.nbytes for p in partials.values())
+    results = resume(threads, place, partials)
+    Evaluator(b, context, frame, place, results).write(written, threads.leader)
+    moved = Streams.of(context, frame).traffic + sum(p.nbytes for p in partials.values())
     step = context.step(b, "finish", [frame], moved)
     step.kernel.name = f"finish_{step.kernel.name}"
     return step

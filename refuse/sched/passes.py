@@ -41,8 +41,9 @@ class Pass:
     def __bool__(self) -> bool:
         return bool(self.rows or self.columns or self.writes)
 
-    def streams(self, context: Context) -> Streams:
-        return Streams.of(context, self.writes, [fold.term for fold in self.rows + self.columns])
+    def streams(self, context: Context, frame: Frame) -> Streams:
+        terms = [fold.term for fold in self.rows + self.columns]
+        return Streams.of(context, frame, self.writes, terms)
 
 
 def sort_into_passes(context: Context, frame: Frame, run: bool) -> list[Pass]:
@@ -51,7 +52,8 @@ def sort_into_passes(context: Context, frame: Frame, run: bool) -> list[Pass]:
     passes = [Pass()]
 
     def earliest(element: Element) -> int:
-        return max((ready.get(leaf.node, 0) for leaf in context.leaves([element])), default=0)
+        leaves = context.leaves(frame, [element])
+        return max((ready.get(leaf.node, 0) for leaf in leaves), default=0)
 
     order = context.storage.order
     for member in sorted(frame.members.values(), key=lambda member: order[member.node]):

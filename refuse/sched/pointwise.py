@@ -47,7 +47,8 @@ class Rows:
                 first_split = ix.require((), threads.split * -1) if k else ()
                 with b.when(first_split):
                     for slot, sources in piece.slots(early):
-                        Evaluator(b, context, piece.at(slot), sources=sources).write(written)
+                        place = piece.at(slot)
+                        Evaluator(b, context, self.frame, place, sources=sources).write(written)
 
 
 def schedule(context: Context, frames: list[Frame]) -> list[Step]:
@@ -82,10 +83,10 @@ def schedule(context: Context, frames: list[Frame]) -> list[Step]:
 
 def choose(context: Context, frame: Frame, threads: int, number: int) -> Rows | transpose.Tiles:
     target, size = context.target, frame.col.extent
-    streams = Streams.of(context, context.written(frame))
+    streams = Streams.of(context, frame)
     ordered = in_memory_order(frame, streams.main, frame.col)
     if ordered is not frame:
-        frame, streams = ordered, Streams.of(context, context.written(ordered))
+        frame, streams = ordered, Streams.of(context, ordered)
     if tiles := transpose.choose(context, frame, streams, threads):
         return tiles
 
@@ -147,7 +148,7 @@ def _team(slots: int, threads: int) -> int:
 def _cut(context: Context, flat: Frame, width: int) -> tuple[Frame, Streams, Vectors]:
     row, col = Var("row", flat.col.extent // width), Var("col", width)
     frame = flat.substitute({flat.col: row.index * width + col.index}, row, col)
-    streams = Streams.of(context, context.written(frame))
+    streams = Streams.of(context, frame)
     return frame, streams, cheapest_vectors(streams, context.target, col)
 
 

@@ -57,7 +57,7 @@ def _survey(context: Context, frame: Frame) -> tuple[list[Pass], Streams]:
     passes = sort_into_passes(context, frame, run=False)
     terms = [fold.term for work in passes for fold in work.rows + work.columns]
     writes = [member for work in passes for member in work.writes if member.col == frame.col]
-    return passes, Streams.of(context, writes, terms)
+    return passes, Streams.of(context, frame, writes, terms)
 
 
 class RowKernel:
@@ -79,7 +79,7 @@ class RowKernel:
 
     def build(self, passes: list[Pass], writes_rows: bool) -> Step:
         b, context, threads, layout = self.b, self.context, self.threads, self.layout
-        streams = [work.streams(context) for work in passes]
+        streams = [work.streams(context, self.frame) for work in passes]
         per_row = [m for m in context.written(self.frame) if m.role is Role.ROW and writes_rows]
         columns = [fold for work in passes for fold in work.columns]
         if layout.cluster > 1:
@@ -97,11 +97,11 @@ class RowKernel:
             for work, each in zip(passes, streams, strict=True):
                 self._make_pass(work, each, row, kept, turn)
             self.packed.flush([access for each in streams for access in each.stores])
-            Evaluator(b, context, row, self.results).write(per_row, threads.leader)
+            Evaluator(b, context, self.frame, row, self.results).write(per_row, threads.leader)
         for fold in columns:
             self._suspend_columns(fold)
 
-        moved = self._traffic([*streams, Streams.of(context, per_row)])
+        moved = self._traffic([*streams, Streams.of(context, self.frame, per_row)])
         name = "norm" if sum(map(bool, self.rung.passes)) > 1 else "row"
         return context.step(b, "column" if layout.across else name, [self.frame], moved)
 
@@ -168,7 +168,7 @@ class RowKernel:
             place = piece.at(slot)
             sources |= {access: partial(get, slot) for access, get in held.items()}
             sinks = self.packed.sinks(place)
-            evaluator = Evaluator(b, self.context, place, self.results, sources, sinks)
+            evaluator = Evaluator(b, self.context, self.frame, place, self.results, sources, sinks)
             for fold, running in zip(work.rows, sums, strict=True):
                 summary = _summary(evaluator, fold, at_once)
                 in_order = k == 0 and fold.position == layout.col.index
@@ -187,7 +187,7 @@ class RowKernel:
         threads = Threads(self.b, replace(self.layout, col=col, lanes=lanes, head=None, steps=1))
         (piece,) = threads.pieces(row)
         for slot, _ in piece.slots():
-            Evaluator(self.b, self.context, piece.at(slot), self.results).write(members)
+            Evaluator(self.b, self.context, self.frame, piece.at(slot), self.results).write(members)
 
     def _start_columns(self, fold: Fold) -> None:
         self.columns[fold.member.node] = sums = []

@@ -40,7 +40,7 @@ def schedule(context: Context, frame: Frame) -> list[Step]:
     node, written = member.node, context.written(frame)
     assert isinstance(node, ir.Scan)
     accumulator = Prefix(node.op, node.dtype)
-    streams = Streams.of(context, written, [member.source])
+    streams = Streams.of(context, frame, written, [member.source])
     layout = choose(context, frame, streams)
     partials = Partials(accumulator, layout.splits, frame.row.extent)
 
@@ -49,7 +49,7 @@ def schedule(context: Context, frame: Frame) -> list[Step]:
         context.cap_registers(b)
         threads = Threads(b, layout)
         row = threads.at_row()
-        own = Streams.of(context, [], [member.source]) if totals_only else streams
+        own = Streams.of(context, frame, [], [member.source]) if totals_only else streams
         carry = Running(b, accumulator, accumulator.identity(b, row.lane.extent))
         if partials.buffers:
             earlier = partials.resume(threads, row, lambda part: (threads.split - 1 - part,))
@@ -58,7 +58,7 @@ def schedule(context: Context, frame: Frame) -> list[Step]:
         for slot, sources in piece.slots(own.streamed(frame.col)):
             place = piece.at(slot)
             results: dict[ir.Node, Value] = {}
-            evaluator = Evaluator(b, context, place, results, sources)
+            evaluator = Evaluator(b, context, frame, place, results, sources)
             term = b.cast(evaluator.evaluate(member.source), accumulator.dtype)
             valid = b.mask(place.guards[frame.col])
             term = b.spread(b.select(valid, term, accumulator.identity(b, 1)[0]), layout.lanes)

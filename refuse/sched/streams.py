@@ -31,9 +31,14 @@ class Streams:
 
     @classmethod
     def of(
-        cls, context: Context, written: Sequence[Member], more: Sequence[Element] = ()
+        cls,
+        context: Context,
+        frame: Frame,
+        written: Sequence[Member] | None = None,  # if not all that the frame stores
+        more: Sequence[Element] = (),
     ) -> Streams:
-        loads = context.loads([*(member.result for member in written), *more])
+        written = context.written(frame) if written is None else written
+        loads = context.loads(frame, [*(member.result for member in written), *more])
         return cls(loads, [context.destination(member) for member in written])
 
     @cached_property

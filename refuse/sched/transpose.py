@@ -62,7 +62,8 @@ class Tiles:
             spots = {access: self._spot(tile, y, x) for access, tile in tiles.items()}
             sources = {a: partial(memory.load, b, spots[a], lane) for a in loads}
             sinks = {a: partial(memory.store, b, spots[a], lane=lane) for a in stores}
-            Evaluator(b, context, place, {}, sources, sinks).write(context.written(self.frame))
+            evaluator = Evaluator(b, context, self.frame, place, {}, sources, sinks)
+            evaluator.write(context.written(self.frame))
         if stores:
             b.emit(st.Barrier("block"))
             with self._along_y(b, block) as (place, y, x):
@@ -121,7 +122,7 @@ def choose(context: Context, frame: Frame, streams: Streams, threads: int) -> Ti
     y, x = Var("y", digit.extent), Var("x", digit.place)
     position = ix.flatten((z.index, y.index, x.index), (z.extent, y.extent, x.extent))
     frame = frame.substitute({flat: position}, y, x)
-    streams = Streams.of(context, context.written(frame))
+    streams = Streams.of(context, frame)
     large = [access for access in streams.major if not access.has_lookup]
     crossing = [a for a in large if a.address.stride(y) == 1 and a.address.uses(x)]
     if not crossing:

@@ -22,7 +22,8 @@ def schedule(context: Context, frame: Frame) -> list[Step]:
     nodes = (node.a, node.b, node)
     axes = [[Var(f"i{k}", n) for k, n in enumerate(each.shape)] for each in nodes]
     left, right, result = map(Element, nodes, (tuple(var.index for var in own) for own in axes))
-    accesses = [*context.loads([left]), *context.loads([right]), context.access(result)]
+    loads = (context.loads(frame, [operand])[0] for operand in (left, right))
+    accesses = [*loads, context.access(result)]
     for access in accesses:
         b.use(access.buffer, write=access is accesses[-1])
     buffers, wide = b.kernel.buffers, widened(node.dtype)

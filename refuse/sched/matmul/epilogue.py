@@ -87,7 +87,7 @@ class Strip:
             values = sums(fragment)
             for half, held in enumerate(self.held):
                 sources = {access: partial(b.get, x, fragment) for access, x in held.items()}
-                place = self.place(fragment, half)
-                evaluator = Evaluator(b, problem.context, place, {}, sources, sinks(step, half))
+                place, exits = self.place(fragment, half), sinks(step, half)
+                evaluator = Evaluator(b, problem.context, problem.frame, place, {}, sources, exits)
                 pairs = [b.pick(value, range(2 * half, 2 * half + 2)) for value in values]
                 problem.deliver(evaluator, [b.cast(x, problem.sum_type) for x in pairs], self.split)

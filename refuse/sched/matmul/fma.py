@@ -75,7 +75,7 @@ def schedule(problem: Problem) -> list[Step]:
     with b.loop("step", sums[0].count, unrolled=True) as slot:
         patch_y, row, patch_x = ix.unflatten(slot, (patches, SQUARE, patches))
         m, n = top + patch_y * PATCH + y + row, start + patch_x * PATCH + x + LANE.index
-        evaluator = Evaluator(b, context, problem.place(b, LANE, z=z, m=m, n=n))
+        evaluator = Evaluator(b, context, problem.frame, problem.place(b, LANE, z=z, m=m, n=n))
         problem.deliver(evaluator, [b.cast(b.get(r, slot), problem.sum_type) for r in sums], split)
     return problem.steps(b, "matmul (fma)")
 

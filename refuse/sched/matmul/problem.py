@@ -79,7 +79,7 @@ class Problem:
         row = self.z.index * rows + self.m.index
         self.frame = frame.substitute({frame.row: row}, self.m, self.n)
         self.written = context.written(self.frame)
-        self.epilogue = Streams.of(context, self.written)
+        self.epilogue = Streams.of(context, self.frame)
 
         lead, k = ix.unflatten(self.z.index, batch), self.k.index
         self.a = self._operand(Element(first.a, (*lead, self.m.index, k)), self.m)
@@ -92,7 +92,7 @@ class Problem:
         self.usual_rows = rows if not self.varies else FEW_ROWS if rows <= 128 else MANY_ROWS
 
     def _operand(self, element: Element, side: Var) -> Operand:
-        (access,) = self.context.loads([element])
+        (access,) = self.context.loads(self.frame, [element])
         return Operand(element, access, side, self.k)
 
     @property
