@@ -2,7 +2,7 @@
 
 from refuse import nn
 from refuse.api import Spec, cache_info, jit
-from refuse.errors import RefuseError
+from refuse.errors import RefuseError, RefuseWarning
 from refuse.explain import Plan
 from refuse.runtime.backends import register_emitter
 from refuse.runtime.device_array import DeviceArray, to_device
@@ -12,6 +12,7 @@ __all__ = [
     "DeviceArray",
     "Plan",
     "RefuseError",
+    "RefuseWarning",
     "Spec",
     "cache_info",
     "jit",

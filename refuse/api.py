@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import operator
+import os
 import sys
 import threading
 import types
@@ -20,6 +22,7 @@ from refuse.errors import ArgumentError, DTypeError, ShapeError, UnsupportedErro
 from refuse.explain import Plan
 from refuse.explain.profile import Profile, profile
 from refuse.frontends import numpy as tracing
+from refuse.frontends.numpy.frozen import Snapshot, Watch
 from refuse.frontends.numpy.recording import ACTIVE
 from refuse.index import dense_strides
 from refuse.kernel import Target
@@ -72,11 +75,16 @@ def cache_info() -> CacheInfo:
 
 @overload
 def jit(
-    fn: Callable[..., Any], device: str | None = None, autotune: bool = False, *, tf32: bool = False
+    fn: Callable[..., Any],
+    device: str | None = None,
+    autotune: bool = False,
+    *,
+    tf32: bool = False,
+    dynamic: bool = True,
 ) -> Jitted: ...
 @overload
 def jit(
-    *, device: str | None = None, autotune: bool = False, tf32: bool = False
+    *, device: str | None = None, autotune: bool = False, tf32: bool = False, dynamic: bool = True
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
     fn: Callable[..., Any] | None = None,
@@ -84,19 +92,22 @@ def jit(
     autotune: bool = False,
     *,
     tf32: bool = False,
+    dynamic: bool = True,
 ) -> Any:
     """Fuse a function of NumPy code. It runs where its arrays live, or on `device`.
 
     `autotune` times a few plans for each kernel at the first call, and keeps the fastest. `tf32`
     lets float32 products use tensor cores, which round their operands to 10 bits of mantissa.
+    Unless `dynamic`, each shape gets kernels of its own, so no result depends on earlier calls.
     """
+    options = {"autotune": autotune, "tf32": tf32, "dynamic": dynamic}
     backends.check_name(device)
     if fn is None:
-        return functools.partial(jit, device=device, autotune=autotune, tf32=tf32)
+        return functools.partial(jit, device=device, **options)
     if not callable(fn):
         hint = 'name options, as in jit(device="cuda")'
         raise DTypeError(f"jit takes a function, not {fn!r}", hint=hint)
-    return Jitted(fn, None if device is None else str(device), autotune=autotune, tf32=tf32)
+    return Jitted(fn, None if device is None else str(device), None, None, **options)
 
 
 class _Traced(NamedTuple):
@@ -107,8 +118,8 @@ class _Traced(NamedTuple):
 class _Compiled:
     """A plan's program, and how to make the function's results of its outputs."""
 
-    def __init__(self, traced: _Traced, program: call.Call) -> None:
-        trace = traced.trace
+    def __init__(self, traced: _Traced, program: call.Call, state: Snapshot) -> None:
+        trace, self.state = traced.trace, state
         self.program, self.rebuild, self.results = program, traced.rebuild, trace.results
         self.scalars = trace.scalars if trace.graph.scalars else None
         self.only_outputs = all(isinstance(x, tracing.FromOutput) for x in trace.results)
@@ -147,15 +158,17 @@ class Jitted:
         forced: dict[str, Any] | None = None,
         autotune: bool = False,
         tf32: bool = False,
+        dynamic: bool = True,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._device, self._target, self._forced = fn, device, target, forced
-        self._autotune, self._tf32 = autotune, tf32
+        self._autotune, self._tf32, self._dynamic = autotune, tf32, dynamic
         self._name = getattr(fn, "__name__", "function")
         self._plans: Recent[_Compiled] = Recent(MAX_PLANS)
         self._demands: list[tuple[int, ...]] = []  # each set of floats that a trace has read
-        self._lock = threading.RLock()
-        self._history = None if autotune else History()  # tuning is for one size at a time
+        self._locks: dict[int, Any] = {}  # by process, as a forked child might inherit one held
+        self._history = History() if dynamic and not autotune else None  # tuning is for one size
+        self._watch = Watch(fn, self._name)
         # As a method it has a copy for each object, whose plans leave that object out of their key.
         self._by_object: dict[int, Jitted] = {}
         self._unkeyed = 0
@@ -164,16 +177,25 @@ class Jitted:
         if ACTIVE.get():  # called by a function that is being traced, so it joins that one's graph
             return self._fn(*args, **kwargs)
         given = Arguments(args[self._unkeyed :], kwargs)
-        return (self._find(given) or self._compile(given, args, kwargs)).run(given)
+        compiled = self._find(given)
+        if compiled is None:
+            return self._compile(given, args, kwargs).run(given)
+        if changed := compiled.state.read(self._roots(given, args))[1]:
+            self._watch.tell_of_changes(changed)
+            compiled.state = self._snapshot(given, args, kwargs, compiled.program.device)
+        return compiled.run(given)
 
     def plan(self, /, *args: Any, arch: str | None = None, **kwargs: Any) -> Plan:
-        """What a call with these arrays or Specs would launch. With `arch`, it needs no GPU."""
+        """What a call with these arrays or Specs would launch now.
+
+        With `arch`, it is what a first call would launch there, and needs no GPU.
+        """
         graph = self._trace(args, kwargs).trace.graph
         given = [x for x in trees.leaves((args, kwargs)) if _is_array_or_spec(x)]
         if arch is None:
             device = self._choose_device(given, graph)
             if self._device or device != "cpu" or not any(isinstance(x, Spec) for x in given):
-                return Plan(self._name, self._schedule(graph, device))
+                return Plan(self._name, self._preview(graph, device))
         target = backends.target_named(arch or H100.arch)
         return Plan(self._name, schedule(graph, target, self._forced))
 
@@ -189,7 +211,8 @@ class Jitted:
         trace = self._trace(args, kwargs).trace
         device = self._choose_device(given.arrays, trace.graph)
         inputs, scalars = [*given.arrays, *trace.captured], trace.scalars(given.floats)
-        return profile(self._name, self._schedule(trace.graph, device), device, inputs, scalars)
+        scheduled = self._preview(trace.graph, device)
+        return profile(self._name, scheduled, device, inputs, scalars, self._dynamic)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
@@ -204,8 +227,13 @@ class Jitted:
             found = getattr(found, part, None)
         return name if found is self else (Jitted, self._options(self._forced))
 
+    @property
+    def _lock(self) -> Any:
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
     def _options(self, forced: dict[str, Any] | None) -> tuple[Any, ...]:
-        return self._fn, self._device, self._target, forced, self._autotune, self._tf32
+        options = self._autotune, self._tf32, self._dynamic
+        return self._fn, self._device, self._target, forced, *options
 
     def _copy_for(self, instance: object) -> Jitted:
         """Its plans go when the object does. One that is a value is an argument like any other."""
@@ -241,38 +269,61 @@ class Jitted:
         with self._lock:
             if found := self._find(given):  # another thread has just made it
                 return found
-            traced = self._trace(args, kwargs)
+            names = [name for name, x in self._leaves(args, kwargs) if arrays.is_array(x)]
+            device = call.choose_device(self._device, given.arrays, names)
+            state = self._snapshot(given, args, kwargs, device)
+            with self._watch.tracing(state, self._roots(given, args), bool(given.floats)):
+                traced = self._trace(args, kwargs)
             trace, key = traced.trace, tuple(given.key)
-            device = self._choose_device(given.arrays, trace.graph)
             emitter = backends.emitter(device, self._target)
             scheduled = self._schedule(trace.graph, device, self._history)
-            program = call.Call(scheduled, emitter, device, given.arrays, trace.captured)
+            examples = given.arrays, trace.captured
+            program = call.Call(scheduled, emitter, device, *examples, self._dynamic)
             if demanded := tuple(sorted(trace.demanded)):
                 self._demands = list(dict.fromkeys([*self._demands, demanded]))
                 key = (key, demanded, given.bits(demanded))
-            return self._plans.put(key, _Compiled(traced, program))
+            state = self._snapshot(given, args, kwargs, device)  # tracing may have changed it
+            return self._plans.put(key, _Compiled(traced, program, state))
+
+    def _roots(self, given: Arguments, args: tuple[Any, ...]) -> list[Any]:
+        """All that the function's state can be reached from."""
+        return [self._fn, *args[: self._unkeyed], *given.objects]
+
+    def _snapshot(
+        self, given: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any], device: str
+    ) -> Snapshot:
+        roots = self._roots(given, args)
+        names = {id(value): name for name, value in reversed(self._leaves(args, kwargs))}
+        labels = [names.get(id(root), self._name) for root in roots]
+        return self._watch.snapshot(labels, roots, on_gpu=device.startswith("cuda"))
 
     def _choose_device(self, given: Sequence[Any], graph: ir.Graph) -> str:
         real = [k for k, array in enumerate(given) if not isinstance(array, Spec)]
         names = [graph.inputs[k].name for k in real]
         return call.choose_device(self._device, [given[k] for k in real], names)
 
-    def _schedule(self, graph: ir.Graph, device: str, history: History | None = None) -> Schedule:
+    def _preview(self, graph: ir.Graph, device: str) -> Schedule:
+        """The schedule that a call would get. Later calls get theirs as if nobody had asked."""
+        with self._lock:
+            history = copy.deepcopy(self._history)
+        return self._schedule(graph, device, history)
+
+    def _schedule(self, graph: ir.Graph, device: str, history: History | None) -> Schedule:
         emitter = backends.emitter(device, self._target)
         tuner = Tuner(emitter, device) if self._autotune and device != "sim" else None
         return schedule(graph, emitter.target, self._forced, tuner, history)
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Traced:
         leaves: list[ir.Input | float] = []
-        rebuilds = []
-
-        def collect(value: Any, name: str) -> None:
+        rebuilds, has_swapped_bytes = [], False
+        for name, value in self._leaves(args, kwargs):
             if type(value) in FLOATS:
                 leaves.append(value)
             elif isinstance(value, Spec):
                 leaves.append(ir.Input(value.shape, value.dtype, value.strides, 0, name))
-            elif isinstance(value, np.ndarray) and not arrays.is_addressable(value):
+            elif arrays.find_library(value) is NUMPY and not arrays.is_addressable(value):
                 leaves.append(call.as_input(arrays.addressable_copy(value), name))
+                has_swapped_bytes |= not value.dtype.isnative
             elif arrays.is_array(value):
                 leaves.append(call.as_input(value, name))
 
@@ -294,11 +345,16 @@ class Jitted:
             rebuilds.append(trees.rebuilder(returned))
             return trees.leaves(returned)
 
-        for name, value in (*zip(self._names(len(args)), args, strict=True), *kwargs.items()):
-            trees.map_leaves(collect, value, name)
         COUNTERS.traces += 1
-        trace = tracing.trace(run, leaves)
+        trace = tracing.trace(run, leaves, has_swapped_bytes=has_swapped_bytes)
         return _Traced(replace(trace, graph=replace(trace.graph, tf32=self._tf32)), *rebuilds)
+
+    def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
+        """Each leaf of the arguments, with the name by which the function knows it."""
+        found: list[tuple[str, Any]] = []
+        for name, value in (*zip(self._names(len(args)), args, strict=True), *kwargs.items()):
+            trees.map_leaves(lambda leaf, path: found.append((path, leaf)), value, name)
+        return found
 
     def _names(self, count: int) -> list[str]:
         code = getattr(inspect.unwrap(self._fn), "__code__", None)
@@ -312,7 +368,7 @@ def _is_array_or_spec(value: Any) -> bool:
 
 
 def _check_has_data(given: Arguments) -> None:
-    for part in given.key:
+    for part in given.objects:
         if isinstance(part, Spec):
             raise ArgumentError("a Spec holds no data to compute with", hint="pass it to .plan()")
         if tracing.is_traced(part):
@@ -332,3 +388,17 @@ class _Method(functools.partial):
 
     def force(self, /, **choices: Any) -> _Method:
         return self.func.force(**choices).__get__(*self.args)
+
+    def __reduce__(self) -> Any:
+        """It pickles as its object, its name in the class, and the choices that were forced."""
+        (instance,), jitted = self.args, self.func
+        for base in type(instance).__mro__:
+            for name, member in vars(base).items():
+                if isinstance(member, Jitted) and member._fn is jitted._fn:
+                    return _method, (base, name, instance, jitted._forced)
+        return Jitted.__get__, (jitted, instance)
+
+
+def _method(owner: type, name: str, instance: object, forced: dict[str, Any] | None) -> _Method:
+    method = vars(owner)[name].__get__(instance)
+    return method.force(**forced) if forced else method

@@ -14,6 +14,7 @@ from functools import cache, lru_cache
 from operator import itemgetter
 from typing import Any
 
+from refuse.concurrency import lock_across_forks, submit
 from refuse.errors import ArgumentError, BoundsError, DeviceError, OutOfMemoryError
 
 OLDEST_DRIVER = 12000  # CUDA 12.0, the first to know all the PTX that we write
@@ -26,9 +27,12 @@ SLEEPING = 1  # an event for which a thread waits without spinning
 UNTIMED = 2  # an event that only orders work
 RELAXED = 2  # the capture mode in which a thread may allocate and wait
 MOST_RETIRED = 256
+PORTABLE_CLUSTER = 8  # blocks: every GPU that has clusters runs so many
+
+_EMPTY_KERNEL = b".version 7.8 .target sm_90 .address_size 64 .visible .entry empty() { ret; }"
 
 _BYTES = itemgetter(2)
-_lock = threading.RLock()
+_lock = lock_across_forks()
 
 
 @cache
@@ -43,6 +47,8 @@ def api() -> Any:
     except Exception as error:  # the bindings' error for a missing library has changed over time
         message = f"no NVIDIA driver for CUDA {_dotted(OLDEST_DRIVER)} or later was found"
         raise DeviceError(message, hint=ON_THE_CPU) from error
+    if status.name == "CUDA_ERROR_NOT_INITIALIZED":
+        raise failure("cuInit", status)
     if status:
         raise DeviceError(f"the NVIDIA driver has no usable GPU: {status.name}", hint=ON_THE_CPU)
     _, found = cu.cuDriverGetVersion()
@@ -74,7 +80,29 @@ def failure(name: str, status: Any) -> DeviceError:
         return OutOfMemoryError("the GPU is out of memory", hint=USE_LESS)
     if status.name == "CUDA_ERROR_UNSUPPORTED_PTX_VERSION":
         return DeviceError("the NVIDIA driver is too old for this GPU's PTX", hint="update it")
+    if status.name == "CUDA_ERROR_NOT_INITIALIZED":
+        return DeviceError(
+            "a forked process cannot use the GPU once its parent has",
+            hint='start it with multiprocessing.get_context("spawn")',
+        )
+    if status.name == "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT":
+        return DeviceError(
+            "the default stream cannot be used while a blocking stream captures a CUDA graph",
+            hint="call the function once before the capture, and copy no arrays during it",
+        )
     return DeviceError(f"{name} failed with {status.name}")
+
+
+def _procedure(name: str, since: int, *types: Any) -> Callable[..., None]:
+    """A function as CUDA `since` had it, for the few that the bindings cannot call as we need."""
+    address, _ = call("cuGetProcAddress", name.encode(), since, 0)
+    function = ctypes.CFUNCTYPE(ctypes.c_int, *types)(int(address))
+
+    def checked(*args: Any) -> None:
+        if status := function(*args):
+            raise failure(name, api().CUresult(status))
+
+    return checked
 
 
 def version() -> str:
@@ -121,9 +149,8 @@ class Device:
         self._api = api()
         self._total_bytes = call("cuDeviceTotalMem", self.handle)
         self._stream_object = lru_cache(256)(self._api.CUstream)  # making one takes 0.6 us
-        # Not every release of the bindings lets this function's argument through.
-        address, _ = call("cuGetProcAddress", b"cuThreadExchangeStreamCaptureMode", 10010, 0)
-        self._exchange_mode = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(int(address))
+        pointer = ctypes.c_void_p
+        self._exchange_mode = _procedure("cuThreadExchangeStreamCaptureMode", 10010, pointer)
         self._retired: list[tuple[str, Any, int]] = []
         self._is_untidy = False
         self._keeper = ThreadPoolExecutor(1, "refuse")
@@ -140,7 +167,10 @@ class Device:
 
     def enter(self) -> bool:
         """Make our context current. If that changed anything, call `leave` afterwards."""
-        if int(self._api.cuCtxGetCurrent()[1]) == self._context_address:
+        status, current = self._api.cuCtxGetCurrent()
+        if status:
+            raise failure("cuCtxGetCurrent", status)
+        if int(current) == self._context_address:
             return False
         _unpack("cuCtxPushCurrent", *self._api.cuCtxPushCurrent(self.context))
         return True
@@ -153,6 +183,7 @@ class Device:
             return _unpack(name, *getattr(self._api, name)(*args))
 
     def synchronize(self) -> None:
+        self.run("cuCtxSynchronize")
         self._release_retired()
         self.check_indices()
 
@@ -179,7 +210,8 @@ class Device:
         call("cuMemPoolSetAttribute", pool, threshold, cu.cuuint64_t(self._total_bytes // 16))
         return pool
 
-    def allocate(self, nbytes: int, stream: int) -> int:
+    def allocate(self, nbytes: int, stream: int | None) -> int:
+        """Memory for work on one stream, or on any."""
         nbytes = max(16, -(-nbytes // 16) * 16)  # so that a vector over the last element fits
         if nbytes <= self._total_bytes:  # or a pool would take all there is before it gave up
             with suppress(OutOfMemoryError):
@@ -194,8 +226,8 @@ class Device:
             hint=USE_LESS,
         )
 
-    def _allocate(self, nbytes: int, stream: int) -> int:
-        if self._pool is None:
+    def _allocate(self, nbytes: int, stream: int | None) -> int:
+        if self._pool is None or stream is None:
             return int(self.run("cuMemAlloc", nbytes))
         return int(self.run("cuMemAllocFromPoolAsync", nbytes, self._pool, stream))
 
@@ -203,15 +235,19 @@ class Device:
         """Free the arrays that only reference cycles keep, and what the pool keeps at hand."""
         gc.collect()
         self._release_retired()
-        self.run("cuCtxSynchronize")
-        if self._pool is not None:
-            self.run("cuMemPoolTrimTo", self._pool, 0)
+        with _Current(self):
+            if self._pool is not None and not self._is_default_stream_barred():
+                self.run("cuStreamSynchronize", 0)
+                self.run("cuMemPoolTrimTo", self._pool, 0)
 
-    def free(self, address: int, stream: int) -> None:
+    def free(self, address: int, nbytes: int) -> None:
+        """Free memory that only the default stream has used."""
         if self._pool is None:
-            self.run("cuMemFree", address)
-        else:
-            self.run("cuMemFreeAsync", address, stream)
+            return self.run("cuMemFree", address)
+        with _Current(self):
+            if self._is_default_stream_barred():
+                return self.retire("memory", address, nbytes)
+            return _unpack("cuMemFreeAsync", *self._api.cuMemFreeAsync(address, 0))
 
     def retire(self, kind: str, handle: Any, nbytes: int = 0) -> None:
         """Note "memory" or a "module" that nothing refers to, and any stream may still be using.
@@ -233,12 +269,11 @@ class Device:
         with _lock:
             self._is_untidy = False
             idle = [self._retired.pop() for _ in range(len(self._retired))]
-        self.run("cuCtxSynchronize")
+        # We do not know the streams. Freeing pinned memory waits for the work of them all, and
+        # unlike cuCtxSynchronize it leaves alone a capture that another thread is making.
+        self.run("cuMemFreeHost", self.run("cuMemHostAlloc", 1, 0))
         for kind, handle, _ in idle:
-            if kind == "module":
-                self.run("cuModuleUnload", handle)
-            else:
-                self.free(handle, 0)
+            self.run("cuModuleUnload" if kind == "module" else "cuMemFree", handle)
 
     def upload(self, address: int, host: int, nbytes: int, stream: int) -> None:
         """The host memory may change as soon as this returns."""
@@ -250,8 +285,11 @@ class Device:
         self.upload(address, host, period, 0)
         while period < nbytes:
             length = min(period, nbytes - period)
-            self.run("cuMemcpyDtoDAsync", address + period, address, length, 0)
+            self.copy(address + period, address, length)
             period *= 2
+
+    def copy(self, address: int, source: int, nbytes: int) -> None:
+        self.run("cuMemcpyDtoDAsync", address, source, nbytes, 0)
 
     def download(self, host: int, address: int, nbytes: int, stream: int) -> None:
         self.run("cuMemcpyDtoHAsync", host, address, nbytes, stream)
@@ -264,6 +302,10 @@ class Device:
         """Whether launches on the stream are going into a CUDA graph."""
         return bool(self._api.cuStreamIsCapturing(self._stream_object(stream))[1])
 
+    def _is_default_stream_barred(self) -> bool:
+        """While a blocking stream captures a graph, work on the default one would spoil it."""
+        return bool(self._api.cuStreamIsCapturing(self._stream_object(0))[0])
+
     def keep(self, things: object, stream: int) -> None:
         """Keep objects alive until the stream has done all that it has been given."""
 
@@ -271,7 +313,7 @@ class Device:
             self.run("cuEventSynchronize", event)
             self.run("cuEventDestroy", event)
 
-        self._keeper.submit(wait, self.record(stream, UNTIMED | SLEEPING), things)
+        submit(self._keeper, wait, self.record(stream, UNTIMED | SLEEPING), things)
 
     def record(self, stream: int, flags: int = UNTIMED) -> Any:
         event = self.run("cuEventCreate", flags)
@@ -303,7 +345,11 @@ class Device:
                 events.append(self.record(stream, 0))
                 cleanup.callback(call, "cuEventDestroy", events[-1])
             call("cuStreamSynchronize", stream)
-            return call("cuEventElapsedTime", *events) / 1e3
+            # The bindings look for a later version of this, which older drivers lack.
+            elapsed = _procedure("cuEventElapsedTime", 2000, *[ctypes.c_void_p] * 3)
+            milliseconds = ctypes.c_float()
+            elapsed(ctypes.byref(milliseconds), *map(int, events))
+            return milliseconds.value / 1e3
 
     def order(self, earlier: int, later: int) -> None:
         """What `later` is given from now on waits for all that `earlier` has been given."""
@@ -317,22 +363,38 @@ class Device:
     def load(
         self, ptx: bytes, symbol: str, cluster: int, arguments: struct.Struct, maps: int
     ) -> Function:
-        def attribute(name: str) -> Any:
-            return getattr(self._api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-
         with _Current(self):
             module = _load_module(ptx)
-            handle = call("cuModuleGetFunction", module, symbol.encode())
-            # Padding for alignment may count as static shared memory, and asking for more fails.
-            static = call("cuFuncGetAttribute", attribute("SHARED_SIZE_BYTES"), handle)
-            most = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
-            call("cuFuncSetAttribute", handle, attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"), most)
-            if cluster > 8:
-                large = attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED")
-                call("cuFuncSetAttribute", handle, large, 1)
+            handle, _ = self._function(module, symbol, cluster > PORTABLE_CLUSTER)
         function = Function(self, handle, arguments, maps)
         weakref.finalize(function, self.retire, "module", module)
         return function
+
+    def largest_cluster(self) -> int:
+        """How many blocks can form a cluster on this card, if each fills an SM."""
+        cu = self._api
+        with _Current(self), ExitStack() as cleanup:
+            module, launch = _load_module(_EMPTY_KERNEL), cu.CUlaunchConfig()
+            cleanup.callback(call, "cuModuleUnload", module)
+            handle, launch.sharedMemBytes = self._function(module, "empty", large_clusters=True)
+            launch.gridDimX, launch.gridDimY, launch.gridDimZ = 1024, 1, 1
+            launch.blockDimX, launch.blockDimY, launch.blockDimZ = 1024, 1, 1
+            return call("cuOccupancyMaxPotentialClusterSize", handle, launch)
+
+    def _function(self, module: Any, symbol: str, large_clusters: bool) -> tuple[Any, int]:
+        """A kernel that may have all the shared memory there is, and how much that is."""
+
+        def attribute(name: str) -> Any:
+            return getattr(self._api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+
+        handle = call("cuModuleGetFunction", module, symbol.encode())
+        # Padding for alignment may count as static shared memory, and asking for more fails.
+        static = call("cuFuncGetAttribute", attribute("SHARED_SIZE_BYTES"), handle)
+        most = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
+        call("cuFuncSetAttribute", handle, attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"), most)
+        if large_clusters:
+            call("cuFuncSetAttribute", handle, attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED"), 1)
+        return handle, most
 
 
 class _Current:
@@ -386,7 +448,7 @@ class Function:
         with self._lock:
             self._pack(self._values, 0, *arguments)
             if maps:
-                self._pointers[self._count :] = [each.getPtr() for each in maps]
+                self._pointers[self._count :] = [ctypes.addressof(each) for each in maps]
             result = self._launch(self._handle, grid, 1, 1, block, 1, 1, shared, on, self._table, 0)
         if result[0]:
             raise failure("cuLaunchKernel", result[0])
@@ -403,17 +465,28 @@ def tensor_map(
     """Describe an array to the copy engine, with the 128-byte swizzle. It rounds f32 to TF32."""
     cu = api()
     kind = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}[itemsize]
-    return call(
-        "cuTensorMapEncodeTiled",
+    room = ctypes.create_string_buffer(128 + 64)  # the bindings' own would not be aligned to 64 B
+    encoded = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 64)
+    longs, words = ctypes.c_uint64 * len(sizes), ctypes.c_uint32 * len(sizes)
+    _encoder(cu)(
+        encoded,
         getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
         len(sizes),
         address,
-        [cu.cuuint64_t(n) for n in sizes],
-        [cu.cuuint64_t(n * itemsize) for n in strides[1:]],
-        [cu.cuuint32_t(n) for n in box],
-        [cu.cuuint32_t(1) for _ in box],
+        longs(*sizes),
+        longs(*(n * itemsize for n in strides[1:])),
+        words(*box),
+        words(*(1 for _ in box)),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
+    return encoded
+
+
+@lru_cache(1)
+def _encoder(cu: Any) -> Callable[..., None]:
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    types = pointer, number, number, *[pointer] * 5, *[number] * 4
+    return _procedure("cuTensorMapEncodeTiled", 12000, *types)

@@ -5,12 +5,17 @@ from __future__ import annotations
 import ctypes
 import itertools
 import os
-from collections.abc import Sequence
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+from refuse.concurrency import submit
 from refuse.dtypes import BOOL, F16, I32, I64, U8, DType
+from refuse.errors import UnsupportedError
 from refuse.kernel import Buffer, Kernel
 from refuse.kernel import statements as st
 from refuse.kernel.emitter import Launch, argument_format
@@ -21,6 +26,8 @@ from refuse.llvm.lower import Lowering
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 PARALLEL_BYTES = 1 << 19  # per thread: less would take it longer to wake than to work
+PORTION_SECONDS = 0.1  # the longest that Ctrl-C should wait
+GROWTH = 64  # from a quick portion of blocks to the next
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int32, ctypes.c_int32)
 _libraries = itertools.count()
@@ -35,6 +42,9 @@ class CpuEmitter:
         return f"{native.VERSION} {_features()}"
 
     def translate(self, kernel: Kernel) -> bytes:
+        if sys.platform == "win32":  # llvmlite has no JITLink there
+            hint = 'use WSL, or device="sim" or "cuda"'
+            raise UnsupportedError("refuse cannot compile for the CPU on Windows", hint=hint)
         text = to_llvm(kernel)
         with native.LOCK:
             module = native.parse(text, _machine())
@@ -52,17 +62,32 @@ class CpuEmitter:
             packed, grid = pack(*arguments), kernel.grid
             threads = min(CORES, grid, kernel.nbytes // PARALLEL_BYTES)
             if threads <= 1:
-                return entry(packed, 0, grid)
+                return _in_portions(entry, packed, bool, 0, grid)
             ends = [grid * k // threads for k in range(threads + 1)]
-            others = [_pool().submit(entry, packed, *ends[k : k + 2]) for k in range(1, threads)]
+            others, stop = [], threading.Event()
+            share = partial(_in_portions, entry, packed, stop.is_set)
             try:
-                entry(packed, 0, ends[1])
-            finally:
+                for k in range(1, threads):
+                    others.append(submit(_pool(), share, *ends[k : k + 2]))
+                share(0, ends[1])
+                wait(others)
+            finally:  # after Ctrl-C, the arrays must outlive the portions that are under way
+                stop.set()
                 wait(others)
             return None
 
         launch.keeps_code_alive = library  # type: ignore[attr-defined]
         return launch
+
+
+def _in_portions(entry: Any, packed: bytes, stop: Callable[[], bool], start: int, end: int) -> None:
+    """Run some blocks, coming back to Python now and then: it sees Ctrl-C only there."""
+    count = 1
+    while start < end and not stop():
+        began, last = time.perf_counter(), min(start + count, end)
+        entry(packed, start, last)
+        is_quick = time.perf_counter() - began < PORTION_SECONDS / GROWTH
+        start, count = last, count * GROWTH if is_quick else count
 
 
 def to_llvm(kernel: Kernel) -> str:

@@ -1,7 +1,8 @@
-"""The errors that users see, and how to find the line of theirs that caused one."""
+"""The errors and warnings that users see, and how to find the line of theirs that caused one."""
 
 import os
 import sys
+import warnings
 from dataclasses import dataclass, field
 from types import FrameType
 
@@ -24,20 +25,38 @@ class Origin:
         return f"{self.file}:{self.line}"
 
 
+def _is_ours(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    if file == "<string>":  # generated code, such as a dataclass's, or else `python -c`
+        return frame.f_globals.get("__name__") != "__main__"
+    return file.startswith(_LIBRARIES) and file != _DEMO
+
+
 def user_line() -> Origin | None:
     """The innermost running line that is neither ours nor NumPy's."""
     frame: FrameType | None = sys._getframe(1)
     call = ""
     while frame is not None:
         code = frame.f_code
-        file = code.co_filename
-        ours = file.startswith(_LIBRARIES) or file == "<string>"  # as dataclass constructors are
-        if not ours or file == _DEMO:
-            return Origin(file, frame.f_lineno, call)
-        if file == _NN and code.co_qualname[0] != "_" and code.co_qualname.isidentifier():
-            call = code.co_name
+        if not _is_ours(frame):
+            return Origin(code.co_filename, frame.f_lineno, call)
+        name = code.co_qualname
+        if code.co_filename == _NN and name[0] != "_" and name.isidentifier():
+            call = name
         frame = frame.f_back
     return None
+
+
+class RefuseWarning(UserWarning):
+    """A call goes on, although its result may not be what NumPy would give."""
+
+
+def warn(message: str, *, hint: str) -> None:
+    """Warn at the user's line."""
+    frame, level = sys._getframe(), 1
+    while _is_ours(frame) and frame.f_back:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"{message}\n  hint: {hint}", RefuseWarning, stacklevel=level)
 
 
 class RefuseError(Exception):

@@ -10,10 +10,10 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from refuse import index as ix
+from refuse.concurrency import cached_property
 from refuse.dtypes import BOOL, I64, DType
 from refuse.errors import Origin, user_line
 from refuse.index import NEVER, ZERO, Index, Mask

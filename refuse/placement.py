@@ -11,10 +11,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import cached_property
 
 from refuse import index as ix
 from refuse import ir
+from refuse.concurrency import cached_property
 from refuse.index import Index, Mask, Var
 from refuse.ir import Element, Indices, Node
 from refuse.stages import LOOPS, MAX_INDEX_SIZE, Stage, position

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from refuse import ir, placement
@@ -58,13 +58,14 @@ class Segmentation:
     cuts: list[Cut]
 
 
-def segment(storage: Storage, target: Target) -> Segmentation:
-    return _Segmenter(storage, target).run()
+def segment(storage: Storage, target: Target, most_stages: Mapping[Node, int]) -> Segmentation:
+    """`most_stages` limits the kernels of those stages that were found to need too much."""
+    return _Segmenter(storage, target, most_stages).run()
 
 
 class _Segmenter:
-    def __init__(self, storage: Storage, target: Target) -> None:
-        self.storage, self.target = storage, target
+    def __init__(self, storage: Storage, target: Target, most_stages: Mapping[Node, int]) -> None:
+        self.storage, self.target, self.most_stages = storage, target, most_stages
         self.clock = itertools.count()
         self.owner: dict[Node, Segment] = {}
         self.users: dict[Node, list[Stage]] = defaultdict(list)
@@ -174,6 +175,8 @@ class _Segmenter:
         ops, arrays = sum(len(stage.inlined) for stage in stages), len(nodes | reads)
         if ops > MAX_OPS or len(stages) > MAX_STAGES or arrays > MAX_ARGUMENTS:
             raise Refusal(f"{ops} ops on {arrays} arrays would take too long to compile")
+        if any(len(stages) > self.most_stages.get(node, MAX_STAGES) for node in nodes):
+            raise Refusal(f"a larger kernel would pass the limits of {self.target.arch}")
 
     def check_loops(self, stages: Sequence[Stage]) -> None:
         loops = [stage.node for stage in stages if isinstance(stage.node, LOOPS)]

@@ -29,10 +29,10 @@ def simplify(graph: ir.Graph, target: Target) -> ir.Graph:
         return known[key]
 
     def for_target(built: Node) -> Node | None:
-        if not (isinstance(built, ir.Matmul) and built.size and target.is_gpu):
+        if not (isinstance(built, ir.Matmul) and built.size):
             return None
-        if untiled := _untiled(built, make):
-            return untiled
+        if _is_thin(built, target):
+            return _untiled(built, make)
         return repack(built, graph.tf32, make) if target.capability >= 80 else None
 
     for node in ir.ancestors(output.node for output in graph.outputs):
@@ -87,11 +87,15 @@ def _simpler(node: Node, make: Make) -> Node | None:
     return None
 
 
-def _untiled(node: ir.Matmul, make: Make) -> Node | None:
-    """A product too thin for tiles is a reduction, which runs at the speed of memory."""
+def _is_thin(node: ir.Matmul, target: Target) -> bool:
+    """Whether tiles would be mostly idle. A CPU's BLAS is quick on all but inner products."""
+    *_, m, n = node.shape
+    return min(m, n) == 1 or m * n <= FEW_RESULTS if target.is_gpu else m == n == 1
+
+
+def _untiled(node: ir.Matmul, make: Make) -> Node:
+    """A product as a reduction, which fuses with its operands and runs at the speed of memory."""
     *batch, m, n = node.shape
-    if min(m, n) > 1 and m * n > FEW_RESULTS:
-        return None
     wide, depth = widened(node.dtype), node.depth
 
     def spread(operand: Node, shape: tuple[int, ...]) -> Node:

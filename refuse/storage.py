@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from refuse import index as ix
 from refuse import ir, precision, stages
+from refuse.concurrency import cached_property
 from refuse.dtypes import BOOL, U8, DType, is_half, widened
 from refuse.errors import ShapeError
 from refuse.index import Index

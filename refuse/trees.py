@@ -19,7 +19,8 @@ def map_leaves(function: Callable[[Any, str], Any], tree: Any, path: str = "") -
 
 def _refilled(original: Any, items: dict[Any, Any]) -> Any:
     result = copy.copy(original)
-    result.update(items)
+    for key, item in items.items():  # `update` has other meanings, as in a Counter
+        result[key] = item
     return result
 
 

@@ -1,4 +1,4 @@
-"""Shared set-up: the devices to test on, a private disk cache, and repeatable Hypothesis runs.
+"""Shared set-up: the devices to test on, poison, a private disk cache, and repeatable runs.
 
 pytest -m gpu                   only the tests that need a GPU
 REFUSE_TEST_SCALE=10 pytest     ten times as many random examples
@@ -12,6 +12,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import poison
 from tests.support import DEVICES, has_gpu
 
 settings.register_profile(
@@ -30,6 +31,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_configure(config):
+    poison.install()
     cache = tempfile.mkdtemp(prefix="refuse-cache-")
     os.environ["REFUSE_CACHE_DIR"] = cache
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))

@@ -5,7 +5,6 @@ of one cannot be used in another. Kernels run in the simulator, with the bytes t
 Its types and enums are those of the real bindings, which also vet every call's arguments.
 """
 
-import copy
 import ctypes
 import functools
 import itertools
@@ -41,6 +40,7 @@ class Gpu:
     total_bytes: int = 1 << 26
     used_bytes: int = 0
     peak_bytes: int = 0
+    largest_cluster: int = 16
 
 
 def gpu(name, major, shared_kb):
@@ -117,10 +117,18 @@ class StandIn:
         self.mistakes = []  # kept as well as refused, since a finaliser swallows errors
         self.objects, self.pinned, self.kernels = {}, [], {}
         self.capturing = {}  # by stream, the launches of the graph that it is capturing
+        self.blocking = set()  # the streams that take turns with the default stream
         self.idle = threading.Event()  # while it is clear, no event completes
         self.idle.set()
-        exchange = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int))
-        self.symbols = {b"cuThreadExchangeStreamCaptureMode": exchange(self.exchange_mode)}
+        number, pointer = ctypes.c_int, ctypes.c_void_p
+        exchange = ctypes.CFUNCTYPE(number, ctypes.POINTER(number))
+        elapsed = ctypes.CFUNCTYPE(number, ctypes.POINTER(ctypes.c_float), pointer, pointer)
+        encode = ctypes.CFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)
+        self.symbols = {
+            (b"cuThreadExchangeStreamCaptureMode", 10010): exchange(self.exchange_mode),
+            (b"cuEventElapsedTime", 2000): elapsed(self.elapsed_time),
+            (b"cuTensorMapEncodeTiled", 12000): encode(self.encode_tensor_map),
+        }
         self._handles = itertools.count(1000)
         self._thread = threading.local()
         self._may_vet = not has_gpu()
@@ -192,6 +200,8 @@ class StandIn:
     def stream(self, handle):
         if int(handle) not in DEFAULT_STREAMS:
             self.own("stream", handle)
+        elif self.blocking & self.capturing.keys():
+            raise self.mistake("STREAM_CAPTURE_IMPLICIT", "the default stream spoils a capture")
         return self.current
 
     def unsafe(self):
@@ -202,6 +212,13 @@ class StandIn:
     def exchange_mode(self, pointer):
         pointer[0], self._thread.mode = getattr(self._thread, "mode", 0), pointer[0]
         return 0
+
+    def elapsed_time(self, milliseconds, start, end):
+        milliseconds[0] = 0.25
+        return 0
+
+    def encode_tensor_map(self, address, *description):
+        return 0 if address % 64 == 0 else int(real.CUresult.CUDA_ERROR_INVALID_VALUE)
 
     def new_stream(self, ordinal):
         """Another library's stream."""
@@ -225,7 +242,7 @@ class StandIn:
 
     @entry
     def cuGetProcAddress(self, symbol, version, flags):
-        return ctypes.cast(self.symbols[symbol], ctypes.c_void_p).value, 0
+        return ctypes.cast(self.symbols[symbol, version], ctypes.c_void_p).value, 0
 
     @entry
     def cuDeviceGetCount(self):
@@ -309,6 +326,11 @@ class StandIn:
         return self.pinned[-1].content.ctypes.data
 
     @entry
+    def cuMemFreeHost(self, address):
+        self.unsafe()
+        self.pinned = [each for each in self.pinned if each.content.ctypes.data != address]
+
+    @entry
     def cuMemPoolCreate(self, properties):
         assert self.gpus[self.current].attributes["MEMORY_POOLS_SUPPORTED"]
         assert properties.location.id == self.current
@@ -365,12 +387,46 @@ class StandIn:
 
     @entry
     def cuStreamIsCapturing(self, stream):
+        if int(stream) in DEFAULT_STREAMS and self.blocking & self.capturing.keys():
+            raise Refused("STREAM_CAPTURE_IMPLICIT")  # which spoils nothing
         return real.CUstreamCaptureStatus(int(int(stream) in self.capturing))
 
     @entry
     def cuStreamSynchronize(self, stream):
         self.unsafe()
         self.stream(stream)
+
+    @entry
+    def cuStreamCreate(self, flags):
+        return real.CUstream(self.new("stream"))
+
+    @entry
+    def cuStreamDestroy(self, stream):
+        del self.objects[int(stream)]
+
+    @entry
+    def cuStreamBeginCapture(self, stream, mode):
+        self.capturing[stream] = []
+
+    @entry
+    def cuStreamEndCapture(self, stream):
+        return real.CUgraph(self.new("graph", self.capturing.pop(stream)))
+
+    @entry
+    def cuGraphInstantiate(self, graph, flags):
+        return real.CUgraphExec(self.new("replay", self.own("graph", graph).content))
+
+    @entry
+    def cuGraphLaunch(self, replay, stream):
+        self.replay(self.own("replay", replay).content[:1])  # one launch is enough for a clock
+
+    @entry
+    def cuGraphDestroy(self, graph):
+        del self.objects[int(graph)]
+
+    @entry
+    def cuGraphExecDestroy(self, replay):
+        del self.objects[int(replay)]
 
     @entry
     def cuEventCreate(self, flags):
@@ -384,8 +440,8 @@ class StandIn:
     @entry
     def cuStreamWaitEvent(self, stream, event, flags):
         self.stream(stream)
-        if stream in self.capturing:
-            raise self.mistake("STREAM_CAPTURE_ISOLATION", "a graph waits for work outside it")
+        if {stream, self.own("event", event).content} & self.capturing.keys():
+            raise self.mistake("STREAM_CAPTURE_ISOLATION", "a graph is ordered with other work")
         self.waits.append((stream, self.own("event", event).content))
 
     @entry
@@ -442,11 +498,18 @@ class StandIn:
         attributes[attribute.name[len("CU_FUNC_ATTRIBUTE_") :]] = value
 
     @entry
+    def cuOccupancyMaxPotentialClusterSize(self, function, launch):
+        _, attributes = self.own("function", function).content
+        allowed = 16 if attributes["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"] else 8
+        return min(allowed, self.gpus[self.current].largest_cluster)
+
+    @entry
     def cuLaunchKernel(self, function, grid, gy, gz, block, by, bz, shared, stream, table, extra):
         module, attributes = self.own("function", function).content
         compiled = self.kernels[self.own("module", module).content]
         self.stream(stream)
-        largest_cluster = 16 if attributes["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"] else 8
+        allowed = 16 if attributes["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"] else 8
+        largest_cluster = min(allowed, self.gpus[self.current].largest_cluster)
         if not (
             (gy, gz, block, by, bz, extra) == (1, 1, compiled.block, 1, 1, 0)
             and 0 < grid < 2**31
@@ -460,20 +523,20 @@ class StandIn:
         layout = argument_format(compiled)
         pointers = (ctypes.c_void_p * (layout.size // 8)).from_address(table)
         arguments = layout.unpack(b"".join(ctypes.string_at(pointer, 8) for pointer in pointers))
-        kernel = replace(on_other_buffers(compiled, self._thread.kernel), grid=grid)
+        kernel = replace(self._thread.kernel, grid=grid)
         for buffer, address in zip(kernel.buffers, arguments, strict=False):
             self.check_buffer(buffer, address)
         used = self.gpus[self.current].used_bytes
         self.launches.append(Launch(self.current, kernel.name, int(stream), used))
         if int(stream) in self.capturing:
-            self.capturing[int(stream)].append((module, kernel, arguments))
+            self.capturing[int(stream)].append((module, compiled, kernel, arguments))
         else:
-            Simulator().run(kernel, arguments)
+            Simulator().launch(compiled, kernel, arguments, 0)
 
     def replay(self, graph):
-        for module, kernel, arguments in graph:
+        for module, compiled, kernel, arguments in graph:
             assert int(module) in self.objects
-            Simulator().run(kernel, arguments)
+            Simulator().launch(compiled, kernel, arguments, 0)
 
     def check_buffer(self, buffer, address):
         size = buffer.dtype.itemsize
@@ -484,10 +547,3 @@ class StandIn:
         start = address + buffer.span.start * size
         lead = start % 16  # vectors may hang over both ends
         self.check_range(start - lead, -(-(lead + buffer.nbytes) // 16) * 16)
-
-
-def on_other_buffers(compiled, launched):
-    """One compiled kernel serves launches whose buffers have other sizes."""
-    swaps = {id(old): new for old, new in zip(compiled.buffers, launched.buffers, strict=True)}
-    body, scalars = copy.deepcopy((compiled.body, compiled.scalars), swaps)
-    return replace(launched, body=body, scalars=scalars)

@@ -1,7 +1,9 @@
 """What the tests share: the list of devices, and ways to compare results with NumPy's."""
 
 import functools
+import multiprocessing
 import os
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -25,6 +27,15 @@ def has_gpu():
 def examples(count):
     """`count` Hypothesis examples, times REFUSE_TEST_SCALE."""
     return max(1, round(count * float(os.environ.get("REFUSE_TEST_SCALE", "1"))))
+
+
+def succeeds_in_a_fork(work, seconds=60):
+    child = multiprocessing.get_context("fork").Process(target=work)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of our threads
+        child.start()
+    child.join(seconds)
+    child.kill()
+    return child.exitcode == 0
 
 
 def as_tuple(results):

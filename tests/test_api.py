@@ -146,7 +146,8 @@ def test_nested_functions_fuse(device):
 
 def test_a_traced_value_cannot_be_kept_for_later():
     kept = []
-    refuse.jit(lambda x, s: kept.extend([x, s]), device="sim")(X, 2.0)
+    with pytest.warns(refuse.RefuseWarning, match="changes kept"):
+        refuse.jit(lambda x, s: kept.extend([x, s]), device="sim")(X, 2.0)
     for args in ((kept[0],), (X, kept[1])):
         with pytest.raises(refuse.RefuseError, match="outside the jitted call"):
             centre(*args)

@@ -1,6 +1,7 @@
 """The driver and the runtime above it, against a stand-in with two GPUs."""
 
 import copy
+import ctypes
 import gc
 import struct
 import sys
@@ -129,6 +130,15 @@ def test_no_gpu(cu):
         works()
     cu.failing.clear()
     works()
+
+
+@pytest.mark.parametrize("first", ["cuInit", "cuCtxGetCurrent"])
+def test_a_forked_child_is_told_to_spawn(cu, first):
+    if first != "cuInit":
+        works()
+    cu.failing[first] = "NOT_INITIALIZED"
+    with pytest.raises(refuse.RefuseError, match=r"(?s)forked.*spawn"):
+        works()
 
 
 def test_too_old_a_driver(cu):
@@ -297,6 +307,25 @@ def test_large_shared_memory_and_clusters_are_asked_for(cu):
     check(nn.softmax, x, device="cuda")
 
 
+@pytest.mark.parametrize("most", [1, 6, 8])
+def test_clusters_are_no_larger_than_the_card_runs(cu, most):
+    cu.gpus[0].largest_cluster = most
+    x = np.random.default_rng(0).standard_normal((1, 1 << 18)).astype(F32)
+    plan = refuse.jit(nn.softmax, device="cuda").plan(x)
+    assert max(kernel._step.kernel.cluster for kernel in plan.kernels) <= most
+    check(nn.softmax, x, device="cuda")
+
+
+def test_tensor_maps_are_aligned(cu):
+    maps = [driver.tensor_map.__wrapped__(16 * k, 2, (64, 64), (1, 64), (64, 8)) for k in range(20)]
+    assert {ctypes.addressof(each) % 64 for each in maps} == {0}
+
+
+def test_kernels_are_timed_by_what_the_oldest_driver_has(cu):
+    (kernel,) = refuse.jit(centre).profile(refuse.to_device(X)).kernels
+    assert kernel.seconds == 0.25e-3 / 4
+
+
 def test_modules_that_nothing_uses_are_unloaded(cu):
     gpu, ptx = driver.device(0), b".target sm_80 .entry k("
     kept = gpu.load(ptx, "k", 1, NO_ARGUMENTS, 0)
@@ -352,7 +381,7 @@ def test_a_repeated_call_on_the_device_neither_waits_nor_copies(cu):
     fused(x)
     cu.calls.clear()
     fused(x)
-    work = [name for name in cu.calls if not name.endswith("Current")]
+    work = [name for name in cu.calls if not name.endswith(("Current", "IsCapturing"))]
     assert work == ["cuMemAllocFromPoolAsync", "cuLaunchKernel", "cuMemFreeAsync"]
 
 
@@ -393,7 +422,7 @@ def test_dlpack_orders_the_borrowers_stream(cu):
     del x
     assert not cu.calls
     driver.device(1).synchronize()
-    assert cu.calls.index("cuCtxSynchronize") < cu.calls.index("cuMemFreeAsync")
+    assert cu.calls.index("cuMemFreeHost") < cu.calls.index("cuMemFree")  # which waits for all
 
 
 def test_lent_memory_does_not_pile_up(cu):
@@ -401,12 +430,18 @@ def test_lent_memory_does_not_pile_up(cu):
     for _ in range(20):
         refuse.to_device(large).__dlpack__()
     assert cu.gpus[0].peak_bytes == 5 * large.nbytes
-    assert cu.calls.count("cuCtxSynchronize") == 3
+    assert cu.calls.count("cuMemFreeHost") == 3
 
 
-def test_dlpack_neither_copies_nor_moves(cu):
-    x = refuse.to_device(X)
-    for options in ({"copy": True}, {"dl_device": (1, 0)}, {"dl_device": (2, 1)}):
+def test_dlpack_copies_if_asked(cu):
+    x = refuse.to_device(X, "cuda:1")
+    capsule = x.__dlpack__(copy=True, max_version=(1, 0))
+    refuse.jit(lambda x: np.negative(x, out=x))(x)
+    header, tensor = dlpack._open(capsule)
+    assert (header.flags, tensor.device_type, tensor.device_id) == (2, 2, 1)
+    assert cu.objects[tensor.data].content.tobytes() == X.tobytes()
+    assert_same(np.from_dlpack(x, device="cpu"), -X)
+    for options in ({"copy": False, "dl_device": (1, 0)}, {"dl_device": (2, 0)}):
         with pytest.raises(BufferError):
             x.__dlpack__(**options)
 

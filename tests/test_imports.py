@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parent.parent / "refuse"
 
 # Each layer's files or packages, and the other layers that it may import. See docs/code.md.
 LAYERS = {
-    "leaves": ("dtypes errors index ops phrases trees", ""),
+    "leaves": ("concurrency dtypes errors index ops phrases trees", ""),
     "graph": ("ir", "leaves"),
     "kernel": ("kernel", "leaves"),
     "segments": (

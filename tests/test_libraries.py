@@ -1,8 +1,10 @@
 """Other libraries' arrays on the host, and their protocols against the stand-in driver."""
 
 import gc
+import sys
 import threading
 import weakref
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import pytest
 import refuse
 from refuse import driver, nn
 from refuse.dtypes import BF16, F32
-from refuse.runtime import compiler, device_array, program
+from refuse.runtime import compiler, device_array, foreign, program
 from tests.support import assert_same
 
 X = np.random.default_rng(0).standard_normal((24, 40)).astype(F32)
@@ -183,7 +185,8 @@ def test_the_interface_orders_streams_both_ways_without_waiting(cu, dtype):
     cu.calls.clear(), cu.waits.clear()
     y = fused(lender)
     assert cu.waits == [(0, theirs), (theirs, 0)]
-    work = [name for name in cu.calls if name.startswith(("cuStream", "cuLaunch", "cuMemcpy"))]
+    kinds = ("cuStreamWait", "cuStreamSync", "cuLaunch", "cuMemcpy")
+    work = [name for name in cu.calls if name.startswith(kinds)]
     assert work == ["cuStreamWaitEvent", "cuLaunchKernel", "cuStreamWaitEvent"]
     assert_same(y.numpy(), double(host.T))
 
@@ -259,6 +262,51 @@ def test_retired_memory_waits_until_a_capture_is_over(cu, capture):
     assert len(gpu._retired) >= driver.MOST_RETIRED
     cu.replay(graph)
     assert_same((y.numpy(), fused(x).numpy()), (X * X + 3,) * 2)
+    assert not gpu._retired
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+def test_an_array_that_names_a_capturing_stream_is_captured(cu, blocking):
+    x, stream = refuse.to_device(X), cu.new_stream(0)
+    cu.blocking = {stream} if blocking else set()
+    graph = cu.capturing[stream] = []
+    y = refuse.jit(lambda x: x.cumsum(0).sum(1))(ByInterface(x, stream=stream))
+    del cu.capturing[stream]
+    refuse.jit(double_in_place)(x)
+    cu.replay(graph)
+    assert len(graph) == 2
+    assert_same(y.numpy(), (2 * X).cumsum(0).sum(1), atol=1e-4)
+
+
+def test_a_device_array_joins_the_capture_of_a_library(cu, monkeypatch):
+    x, stream = refuse.to_device(X), cu.new_stream(0)
+    monkeypatch.setitem(sys.modules, "cupy", ModuleType("cupy"))
+    monkeypatch.setattr(foreign.CUPY, "stream", lambda ordinal: stream)
+    graph = cu.capturing[stream] = []
+    y = refuse.jit(double)(x)
+    with pytest.raises(ValueError, match="x is on the CPU, and a CUDA graph"):
+        refuse.jit(double, device="cuda")(X)
+    del cu.capturing[stream]
+    refuse.jit(double_in_place)(x)
+    cu.replay(graph)
+    assert_same(y.numpy(), 4 * X)
+
+
+def test_dropping_an_array_spares_the_capture_of_a_blocking_stream(cu):
+    x, stream = refuse.to_device(X), cu.new_stream(0)
+    cu.blocking, cu.capturing[stream] = {stream}, []
+    del x
+    del cu.capturing[stream]
+    driver.device(0).synchronize()
+    assert cu.gpus[0].used_bytes == 0
+
+
+def test_a_call_spares_the_capture_of_another_thread(cu):
+    x, gpu = refuse.to_device(X), driver.device(0)
+    for _ in range(driver.MOST_RETIRED):
+        gpu.retire("memory", gpu.allocate(16, 0), 16)
+    cu.capturing[cu.new_stream(0)] = []
+    assert_same(refuse.jit(double)(x).numpy(), X + X)
     assert not gpu._retired
 
 

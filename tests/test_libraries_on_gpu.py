@@ -10,7 +10,7 @@ import refuse
 from refuse import driver, nn
 from refuse.dtypes import BF16, F32
 from refuse.runtime import compiler
-from tests.support import assert_same
+from tests.support import assert_same, succeeds_in_a_fork
 from tests.test_libraries import ByDLPack, ByInterface, double, double_in_place
 
 pytestmark = pytest.mark.gpu
@@ -112,6 +112,63 @@ def test_capture_with_tuning_and_a_device_array(torch):
     assert_same(result.cpu().numpy(), nn.softmax(X + X))
 
 
+@pytest.mark.parametrize("warm", [False, True])
+def test_capture_of_device_arrays_alone(torch, warm):
+    fused, x, graph = refuse.jit(several_kernels), refuse.to_device(X / 2), torch.cuda.CUDAGraph()
+    if warm:
+        fused(x)
+    with torch.cuda.graph(graph):
+        results = fused(x)
+    refuse.jit(double_in_place)(x)
+    graph.replay()
+    assert_same([y.numpy() for y in results], several_kernels(X), rtol=1e-3, atol=1e-3)
+
+
+def test_retired_memory_waits_for_every_stream_and_spares_a_capture(torch):
+    gpu, busy, graph = driver.device(0), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    x = torch.zeros(8, device="cuda")
+    refuse.jit(lambda x: np.tanh(x) - 7)(refuse.to_device(X)).__dlpack__()
+    compiler._versions.entries.clear()
+    gc.collect()
+    assert {kind for kind, _, _ in gpu._retired} == {"memory", "module"}
+    with ThreadPoolExecutor(1) as other, torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        x += 1
+        other.submit(stall, torch, busy.cuda_stream).result()
+        other.submit(gpu._release_retired).result()
+        assert other.submit(busy.query).result()
+    graph.replay()
+    assert x.sum().item() == 8
+
+
+def test_retired_memory_is_not_freed_under_its_borrower(torch):
+    gpu, busy = driver.device(0), torch.cuda.Stream()
+    gpu.synchronize()
+    refuse.to_device(X).__dlpack__()
+    stall(torch, busy.cuda_stream)
+    gpu._release_retired()
+    assert busy.query()
+
+
+def test_a_forked_child_is_told_to_spawn():
+    fused, x = refuse.jit(double), refuse.to_device(X)
+    fused(x)
+
+    def child():
+        with pytest.raises(refuse.RefuseError, match="spawn"):
+            fused(x)
+
+    assert succeeds_in_a_fork(child)
+
+
+def test_a_captured_tensor_is_watched(torch):
+    x, weight = torch.ones(4, device="cuda"), torch.arange(4.0, device="cuda")
+    fused = refuse.jit(lambda x: x * weight)
+    assert fused(x).tolist() == fused(x).tolist() == [0, 1, 2, 3]
+    weight += 1
+    with pytest.warns(refuse.RefuseWarning, match="weight changed"):
+        fused(x)
+
+
 def test_gpu_memory_stays_flat(torch):
     fused, x = refuse.jit(several_kernels), torch.from_numpy(X).cuda()
     fused(x)
@@ -189,6 +246,31 @@ def test_capture_in_cupys_graph(cupy):
         x.set(X)
         graph.launch()
         assert_same([y.get() for y in results], several_kernels(X), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("non_blocking", [False, True])
+@pytest.mark.parametrize("as_ours", [False, True])
+def test_other_arrays_in_cupys_graph(cupy, non_blocking, as_ours):
+    fused, stream = refuse.jit(several_kernels), cupy.cuda.Stream(non_blocking=non_blocking)
+    ours, dropped = refuse.to_device(X * 0), refuse.to_device(X)
+    with stream:
+        x = cupy.asarray(ours)
+        fused(ours if as_ours else ByInterface(x))
+        stream.begin_capture()
+        results = fused(ours if as_ours else ByInterface(x))
+        del dropped
+        graph = stream.end_capture()
+        x.set(X)
+        graph.launch()
+        stream.synchronize()
+    assert_same([y.numpy() for y in results], several_kernels(X), rtol=1e-3, atol=1e-3)
+
+
+def test_a_copy_by_dlpack(cupy):
+    x = refuse.to_device(X)
+    copy = cupy.from_dlpack(x, copy=True)
+    refuse.jit(double_in_place)(x)
+    assert_same((copy.get(), np.from_dlpack(x, device="cpu")), (X, X + X))
 
 
 @pytest.mark.parametrize("lender", [ByInterface, ByDLPack])

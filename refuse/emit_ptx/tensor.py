@@ -185,7 +185,8 @@ class Pipeline:
     def consume(self) -> None:
         code, product = self.code, self.product
         count, a_bytes = 4 * product.sums.count, sum(box.nbytes for box in product.a)
-        self.sums = [Variable(Value(code, "undef", product.sums.dtype)) for _ in range(count)]
+        # The first step ignores these. Left undefined, ptxas before 12.9 serialises every wgmma.
+        self.sums = [Variable(code.constant(0, product.sums.dtype)) for _ in range(count)]
         with self.steps() as (step, stage):
             self.wait(self.full(stage), self.phase.get())
             start = self.ring + stage * self.stage_bytes

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
+from refuse.concurrency import cached_property
 from refuse.errors import UnsupportedError
 from refuse.explain import listings, page, text
 from refuse.explain.review import Review
@@ -20,6 +19,7 @@ class PlannedKernel:
         self._step, self._target = step, target
         self.name, self.scheduler = step.kernel.name, step.scheduler
         self.grid, self.block = (step.kernel.grid, 1, 1), (step.kernel.block, 1, 1)
+        self.shared_bytes = step.kernel.shared_bytes
 
     @cached_property
     def ir(self) -> str:

@@ -59,7 +59,12 @@ def _cells(kernel: KernelProfile) -> dict[str, str]:
 
 
 def profile(
-    name: str, schedule: Schedule, device: str, given: Sequence[Any], scalars: Sequence[Any]
+    name: str,
+    schedule: Schedule,
+    device: str,
+    given: Sequence[Any],
+    scalars: Sequence[Any],
+    dynamic: bool,
 ) -> Profile:
     """Run the kernels one by one, on copies of the arrays that are `given` for the inputs."""
     target, steps = schedule.target, schedule.steps
@@ -74,7 +79,7 @@ def profile(
     )
     records = []
     for k, step in enumerate(steps):
-        work = bench.prepare([step])
+        work = bench.prepare([step], dynamic)
         record = KernelProfile(step.kernel.name, step.bytes_moved, roofline(step, target).seconds)
         if simulator:
             work(0)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import linecache
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from refuse import ir
+from refuse.concurrency import cached_property
 from refuse.errors import Origin
 from refuse.explain import words
 from refuse.explain.roofline import roofline

@@ -501,9 +501,6 @@ def matmul(a: Node, b: Node) -> Node:
     shape = batch + a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ())
     a, b = with_rank(a, 2), (b if b.ndim > 1 else unsqueeze(b, 1))
     rows, depth, columns = a.shape[-2], a.shape[-1], b.shape[-1]
-    if rows == columns == 1:  # an inner product is a reduction, which fuses with its operands
-        terms = pointwise("multiply", a, reshape(b, (*b.shape[:-2], 1, depth)))
-        return reshape(reduce("sum", terms, (terms.ndim - 1,)), shape)
     if math.prod(b.shape[:-2]) == 1:
         a, b = reshape(a, (math.prod(a.shape[:-1]), depth)), reshape(b, (depth, columns))
     else:

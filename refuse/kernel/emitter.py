@@ -17,6 +17,9 @@ Launch = Callable[[Kernel, Sequence[Any], int], None]
 One launcher serves all kernels that differ only in their grid and the sizes of their buffers.
 """
 
+NOT_COMPILED = "not compiled"
+"""The `version` of a back end that runs kernel IR itself, and so has nothing to keep on disk."""
+
 
 def argument_format(kernel: Kernel) -> struct.Struct:
     """Packs a launch's arguments, each into 8 bytes."""

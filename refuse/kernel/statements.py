@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal
 
+from refuse.concurrency import cached_property
 from refuse.dtypes import DType
 
 
@@ -79,6 +79,7 @@ class Let(Statement):
     result: Value
     op: str
     args: tuple[Value, ...]
+    no_wrap: bool = False  # of a sum of integers: only then may its terms be widened one by one
 
 
 @dataclass(eq=False, slots=True)
@@ -218,6 +219,12 @@ class Kernel:
     @cached_property
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.buffers)
+
+    @property
+    def parameter_bytes(self) -> int:
+        """Each argument has a slot of 8 bytes. Tensor maps have 128, from a multiple of 64."""
+        slots = 8 * (len(self.buffers) + len(self.scalars))
+        return slots + -slots % 64 + 128 * len(self.maps) if self.maps else slots
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:

@@ -40,6 +40,14 @@ class Target:
     serial_terms: int = 4096
     # Steps of a matmul's main loop that take as long as partial sums and a second launch.
     split_steps: int = 16
+    # Whether float32 is summed in float64: on a CPU, that keeps up with memory.
+    wide_sums: bool = False
+
+    # What else a launch may not pass.
+    max_block: int = 1024  # threads
+    max_grid: int = 2**31 - 1  # blocks
+    parameter_bytes: int = 4 * KB
+    spare_shared_bytes: int = 0  # beyond `shared_bytes`, where schedulers are to plan for less
 
     @property
     def is_gpu(self) -> bool:
@@ -49,6 +57,10 @@ class Target:
     def capability(self) -> int:
         """The compute capability times ten, or 0 for a CPU."""
         return int(self.arch[3:].rstrip("af")) if self.is_gpu else 0
+
+    @property
+    def max_shared_bytes(self) -> int:
+        return self.shared_bytes + self.spare_shared_bytes
 
     @property
     def wave(self) -> int:
@@ -91,6 +103,7 @@ TINY = replace(
     processors=2,
     resident_threads=128,
     shared_bytes=6 * KB,
+    spare_shared_bytes=H100.shared_bytes - 6 * KB,
     max_cluster=2,
     cache_bytes=1024,
     threads=64,
@@ -123,6 +136,8 @@ def host(cores: int) -> Target:
         register_elements=8192,  # on the stack
         row_shared_bytes=0,
         short_row=16,
+        wide_sums=True,
+        parameter_bytes=64 * KB,
     )
 
 

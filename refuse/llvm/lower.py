@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from refuse.dtypes import I32, I64, U32, U64, DType, wrapped
+from refuse.dtypes import I32, U32, U64, DType, wrapped
 from refuse.kernel import statements as st
 from refuse.llvm import scalar
 from refuse.llvm.builder import Function, Machine, Module, Value, type_name
@@ -53,7 +53,7 @@ class Lowering:
     def split(self, index: Value) -> tuple[Value, int]:
         """An index as its value in the first step of the unrolled loops, and an offset from that.
 
-        Only 64-bit sums are split. They wrap as pointers do, so the parts may be scaled apart.
+        LLVM cannot tell that the sum does not wrap, and would widen and scale it for every step.
         """
         return self.offsets.get(index.name, (index, 0))
 
@@ -63,9 +63,7 @@ class Lowering:
             match statement:
                 case st.Let(result, "multiply", (x, st.Const() as y)) if x in self.counted:
                     self.count(result, self.counted[x] * y.number)
-                case st.Let(result, "cast", (x,)) if x in self.counted and result.dtype == I64:
-                    self.count(result, self.counted[x])
-                case st.Let(result, "add", (x, y)) if y in self.counted and y.dtype == I64:
+                case st.Let(result, "add", (x, y), no_wrap=True) if y in self.counted:
                     self.values[result] = self.value(x) + self.value(y)
                     base, offset = self.split(self.value(x))
                     self.offsets[self.values[result].name] = base, offset + self.counted[y]

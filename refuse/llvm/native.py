@@ -1,15 +1,16 @@
 """The calls into LLVM itself. It is imported only when something is compiled."""
 
-import threading
 from functools import cache
 from typing import Any
 
 import llvmlite
 
+from refuse.concurrency import lock_across_forks
+
 VERSION = f"llvmlite {llvmlite.__version__}"  # each release bundles one LLVM
 
 # A target machine may serve one compilation at a time, and LLVM gains nothing from more.
-LOCK = threading.RLock()
+LOCK = lock_across_forks()
 
 
 @cache

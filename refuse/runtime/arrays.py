@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refuse.dtypes import SHORT_NAMES, DType
-from refuse.errors import ArgumentError, DTypeError, UnsupportedError
+from refuse.errors import ArgumentError, DTypeError, UnsupportedError, warn
 from refuse.index import dense_strides
 from refuse.runtime import backends
 from refuse.storage import new_home
@@ -50,6 +50,14 @@ class Loan(int):
 
 UNKNOWN = -1
 
+# What a subclass of arrays may define, and still compute as its base does.
+_BOOKKEEPING = {
+    f"__{name}__"
+    for name in """module doc dict weakref slots annotations new init array_finalize array_priority
+    repr str format reduce reduce_ex getstate setstate copy deepcopy hash firstlineno
+    static_attributes""".split()  # noqa: SIM905
+}
+
 
 class Library:
     """What we need of an array library. The defaults suit most."""
@@ -83,6 +91,10 @@ class Library:
     def check_copy(self, array: Any) -> None:
         """Raise if a copy of the array's values would lose something."""
 
+    def version(self, array: Any) -> Hashable | None:
+        """Something that changes whenever an array on a GPU is written to, if that can be known."""
+        return None
+
     def mutated(self, array: Any) -> None:
         """Tell the library that we wrote into its array."""
 
@@ -96,6 +108,18 @@ def checked(dtype: Any) -> DType:
     return dtype
 
 
+def check_subclass(kind: type, plain: tuple[type, ...], name: str) -> None:
+    """Warn if a subclass of a library's arrays computes in ways of its own, which tracing skips."""
+    added = (base for base in kind.__mro__ if not any(base in x.__mro__ for x in plain))
+    own = sorted({x for base in added for x in vars(base) if hasattr(plain[0], x)} - _BOOKKEEPING)
+    if own:
+        warn(
+            f"{name} is a {kind.__name__}, and is computed with as a plain {plain[0].__name__}: "
+            f"its own {', '.join(own)} will not run",
+            hint="convert it before the call",
+        )
+
+
 def in_elements(strides: Sequence[int], dtype: DType) -> tuple[int, ...]:
     if any(stride % dtype.itemsize for stride in strides):
         raise ArgumentError(
@@ -107,7 +131,7 @@ def in_elements(strides: Sequence[int], dtype: DType) -> tuple[int, ...]:
 
 class NumPy(Library):
     def glance(self, array: NDArray[Any]) -> tuple[Any, int]:
-        return (array.shape, array.strides, array.dtype), array.ctypes.data
+        return (array.shape, array.strides, array.dtype, type(array)), array.ctypes.data
 
     def facts(self, array: NDArray[Any]) -> Facts:
         dtype = checked(array.dtype)
@@ -126,6 +150,9 @@ class NumPy(Library):
 
     def is_writable(self, array: NDArray[Any]) -> bool:
         return array.flags.writeable
+
+    def check_argument(self, array: NDArray[Any], name: str) -> None:
+        check_subclass(type(array), (np.ndarray, np.memmap), name)
 
 
 NUMPY = NumPy()
@@ -152,7 +179,7 @@ def is_addressable(array: NDArray[Any]) -> bool:
 def addressable_copy(array: NDArray[Any]) -> NDArray[Any]:
     """Read-only, so that a function that would write into the original is refused."""
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-    copy = np.array(array, dtype, order="C")
+    copy = np.array(array, dtype, subok=True)
     copy.flags.writeable = False
     return copy
 

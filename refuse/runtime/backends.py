@@ -11,6 +11,7 @@ from typing import Any
 from refuse import driver, emit_ptx
 from refuse.emit_cpu import CpuEmitter
 from refuse.errors import ArgumentError, DTypeError
+from refuse.index import floor_power
 from refuse.kernel import Emitter, Kernel, Target
 from refuse.kernel.emitter import Launch, argument_format
 from refuse.kernel.target import GPUS, named
@@ -92,8 +93,12 @@ def describe(gpu: driver.Device) -> Target:
     """The newest architecture we know that the GPU runs, with this card's own sizes."""
     known = [target for target in GPUS.values() if target.capability <= gpu.capability]
     clock, width = gpu.attribute("MEMORY_CLOCK_RATE"), gpu.attribute("GLOBAL_MEMORY_BUS_WIDTH")
+    cluster = known[-1].max_cluster
+    if cluster > 1:  # a part of a GPU, or a small one, runs fewer blocks together
+        cluster = floor_power(min(cluster, gpu.largest_cluster()))
     return replace(
         known[-1],
+        max_cluster=cluster,
         processors=gpu.attribute("MULTIPROCESSOR_COUNT"),
         resident_threads=gpu.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
         shared_bytes=gpu.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),

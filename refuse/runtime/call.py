@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from refuse import driver, ir
 from refuse.errors import ArgumentError
 from refuse.kernel import Emitter
-from refuse.runtime import arrays, device_array
+from refuse.runtime import arrays, device_array, foreign
 from refuse.runtime.arrays import NUMPY, UNKNOWN, Loan, library_of
 from refuse.runtime.overlap import Overlaps
 from refuse.runtime.program import Program
@@ -72,6 +72,7 @@ class Call:
         device: str,
         examples: Sequence[Any],
         captured: Sequence[Any] = (),
+        dynamic: bool = True,
     ) -> None:
         self.device, graph, on_gpu = device, schedule.graph, device.startswith("cuda")
         self.names = [node.name or "an array" for node in graph.inputs]
@@ -87,8 +88,10 @@ class Call:
         self.downloads = on_gpu and not resident
         owner = device_array.LIBRARY if self.downloads else self.kind
         constants = [_constant(array, device) for array in captured]
-        self.program = Program(schedule, emitter, device, owner, constants)
+        self.program = Program(schedule, emitter, device, owner, constants, dynamic)
         self.gpu, self.stream = self.program.gpu, owner.stream
+        # Our own arrays have no current stream, so they join whichever capture is under way.
+        self.follows_captures = on_gpu and (owner is device_array.LIBRARY or owner.lends)
         self.others = {*resident, *[device_array.LIBRARY] * bool(self.uploaded)} - {owner}
 
         positions = {node: k for k, node in enumerate(graph.inputs)}
@@ -99,16 +102,22 @@ class Call:
 
     def run(self, given: Sequence[Any], addresses: list[int], scalars: Sequence[Any]) -> list[Any]:
         """Returns the fresh outputs."""
-        gpu, stream = self.gpu, 0
+        gpu, stream, capturing = self.gpu, 0, 0
         if gpu:
             gpu.check_indices()
             stream = self.stream(gpu.ordinal)
-        if self.is_plain:
+            capturing = self.follows_captures and foreign.capturing_stream(gpu, addresses)
+        if self.is_plain and not capturing:
             return self.program.run(addresses, scalars, stream)
 
         if self.mutated:
             self._check_mutation(given, addresses)
-        if gpu and self.is_mixed:
+        if capturing:
+            with device_array.kept_for_a_graph():
+                results = self._capture(addresses, scalars, capturing)
+        elif gpu and self.is_mixed and stream and gpu.is_capturing(stream):
+            results = self._capture(addresses, scalars, stream)
+        elif gpu and self.is_mixed:
             results = self._run_between_streams(gpu, addresses, scalars, stream)
         else:
             results = self.program.run(addresses, scalars, stream)
@@ -118,17 +127,18 @@ class Call:
             results = list(map(arrays.host_copy, results))
         return list(map(self.kind.adopt, results)) if self.downloads or self.kind.lends else results
 
+    def _capture(self, addresses: list[int], scalars: Sequence[Any], stream: int) -> list[Any]:
+        """Launch into a CUDA graph. Whoever replays it must order it with other streams."""
+        if self.uploaded or self.downloads:
+            name = self.names[min(self.uploaded)] if self.uploaded else "the result"
+            message = f"{name} is on the CPU, and a CUDA graph would not see it change"
+            raise ArgumentError(message, hint="move it to the GPU before the capture")
+        return self.program.run(addresses, scalars, stream)
+
     def _run_between_streams(
         self, gpu: driver.Device, addresses: list[int], scalars: Sequence[Any], stream: int
     ) -> list[Any]:
         """Run after the work of every library that has an argument, and before its later work."""
-        if stream and gpu.is_capturing(stream):
-            if self.uploaded:
-                name = self.names[min(self.uploaded)]
-                message = f"{name} is on the CPU, and a CUDA graph would not see it change"
-                raise ArgumentError(message, hint="move it to the GPU before the capture")
-            return self.program.run(addresses, scalars, stream)  # whoever replays it must order it
-
         places, copies = list(addresses), {}
         for k in self.uploaded:
             copies[k] = device_array.upload(self.facts[k], addresses[k], self.device)

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import threading
-from collections import OrderedDict
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
+from refuse.concurrency import at_once, lock_across_forks, submit
 from refuse.dtypes import exact_text
 from refuse.kernel import Emitter, Kernel
-from refuse.kernel.emitter import Launch
+from refuse.kernel.emitter import NOT_COMPILED, Launch
 from refuse.runtime import disk
 from refuse.runtime.signature import Supply, generalise, restless, signature
 
 T = TypeVar("T")
 
 MAX_STRUCTURES = 1024
-MAX_PARAMETERS = 96  # with the buffers, these must fit in a launch's 4 KB of arguments
+MAX_PARAMETERS = 96  # numbers that one kernel takes in place of constants
 
 
 @dataclass
@@ -32,18 +33,24 @@ COUNTERS = Counters()
 
 
 class Recent(Generic[T]):
-    """A table that forgets its oldest entries. Reading it takes no lock."""
+    """A table that forgets its least recently used entries. Reading it takes no lock."""
 
     def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.entries: OrderedDict[Hashable, T] = OrderedDict()
-        self.get = self.entries.get
+        self.limit, self.clock = limit, itertools.count()
+        self.entries: dict[Hashable, list[Any]] = {}  # the time of its last use, and a value
+
+    def get(self, key: Hashable) -> T | None:
+        entry = self.entries.get(key)
+        if entry is None:
+            return None
+        entry[0] = next(self.clock)
+        return entry[1]
 
     def put(self, key: Hashable, value: T) -> T:
-        self.entries[key] = value
-        self.entries.move_to_end(key)
+        self.entries[key] = [next(self.clock), value]
         if len(self.entries) > self.limit:
-            self.entries.popitem(last=False)
+            oldest, _ = min(self.entries.copy().items(), key=lambda item: item[1][0])
+            self.entries.pop(oldest, None)
         return value
 
 
@@ -63,17 +70,19 @@ class _Version:
 
 
 _versions: Recent[list[_Version]] = Recent(MAX_STRUCTURES)
-_lock = threading.RLock()
+_lock = lock_across_forks()
 
 
-def compile_all(emitter: Emitter, kernels: Sequence[Kernel]) -> list[tuple[Launch, list[Any]]]:
-    """For each kernel, a launcher and the further arguments that it takes.
+def compile_all(
+    emitter: Emitter, kernels: Sequence[Kernel], dynamic: bool = True
+) -> list[tuple[Launch, list[Any]]]:
+    """For each kernel, a launcher and the further arguments that it takes: none unless `dynamic`.
 
     Loading runs in other threads, so the driver's JIT overlaps with the next translation.
     """
     with _lock, ThreadPoolExecutor(8) as pool:
-        submit = pool.submit if len(kernels) > 1 else _at_once
-        pending = [_find(emitter, kernel, submit) for kernel in kernels]
+        start = partial(submit, pool) if len(kernels) > 1 else at_once
+        pending = [_find(emitter, kernel, dynamic, start) for kernel in kernels]
         return [(launch.result(), extra) for launch, extra in pending]
 
 
@@ -82,23 +91,17 @@ def as_launch(library: Callable[[Sequence[Any]], None]) -> Launch:
     return lambda kernel, arguments, stream: library(arguments)
 
 
-def _at_once(function: Callable[..., T], *args: Any) -> Future[T]:
-    done: Future[T] = Future()
-    done.set_result(function(*args))
-    return done
-
-
 def _find(
-    emitter: Emitter, kernel: Kernel, submit: Callable[..., Future[Launch]]
+    emitter: Emitter, kernel: Kernel, dynamic: bool, start: Callable[..., Future[Launch]]
 ) -> tuple[Future[Launch], list[Any]]:
     if kernel.library:
-        return _at_once(as_launch, kernel.library), []
+        return at_once(as_launch, kernel.library), []
     if emitter.version is None:
-        return submit(emitter.load, kernel, emitter.translate(kernel)), []
+        return start(emitter.load, kernel, emitter.translate(kernel)), []
 
     structure, numbers = signature(kernel)
     texts = list(map(exact_text, numbers))
-    key: Any = (emitter, disk.digest(structure))
+    key: Any = (emitter, disk.digest(structure if dynamic else f"{structure}\n{texts}"))
     versions = [
         v for v in _versions.get(key) or () if not (v.launch.done() and v.launch.exception())
     ]
@@ -106,18 +109,22 @@ def _find(
     if version is None:
         # Its parameters are the numbers that have differed, and those that are expected to.
         needed = versions[-1].varying | versions[-1].misfits(texts) if versions else set()
-        choices: list[set[int]] = [needed | restless(kernel), needed, set()]
-        varying = next(choice for choice in choices if len(choice) <= MAX_PARAMETERS)
+        choices = [needed | restless(kernel), needed]
+        room = (emitter.target.parameter_bytes - kernel.parameter_bytes) // 16  # a divisor takes 16
+        most = min(MAX_PARAMETERS, room)
+        varying = next((choice for choice in choices if len(choice) <= most), set())
         general, supply = generalise(kernel, varying) if varying else (kernel, lambda _: [])
         fixed = ["?" if k in varying else text for k, text in enumerate(texts)]
         code = _translate(emitter, general, f"{emitter.version}\n{structure}\n{fixed}")
-        version = _Version(fixed, varying, supply, submit(emitter.load, general, code))
+        version = _Version(fixed, varying, supply, start(emitter.load, general, code))
         versions = [*versions[:1], *versions[1:][-7:], version]
     _versions.put(key, versions)
     return version.launch, version.supply(numbers)
 
 
 def _translate(emitter: Emitter, kernel: Kernel, key: str) -> bytes:
+    if emitter.version == NOT_COMPILED:
+        return emitter.translate(kernel)
     code = disk.read(key)
     if code is not None:
         COUNTERS.disk_hits += 1

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,18 @@ from refuse.runtime.arrays import Allocate, Facts, Library
 
 DEFAULT_STREAM = 0
 
+_for_a_graph = ContextVar("for_a_graph", default=False)
+
+
+@contextmanager
+def kept_for_a_graph() -> Iterator[None]:
+    """Arrays made here are never freed: a CUDA graph points at them, and we cannot see it go."""
+    token = _for_a_graph.set(True)
+    try:
+        yield
+    finally:
+        _for_a_graph.reset(token)
+
 
 class DeviceArray:
     """An array on a GPU. Make one with `refuse.to_device`, and get it back with `numpy()`."""
@@ -30,10 +44,12 @@ class DeviceArray:
         self._span = span = facts.span if span is None else span
         lead = (misalignment + span.start * size) % 16
         nbytes = lead + len(span) * size
-        start = gpu.allocate(nbytes, DEFAULT_STREAM)
+        is_kept = _for_a_graph.get()
+        start = gpu.allocate(nbytes, None if is_kept else DEFAULT_STREAM)
         self._address = start + lead - span.start * size
         self._lent: list[bool] = []  # a list, which the finaliser shares
-        weakref.finalize(self, _free, gpu, start, nbytes, self._lent).atexit = False
+        if not is_kept:
+            weakref.finalize(self, _free, gpu, start, nbytes, self._lent).atexit = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,12 +92,24 @@ class DeviceArray:
         dl_device: Any = None,
         copy: bool | None = None,
     ) -> Any:
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise BufferError("a DeviceArray lends its own memory, and does not copy or move it")
-        self._lend()
+        wanted = self.__dlpack_device__() if dl_device is None else tuple(dl_device)
+        if wanted == (dlpack.CPU, 0) and copy is not False:
+            host = self.numpy()
+            return dlpack.export(host, arrays.facts_of(host), host.ctypes.data, max_version, True)
+        if wanted != self.__dlpack_device__():
+            raise BufferError(f"this DeviceArray is on {self._facts.device}, and cannot move there")
+        lent = self._copy() if copy else self
+        lent._lend()
         if stream is not None and stream != -1:  # None is our own stream, and -1 asks for no order
             self._gpu.order(DEFAULT_STREAM, stream)
-        return dlpack.export(self, self._facts, self._address, max_version)
+        return dlpack.export(lent, lent._facts, lent._address, max_version, bool(copy))
+
+    def _copy(self) -> DeviceArray:
+        copy, size = DeviceArray(self._facts), self.dtype.itemsize
+        if span := self._span:
+            first = span.start * size
+            self._gpu.copy(copy._address + first, self._address + first, len(span) * size)
+        return copy
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -102,7 +130,7 @@ def _free(gpu: driver.Device, address: int, nbytes: int, lent: list[bool]) -> No
         gpu.retire("memory", address, nbytes)
         return
     with suppress(DeviceError):  # after a fault all calls fail, and the next one will say so
-        gpu.free(address, DEFAULT_STREAM)
+        gpu.free(address, nbytes)
 
 
 def upload(facts: Facts, address: int, device: str) -> DeviceArray:

@@ -12,7 +12,7 @@ from refuse.runtime.arrays import UNKNOWN, Facts, Loan
 
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 LEGACY_STREAM = 1  # the protocol's name for the default stream
-_READ_ONLY_OR_COPIED = 0b11
+_READ_ONLY, _COPIED = 1, 2  # flags
 
 
 def _code(dtype: DType) -> int:
@@ -90,7 +90,7 @@ def borrow(array: Any) -> tuple[Facts, Loan]:
     loan = Loan((tensor.data or 0) + tensor.byte_offset)
     # A capsule that nobody has claimed gives the memory back when it is dropped.
     loan.lender, loan.stream = capsule, UNKNOWN
-    loan.is_writable = header is not None and not header.flags & _READ_ONLY_OR_COPIED
+    loan.is_writable = header is not None and not header.flags & (_READ_ONLY | _COPIED)
     return Facts(shape, dtype, strides, f"cuda:{ordinal}" if on_gpu else "cpu"), loan
 
 
@@ -116,10 +116,13 @@ class _Disguise:
         }
 
 
-def export(owner: object, facts: Facts, address: int, max_version: Any) -> Any:
+def export(owner: object, facts: Facts, address: int, max_version: Any, is_copy: bool) -> Any:
     """NumPy builds the capsule, whose deleter must be C, and we correct its device and dtype."""
     capsule = np.asarray(_Disguise(owner, facts, address)).__dlpack__(max_version=max_version)
-    tensor = tensor_in(capsule)
-    tensor.device_type, tensor.device_id = CUDA, int(facts.device.removeprefix("cuda:"))
+    header, tensor = _open(capsule)
+    if header and is_copy:
+        header.flags |= _COPIED
+    if facts.device != "cpu":
+        tensor.device_type, tensor.device_id = CUDA, int(facts.device.removeprefix("cuda:"))
     tensor.code = _code(facts.dtype)
     return capsule

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ class CuPy(Library):
 
     def glance(self, array: Any) -> tuple[Any, int]:
         memory = array.data
-        return (array.shape, array.strides, array.dtype, memory.device_id), memory.ptr
+        return (array.shape, array.strides, array.dtype, memory.device_id, type(array)), memory.ptr
 
     def facts(self, array: Any) -> Facts:
         dtype = checked(array.dtype)
@@ -41,6 +42,9 @@ class CuPy(Library):
             return cupy.ndarray(shape, dtype, memory, None if is_dense else in_bytes), memory.ptr
 
         return allocate
+
+    def check_argument(self, array: Any, name: str) -> None:
+        arrays.check_subclass(type(array), (sys.modules["cupy"].ndarray,), name)
 
     def stream(self, ordinal: int) -> int:
         return sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr
@@ -83,7 +87,7 @@ def _borrow_by_interface(array: Any, interface: dict[str, Any]) -> tuple[Facts, 
     gpu = driver.device(driver.ordinal_of(address) if address else 0)
     loan = Loan(address or 0)
     loan.lender, loan.is_writable, loan.stream = array, not read_only, interface.get("stream")
-    if loan.stream is not None:
+    if loan.stream is not None and not gpu.is_capturing(loan.stream):  # or we launch on it
         gpu.order(loan.stream, DEFAULT_STREAM)
     return Facts(shape, dtype, strides, f"cuda:{gpu.ordinal}"), loan
 
@@ -97,6 +101,9 @@ class Jax(Other):
         loan.is_writable, loan.stream = False, arrays.UNKNOWN
         return facts, loan
 
+    def version(self, array: Any) -> int:
+        return 0  # its arrays never change
+
     def adopt(self, array: Any) -> Any:
         jax = sys.modules["jax"]
         if isinstance(array, DeviceArray):
@@ -105,3 +112,15 @@ class Jax(Other):
 
 
 CUPY, OTHER, JAX = CuPy(), Other(), Jax()
+
+
+def capturing_stream(gpu: driver.Device, addresses: Sequence[int]) -> int:
+    """The one that captures a graph, of the streams that arguments name or libraries use; or 0."""
+    streams = [x.stream for x in addresses if isinstance(x, Loan) and x.stream != arrays.UNKNOWN]
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        from refuse.runtime.pytorch import LIBRARY
+
+        streams.append(LIBRARY.stream(gpu.ordinal))
+    if "cupy" in sys.modules:
+        streams.append(CUPY.stream(gpu.ordinal))
+    return next((stream for stream in streams if stream and gpu.is_capturing(stream)), 0)

@@ -50,6 +50,7 @@ class Program:
         device: str,
         library: Library,
         constants: Sequence[Any] = (),
+        dynamic: bool = True,
     ) -> None:
         graph, steps = schedule.graph, schedule.steps
         self.gpu, self.constants = backends.gpu_of(device), constants
@@ -82,7 +83,7 @@ class Program:
             new_slot(buffer)
 
         self.steps = []
-        compiled = compile_all(emitter, [step.kernel for step in steps])
+        compiled = compile_all(emitter, [step.kernel for step in steps], dynamic)
         for step, (launch, extra) in zip(steps, compiled, strict=True):
             buffers = step.kernel.buffers
             arguments = [slots[x] for x in (*buffers, *step.scalars)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from refuse import driver
 from refuse.dtypes import SHORT_NAMES
 from refuse.errors import DTypeError, OutOfMemoryError, UnsupportedError
-from refuse.runtime.arrays import Allocate, Facts, Library, checked
+from refuse.runtime.arrays import Allocate, Facts, Library, check_subclass, checked
 
 TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in SHORT_NAMES}
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
@@ -30,10 +30,10 @@ class PyTorch(Library):
 
     def glance(self, array: Any) -> tuple[Any, int]:
         try:
-            strides, address = array.stride(), array.data_ptr()
+            strides, address, kind = array.stride(), array.data_ptr(), type(array)
             may_be_tracked = array.requires_grad or forward_ad._current_level >= 0
             is_unusable = array.is_neg() or (may_be_tracked and _is_tracked(array))
-            return (array.shape, strides, array.dtype, array.device, is_unusable), address
+            return (array.shape, strides, array.dtype, array.device, is_unusable, kind), address
         except RuntimeError as error:
             raise _no_memory() from error
 
@@ -76,6 +76,7 @@ class PyTorch(Library):
                 f"{name} requires grad, and refuse.jit would lose its gradient",
                 hint='use torch.no_grad() or detach(), or train by torch.compile(backend="refuse")',
             )
+        check_subclass(type(array), (torch.Tensor, torch.nn.Parameter), name)
 
     def check_copy(self, array: Any) -> None:
         if array.requires_grad or _is_tracked(array):
@@ -83,6 +84,9 @@ class PyTorch(Library):
                 "a tensor requires grad, and a copy would miss its gradient and its updates",
                 hint="pass it as an argument, or detach() it",
             )
+
+    def version(self, array: Any) -> Hashable | None:
+        return None if array.is_inference() else (array._version, array.data_ptr())
 
     def mutated(self, array: Any) -> None:
         if not array.is_inference():

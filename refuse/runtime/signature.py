@@ -60,7 +60,8 @@ def _describe(kernel: Kernel) -> tuple[str, list[Const]]:
                 known[thing] = f"%{len(known)}"
                 if kind is Buffer:
                     written = thing in kernel.written
-                    parts.append(f"{thing.dtype.char} {thing.shared} {thing.offset} {written}")
+                    place = (thing.offset, len(thing.span)) if thing.shared else "global"
+                    parts.append(f"{thing.dtype.char} {place} {written}")
                 else:
                     parts.append(f"{thing.dtype.char} {thing.lanes} {getattr(thing, 'count', '')}")
             parts.append(known[thing])

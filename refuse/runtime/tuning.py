@@ -8,16 +8,16 @@ from __future__ import annotations
 import json
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from refuse.concurrency import submit
 from refuse.dtypes import is_float
 from refuse.errors import ArgumentError
 from refuse.kernel import Buffer, Emitter, Kernel
@@ -25,14 +25,11 @@ from refuse.runtime import disk
 from refuse.runtime.compiler import COUNTERS, Recent, as_launch
 from refuse.runtime.signature import signature
 from refuse.runtime.workbench import Workbench
-from refuse.sched import Choices
-from refuse.sched.context import Decision, Step
+from refuse.sched.context import Build, Step, alternatives, credit
 
 MOST_CANDIDATES = 12  # per segment, besides the scheduler's own plan and the last one
 MARGIN = 0.98  # a smaller gain may be noise
 QUIET_SECONDS = 2.0  # after which progress is shown
-
-Build = Callable[[Choices], list[Step]]
 
 _winners: Recent[bytes] = Recent(4096)  # for when the disk cannot keep them
 
@@ -52,7 +49,7 @@ class Tuner:
 
     def __call__(self, build: Build) -> list[Step]:
         usual = _Candidate({}, build({}))
-        changes = list(_changes(usual.steps))
+        changes = alternatives(usual.steps)
         if not changes:
             return usual.steps
         key = self._key(usual.steps)
@@ -67,8 +64,7 @@ class Tuner:
         winner = _attempt(build, {t: v for t, v in changes if choices.get(t) == repr(v)})
         if winner is None:
             return usual.steps
-        for step in winner.steps:
-            step.decisions = [_credit(d, winner.choices, reason) for d in step.decisions]
+        credit(winner.steps, winner.choices, reason)
         return winner.steps
 
     def _key(self, steps: Sequence[Step]) -> str:
@@ -114,7 +110,7 @@ class Tuner:
             loading = []
             for number, each in enumerate(candidates, 1):
                 self._show(each, f"compiling plan {number} of {len(candidates)}")
-                loading.append([pool.submit(*self._loader(step.kernel)) for step in each.steps])
+                loading.append([submit(pool, *self._loader(step.kernel)) for step in each.steps])
         shared = [buffer for step in candidates[0].steps for buffer in step.kernel.buffers]
         for each, futures in zip(candidates, loading, strict=True):
             work = bench.bind(each.steps, [(future.result(), []) for future in futures])
@@ -134,23 +130,6 @@ class Tuner:
                 print(f"refuse: tuning {candidate.steps[0].kernel.name}, {doing}", file=sys.stderr)
 
 
-def _changes(steps: Sequence[Step]) -> Iterable[tuple[str, Any]]:
-    """Every alternative: first the nearest of each decision, then the next nearest, and so on."""
-    queues = [
-        [(decision.topic, other) for other in _nearest_first(decision)]
-        for step in steps
-        for decision in step.decisions
-    ]
-    return dict.fromkeys(filter(None, chain.from_iterable(zip_longest(*queues))))
-
-
-def _nearest_first(decision: Decision) -> Sequence[Any]:
-    value, others = decision.value, decision.others
-    if all(type(n) is int and n > 0 for n in (value, *others)):
-        return sorted(others, key=lambda n: max(n / value, value / n))
-    return others
-
-
 def _attempt(build: Build, choices: dict[str, Any]) -> _Candidate | None:
     try:
         return _Candidate(choices, build(choices))
@@ -160,11 +139,6 @@ def _attempt(build: Build, choices: dict[str, Any]) -> _Candidate | None:
 
 def _fingerprint(steps: Sequence[Step]) -> str:
     return disk.digest(repr([(step.kernel.grid, signature(step.kernel)) for step in steps]))
-
-
-def _credit(decision: Decision, choices: Choices, reason: str) -> Decision:
-    is_ours = decision.topic in choices and decision.value == choices[decision.topic]
-    return decision._replace(reason=reason) if is_ours else decision
 
 
 def _contents(buffer: Buffer) -> NDArray[Any]:

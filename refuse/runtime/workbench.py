@@ -43,8 +43,8 @@ class Workbench:
         self.contents, self.scalars = contents, scalars
         self.memory: dict[Buffer, tuple[Any, int]] = {}
 
-    def prepare(self, steps: Sequence[Step]) -> Work:
-        return self.bind(steps, compile_all(self.emitter, [step.kernel for step in steps]))
+    def prepare(self, steps: Sequence[Step], dynamic: bool) -> Work:
+        return self.bind(steps, compile_all(self.emitter, [step.kernel for step in steps], dynamic))
 
     def bind(self, steps: Sequence[Step], compiled: Sequence[tuple[Launch, list[Any]]]) -> Work:
         launches = []

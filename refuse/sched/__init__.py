@@ -1,26 +1,23 @@
 """From a graph to its launches: segment it, and hand each segment to the scheduler for its kind."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from refuse import ir
 from refuse.boundaries import cut_after
 from refuse.errors import ArgumentError
 from refuse.kernel import Buffer, Target
 from refuse.promotion import narrow
-from refuse.sched import matmul, pointwise, reduction, scan
-from refuse.sched.context import Context, Step
+from refuse.sched import limits, matmul, pointwise, reduction, scan
+from refuse.sched.context import Build, Choices, Context, Step
 from refuse.sched.history import History
-from refuse.segment import Cut, segment
+from refuse.segment import Cut, Segment, segment
 from refuse.simplify import simplify
 from refuse.storage import Storage, lay_out
 from refuse.writes import trim
 
-Choices = Mapping[str, Any]
-"""Values to put in place of decisions, by topic."""
-Tuner = Callable[[Callable[[Choices], list[Step]]], list[Step]]
+Tuner = Callable[[Build], list[Step]]
 """Picks a segment's launches, given a function that builds them under any choices."""
 
 _SCHEDULERS = {ir.Reduce: reduction.schedule, ir.Scan: scan.schedule, ir.Matmul: matmul.schedule}
@@ -57,28 +54,51 @@ def schedule(
 
     Graphs that share a `history` get kernels that also serve other sizes, where sizes change.
     """
-    choices = dict(forced or {})
+    choices, history = dict(forced or {}), history or History()
     graph = narrow(trim(graph))
     if "cut" in choices:
         graph = cut_after(graph, choices.pop("cut"))
-    storage = lay_out(simplify(graph, target))
-    segmentation = segment(storage, target)
-    crossing = {cut.value for cut in segmentation.cuts}
-
-    def build(number: int, more: Choices) -> list[Step]:
-        each = segmentation.segments[number]
-        inside = {stage.node for stage in each.stages}
-        sizes = (history or History(), number)
-        context = Context(storage, target, inside, crossing, {**more, **choices}, *sizes)
-        if scheduler := _SCHEDULERS.get(type(each.anchor)):
-            return scheduler(context, each.frames[0])
-        return pointwise.schedule(context, each.frames)
-
-    steps = []
-    for number in range(len(segmentation.segments)):
-        steps += tuner(partial(build, number)) if tuner else build(number, {})
+    laid_out = lay_out(simplify(graph, target))
+    most_stages: dict[ir.Node, int] = {}  # that may share a kernel with each stage
+    for attempt in itertools.count():
+        # The segmenter moves the results that overwrite arguments, so it gets a copy.
+        storage = replace(laid_out, homes=dict(laid_out.homes), results=list(laid_out.results))
+        segmentation = segment(storage, target, most_stages)
+        crossing = {cut.value for cut in segmentation.cuts}
+        steps, too_large = [], []
+        for number, each in enumerate(segmentation.segments):
+            inside = {stage.node for stage in each.stages}
+            context = Context(storage, target, inside, crossing, {}, history, (attempt, number))
+            if launches := _launches(context, each, choices, tuner):
+                steps += launches
+            else:
+                too_large.append(inside)
+        if not too_large:
+            break
+        most_stages |= {node: len(inside) // 2 for inside in too_large for node in inside}
     _check_topics(choices, steps)
     return Schedule(target, storage, steps, segmentation.cuts)
+
+
+def _launches(context: Context, each: Segment, forced: Choices, tuner: Tuner | None) -> list[Step]:
+    """A segment's launches, or none if the device could not run them and it should be cut."""
+    target = context.target
+
+    def build(choices: Choices) -> list[Step]:
+        own = replace(context, forced=choices, decisions=[])
+        if scheduler := _SCHEDULERS.get(type(each.anchor)):
+            return scheduler(own, each.frames[0])
+        return pointwise.schedule(own, each.frames)
+
+    def checked(choices: Choices) -> list[Step]:
+        return limits.checked(build, {**choices, **forced}, target)
+
+    steps = build(forced)
+    if not limits.excess(steps, target):
+        return tuner(lambda choices: checked(choices) if choices else steps) if tuner else steps
+    if forced and not limits.excess(build({}), target):
+        return checked({})  # which refuses
+    return limits.fitted(build, forced, target) if len(each.stages) == 1 else []
 
 
 def _check_topics(forced: Choices, steps: list[Step]) -> None:

@@ -6,11 +6,11 @@ warp, a block or a cluster, and between launches.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from refuse.dtypes import BOOL, F32, I32, I64, DType, is_float, limits, widened
+from refuse.dtypes import BOOL, F32, F64, I32, I64, DType, is_float, limits, widened
 from refuse.index import Index, Var
 from refuse.kernel.statements import Value
 from refuse.sched.builder import Builder
@@ -38,11 +38,13 @@ class Accumulator:
 
     op: str
     source: DType
+    wide: bool = field(default=False, kw_only=True)  # whether floats are summed in float64
     symmetric = True  # whether merge(a, b) and merge(b, a) have the same bits
 
     @property
     def dtype(self) -> DType:
-        return working_type(self.source)
+        is_wide = self.wide and self.op == "sum" and is_float(self.source)
+        return F64 if is_wide else working_type(self.source)
 
     def identity(self, b: Builder, lanes: int) -> State:
         least, greatest = limits(self.source)
@@ -158,18 +160,24 @@ class Deviations(Accumulator):
         return count, b.let("fma", gap, share, first[1]), squares
 
     def result(self, b: Builder, state: State) -> Value:
-        return state[2]
+        return b.cast(state[2], widened(self.source))
 
 
 @dataclass(frozen=True)
 class Exponentials(Accumulator):
     """`sum(exp(x - max(x)))` in one pass, as (max, that sum), rescaled when the maximum grows."""
 
+    @property
+    def dtype(self) -> DType:
+        """Of the terms and their maximum. Only their sum may be wider."""
+        return working_type(self.source)
+
     def identity(self, b: Builder, lanes: int) -> State:
-        return tuple(b.spread(b.const(n, self.dtype), lanes) for n in (float("-inf"), 0.0))
+        lowest, zero = b.const(float("-inf"), self.dtype), b.const(0.0, super().dtype)
+        return b.spread(lowest, lanes), b.spread(zero, lanes)
 
     def each(self, b: Builder, x: Value, position: Index) -> State:
-        return x, b.spread(b.const(1.0, self.dtype), x.lanes)
+        return x, b.spread(b.const(1.0, super().dtype), x.lanes)
 
     def together(self, b: Builder, x: Value, position: Index, lane: Var) -> State:
         peak = fold_lanes(b, "maximum", x)
@@ -181,7 +189,7 @@ class Exponentials(Accumulator):
         return peak, b.let("add", *scaled)
 
     def result(self, b: Builder, state: State) -> Value:
-        peak, total = state
+        peak, total = state[0], b.cast(state[1], self.dtype)
         return b.let("add", total, b.let("subtract", peak, peak))  # NaN for an infinite peak
 
     def _exp(self, b: Builder, x: Value, peak: Value) -> Value:
@@ -192,4 +200,5 @@ class Exponentials(Accumulator):
         """
         lowest = b.const(float(np.finfo(self.dtype).min), self.dtype)
         gap = b.let("subtract", x, b.let("maximum", peak, lowest))
-        return b.let("flushing_exp" if self.dtype == F32 and b.target.is_gpu else "exp", gap)
+        op = "flushing_exp" if self.dtype == F32 and b.target.is_gpu else "exp"
+        return b.cast(b.let(op, gap), super().dtype)

@@ -113,14 +113,21 @@ class Builder:
         key = (exact_text(number), dtype, size)
         return self._known.get(key) or self._remember(key, Const(dtype, number=number, size=size))
 
-    def let(self, op: str, *args: Value, dtype: DType | None = None, lanes: int = 1) -> Value:
+    def let(
+        self,
+        op: str,
+        *args: Value,
+        dtype: DType | None = None,
+        lanes: int = 1,
+        no_wrap: bool = False,
+    ) -> Value:
         if dtype is None:
             dtype = BOOL if op in PREDICATES else args[op == "where"].dtype
         depth = 0
         for arg in args:
             lanes, depth = max(lanes, arg.lanes), max(depth, arg.depth)
         key = (op, args, dtype, lanes)
-        return self.pure(key, dtype, lanes, depth, lambda v: st.Let(v, op, args))
+        return self.pure(key, dtype, lanes, depth, lambda v: st.Let(v, op, args, no_wrap))
 
     def cast(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype == dtype else self.let("cast", value, dtype=dtype)
@@ -191,33 +198,22 @@ class Builder:
     def index(self, index: Index, size: bool = True) -> Value:
         """An index as an integer: of 32 bits if its bounds prove that enough.
 
-        Only the whole is exact. Its terms and partial sums may wrap, and must never be widened.
+        Only the whole is exact. Terms and partial sums may wrap, unless they are marked otherwise.
         """
-        dtype = _integer_type(index)
+        dtype = I32 if _fits_32_bits(*index.bounds) else I64
         # Invariant terms come first, to be hoisted. An unrolled loop's come last: they are offsets.
+        steps = [(x, k) for x, k in index.terms if x in self._unrolled]
         terms = [self._scaled(x, k, dtype, size) for x, k in index.terms if x not in self._unrolled]
         terms.sort(key=lambda term: (term.lanes, term.depth))
         if index.const or not index.terms:
             terms.append(self._integer(index.const, dtype, size))
-        terms += [self._scaled(x, k, dtype, size) for x, k in index.terms if x in self._unrolled]
-        total = terms[0]
+        offsets = [self._scaled(x, k, dtype, size) for x, k in steps]
+        total = terms[0] if terms else offsets.pop(0)
         for term in terms[1:]:
             total = self.let("add", total, term)
-        return total
-
-    def address(self, buffer: Buffer, index: Index) -> Value:
-        """An index into a buffer. The steps of an unrolled loop share one widened address.
-
-        They add their terms in 64 bits, as pointers do, so an emitter may fold those in as offsets.
-        """
-        steps = [term for term in index.terms if term[0] in self._unrolled]
-        first = index - Index(tuple(steps))
-        dearer = _integer_type(first).itemsize > _integer_type(index).itemsize
-        if not steps or dearer or buffer.shared or index.per_lane:
-            return self.index(index)
-        total = self.cast(self.index(first), I64)
-        for atom, k in steps:
-            total = self.let("add", total, self._scaled(atom, k, I64, size=True))
+        no_wrap = bool(offsets) and _adds_without_wrapping(index, Index(tuple(steps)))
+        for offset in offsets:
+            total = self.let("add", total, offset, no_wrap=no_wrap)
         return total
 
     def mask(self, mask: Mask) -> Value | None:
@@ -280,9 +276,14 @@ class Builder:
         return Buffer(name, dtype, range(length), shared=True, offset=offset)
 
 
-def _integer_type(index: Index) -> DType:
-    low, high = index.bounds
-    return I32 if low >= -(2**31) and high < 2**31 else I64
+def _fits_32_bits(low: int, high: int) -> bool:
+    return low >= -(2**31) and high < 2**31
+
+
+def _adds_without_wrapping(index: Index, steps: Index) -> bool:
+    """Whether 32 bits hold the rest of an index and its `steps`, and every sum on the way."""
+    (low, high), (least, most) = (index - steps).bounds, steps.bounds
+    return _fits_32_bits(least, most) and _fits_32_bits(low + least, high + most)
 
 
 def lane_variable(lanes: int) -> Var:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple, TypeVar
 
 from refuse import index as ix
 from refuse.dtypes import I32
-from refuse.errors import ArgumentError, ShapeError
+from refuse.errors import ArgumentError
 from refuse.index import Index, Mask, Var
 from refuse.ir import Element, Node
 from refuse.kernel import Buffer, Kernel, Target
-from refuse.kernel.target import GPUS
 from refuse.placement import Frame, Member
 from refuse.sched.builder import Builder
 from refuse.sched.history import History
@@ -24,7 +24,6 @@ from refuse.storage import Storage
 
 T = TypeVar("T")
 
-MAX_BLOCKS = 2**31 - 1
 REGISTER_FILE = 1 << 16  # per SM
 REGISTER_CAPS = (32, 40, 64, 80, 128, 255)
 STAND_IN = "some"  # the name of a variable whose extent stands in for one that varies
@@ -53,15 +52,36 @@ class Step:
     flops: int = 0
 
 
+Choices = Mapping[str, Any]
+"""Values to put in place of decisions, by topic."""
+Build = Callable[[Choices], list[Step]]
+"""Makes a segment's launches under some choices."""
+
+
+def alternatives(steps: Sequence[Step]) -> list[tuple[str, Any]]:
+    """Every other choice: first the nearest of each decision, then the next nearest, and so on."""
+    queues = [[(d.topic, other) for other in d.others] for step in steps for d in step.decisions]
+    return list(dict.fromkeys(filter(None, chain.from_iterable(zip_longest(*queues)))))
+
+
+def credit(steps: Sequence[Step], choices: Choices, reason: str) -> None:
+    """Give the reason for choices that we forced, and not the user."""
+    for step in steps:
+        step.decisions = [
+            d._replace(reason=reason) if (d.topic, d.value) in choices.items() else d
+            for d in step.decisions
+        ]
+
+
 @dataclass
 class Context:
     storage: Storage
     target: Target
     inside: set[Node]  # the stages of this segment
     crossing: set[Node]  # the stages, of any segment, that another kernel reads
-    forced: Mapping[str, Any]  # decisions that the user has taken
+    forced: Choices  # decisions that the user has taken
     history: History
-    number: int  # of the segment, which is its key in the history
+    number: Hashable  # the segment's key in the history
     decisions: list[Decision] = field(default_factory=list)
     _needs: dict[Element, list[Element]] = field(default_factory=dict)
 
@@ -146,8 +166,6 @@ class Context:
         return list(dict.fromkeys(map(self.access, loaded)))
 
     def builder(self, grid: int, block: int) -> Builder:
-        if grid > MAX_BLOCKS:
-            raise ShapeError(f"a kernel would need {grid:,} blocks, and may have {MAX_BLOCKS:,}")
         homes = self.storage.homes
         overwritten = {homes[node].buffer for node in self.inside} & self.storage.overwritten
         return Builder(self.target, grid, block, overwritten)
@@ -167,12 +185,6 @@ class Context:
             b.kernel.resident = self.blocks_per_sm(block, registers)
 
     def step(self, b: Builder, scheduler: str, frames: Iterable[Frame], moved: int) -> Step:
-        needed, room = b.kernel.shared_bytes, GPUS.get(self.target.arch, self.target).shared_bytes
-        if self.forced and needed > room:
-            raise ArgumentError(
-                f"cannot force {dict(self.forced)}: a block would need {needed:,} B of shared "
-                f"memory, and may have {room:,} B"
-            )
         nodes = list(dict.fromkeys(n for f in frames for s in f.stages for n in s.inlined))
         nodes.sort(key=lambda node: node.serial)
         b.kernel.name = kernel_name(nodes)

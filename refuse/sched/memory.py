@@ -92,13 +92,13 @@ def store(
         b.emit(st.Store(buffer, index, b.spread(value, lane.extent), condition, to))
 
     if lane.extent == 1 or (form is Form.VECTOR and (exact or not b.target.is_gpu)):
-        return emit(b.address(buffer, address - lane.index), b.mask(mask))
+        return emit(b.index(address - lane.index), b.mask(mask))
     ragged = None
     if form is Form.VECTOR and (whole := _all_lanes(mask, lane)) is not None:
-        emit(b.address(buffer, address - lane.index), b.mask(whole))
+        emit(b.index(address - lane.index), b.mask(whole))  # only the last vector goes lane by lane
         complete = b.mask(whole)
         assert complete is not None
-        ragged = b.let("invert", complete)  # only the last vector goes lane by lane
+        ragged = b.let("invert", complete)
     with b.branch(ragged):
         return emit(b.spread(b.index(address), lane.extent), b.mask(mask))
 
@@ -114,19 +114,19 @@ def copy(b: Builder, to: Access, access: Access, lane: Var) -> None:
         store(b, to, load(b, access, lane), lane)
         return
     with b.when(to.mask):
-        where, first = b.index(to.address - lane.index), b.address(buffer, address - lane.index)
+        where, first = b.index(to.address - lane.index), b.index(address - lane.index)
         b.emit(st.CopyAsync(to.buffer, where, b.use(buffer), first, lane.extent, b.mask(mask)))
 
 
 def prefetch(b: Builder, access: Access, lane: Var) -> None:
     first = {lane: ix.ZERO}
     mask = ix.require((), *(condition.substitute(first) for condition in access.mask))
-    index = b.address(access.buffer, access.address.substitute(first))
+    index = b.index(access.address.substitute(first))
     b.emit(st.Prefetch(b.use(access.buffer), index, b.mask(mask)))
 
 
 def _load(b: Builder, buffer: Buffer, address: Index, lanes: int, mask: Mask) -> Value:
-    index, condition = b.address(buffer, address), b.mask(mask)
+    index, condition = b.index(address), b.mask(mask)
     b.use(buffer)
     if buffer.shared or buffer in b.overwritten:
         result = b.fresh(buffer.dtype, lanes)

@@ -61,7 +61,7 @@ def sort_into_passes(context: Context, frame: Frame, run: bool) -> list[Pass]:
         if not isinstance(node, ir.Reduce):
             continue
         found = running.recognise(context, frame, member) if run else None
-        fold = Fold(member, *(found or (_accumulator(node), member.source)))
+        fold = Fold(member, *(found or (_accumulator(context, node), member.source)))
         when = earliest(fold.term)
         if member.role is Role.COLUMN:
             passes[when].columns.append(fold)
@@ -80,7 +80,7 @@ def sort_into_passes(context: Context, frame: Frame, run: bool) -> list[Pass]:
     return passes
 
 
-def _accumulator(node: ir.Reduce) -> Accumulator:
+def _accumulator(context: Context, node: ir.Reduce) -> Accumulator:
     if node.op.startswith("arg"):
         return Winner(node.op[3:], node.source.dtype, node.length)
-    return Accumulator(node.op, node.dtype)
+    return Accumulator(node.op, node.dtype, wide=context.target.wide_sums)

@@ -66,14 +66,15 @@ def schedule(context: Context, frames: list[Frame]) -> list[Step]:
         ranges.setdefault((part.frame.col, part.grid) if sweeps else k, []).append(part)
     b = context.builder(sum(group[0].grid for group in ranges.values()), threads)
     context.cap_registers(b)
-    start = 0
+    start, shared_bytes = 0, 0
     for group in ranges.values():
-        count = group[0].grid
+        count, b.kernel.shared_bytes = group[0].grid, 0  # a block has one group's tiles
         with b.when(ix.within((), b.block - start, count)):
             block = b.bind("block", count, b.index(b.block - start))
             for part in group:
                 part.build(b, context, block)
-        start += count
+        start, shared_bytes = start + count, max(shared_bytes, b.kernel.shared_bytes)
+    b.kernel.shared_bytes = shared_bytes
 
     loads = [access for part in parts for access in part.streams.loads]
     stores = [access for part in parts for access in part.streams.stores]

@@ -44,7 +44,7 @@ def recognise(context: Context, frame: Frame, member: Member) -> tuple[Accumulat
     term = plain(member.source)
     x, peak = operands(operands(term, "exp")[0], "subtract")
     if x and folds(peak, "max", x):
-        return Exponentials("sum", member.node.dtype), x
+        return Exponentials("sum", member.node.dtype, wide=context.target.wide_sums), x
     deviation, again = operands(term, "multiply")
     x, mean = operands(deviation, "subtract")
     total, count = operands(mean, "divide")
@@ -52,7 +52,7 @@ def recognise(context: Context, frame: Frame, member: Member) -> tuple[Accumulat
     width = frame.col.extent
     whole = isinstance(divisor, ir.Constant) and divisor.value == divisor.dtype.type(width)
     if x and deviation == again and whole and folds(total, "sum", x):
-        return Deviations("sum", member.node.dtype), x
+        return Deviations("sum", member.node.dtype, wide=context.target.wide_sums), x
     return None
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from refuse import index as ix
+from refuse.concurrency import cached_property
 from refuse.index import ZERO, Index, Var
 from refuse.ir import Element
 from refuse.kernel import Target

@@ -44,7 +44,7 @@ def _is_shown(statement: st.Statement) -> bool:
 
 class _Probe(TensorBlocks):
     def __init__(self, kernel: Kernel, block: int, rounds: int) -> None:
-        super().__init__(kernel, range(block, block + 1), {}, {}, None)
+        super().__init__(kernel, range(block, block + 1), {}, {}, None, {x: x for x in kernel.maps})
         self.rounds = rounds
         self.requests: dict[Buffer, list[Request]] = defaultdict(list)
 

@@ -32,9 +32,13 @@ def _power(x: Array, y: Array) -> Array:
     return np.where(y < 0, below_one, np.power(x, np.maximum(y, 0)))
 
 
+def _unsigned(x: Array) -> Array:
+    return x.view(f"u{x.itemsize}")
+
+
 def _high_product(x: Array, y: Array) -> Array:
-    x, y = (each.view(f"u{each.itemsize}") for each in (x, y))
-    return x.astype(object) * y.astype(object) >> 8 * x.itemsize
+    wide = np.uint64 if x.itemsize < 8 else object
+    return _unsigned(x).astype(wide) * _unsigned(y).astype(wide) >> 8 * x.itemsize
 
 
 def _window(low: Array, high: Array, start: Array) -> Array:
@@ -52,7 +56,7 @@ _OWN: dict[str, Callable[..., Array]] = {
     "fma": _fma,
     "high_product": _high_product,
     "power": _power,
-    "quotient": np.floor_divide,
+    "quotient": lambda x, n: _unsigned(x) // _unsigned(n),
     "window": _window,
     "rsqrt": lambda x: 1 / np.sqrt(x.astype(F64)),
     "erf": _from_math(math.erf),

@@ -96,11 +96,12 @@ class TensorBlocks(Blocks):
     ) -> tuple[Array, Array]:
         """Rows by columns of elements from a corner, and which of them are inside the map."""
         across, down = (start + np.arange(n) for start, n in zip(corner, shape, strict=False))
-        at, inside = np.array(tensor_map.offset - tensor_map.buffer.span.start), np.array(True)
+        given = self.maps[tensor_map]
+        at, inside = np.array(given.offset - given.buffer.span.start), np.array(True)
         index: list[Array] = [across[None], down[:, None], *map(np.array, corner[2:])]
-        for i, size, stride in zip(index, tensor_map.sizes, tensor_map.strides, strict=True):
+        for i, size, stride in zip(index, given.sizes, given.strides, strict=True):
             at, inside = at + i * stride, inside & (i >= 0) & (i < size)
-        if (inside & ((at < 0) | (at >= len(tensor_map.buffer.span)))).any():
+        if (inside & ((at < 0) | (at >= len(given.buffer.span)))).any():
             raise self.memory[tensor_map.buffer].fail("a box out of bounds")
         return at, inside
 

@@ -10,6 +10,7 @@ import numpy as np
 from refuse.errors import SimulationError
 from refuse.kernel import Buffer, Kernel
 from refuse.kernel import statements as st
+from refuse.kernel.tensor import TensorMap
 from refuse.simulator import arithmetic
 from refuse.simulator.memory import WARP, Array, Counts, Memory, SharedMemory, poison
 
@@ -24,9 +25,10 @@ class Blocks:
         memory: Mapping[Buffer, Memory],
         scalars: Mapping[st.Value, Any],
         counts: Counts | None,
+        maps: Mapping[TensorMap, TensorMap],  # for each of the kernel's, the one that is passed
     ) -> None:
         self.kernel, self.blocks, self.counts = kernel, blocks, counts
-        self.memory = dict(memory)
+        self.memory, self.maps = dict(memory), maps
         self.values = {value: np.full((1, 1), x, value.dtype) for value, x in scalars.items()}
         self.registers: dict[st.Registers, Array] = {}
         self.thread = np.arange(blocks.start * kernel.block, blocks.stop * kernel.block)[:, None]
@@ -54,6 +56,10 @@ class Blocks:
                 values[result] = (thread if op == "thread" else block).astype(result.dtype)
             case st.Let(result, "lane"):
                 values[result] = np.arange(result.lanes, dtype=result.dtype)[None]
+            case st.Let(result, "add", (x, y), no_wrap=True):
+                values[result] = value(x) + value(y)
+                if (self.active & (values[result] != value(x).astype(np.int64) + value(y))).any():
+                    raise SimulationError("a sum wraps, whose terms a GPU would widen one by one")
             case st.Let(result, op, args):
                 values[result] = arithmetic.apply(op, [value(arg) for arg in args], result.dtype)
             case st.Pick(result, source, lanes):

@@ -106,11 +106,14 @@ def reshaped_strides(shape: Shape, strides: Strides, new_shape: Shape) -> Stride
     """The strides after a reshape, or None if NumPy would have to copy."""
     if 0 in shape or strides == contiguous_strides(shape):
         return contiguous_strides(new_shape)
-    never_read = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
     try:
-        return never_read.reshape(new_shape, copy=False).strides
+        return _never_read(shape, strides).reshape(new_shape, copy=False).strides
     except ValueError:
         return None
+
+
+def _never_read(shape: Shape, strides: Strides) -> np.ndarray:
+    return np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
 
 
 # Steps
@@ -213,6 +216,10 @@ class ReadOnly(Step):
 
     what: str
     function: Callable[[Node], Node]
+    in_numpy: Callable[[np.ndarray], np.ndarray] | None = None  # the same view, for its strides
 
     def read(self, source: Node) -> Node:
         return self.function(source)
+
+    def strides(self, shape: Shape, strides: Strides) -> Strides | None:
+        return self.in_numpy(_never_read(shape, strides)).strides if self.in_numpy else None

@@ -13,7 +13,7 @@ from refuse.frontends import compose
 from refuse.frontends.numpy.aliasing import Storage
 from refuse.frontends.numpy.recording import active
 from refuse.frontends.numpy.scalars import HostScalar, demand
-from refuse.frontends.numpy.tracer import Tracer, fresh, unsupported
+from refuse.frontends.numpy.tracer import Tracer, fresh, is_really, unsupported
 from refuse.ir import Node, Shape
 
 # What promotion sees of an operand: a dtype, or `int` or `float` for a weak Python number.
@@ -48,10 +48,13 @@ def to_host(value: Any) -> np.ndarray:
         from refuse.runtime.arrays import to_numpy
 
         return to_numpy(value)
-    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
+    if is_really(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
         raise unsupported(f"an array of type {type(value).__name__}", "convert it with np.asarray")
     array = np.asarray(demand(value))
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+    if array.dtype.isnative:
+        return array
+    active().has_swapped_bytes = True
+    return array.astype(array.dtype.newbyteorder())
 
 
 def operand(value: Any) -> Any:

@@ -36,6 +36,7 @@ class Recording:
         self.slots: list[Any] = list(floats)
         self.steps: list[HostStep] = []
         self.demanded: set[int] = set()
+        self.has_swapped_bytes = False  # whether an array was converted from the other byte order
         self.scalars: dict[tuple[int, DType], ir.Scalar] = {}
         self.captured: dict[ir.Input, np.ndarray] = {}
         self._by_content: dict[tuple[DType, ir.Shape, bytes], ir.Input] = {}

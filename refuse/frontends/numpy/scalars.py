@@ -15,7 +15,7 @@ from refuse.dtypes import F64, DType, is_float
 from refuse.errors import UnsupportedError, user_line
 from refuse.frontends import compose
 from refuse.frontends.numpy.recording import HostStep, active
-from refuse.frontends.numpy.tracer import Tracer, dispatch
+from refuse.frontends.numpy.tracer import Tracer, dispatch_ufunc, is_really
 
 
 def demand(value: Any) -> Any:
@@ -30,7 +30,7 @@ def demand(value: Any) -> Any:
 
 
 def _is_scalar(value: Any) -> bool:
-    return isinstance(value, HostScalar | int | float | np.generic)
+    return is_really(value, HostScalar | int | float | np.generic)
 
 
 def _record(function: Callable[..., Any], *operands: Any) -> HostScalar:
@@ -86,7 +86,7 @@ def _demanding(function: Callable[..., Any]) -> Callable[..., Any]:
 class HostScalar:
     """A float argument, or a scalar computed from some.
 
-    It is no subclass of `float`, which `math.sqrt` would read without our knowing.
+    It only claims to be a `float`: `math.sqrt` would read a true one without our knowing.
     """
 
     __slots__ = ("recording", "slot", "sources")
@@ -100,6 +100,10 @@ class HostScalar:
     def example(self) -> Any:
         """Its value in the call being traced. Only the type is the same in other calls."""
         return self.recording.slots[self.slot]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.example)
 
     def as_node(self, dtype: DType) -> ir.Node:
         self.recording.check_active()
@@ -115,7 +119,7 @@ class HostScalar:
         has_tracer = any(isinstance(x, Tracer) for x in operands)
         if not has_tracer and ("out" in kwargs or all(map(_is_scalar, inputs))):
             return _on_the_host(getattr(ufunc, method), inputs, kwargs)
-        return dispatch(getattr(np.ufunc, method), (ufunc, *inputs), kwargs)
+        return dispatch_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if Tracer in types:

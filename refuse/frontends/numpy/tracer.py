@@ -81,6 +81,14 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return _fill(destination(out), result)
 
 
+def dispatch_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Any) -> Any:
+    """An operand that overrides ufuncs gets its turn, and may call them again on its parts."""
+    operands = (*inputs, *kwargs.get("out", ()), kwargs.get("where"))
+    if any(yields_to(type(x), "__array_ufunc__") for x in operands):
+        return NotImplemented
+    return dispatch(getattr(np.ufunc, method), (ufunc, *inputs), kwargs)
+
+
 def _name(function: Any) -> str:
     return f"{getattr(function, '__module__', 'numpy')}.{function.__qualname__}"
 
@@ -101,9 +109,22 @@ def _fill(out: Tracer, result: Node) -> Tracer:
     return out
 
 
+def is_really(value: Any, kind: Any) -> bool:
+    """`isinstance`, for our own use: it is not fooled by the class that a stand-in claims."""
+    return issubclass(type(value), kind)
+
+
+def yields_to(kind: type, hook: str) -> bool:
+    """Whether a type has its own version of one of NumPy's hooks, and is no array that we read."""
+    is_other_array = hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray)
+    if is_other_array or kind.__module__.startswith("refuse."):
+        return False
+    return getattr(kind, hook, getattr(np.ndarray, hook)) is not getattr(np.ndarray, hook)
+
+
 def destination(out: Any) -> Tracer:
     """`out`, if it can be written to."""
-    if isinstance(out, np.ndarray):
+    if is_really(out, np.ndarray):
         raise unsupported(
             "writing a traced value into a plain NumPy array",
             "make the array with like=, as in np.zeros(n, like=x), or pass it as an argument",
@@ -198,13 +219,20 @@ class Tracer(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **kwargs: Any) -> Any:
         self.recording.check_active()
-        return dispatch(getattr(np.ufunc, method), (ufunc, *inputs), kwargs)
+        return dispatch_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         self.recording.check_active()
+        if any(yields_to(kind, "__array_function__") for kind in types):
+            return NotImplemented
         return dispatch(function, args, kwargs)
 
     # Attributes
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What NumPy would have here, so that `isinstance` takes the branch that it takes there."""
+        return self.dtype.type if self.is_scalar else np.ndarray
 
     @property
     def shape(self) -> Shape:
@@ -320,7 +348,7 @@ class Tracer(NDArrayOperatorsMixin):
         # ndarray takes this short cut, and on bools it changes the result's dtype.
         if type(exponent) is int and exponent == 2 and not self.is_scalar:
             return np.square(self)
-        return np.power(self, exponent)
+        return super().__pow__(exponent)
 
     __iadd__ = _in_place(np.add)
     __isub__ = _in_place(np.subtract)
@@ -341,9 +369,13 @@ class Tracer(NDArrayOperatorsMixin):
         "leave out np.asarray, change a dtype with x.astype, make new arrays with like=x, and "
         "wrap a plain array in np.asarray(table, like=x) before indexing it with a traced one",
     )
-    __bool__ = _needs_values("a truth value", "choose with np.where, and combine with & and |")
+    __bool__ = _needs_values(
+        "a truth value",
+        "choose with np.where, combine with & and |, and store only in arrays made with like=x",
+    )
     __contains__ = _needs_values("the operator `in`", "use (x == value).any()")
     __float__ = __int__ = __complex__ = __index__ = item = tolist = _needs_values(
         "conversion to a Python number",
-        "keep it an array of rank 0, and use NumPy's functions on it in place of Python's",
+        "keep it an array of rank 0, use NumPy's functions on it in place of Python's, and store "
+        "it only in arrays that are made with like=x",
     )

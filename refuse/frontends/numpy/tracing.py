@@ -74,9 +74,11 @@ def trace(
     fn: Callable[[list[Any]], list[Any]],
     leaves: Sequence[ir.Input | float],
     immutable: Collection[ir.Input] = (),
+    has_swapped_bytes: bool = False,
 ) -> Trace:
     """Calls `fn` with a stand-in for each leaf. `immutable` names those that are NumPy scalars."""
     recording = Recording([leaf for leaf in leaves if not isinstance(leaf, ir.Input)])
+    recording.has_swapped_bytes = has_swapped_bytes
     token = ACTIVE.set(recording)
     try:
         inputs = [leaf for leaf in leaves if isinstance(leaf, ir.Input)]
@@ -84,6 +86,10 @@ def trace(
         floats = (HostScalar(k, frozenset({k})) for k in range(recording.float_count))
         stand_ins = [arrays[x] if isinstance(x, ir.Input) else next(floats) for x in leaves]
         return _gather(recording, arrays, fn(stand_ins))
+    except ValueError as error:
+        if type(error) is ValueError and isinstance(error.__cause__, UnsupportedError):
+            raise error.__cause__ from None  # which NumPy hides, as it sets an array's element
+        raise
     finally:
         ACTIVE.reset(token)
 

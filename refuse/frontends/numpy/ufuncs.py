@@ -22,7 +22,14 @@ from refuse.frontends.numpy.operands import (
     operand,
 )
 from refuse.frontends.numpy.scalars import demand
-from refuse.frontends.numpy.tracer import Tracer, destination, fresh, implements, unsupported
+from refuse.frontends.numpy.tracer import (
+    Tracer,
+    destination,
+    fresh,
+    implements,
+    is_really,
+    unsupported,
+)
 from refuse.ir import Node
 from refuse.ops import COMPARISONS, OPS
 
@@ -136,7 +143,7 @@ def _loop(ufunc: np.ufunc, dtype: DType | None, casting: Any, *kinds: Kind) -> t
 
 def _check_exponent(exponent: Any) -> None:
     """Integers have no negative powers. An exponent that is traced cannot be checked."""
-    if isinstance(exponent, int | np.integer | np.ndarray) and np.any(exponent < 0):
+    if is_really(exponent, int | np.integer | np.ndarray) and np.any(exponent < 0):
         message = "integers to negative integer powers are not allowed"
         raise ArgumentError(message, hint="make the base a float first", where=user_line())
 

@@ -6,11 +6,12 @@ NumPy itself checks the arguments and works out the new axes, on an array that t
 import itertools
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from refuse.errors import ArgumentError, ShapeError, user_line
+from refuse.errors import ArgumentError, ShapeError, user_line, warn
 from refuse.frontends import compose
 from refuse.frontends.numpy.aliasing import (
     Permuted,
@@ -209,7 +210,8 @@ def unstack(x: Tracer, *, axis: int = 0) -> tuple[Tracer, ...]:
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Tracer:
     sizes = as_shape(shape)
-    return as_tracer(array).through(ReadOnly("a broadcast", lambda x: compose.expand(x, sizes)))
+    read, in_numpy = partial(compose.expand, shape=sizes), partial(np.broadcast_to, shape=sizes)
+    return as_tracer(array).through(ReadOnly("a broadcast", read, in_numpy))
 
 
 @implements(np.broadcast_arrays)
@@ -221,15 +223,17 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Tracer, ...]:
 
 @implements(np.diagonal)
 def diagonal(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
-    k = operator.index(offset)
-    return a.through(ReadOnly("a diagonal", lambda x: compose.diagonal(x, k, axis1, axis2)))
+    how = operator.index(offset), axis1, axis2
+    in_numpy = operator.methodcaller("diagonal", *how)
+    return a.through(ReadOnly("a diagonal", lambda x: compose.diagonal(x, *how), in_numpy))
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
 def sliding_window_view(x: Tracer, window_shape: Any, axis: Any = None) -> Tracer:
     widths = as_shape(window_shape)
     axes = range(x.ndim) if axis is None else as_shape(axis)
-    np.lib.stride_tricks.sliding_window_view(np.broadcast_to(False, x.shape), widths, axis)
+    in_numpy = partial(np.lib.stride_tricks.sliding_window_view, window_shape=widths, axis=axis)
+    in_numpy(np.broadcast_to(False, x.shape))
     windows = [(k % x.ndim, width) for k, width in zip(axes, widths, strict=True)]
 
     def read(node: Node) -> Node:
@@ -237,7 +241,7 @@ def sliding_window_view(x: Tracer, window_shape: Any, axis: Any = None) -> Trace
             node = compose.windows(node, k, width)
         return node
 
-    return x.through(ReadOnly("a view of windows", read))
+    return x.through(ReadOnly("a view of windows", read, in_numpy))
 
 
 # Other meanings of the same memory
@@ -248,6 +252,11 @@ def view(a: Tracer, dtype: Any = None) -> Tracer:
     new = a.dtype if dtype is None else checked_dtype(dtype)
     if new.itemsize != a.itemsize:
         raise unsupported(f"a view of {a.dtype} as {new}", "view it as a dtype of the same size")
+    if a.recording.has_swapped_bytes and new != a.dtype and a.itemsize > 1:
+        warn(
+            f"an array of the other byte order was converted, so a view as {new} sees other bytes",
+            hint="convert it before the call, with x.astype(x.dtype.newbyteorder())",
+        )
     return a.through(Reinterpreted(new))
 
 

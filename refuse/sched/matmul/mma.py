@@ -77,6 +77,7 @@ def schedule(problem: Problem, dtype: DType) -> list[Step]:
     stage_bytes = (tile.rows + tile.cols * len(problem.bs)) * (tile.depth_bytes + 16)
     least = 3 if tile is SKINNY else 2  # few rows do too little work to hide a load
     stages = min(4, max(least, target.shared_bytes // resident // stage_bytes), steps + 1)
+    stages = min(stages, max(2, target.max_shared_bytes // stage_bytes))
     reason = f"each takes {stage_bytes:,} B, and several blocks should share an SM"
     stages = context.decide("stages", stages, reason, range(2, 7), "a ring has 2 to 6 stages")
 

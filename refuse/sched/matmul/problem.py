@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from refuse import index as ix
 from refuse import ir
+from refuse.concurrency import cached_property
 from refuse.dtypes import I32, DType, widened
 from refuse.index import ZERO, Index, Mask, Var, ceil_div
 from refuse.ir import Element, Indices

@@ -40,6 +40,8 @@ def obstacle(problem: Problem, dtype: DType) -> str | None:
     """Why this main loop cannot be used, if it cannot."""
     if problem.context.target.arch != "sm_90a":
         return f"{problem.context.target.arch} has no wgmma"
+    if problem.context.target.max_shared_bytes < H100.shared_bytes:
+        return f"the tiles of wgmma are made for {H100.shared_bytes:,} B of shared memory"
     for operand in problem.operands:
         name = operand.access.buffer.name
         if operand.stored != dtype:

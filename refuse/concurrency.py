@@ -1,0 +1,42 @@
+"""What threads and locks need, to go on working in a forked child and while Python shuts down."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def lock_across_forks() -> Any:
+    """A lock that `fork` waits for, so that the child inherits it free and its work finished."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        release = lock.release
+        os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=release)
+    return lock
+
+
+class cached_property(functools.cached_property[T]):
+    """Without the lock that Python 3.11 gives it, which a child could inherit held."""
+
+    def __init__(self, function: Callable[[Any], T]) -> None:
+        super().__init__(function)
+        self.lock = nullcontext()
+
+
+def submit(pool: Executor, function: Callable[..., T], *args: Any) -> Future[T]:
+    """Once the main thread has ended a pool takes no work, and the caller does it."""
+    try:
+        return pool.submit(function, *args)
+    except RuntimeError:
+        return at_once(function, *args)
+
+
+def at_once(function: Callable[..., T], *args: Any) -> Future[T]:
+    done: Future[T] = Future()
+    done.set_result(function(*args))
+    return done
