@@ -460,6 +460,23 @@ def pad(b):
     b.emit(estimates.moved, f"np.pad({{0}}, {widths}, {how})", x)
 
 
+def shift(b):
+    """A read that starts early or late, beside a result that reads the same array in place."""
+    x = b.value(lambda value: value.ndim)
+    axis, n = b.axis(x) % x.ndim, b.pick([1, 1, 2, 4])
+    part, ends = b.pick([(f":-{n}", (n, 0)), (f"{n}:", (0, n))])
+    widths = [ends if k == axis else (0, 0) for k in range(x.ndim)]
+    shifted = b.emit(estimates.moved, f"np.pad({{0}}[{':, ' * axis}{part}], {widths})", x)
+    b.calculate("{0} + 1", shifted)
+    b.calculate("{0} * 2", x)
+
+
+def window(b):
+    x = b.value(lambda value: value.ndim)
+    view = f"np.lib.stride_tricks.sliding_window_view({{0}}, {b.integer(1, 4)}, {b.axis(x)})"
+    b.emit(estimates.moved, view, x)
+
+
 def join(b):
     x = b.value()
     axis = b.axis(x)
@@ -613,6 +630,7 @@ GLUE = [arithmetic, arithmetic, cast, reshape, transpose, slicing]
 THEMES = {
     "pointwise": POINTWISE,
     "views": VIEWS * 2 + GLUE,
+    "shifts": [shift, shift, window, mutation, reduction, use_a_reduction, slicing, transpose],
     "reductions": REDUCTIONS * 3 + GLUE + [pad, join],
     "norms": NORMS * 2 + GLUE + [pad, gather],
     "matmuls": [matmul] * 6 + GLUE + [function, join, reduction],

@@ -8,9 +8,11 @@ from refuse import nn
 from refuse.api import Jitted
 from refuse.dtypes import BF16, F16, F32
 from refuse.kernel.target import H100, TINY
+from refuse.runtime import compiler
 from refuse.runtime.compiler import compile_all
 from refuse.sched import schedule
 from refuse.sched.history import History
+from refuse.simulator import Simulator
 from tests.support import assert_same, widen
 
 
@@ -123,3 +125,60 @@ def test_every_size_is_right(name, small_target, device):
         for got, want in zip(actual, expected, strict=True):
             scale = np.abs(want).max() * (1e-3 if got.dtype == F16 else 2e-6)
             assert_same(got, want.astype(got.dtype), atol=scale)
+
+
+# Earlier calls
+
+X = np.random.default_rng(0).standard_normal((8, 1000)).astype(F32)
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.sum(1), nn.softmax, lambda x: (x / 3).astype(F16)])
+def test_without_dynamic_no_bit_depends_on_earlier_calls(fn, device):
+    seasoned = refuse.jit(device=device, dynamic=False)(fn)
+    for shape in (8, 500), (3, 1000), (8, 996):
+        seasoned(np.ones(shape, F32))
+    assert seasoned(X).tobytes() == refuse.jit(fn, device, dynamic=False)(X).tobytes()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The kernel that the simulator runs at each launch, and the one that gives its sizes."""
+    seen, launch = [], Simulator.launch
+
+    def noting(self, kernel, sizes, *rest):
+        seen.append((kernel, sizes))
+        launch(self, kernel, sizes, *rest)
+
+    monkeypatch.setattr(Simulator, "launch", noting)
+    compiler._versions.entries.clear()
+    return seen
+
+
+@pytest.mark.parametrize("dynamic", [True, False])
+def test_the_simulator_runs_kernels_whose_sizes_are_parameters(dynamic, launches):
+    jitted = refuse.jit(lambda x: x * 2, "sim", dynamic=dynamic)
+    for n in (600, 700, 800, 900):
+        assert_same(jitted(X[0, :n]), X[0, :n] * 2)
+    distinct = {kernel for kernel, _ in launches}
+    expected = (2, True) if dynamic else (4, False)
+    assert (len(distinct), any(kernel.scalars for kernel in distinct)) == expected
+
+
+def test_a_plan_shows_what_runs_and_changes_nothing(launches):
+    jitted = refuse.jit(lambda x: x.sum(1), "sim")
+    first = jitted.plan(X).explain()
+    jitted.plan(X[:, :300])
+    assert jitted.plan(X).explain() == first
+    jitted(X[:, :500].copy())
+    (planned,) = jitted.plan(X).kernels
+    jitted.profile(X), jitted(X)
+    assert {sizes.grid for _, sizes in launches[1:]} == {planned.grid[0]}
+    assert jitted.plan(X).explain() != first == jitted.plan(X, arch="sm_90a").explain()
+
+
+def test_the_plan_in_use_is_the_last_to_go(monkeypatch):
+    monkeypatch.setattr(refuse.api, "MAX_PLANS", 4)
+    jitted, traces = refuse.jit(np.negative, "sim"), refuse.cache_info().traces
+    for n in range(2, 12):
+        jitted(X), jitted(X[0, :n])
+    assert refuse.cache_info().traces == traces + 11

@@ -591,6 +591,54 @@ def matmul_odd_k_with_prologue():
     )
 
 
+@case
+def results_beside_shifted_reads():
+    """A result is placed through a read that starts one element early, and loses its last."""
+    x = pos(np.random.default_rng(43), 8, 5)
+
+    def fn(x):
+        flat = x.reshape(-1)
+        joined = np.concatenate([x[-2:] * 0, x[:-2]])
+        return np.pad(flat[:-1], (1, 0)) + 1, flat * 2, joined.sum(1), x[::-1] * 3
+
+    return fn, [(x,), (x[:4, :2],)]
+
+
+@case
+def inner_product_of_computed_halves():
+    """An inner product skips the rounding that every other product gives its operands."""
+    a, b, c = f16([2048, 2048]), f16([1, 0]), f16([1, -1])
+
+    def fn(a, b, c):
+        return (a + b) @ c, np.vdot(c, a + b), np.vecdot(np.stack([a + b] * 3), c)
+
+    return fn, [(a, b, c)]
+
+
+@case
+def nan_constants_of_both_signs():
+    """Constants are merged by their text, or by it share a kernel, and -nan prints as nan."""
+
+    def fn(x, first):
+        return np.copysign(x, np.copysign(NAN, first)), np.copysign(x, -np.copysign(NAN, first))
+
+    return fn, [(np.ones(3, dtype), first) for dtype in (f32, f64, f16) for first in (1, -1)]
+
+
+@pytest.mark.parametrize("dtype", [f32, f64])
+@pytest.mark.parametrize("shape", [2**16, 2**22 + 3, (3, 2**18), (2**16, 200), (2**17, 3)], ids=str)
+def test_long_sums_of_equal_terms_on_the_cpu(shape, dtype):
+    """Each addition rounds the same way, so errors pile up in a long run of them."""
+    x, axis = np.full(shape, 0.48937, dtype), int(np.argmax(shape))
+    wavy = np.where(np.indices(x.shape)[axis] % 2, x, -x)
+
+    def fn(x, wavy):
+        return x.sum(axis), wavy.var(axis), np.exp(wavy - wavy.max(axis, keepdims=True)).sum(axis)
+
+    exact = [y.astype(dtype) for y in fn(x.astype(np.longdouble), wavy.astype(np.longdouble))]
+    assert_same(refuse.jit(fn, device="cpu")(x, wavy), exact, rtol=4e-7 if dtype == f32 else 1e-12)
+
+
 @pytest.mark.parametrize("make_case", CASES, ids=lambda make_case: make_case.__name__)
 def test_fault_is_absent(make_case, device):
     with np.errstate(all="ignore"):

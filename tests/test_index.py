@@ -72,6 +72,32 @@ def test_claims_about_steps_hold(formula, var, n):
 
 
 @often
+@given(st.permutations([3, 4, 5, 8]), st.data())
+def test_a_permutation_takes_every_value_once(extents, data):
+    i, _, k = VARIABLES
+    parts = {3: i.index // 4, 4: i.index % 4, 5: VARIABLES[1].index, 8: k.index}
+    flips = data.draw(st.sets(st.sampled_from(extents)))
+    index = ix.flatten([n - 1 - parts[n] if n in flips else parts[n] for n in extents], extents)
+    assert ix.is_permutation(index, 480)
+    assert sorted(index.at(GRID).ravel()) == list(range(480))
+    shifted = index + data.draw(st.sampled_from([-40, -1, 1, 480]))
+    assert not any(ix.is_permutation(x, 480) for x in (shifted, index * -1, index + k.index))
+
+
+@often
+@given(formulas(), st.lists(st.tuples(st.sampled_from([1, -1]), st.integers(-20, 20)), max_size=5))
+def test_a_mask_keeps_its_meaning_with_a_condition_for_each_side(formula, sides):
+    mask = ix.require((), *(formula.index * sign + shift for sign, shift in sides))
+    holds = np.ones(formula.values.shape, bool)
+    expected = holds.copy()
+    for condition in mask:
+        holds &= condition.at(GRID) >= 0
+    for sign, shift in sides:
+        expected &= formula.values * sign + shift >= 0
+    assert len(mask) <= 2 and np.array_equal(holds, expected)
+
+
+@often
 @given(formulas(), formulas(), st.sampled_from(VARIABLES))
 def test_substituting_composes(outer, inner, var):
     # The outer one was simplified for the variable's range, so the replacement stays within it.

@@ -15,12 +15,15 @@ from refuse import Spec
 ARCHITECTURES = ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 
 
+def in_a_wheel(name):
+    paths = (Path(folder, "nvidia", name, "bin", "ptxas") for folder in sys.path)
+    return next(filter(Path.exists, paths), None)
+
+
 @pytest.fixture(scope="module")
 def ptxas():
     """The assembler from the nvidia-cuda-nvcc wheel, or else one on the PATH."""
-    in_wheels = [path for folder in sys.path for path in Path(folder).glob("nvidia/*/bin/ptxas")]
-    found = in_wheels[0] if in_wheels else shutil.which("ptxas")
-    return found or pytest.skip("needs ptxas")
+    return in_a_wheel("cu13") or shutil.which("ptxas") or pytest.skip("needs ptxas")
 
 
 def assemble(ptxas, plan, arch, folder):
@@ -46,6 +49,18 @@ def workloads_by_architecture():
 def test_workload_assembles(name, size, arch, ptxas, tmp_path):
     case = WORKLOADS[name].case(size)
     assemble(ptxas, refuse.jit(case.function).plan(*case.specs(), arch=arch), arch, tmp_path)
+
+
+@pytest.mark.parametrize("wheel", ["cuda_nvcc", "cu13"], ids=["CUDA 12.4", "CUDA 13"])
+@pytest.mark.parametrize("name", ["matmul", "gated_mlp", "linear_gelu"])
+def test_wgmma_is_not_serialised(name, wheel, tmp_path):
+    case, source = WORKLOADS[name].case("full"), tmp_path / "kernel.ptx"
+    (kernel,) = refuse.jit(case.function).plan(*case.specs(), arch="sm_90a").kernels
+    source.write_text(kernel.ptx)
+    assembler = in_a_wheel(wheel) or pytest.skip("needs that ptxas")
+    command = [assembler, "-arch=sm_90a", "-v", source, "-o", tmp_path / "kernel.cubin"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "wgmma" in kernel.ptx and "registers" in report and "serialized" not in report
 
 
 def integer_work(x, rows):

@@ -1,5 +1,6 @@
 """The simulator catches planted faults in hand-built kernels, and counts known patterns right."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -56,6 +57,15 @@ def below(index, limit):
 
 def caught(problem):
     return pytest.raises(SimulationError, match=problem)
+
+
+def test_a_sum_that_is_said_not_to_wrap():
+    for first, wraps in (2**31 - THREADS, False), (2**31 - THREADS + 1, True):
+        b = Bench()
+        total = b.let("add", b.index(b.thread), b.const(first, I32), no_wrap=True)
+        b.store(b.y, b.me, b.cast(total, F32))
+        with caught("a sum wraps") if wraps else nullcontext():
+            assert b.run() == [2.0**31] * THREADS
 
 
 # Races

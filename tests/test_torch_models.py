@@ -61,6 +61,24 @@ def vit():
     return transformers().ViTForImageClassification(config), inputs
 
 
+def t5():
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}
+    config = transformers().T5Config(
+        **sizes, vocab_size=101, dropout_rate=0.0, decoder_start_token_id=0, use_cache=False
+    )
+    return transformers().T5ForConditionalGeneration(config), tokens()
+
+
+def whisper():
+    each = {"layers": 1, "attention_heads": 4, "ffn_dim": 48}
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in each.items()}
+    sizes |= {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 12, "vocab_size": 101}
+    ends = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
+    config = transformers().WhisperConfig(**sizes, **ends, use_cache=False)
+    inputs = {"input_features": torch.randn(2, 8, 24), "labels": tokens()["labels"]}
+    return transformers().WhisperForConditionalGeneration(config), inputs
+
+
 class ConvolutionalBlock(nn.Module):
     def __init__(self):
         super().__init__()
@@ -81,8 +99,8 @@ def convolutional():
     return ConvolutionalBlock(), {"x": torch.randn(3, 8, 6, 5)}
 
 
-MODELS = [gpt2, llama, bert, vit, convolutional]
-THEIRS = ("mm", "convolution", "attention", "embedding_dense_backward")
+MODELS = [gpt2, llama, bert, vit, t5, whisper, convolutional]
+THEIRS = ("mm", "convolution", "attention", "embedding_dense_backward", "index_put")
 
 
 def prepared(build, place):

@@ -80,3 +80,13 @@ def test_replacing_an_item_of_an_argument_is_refused(nest, key):
 def test_a_traced_value_cannot_leave_inside_an_object(wrap):
     with pytest.raises(refuse.RefuseError, match="holds traced values"):
         refuse.jit(lambda x: wrap(x * 2))(np.ones(2))
+
+
+def test_a_write_that_a_reduction_reads_shifted(device):
+    def fn(table, column):
+        table[1:, 0] += column
+        return table[:-1].sum(1)
+
+    table, column = np.zeros((31, 8), np.int32), np.arange(1, 31, dtype=np.int32)
+    assert refuse.jit(fn, device=device)(table, column).tolist() == list(range(30))
+    assert table[:, 0].tolist() == list(range(31))

@@ -25,23 +25,35 @@ Strides = tuple[int, ...]
 class Storage:
     """One block of memory, as NumPy would have allocated it."""
 
-    __slots__ = ("node", "read_only", "twins", "stale")
+    __slots__ = ("node", "read_only", "twins", "stale", "follows")
 
     def __init__(self, node: Node, read_only: str = "") -> None:
         self.node = node
         self.read_only = read_only  # why, if it is
         self.twins: list[Storage] = []  # a shared list of those that may be the same memory
         self.stale = False  # whether a twin was written to
+        self.follows: tuple[Storage, Node] | None = None  # what it may be a read-only view of
 
-    def twin(self, node: Node, read_only: str) -> Storage:
-        """Storage for what NumPy would make either a view of this one or a copy."""
-        other = Storage(node, read_only)
+    def twin(self, node: Node, steps: Sequence[Step]) -> Storage:
+        """Storage for what NumPy would make either a view of this one, by `steps`, or a copy."""
+        if any(isinstance(step, ReadOnly) and step.in_numpy for step in steps):
+            other = Storage(node)  # if NumPy can write to it, it is a copy
+            other.follows = self, self.node
+            return other
+        other = Storage(node, self.why_read_only(steps))
         other.twins = self.twins = self.twins or [self]
         other.twins.append(other)
+        other.follows = self.follows
         return other
 
+    def is_stale(self) -> bool:
+        if self.stale or self.follows is None:
+            return self.stale
+        source, node = self.follows
+        return source.node is not node or source.is_stale()
+
     def check_fresh(self) -> None:
-        if self.stale:
+        if self.is_stale():
             raise UnsupportedError(
                 "this array may or may not share memory with one that was written to: "
                 "they are linked by a reshape that copies or not, as NumPy lays memory out",
@@ -216,7 +228,7 @@ class ReadOnly(Step):
 
     what: str
     function: Callable[[Node], Node]
-    in_numpy: Callable[[np.ndarray], np.ndarray] | None = None  # the same view, for its strides
+    in_numpy: Callable[[np.ndarray], np.ndarray] | None = None  # the same view, also read-only
 
     def read(self, source: Node) -> Node:
         return self.function(source)

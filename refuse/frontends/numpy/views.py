@@ -70,7 +70,7 @@ def reshaped(a: Tracer, shape: Shape, copy: bool | None = None) -> Tracer:
 
 def _view_or_copy(a: Tracer, shape: Shape) -> Tracer:
     node = compose.reshape(a.node, shape)
-    return Tracer(a.storage.twin(node, a.storage.why_read_only(a.steps)), layout=None)
+    return Tracer(a.storage.twin(node, a.steps), layout=None)
 
 
 def _reversed_axes(a: Tracer) -> Tracer:
