@@ -1,7 +1,10 @@
 """`FusionDefinition`: inputs, outputs and layouts, and scripts as bug reports print them."""
 
+import math
+import pickle
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,9 +12,14 @@ import pytest
 import refuse
 from refuse import RefuseError, Spec
 from refuse.dtypes import BF16
+from refuse.errors import ShapeError
 from refuse.frontends.nvfuser.table import MISSING, TABLE
-from refuse.nvfuser import DataType, FusionDefinition, compute_tensor_descriptor
-from refuse.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
+from refuse.nvfuser import DataType, FusionDefinition, compute_contiguity, compute_tensor_descriptor
+from refuse.nvfuser.pytorch_utils import (
+    python_scalar_to_nvfuser_dtype,
+    torch_dtype_to_nvfuser_dtype,
+)
+from refuse.runtime import call
 from tests.support import assert_same
 
 f32 = np.float32
@@ -81,6 +89,58 @@ def test_only_a_scalar_that_gives_a_size_is_planned_again(device):
     assert traces(3, [12, 1], 2.0, 1, True) == 1
 
 
+def test_a_vector_comes_as_a_list_or_as_separate_integers():
+    with FusionDefinition() as fd:
+        first, x = fd.define_vector(2), fd.define_tensor([-1])
+        fd.define_vector(0)
+        second, gain = fd.define_vector(1), fd.define_scalar()
+        fd.add_output(fd.ops.reshape(x * gain, [first.at(-1), second[0], first[0]]))
+    x = values(24)
+    for inputs in ([2, 3, x, 4, 2.0], [[2, 3], x, [], (4,), 2.0], [2, 3, x, [4], 2.0]):
+        assert_same(fd.execute(inputs), 2 * x.reshape(3, 4, 2))
+    for inputs in ([2, x, 4, 2.0], [2, 3, x, 4], [2, 3, x, 4, 2.0, 1], [2, 3.0, x, 4, 2.0]):
+        with pytest.raises(RuntimeError, match="input"):
+            fd.execute(inputs)
+
+
+@pytest.mark.parametrize(
+    ("total", "parts", "size"), [(8, 2, 4), (49, 49, 1), (7, 2, 3), (3 * 2**25 + 3, 3, 2**25 + 1)]
+)
+def test_a_size_may_be_computed_in_floating_point(total, parts, size):
+    with FusionDefinition() as fd:
+        n = fd.define_scalar(DataType.Int)
+        length = fd.ops.where(n > 0, total * fd.ops.reciprocal(n), 0)
+        fd.add_output(fd.ops.full([length], True, DataType.Bool))
+    assert length.dtype() is DataType.Float
+    assert fd.execute([parts], device="cpu")[0].shape == (size,)
+
+
+def test_numbers_that_look_alike_are_told_apart():
+    with FusionDefinition() as fd:
+        extra = fd.ops.cast(fd.ops.signbit(fd.define_scalar()), DataType.Int)
+        fd.add_output(fd.ops.iota(extra + 1))
+        fd.add_output(fd.ops.signbit(fd.ops.full([], -math.nan, DataType.Double)))
+    exec(repr(fd), names := {"FusionDefinition": FusionDefinition, "DataType": DataType})
+    names["nvfuser_fusion"](again := FusionDefinition())
+    for number, length in [(0.0, 1), (-0.0, 2), (math.nan, 1), (-math.nan, 2)]:
+        counted, is_negative = again.execute([number], device="cpu")
+        assert (len(counted), bool(is_negative)) == (length, True)
+
+
+def test_handles_tell_what_they_are():
+    with FusionDefinition() as fd:
+        x, gain = fd.define_tensor([-1, 4], dtype=DataType.Half), fd.define_scalar(1.0)
+        count, shape = fd.define_scalar(DataType.Int32), fd.define_vector(2)
+        handles = [x, gain, count, shape[1], x * gain, fd.ops.reshape(x, shape), x.size(0) > count]
+        handles += [fd.ops.rand_like(x), fd.ops.welford(x, [0])[2]]
+    names = "Half Double Int32 Int Float Half Bool Half Int"
+    assert [handle.dtype().name for handle in handles] == names.split()
+    assert [handle.is_tensor() for handle in handles[:5]] == [True, False, False, False, True]
+    assert [handle.is_symbolic() for handle in handles[:3]] == [True, False, True]
+    assert shape.size == x.shape().size == 2
+    assert python_scalar_to_nvfuser_dtype(True) is DataType.Bool
+
+
 def test_a_subclass_defines_itself_once():
     class Doubled(FusionDefinition):
         def definition(self):
@@ -123,6 +183,12 @@ def test_descriptors(sizes, steps, contiguity, stride_order):
     assert f"shape={[-1 if n > 1 else n for n in sizes]}, {contiguity=}" in repr(fd)
     assert f"shape={list(sizes)}" in repr(fd)
     assert_same(fd.execute([x, x]), x + 1)
+
+
+def test_contiguity_takes_the_axes_as_they_come():
+    assert compute_contiguity((2, 1, 3), (6, 3, 1)) == [False, None, True]
+    assert compute_contiguity((2, 5, 3), (3, 0, 1)) == [True, None, True]
+    assert compute_contiguity((2, 3), (1, 2)) == [False, False]
 
 
 def test_results_follow_the_layout_of_the_inputs_unless_told(device):
@@ -215,6 +281,29 @@ def test_a_plan_needs_no_data_and_names_the_defining_lines():
         fd.execute(inputs)
 
 
+def test_a_plan_shows_what_the_next_call_launches_and_changes_nothing():
+    def softmax():
+        with FusionDefinition() as fd:
+            e = fd.ops.exp(fd.define_tensor([-1, -1], True))
+            fd.add_output(e / fd.ops.sum(e, [1], True))
+        return fd
+
+    def planned(fd, x, **options):
+        return [kernel.ir for kernel in fd.plan([x], **options).kernels]
+
+    fd, first, second = softmax(), values(8, 64), values(8, 48)
+    alone = planned(softmax(), second)
+    planned(fd, first)
+    assert planned(fd, second) == alone
+    fd.execute([first])
+    foreseen = planned(fd, second)
+    with mock.patch.object(call, "Call", wraps=call.Call) as made:
+        fd.execute([second])
+    launched = [kernel.ir for kernel in refuse.Plan("", made.call_args.args[0]).kernels]
+    assert foreseen == launched != alone
+    assert planned(fd, second, arch="cpu") == alone
+
+
 @pytest.mark.parametrize(("between", "kernels"), [("set", 1), ("segment_set", 2)])
 def test_segment_set_ends_a_kernel(between, kernels):
     with FusionDefinition() as fd:
@@ -283,8 +372,9 @@ def test_an_input_that_contradicts_the_definition_is_refused(position, value, ca
         fd.define_vector(2)
         fd.define_tensor([], is_cpu=True)
     fd.execute(GOOD, device="sim")
-    with pytest.raises(RefuseError, match=f"input {position}: {cause}"):
+    with pytest.raises(RefuseError, match=f"input {position}: {cause}") as caught:
         fd.execute([*GOOD[:position], value, *GOOD[position + 1 :]], device="sim")
+    assert isinstance(caught.value, RuntimeError)
 
 
 @pytest.mark.parametrize(
@@ -309,12 +399,31 @@ def test_an_input_that_contradicts_the_definition_is_refused(position, value, ca
         (lambda fd, x: fd.execute([values(1)], device="tpu"), "unknown device"),
         (lambda fd, x: fd.execute([values(1)], fast=True), "no option fast"),
         (lambda fd, x: fd.last_repro_script(), "save_repro_inputs"),
+        (lambda fd, x: fd.add_output(), "missing 1 required"),
+        (lambda fd, x: fd.plan([values(2, 2)]), "has rank 2"),
+        (lambda fd, x: fd.validate([]), "has 1 inputs"),
+        (lambda fd, x: x.size(1), "out of bounds"),
+        (lambda fd, x: (x & x).dtype(), "expected integers"),
+        (lambda fd, x: compute_contiguity([2, 3], [1]), "a stride each"),
+        (lambda fd, x: compute_tensor_descriptor(2, 1), "lists of integers"),
+        (lambda fd, x: torch_dtype_to_nvfuser_dtype(str), "no DataType"),
     ],
 )
 def test_misuse_is_explained(misuse, message):
     fd = FusionDefinition()
-    with pytest.raises(RefuseError, match=message):
+    with pytest.raises(RefuseError, match=message) as caught:
         misuse(fd, fd.define_tensor([-1]))
+    assert isinstance(caught.value, RuntimeError)
+
+
+def test_a_mistake_is_still_of_its_own_kind_even_in_another_process():
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.reshape(fd.define_tensor([-1]), [5]))
+    with pytest.raises(RuntimeError, match="cannot reshape") as caught:
+        fd.execute([values(6)])
+    sent = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(sent, ShapeError) and isinstance(sent, ValueError)
+    assert (type(sent), str(sent)) == (type(caught.value), str(caught.value))
 
 
 def test_the_manual_lists_every_op():

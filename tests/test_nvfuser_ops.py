@@ -9,6 +9,7 @@ import pytest
 from refuse import RefuseError
 from refuse.dtypes import BF16, U32
 from refuse.frontends import compose, interpreter
+from refuse.frontends.nvfuser.promotion import our_dtype
 from refuse.frontends.nvfuser.random import philox
 from refuse.frontends.nvfuser.table import MISSING, TABLE
 from refuse.nvfuser import DataType, FusionDefinition
@@ -29,7 +30,7 @@ INDEX = rng.integers(0, 4, (3, 2, 5))
 
 
 def defined(build, *inputs):
-    """A fusion of `build(fd.ops, *handles)`, whose rank is checked when it has run."""
+    """A fusion of `build(fd.ops, *handles)`, and the handles of its results."""
     with FusionDefinition() as fd:
         results = build(fd.ops, *map(fd.from_pytorch, inputs))
         results = results if isinstance(results, tuple | list) else [results]
@@ -43,6 +44,7 @@ def run(build, *inputs, device="sim"):
     assert_well_typed(output.node for output in fd.plan(inputs, "cpu")._schedule.graph.outputs)
     results = fd.execute(inputs, device=device)
     assert [getattr(handle, "ndim", 0) for handle in handles] == [x.ndim for x in results]
+    assert [our_dtype(handle.dtype(), "") for handle in handles] == [x.dtype for x in results]
     return results
 
 
@@ -172,6 +174,38 @@ CASES = {
             *(x.min(0), (x > 0.5).sum(2), 7 * x),
         ],
     ),
+    "explicit dtypes, by name and by position": (
+        lambda ops, x, a: [
+            *(ops.sum(a, [0], dtype=DataType.Int32), ops.prod(a, 0, True, DataType.Int32)),
+            *(ops.sum(x, DataType.Double), ops.sum(x, [1], DataType.Int32)),
+            *(ops.max(x, DataType.Null), ops.prod(a, DataType.Bool), ops.sum(a, DataType.Bool)),
+            *(ops.cumsum(a, 0, dtype=DataType.Int32), ops.cumprod(a, 0, DataType.Float)),
+            ops.iota(3, DataType.Int32),
+        ],
+        [Y, A],
+        lambda x, a: [
+            *(a.sum(dtype=i32), a.prod(dtype=i32, keepdims=True), x.sum(dtype=f64)),
+            *(x.astype(i32).sum(1, i32), x.max(), a.all(), a.any()),
+            *(a.cumsum(dtype=i32), a.cumprod(dtype=f32), np.arange(3, dtype=i32)),
+        ],
+    ),
+    "running results from a first value": (
+        lambda ops, x, a: [ops.cumsum(a, 0, 5), ops.cumprod(x, 2, init=2.0), ops.cummax(a, 0, 0)],
+        [X, A],
+        lambda x, a: [a.cumsum() + 5, x.cumprod(2) * 2, np.maximum.accumulate(a).clip(0)],
+    ),
+    "scalars that the dtype cannot hold": (
+        lambda ops, a, h: [
+            *(ops.lt(a, 2**32), ops.eq(a, 2**32 + 7), ops.div(a, 2**32 + 1), ops.mod(a, 2**32 + 2)),
+            *(ops.clamp(a, -(2**32), 2**32), ops.minimum(a, 2**32), ops.add(a, 2**32 + 1)),
+            *(ops.threshold(a, 2**32, 3), ops.clamp(a, 1.5, 7.5), ops.threshold(h, 2049.5, 0.0)),
+        ],
+        [A, np.array([2048, 2050], f16)],
+        lambda a, h: [
+            *(np.full(8, True), np.full(8, False), a * 0, a, a, a, a + 1),
+            *(np.full(8, 3, i32), a.clip(1, 7), np.array([0, 2050], f16)),
+        ],
+    ),
     "statistics": (
         lambda ops, x: [ops.var(x, [2]), *ops.var_mean(x, [0, 2], 0, True), *ops.welford(x, [1])],
         [X],
@@ -241,7 +275,7 @@ CASES = {
     "lookups": (
         lambda ops, x, index, row: [
             ops.take_along_axis(x, index, 1),
-            ops.gather(x, ops.slice(index, [0, 0, 0], [1, 2, 3]), -2),
+            ops.gather(arg1=x, index=ops.slice(index, [0, 0, 0], [1, 2, 3]), dim=-2),
             ops.index_select(x, row, 2),
             ops.select(x, -1, 1),
             ops.embedding_fwd(index, ops.select(x, 0, 0), None, None, 2.0, False, False),
@@ -437,7 +471,17 @@ def test_an_op_that_we_lack_is_named(name):
         (lambda ops, x, a: ops.var_mean(ops.cast(x, DataType.Half), [0]), "cast it to Float"),
         (lambda ops, x, a: ops.reshape(x, [7, -1]), "cannot reshape"),
         (lambda ops, x, a: ops.reshape(x, [-1, -1]), "cannot reshape"),
-        (lambda ops, x, a: ops.reshape(x, [x.size(0) * 20.0]), "size must be an integer"),
+        (lambda ops, x, a: ops.reshape(x, [x.size(0) / 0.0]), "size must be an integer"),
+        (lambda ops, x, a: ops.reshape(x, [x.size(0) > 0]), "size must be an integer"),
+        (lambda ops, x, a: ops.sum(x, dim=0, dims=[1]), "given twice"),
+        (lambda ops, x, a: ops.sum(x, DataType.Int, dtype=DataType.Float), "given twice"),
+        (lambda ops, x, a: ops.cummax(x, 0, DataType.Double), "max takes no dtype"),
+        (lambda ops, x, a: ops.cumsum(a, 0, 0.5), "int64 can hold"),
+        (lambda ops, x, a: ops.at(x.shape(), 3), "out of bounds"),
+        (lambda ops, x, a: ops.at(x.shape(), 1.0), "must be an integer"),
+        (lambda ops, x, a: ops.at(x, 0), "must be a vector"),
+        (lambda ops, x, a: ops.shape(), "missing 1 required"),
+        (lambda ops, x, a: ops.batch_norm(x, 2.0, None, None, None, 0.1, 0.1, True), "or None"),
         (lambda ops, x, a: ops.permute(x, [0, 1]), "do not match"),
         (lambda ops, x, a: ops.expand(x, [3, 4, 6]), "cannot broadcast"),
         (lambda ops, x, a: ops.broadcast_in_dim(a, [8, 2], [0, 1]), "one place in the result"),
@@ -464,5 +508,6 @@ def test_an_op_that_we_lack_is_named(name):
     ],
 )
 def test_a_bad_call_is_explained(build, message):
-    with pytest.raises(RefuseError, match=message):
+    with pytest.raises(RefuseError, match=message) as caught:
         defined(build, X, A)[0].execute([X, A])
+    assert isinstance(caught.value, RuntimeError)

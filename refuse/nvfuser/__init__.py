@@ -1,8 +1,8 @@
 """nvFuser's Python interface, so that its scripts run with only their import changed."""
 
 from refuse.frontends.nvfuser.definition import FusionDefinition
-from refuse.frontends.nvfuser.layout import compute_tensor_descriptor
-from refuse.frontends.nvfuser.program import Scalar, Tensor
+from refuse.frontends.nvfuser.layout import compute_contiguity, compute_tensor_descriptor
+from refuse.frontends.nvfuser.program import Scalar, Tensor, Vector
 from refuse.frontends.nvfuser.promotion import DataType
 from refuse.nvfuser import pytorch_utils
 
@@ -15,6 +15,8 @@ __all__ = [
     "Tensor",
     "TensorView",
     "Val",
+    "Vector",
+    "compute_contiguity",
     "compute_tensor_descriptor",
     "pytorch_utils",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 import operator
 import sys
@@ -18,8 +19,9 @@ from refuse.frontends import interpreter
 from refuse.frontends.nvfuser import random, scripts, validation
 from refuse.frontends.nvfuser.inputs import Inputs
 from refuse.frontends.nvfuser.layout import Promise, compute_tensor_descriptor
+from refuse.frontends.nvfuser.mistakes import entry_point
 from refuse.frontends.nvfuser.operators import Operators
-from refuse.frontends.nvfuser.program import Program, Scalar, Tensor, plain
+from refuse.frontends.nvfuser.program import Program, Scalar, Tensor, Vector, plain, source
 from refuse.frontends.nvfuser.promotion import DataType, data_type, our_dtype
 from refuse.frontends.nvfuser.translate import translate
 from refuse.kernel.target import H100
@@ -68,6 +70,7 @@ class FusionDefinition:
 
     # Defining
 
+    @entry_point
     def define_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
         """Declares an input, in either of two forms:
 
@@ -87,6 +90,7 @@ class FusionDefinition:
             raise DTypeError(f"define_tensor: {error}", where=user_line()) from None
         return self._program.add("define_tensor", vars(promise), [len(promise.shape)])[0]
 
+    @entry_point
     def from_pytorch(self, tensor: Any, static_sizes: bool = False) -> Tensor:
         """Declares an input like `tensor`, which may be any library's array."""
         if not arrays.is_array(tensor):
@@ -100,6 +104,7 @@ class FusionDefinition:
             sizes=shape, strides=strides, dtype=dtype, static_sizes=static_sizes, is_cpu=is_cpu
         )
 
+    @entry_point
     def define_scalar(self, value: Any = None, dtype: DataType | None = None) -> Scalar:
         """A constant, or without a value an input."""
         if isinstance(value, DataType):
@@ -115,18 +120,20 @@ class FusionDefinition:
 
     define_constant = define_scalar
 
+    @entry_point
     def define_vector(
         self, values: Any = None, dtype: DataType = DataType.Int, *, size: int | None = None
-    ) -> list[Scalar]:
+    ) -> Vector:
         """A shape of these integers and scalars, or given a count, an input of as many integers."""
         values = plain(size if values is None else values)
         if isinstance(values, int) and values >= 0:
-            return self._program.add("define_vector", {"size": values}, [None] * values)
+            return Vector(self._program.add("define_vector", {"size": values}, [None] * values))
         if not isinstance(values, list) or not all(isinstance(x, int | Scalar) for x in values):
             message = f"define_vector needs a count, or integers and scalars, not {values!r}"
             raise DTypeError(message, where=user_line())
-        return [x if isinstance(x, Scalar) else self.define_scalar(x, dtype) for x in values]
+        return Vector(x if isinstance(x, Scalar) else self.define_scalar(x, dtype) for x in values)
 
+    @entry_point
     def add_output(self, output: Tensor, alias_input: Any = None, stride_order: Any = None) -> None:
         """Appends a result. One that overwrites `alias_input` is not returned."""
         if isinstance(alias_input, list | tuple):  # either option may come second
@@ -135,10 +142,12 @@ class FusionDefinition:
 
     # Running
 
+    @entry_point
     def execute(self, inputs: Sequence[Any], **options: Any) -> list[Any]:
         """The results. `device` may be a GPU's number, a `torch.device`, or any of refuse's."""
         return self._run(inputs, **options)[0]
 
+    @entry_point
     def validate(
         self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None, **options: Any
     ) -> list[Any]:
@@ -162,24 +171,31 @@ class FusionDefinition:
             validation.compare(*each, reference)
         return results
 
+    @entry_point
     def plan(self, inputs: Sequence[Any], arch: str | None = None) -> Plan:
-        """What `execute` would launch for these tensors or Specs. With `arch`, it needs no GPU."""
+        """What `execute` would now launch for these tensors or Specs.
+
+        With `arch`, it is what a first call would launch there, and needs no GPU.
+        """
         given = Inputs(self._defined(), inputs)
         graph = translate(self._program, given.leaves())
-        tensors = list(given.arrays.values())
         if arch is not None:
-            target = backends.target_named(arch)
-        elif tensors and all(map(arrays.is_array, tensors)):
-            names = [node.name for node in graph.inputs]
+            return Plan("nvfuser_fusion", schedule(graph, backends.target_named(arch)))
+        tensors = list(given.arrays.values()) or [_nothing_on(None)]
+        target = H100
+        if all(map(arrays.is_array, tensors)):
+            names = [node.name for node in graph.inputs] or [""]
             target = backends.emitter(call.choose_device(None, tensors, names)).target
-        else:
-            target = H100
-        return Plan("nvfuser_fusion", schedule(graph, target))
+        with self._lock:
+            history = copy.deepcopy(self._history)  # planning is no call, so it leaves no trace
+        return Plan("nvfuser_fusion", schedule(graph, target, history=history))
 
+    @entry_point
     def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
         """A script that defines this fusion, and executes it on random tensors like `inputs`."""
         return scripts.repro(self._defined(), inputs)
 
+    @entry_point
     def last_repro_script(self) -> str:
         if self._script is None:
             hint = "pass save_repro_inputs=True to execute"
@@ -213,7 +229,7 @@ class FusionDefinition:
             raise ArgumentError("a Spec holds no data to compute with", hint="pass it to .plan()")
         glances = [arrays.library_of(x).glance(x) for x in tensors]
         layouts = ((glance, address & 15) for glance, address in glances)
-        key = (len(program.statements), device, *layouts, *map(repr, given.sizes.values()))
+        key = (len(program.statements), device, *layouts, *map(source, given.sizes.values()))
         graph, launches = self._calls.get(key) or self._compile(key, given, tensors, device)
 
         scalars = list(given.scalars.values())

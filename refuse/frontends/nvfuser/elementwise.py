@@ -7,12 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from refuse import ir
-from refuse.dtypes import BOOL, F32, I32, DType, is_float, widened
+from refuse.dtypes import BOOL, F32, I32, I64, DType, is_float, widened
 from refuse.errors import DTypeError
 from refuse.frontends import compose
 from refuse.frontends.compose import pointwise, where
 from refuse.frontends.nvfuser import special
-from refuse.frontends.nvfuser.promotion import Value, common_dtype, node_of, typed
+from refuse.frontends.nvfuser.promotion import Value, common_dtype, may_overflow, node_of, typed
 from refuse.frontends.nvfuser.table import op
 from refuse.ir import Node
 
@@ -45,6 +45,9 @@ def computed(rule: Rule, formula: Formula, *operands: Value) -> Node:
     if dtype == BOOL:  # the graph has no arithmetic on bools
         numbers = (compose.cast(typed(x, BOOL), I32) for x in operands)
         return compose.cast(formula(*numbers), BOOL)
+    if dtype == I32 and any(may_overflow(x, I32) for x in operands):  # only the result wraps
+        wide = formula(*(typed(x, I64) for x in operands))
+        return wide if wide.dtype == BOOL else compose.cast(wide, I32)
     return formula(*(typed(x, dtype) for x in operands))
 
 
@@ -164,10 +167,12 @@ def _power(x: Node, exponent: Node) -> Node:
     return where(vanishes, 0, power)
 
 
-def _shift_zeros_in(x: Node, count: Node) -> Node:
-    unsigned = np.dtype(f"u{x.dtype.itemsize}")
-    shifted = pointwise("right_shift", compose.cast(x, unsigned), compose.cast(count, unsigned))
-    return compose.cast(shifted, x.dtype)
+@op("logical_right_shift")
+def shift_zeros_in(arg1: Value, arg2: Value) -> Node:
+    dtype = integral(common_dtype(arg1, arg2))
+    unsigned = np.dtype(f"u{dtype.itemsize}")
+    bits, count = (compose.cast(typed(x, dtype), unsigned) for x in (arg1, arg2))
+    return compose.cast(pointwise("right_shift", bits, count), dtype)
 
 
 _binary(widened, add="add", sub="subtract", mul="multiply", div=_divide, pow=_power)
@@ -177,7 +182,6 @@ _binary(widened, lt="less", le="less_equal", gt="greater", ge="greater_equal")
 _binary(floating, truediv="divide", atan2="arctan2", nextafter="nextafter")
 _binary(integral, **_same_names("bitwise_and bitwise_or bitwise_xor gcd"))
 _binary(integral, bitwise_left_shift="left_shift", bitwise_right_shift="right_shift")
-_binary(integral, logical_right_shift=_shift_zeros_in)
 _binary(truth, logical_and="bitwise_and", logical_or="bitwise_or")
 
 
@@ -227,16 +231,23 @@ def choose(condition: Value, arg1: Value, arg2: Value) -> Node:
 @op("clamp")
 def clamp(arg: Value, min: Value | None = None, max: Value | None = None) -> Node:
     bounds = {name: x for name, x in (("maximum", min), ("minimum", max)) if x is not None}
-    dtype = common_dtype(arg, *bounds.values())
-    result = typed(arg, dtype)
-    for name, bound in bounds.items():
-        result = pointwise(name, result, typed(bound, dtype))
-    return result
+
+    def formula(x: Node, *limits: Node) -> Node:
+        for name, limit in zip(bounds, limits, strict=True):
+            x = pointwise(name, x, limit)
+        return x
+
+    clamped = computed(unchanged, formula, arg, *bounds.values())
+    return compose.cast(clamped, _kept_dtype(arg, *bounds.values()))
 
 
 @op("threshold")
 def threshold(arg: Value, threshold: Value, value: Value) -> Node:
-    def formula(x: Node, limit: Node, replacement: Node) -> Node:
-        return where(pointwise("less_equal", x, limit), replacement, x)
+    dtype = _kept_dtype(arg, threshold, value)
+    is_low = computed(widened, _formula("less_equal"), arg, threshold)
+    return where(is_low, typed(value, dtype), typed(arg, dtype))
 
-    return computed(unchanged, formula, arg, threshold, value)
+
+def _kept_dtype(arg: Value, *limits: Value) -> DType:
+    """Limits that are scalars do not promote, even if they are floats beside integers."""
+    return common_dtype(arg, *(x for x in limits if isinstance(x, Node)))

@@ -24,6 +24,7 @@ class Inputs:
         if not isinstance(values, list | tuple):
             message = f"the inputs must be a list, not {type(values).__name__}"
             raise DTypeError(message, where=user_line())
+        values = _with_vectors(program, values)
         if len(values) != len(program.inputs):
             message = f"the definition has {len(program.inputs)} inputs, and got {len(values)}"
             raise ArgumentError(message, hint="unused inputs count too", where=user_line())
@@ -76,6 +77,19 @@ class Inputs:
                     except RefuseError as error:
                         raise type(error)(f"input {position}: {error}", where=user_line()) from None
         return found
+
+
+def _with_vectors(program: Program, values: Sequence[Any]) -> list[Any]:
+    """The values, with a list for each vector that was given as separate integers."""
+    grouped = list(values)
+    for k, statement in enumerate(program.inputs):
+        if statement.method != "define_vector" or k > len(grouped):
+            continue
+        count, first = len(statement.results), plain(grouped[k]) if k < len(grouped) else None
+        is_one_list = isinstance(first, list) and (count > 0 or not first)
+        if not is_one_list:
+            grouped[k : k + count] = [grouped[k : k + count]]
+    return grouped
 
 
 def _dtype(statement: Statement) -> DType:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 from refuse import index as ix
 from refuse import ir
 from refuse.dtypes import DType
-from refuse.errors import ArgumentError, ShapeError, user_line
+from refuse.errors import ArgumentError, DTypeError, ShapeError, user_line
+from refuse.frontends.nvfuser.mistakes import entry_point
 from refuse.frontends.nvfuser.promotion import DataType, our_dtype
 from refuse.ir import Node, Shape
 from refuse.storage import step_of
@@ -35,23 +36,43 @@ def _by_stride(strides: Sequence[int]) -> list[int]:
     return [next(ordered) if stride else axis for axis, stride in enumerate(strides)]
 
 
+@entry_point
+def compute_contiguity(sizes: Sequence[int], strides: Sequence[int]) -> list[bool | None]:
+    """The `contiguity` of a tensor whose axes are taken to be in memory order."""
+    _check_strides(sizes, strides)
+    contiguity: list[bool | None] = []
+    gapless = 1
+    for size, stride in zip(reversed(sizes), reversed(strides), strict=True):
+        if size == 1 or stride == 0:
+            contiguity.append(None)
+        else:
+            contiguity.append(bool(stride == gapless))
+            gapless = size * stride
+    return contiguity[::-1]
+
+
+@entry_point
 def compute_tensor_descriptor(
     sizes: Sequence[int], strides: Sequence[int]
 ) -> tuple[list[bool | None], list[int]]:
     """The `contiguity` and the `stride_order` of a tensor."""
+    _check_strides(sizes, strides)
+    order = _by_stride(strides)
+    contiguity = compute_contiguity([sizes[k] for k in order], [strides[k] for k in order])
+    return contiguity, [order[::-1].index(axis) for axis in range(len(sizes))]
+
+
+def _check_strides(sizes: Sequence[int], strides: Sequence[int]) -> None:
+    if not (_are_integers(sizes) and _are_integers(strides)):
+        message = f"sizes and strides must be lists of integers, not {sizes!r} and {strides!r}"
+        raise DTypeError(message, where=user_line())
     if len(sizes) != len(strides) or min(strides, default=0) < 0:
         message = f"sizes {list(sizes)} need a stride each, none negative, not {list(strides)}"
         raise ShapeError(message, where=user_line())
-    fastest_first = _by_stride(strides)[::-1]
-    contiguity: list[bool | None] = []
-    gapless = 1
-    for axis in fastest_first:
-        if sizes[axis] == 1 or strides[axis] == 0:
-            contiguity.append(None)
-        else:
-            contiguity.append(strides[axis] == gapless)
-            gapless = sizes[axis] * strides[axis]
-    return contiguity[::-1], [fastest_first.index(axis) for axis in range(len(sizes))]
+
+
+def _are_integers(values: Any) -> bool:
+    return isinstance(values, Collection) and all(hasattr(x, "__index__") for x in values)
 
 
 @dataclass(frozen=True)

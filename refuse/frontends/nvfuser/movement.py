@@ -19,16 +19,16 @@ from refuse.frontends import compose
 from refuse.frontends.compose import checked_axes, checked_axis, pointwise
 from refuse.frontends.nvfuser import layout
 from refuse.frontends.nvfuser.elementwise import computed, unchanged
-from refuse.frontends.nvfuser.promotion import Value, category, common_dtype, node_of, typed
+from refuse.frontends.nvfuser.promotion import (
+    Value,
+    category,
+    common_dtype,
+    node_of,
+    scalar_for,
+    typed,
+)
 from refuse.frontends.nvfuser.table import Dims, Size, Sizes, op
 from refuse.ir import Node
-
-
-def _within_category(value: Value, dtype: DType, what: str) -> Node:
-    node = node_of(value)
-    if node.shape or category(node.dtype) > max(category(dtype), 1):
-        raise DTypeError(f"{what} must be a scalar that {dtype} can hold, not {node}")
-    return typed(value, dtype)
 
 
 def rank_of_shape(given: Any) -> int:
@@ -52,9 +52,9 @@ def iota(
     wide = widened(dtype)
     result = compose.cast(ir.Iota(length), wide)
     if step is not None:
-        result = pointwise("multiply", result, _within_category(step, wide, "step"))
+        result = pointwise("multiply", result, scalar_for(wide, step, "step"))
     if start is not None:
-        result = pointwise("add", result, _within_category(start, wide, "start"))
+        result = pointwise("add", result, scalar_for(wide, start, "start"))
     return compose.cast(result, dtype)
 
 
@@ -186,7 +186,7 @@ def pad(arg: Node, pad_widths: Sizes, value: Value | None = None) -> Node:
     sizes = [a + n + b for a, n, b in zip(before, arg.shape, after, strict=True)]
     if min(sizes, default=0) < 0:
         raise ShapeError(f"widths {pad_widths} crop more than shape {arg.shape} has")
-    fill = 0 if value is None else _within_category(value, arg.dtype, "the value")
+    fill = 0 if value is None else scalar_for(arg.dtype, value, "the value")
     padded = compose.pad(arg, [max(a, 0) for a in before], [max(b, 0) for b in after], fill)
     starts = [max(-a, 0) for a in before]
     return compose.sliced(padded, [range(a, a + n) for a, n in zip(starts, sizes, strict=True)])

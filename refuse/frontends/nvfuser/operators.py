@@ -4,8 +4,9 @@ import functools
 import math
 from typing import Any
 
-from refuse.errors import ArgumentError, BoundsError, DTypeError, UnsupportedError, user_line
-from refuse.frontends.nvfuser.program import Program, Scalar, Tensor
+from refuse.errors import ArgumentError, DTypeError, UnsupportedError, user_line
+from refuse.frontends.nvfuser.mistakes import entry_point
+from refuse.frontends.nvfuser.program import Program, Scalar, Tensor, Vector
 from refuse.frontends.nvfuser.promotion import DataType
 from refuse.frontends.nvfuser.table import MISSING, TABLE
 
@@ -29,19 +30,21 @@ class Operators:
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *TABLE]
 
-    def shape(self, arg: Tensor) -> list[Scalar]:
+    @entry_point
+    def shape(self, arg: Tensor) -> Vector:
         if not isinstance(arg, Tensor):
             raise DTypeError(f"shape: arg must be a tensor, not {arg!r}", where=user_line())
         return arg.shape()
 
     tensor_sizes = shape
 
+    @entry_point
     def at(self, arg: list[Scalar], index: int) -> Scalar:
-        if not -len(arg) <= index < len(arg):
-            message = f"at: index {index} is out of bounds for a vector of {len(arg)}"
-            raise BoundsError(message, where=user_line())
-        return arg[index]
+        if not isinstance(arg, list | tuple):
+            raise DTypeError(f"at: arg must be a vector, not {arg!r}", where=user_line())
+        return Vector(arg).at(index)
 
+    @entry_point
     def batch_norm(
         self,
         arg: Tensor,
@@ -56,6 +59,10 @@ class Operators:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The result, the mean and the inverse deviation. Training updates the running inputs."""
         sizes = self.shape(arg)
+        for each in (weight, bias, running_mean, running_var):
+            if not isinstance(each, Tensor | None):
+                message = f"batch_norm needs tensors or None after its input, not {each!r}"
+                raise DTypeError(message, where=user_line())
         channel = arg.ndim - 1 if channels_last else 1
         others = [axis for axis in range(arg.ndim) if axis != channel]
         x = arg * 1  # 16-bit floats widen
@@ -65,7 +72,7 @@ class Operators:
             unbiased = variance * (count / (count - 1))
             for running, new in ((running_mean, mean), (running_var, unbiased)):
                 if running is not None:
-                    moved = running * (1 - momentum) + new * momentum
+                    moved = running * self.sub(1, momentum) + new * momentum
                     self._program.output(moved, alias_input=running)
         elif running_mean is None or running_var is None:
             message = "batch_norm needs running_mean and running_var, unless it is training"
@@ -76,7 +83,7 @@ class Operators:
         def spread(per_channel: Tensor) -> Tensor:
             return self.broadcast_in_dim(per_channel, sizes, [channel])
 
-        inverse_deviation = self.rsqrt(variance + eps)
+        inverse_deviation = self.rsqrt(self.add(variance, eps))
         y = (x - spread(mean)) * spread(inverse_deviation)
         y = y if weight is None else y * spread(weight)
         return (y if bias is None else y + spread(bias)), mean, inverse_deviation

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from refuse import ir
 from refuse.dtypes import DType
-from refuse.errors import ArgumentError, DTypeError, Origin, user_line
-from refuse.frontends.nvfuser.promotion import DataType, Value, our_dtype
+from refuse.errors import ArgumentError, BoundsError, DTypeError, Origin, user_line
+from refuse.frontends.nvfuser.mistakes import entry_point
+from refuse.frontends.nvfuser.promotion import DataType, Number, Value, data_type, our_dtype
 from refuse.frontends.nvfuser.table import SPELLINGS, TABLE, Dims, Size, Sizes
 from refuse.ir import Node
 
@@ -43,6 +45,18 @@ class Handle:
     def __repr__(self) -> str:
         return self._name
 
+    @entry_point
+    def dtype(self) -> DataType:
+        return self._program.dtype_of(self)
+
+    def is_tensor(self) -> bool:
+        return isinstance(self, Tensor)
+
+    def is_symbolic(self) -> bool:
+        """Whether it is anything but a constant that `define_scalar` was given."""
+        maker = self._program.makers[self]
+        return maker.method != "define_scalar" or maker.is_input
+
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("sub")
     __mul__, __rmul__ = _both_ways("mul")
@@ -64,6 +78,7 @@ class Scalar(Handle):
     def __init__(self, program: Program) -> None:
         super().__init__(program, "S")
 
+    @entry_point
     def __bool__(self) -> bool:
         message = f"{self} has no truth value until the definition is executed"
         raise DTypeError(message, hint="choose with fd.ops.where", where=user_line())
@@ -74,11 +89,29 @@ class Tensor(Handle):
         super().__init__(program, "T")
         self.ndim = ndim
 
+    @entry_point
     def size(self, dim: int) -> Scalar:
         return self._program.call("size", self, dim)
 
-    def shape(self) -> list[Scalar]:
-        return [self.size(dim) for dim in range(self.ndim)]
+    def shape(self) -> Vector:
+        return Vector(self.size(dim) for dim in range(self.ndim))
+
+
+class Vector(list[Scalar]):
+    """A list, as in nvfuser_direct, that also answers as the older package's class does."""
+
+    @property
+    def size(self) -> int:
+        return len(self)
+
+    @entry_point
+    def at(self, index: int) -> Scalar:
+        if not isinstance(index, numbers.Integral):
+            raise DTypeError(f"at: index must be an integer, not {index!r}", where=user_line())
+        if not -len(self) <= index < len(self):
+            message = f"at: index {index} is out of bounds for a vector of {len(self)}"
+            raise BoundsError(message, where=user_line())
+        return self[index]
 
 
 class Statement(NamedTuple):
@@ -107,8 +140,10 @@ class Statement(NamedTuple):
 def source(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(source, value))}]"
-    is_special = isinstance(value, float) and not math.isfinite(value)
-    return f'float("{value}")' if is_special else repr(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        sign = "-" if math.copysign(1, value) < 0 else ""  # which a NaN does not print
+        return f'float("{sign}{abs(value)}")'
+    return repr(value)
 
 
 def plain(value: Any) -> Any:
@@ -153,6 +188,7 @@ class Program:
         self.statements: list[Statement] = []
         self.inputs: list[Statement] = []
         self.makers: dict[Handle, Statement] = {}
+        self.dtypes: dict[Handle, DataType] = {}  # as far as anyone has asked
         self.sizing: set[Handle] = set()  # the scalars that a size is computed from
         self.draws = 0  # how many calls draw random numbers without a seed of their own
 
@@ -176,6 +212,7 @@ class Program:
         self.inputs += self.statements[-1:] * statement.is_input
         return results
 
+    @entry_point
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Records an op of the table."""
         op, arguments = TABLE[name], _checked_arguments(name, args, kwargs)
@@ -209,6 +246,40 @@ class Program:
             arguments["alias_input"] = alias_input
         self.add("add_output", arguments, [])
 
+    def dtype_of(self, handle: Handle) -> DataType:
+        for statement in self.statements:
+            if handle in self.dtypes:
+                break
+            if statement.results and statement.results[0] not in self.dtypes:
+                self.dtypes.update(zip(statement.results, self._dtypes_of(statement), strict=True))
+        return self.dtypes[handle]
+
+    def _dtypes_of(self, statement: Statement) -> list[DataType]:
+        """No dtype depends on a size, so an op is tried on operands whose sizes are all 1."""
+        arguments = statement.arguments
+        if "dtype" in arguments or statement.is_input:
+            return [arguments.get("dtype", DataType.Int)] * len(statement.results)
+        name = statement.method.removeprefix("ops.")
+        op = TABLE[name]
+        if op.draws(arguments):
+            arguments = arguments | dict.fromkeys(RANDOM_STATE, 0)
+        given = {key: self._stand_in(x, annotation(name, key)) for key, x in arguments.items()}
+        results = op.translate(**given)
+        return [data_type(node.dtype) for node in ([results] if op.results == 1 else results)]
+
+    def _stand_in(self, value: Any, kind: Any) -> Any:
+        if isinstance(value, list):
+            return [self._stand_in(item, kind) for item in value]
+        if kind in (Size, Sizes):
+            return 1
+        if isinstance(value, Tensor):
+            ones = (1,) * value.ndim
+            return ir.Input(ones, our_dtype(self.dtypes[value], "dtype"), ones)
+        if kind == Value:
+            dtype = self.dtypes[value] if isinstance(value, Scalar) else data_type(type(value))
+            return Number(ir.Scalar(our_dtype(dtype, "dtype")))
+        return value
+
     def _note_sizes(self, waiting: list[Handle]) -> None:
         while waiting:
             handle = waiting.pop()
@@ -226,9 +297,14 @@ def _checked_arguments(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -
         has_two_lists = len(args) == 3 and isinstance(args[2], list | tuple)
         args = (args[0], args[2]) if has_two_lists else args
         kwargs = {key: value for key, value in kwargs.items() if key != "original_shape"}
-    kwargs = {key if key in parameters else SPELLINGS.get(key, key): x for key, x in kwargs.items()}
+    renamed = {old: new for old, new in SPELLINGS.items() if old not in parameters}
+    named = [(renamed.get(key, key), x) for key, x in kwargs.items()]
+    if args and isinstance(args[-1], DataType) and "dtype" in parameters:
+        args, named = args[:-1], [*named, ("dtype", args[-1])]  # overloads omit what lies between
     try:
-        given = signature.bind_partial(*args, **kwargs).arguments
+        if len(dict(named)) < len(named):
+            raise TypeError("an argument is given twice")
+        given = signature.bind_partial(*args, **dict(named)).arguments
     except TypeError as error:
         hint = f"its parameters are {', '.join(parameters)}"
         raise DTypeError(f"{name}: {error}", hint=hint, where=user_line()) from None

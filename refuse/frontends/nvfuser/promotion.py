@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass
 
 from refuse import ir
-from refuse.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U64, DType, is_float, is_half
+from refuse.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U64, DType, is_float, is_half, limits
 from refuse.errors import DTypeError, UnsupportedError, user_line
 from refuse.frontends import compose, interpreter
 from refuse.ir import Node
@@ -89,6 +89,22 @@ def folded(node: Node) -> Node:
 def typed(value: Value, dtype: DType) -> Node:
     converted = compose.cast(node_of(value), dtype)
     return folded(converted) if isinstance(value, Number) else converted
+
+
+def scalar_for(dtype: DType, value: Value, what: str) -> Node:
+    """A scalar that stands among elements of `dtype`. It may not be a float among integers."""
+    node = node_of(value)
+    if node.shape or category(node.dtype) > max(category(dtype), 1):
+        raise DTypeError(f"{what} must be a scalar that {dtype} can hold, not {node}")
+    return typed(value, dtype)
+
+
+def may_overflow(value: Value, dtype: DType) -> bool:
+    """Whether this is an `Int` scalar that is not known to fit in the integer `dtype`."""
+    if not isinstance(value, Number) or value.node.dtype != I64:
+        return False
+    lowest, highest = limits(dtype)
+    return not (isinstance(value.node, ir.Constant) and lowest <= value.node.value <= highest)
 
 
 def category(dtype: DType) -> int:

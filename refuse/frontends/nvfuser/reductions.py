@@ -1,14 +1,19 @@
 """Reductions, running results and products."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from refuse.dtypes import I64, DType, is_float, is_half
 from refuse.errors import ArgumentError, DTypeError, ShapeError, user_line
 from refuse.frontends import compose
 from refuse.frontends.compose import Axes, cast, pointwise, widen
+from refuse.frontends.nvfuser.elementwise import computed, unchanged
+from refuse.frontends.nvfuser.promotion import Value, scalar_for
 from refuse.frontends.nvfuser.table import Dims, op
 from refuse.ir import Node
+
+_MERGES = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def _axes(dims: Dims | None, ndim: int) -> Axes:
@@ -28,7 +33,14 @@ def _shaped(result: Node, axes: Axes, keepdim: bool) -> Node:
     return result if keepdim else compose.squeeze(result, axes)
 
 
-def _accumulable(x: Node) -> Node:
+def _terms(name: str, x: Node, dtype: DType | None) -> Node:
+    """`x` in the result's dtype. Unless told, sums and products of integers have 64 bits."""
+    if name in ("max", "min"):
+        if dtype is not None:
+            raise DTypeError(f"{name} takes no dtype", hint="cast its operand")
+        return x
+    if dtype is not None:
+        return cast(x, dtype)
     return x if is_float(x.dtype) else cast(x, I64)
 
 
@@ -36,12 +48,8 @@ def _reduction(name: str) -> Callable[..., Node]:
     def translate(
         arg: Node, dims: Dims | None = None, keepdim: bool = False, dtype: DType | None = None
     ) -> Node:
-        axes = _axes(dims, arg.ndim)
-        if name in ("sum", "prod"):
-            arg = _accumulable(arg if dtype is None else cast(arg, dtype))
-        elif dtype is not None:
-            raise DTypeError(f"{name} takes no dtype", hint="cast its operand")
-        elif compose.count(arg, axes) == 0:
+        axes, arg = _axes(dims, arg.ndim), _terms(name, arg, dtype)
+        if name in ("max", "min") and compose.count(arg, axes) == 0:
             raise ShapeError(f"axes {axes} of shape {arg.shape} are empty, and have no {name}")
         return _shaped(compose.reduce(name, arg, axes), axes, keepdim)
 
@@ -49,15 +57,21 @@ def _reduction(name: str) -> Callable[..., Node]:
 
 
 def _running(name: str) -> Callable[..., Node]:
-    def translate(arg: Node, dim: int) -> Node:
-        axis = compose.checked_axis(dim, max(arg.ndim, 1))
-        arg = _accumulable(arg) if name in ("sum", "prod") else arg
-        return compose.scan(name, arg, axis) if arg.ndim else arg
+    merge = partial(pointwise, _MERGES[name])
+
+    def translate(
+        arg: Node, dim: int, init: Value | None = None, dtype: DType | None = None
+    ) -> Node:
+        axis, arg = compose.checked_axis(dim, max(arg.ndim, 1)), _terms(name, arg, dtype)
+        result = compose.scan(name, arg, axis) if arg.ndim else arg
+        if init is None:
+            return result
+        return computed(unchanged, merge, result, scalar_for(arg.dtype, init, "init"))
 
     return translate
 
 
-for _name in ("sum", "prod", "max", "min"):
+for _name in _MERGES:
     op(_name, _rank)(_reduction(_name))
     op(f"cum{_name}")(_running(_name))
 

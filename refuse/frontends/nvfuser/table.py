@@ -33,6 +33,7 @@ TABLE: dict[str, Op] = {}
 
 # What older releases, and other overloads, call a parameter.
 SPELLINGS = {
+    "arg1": "arg",
     "axes": "dims",
     "axis": "dims",
     "dim": "dims",

@@ -1,11 +1,12 @@
 """From a recorded definition and one call's inputs to a graph."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from refuse import index as ix
 from refuse import ir
-from refuse.dtypes import BOOL, F64, I64, U64
+from refuse.dtypes import BOOL, F64, I64, U64, is_float
 from refuse.errors import ArgumentError, DTypeError, RefuseError, ShapeError
 from refuse.frontends import compose
 from refuse.frontends.numpy.aliasing import may_overlap_itself
@@ -22,11 +23,10 @@ from refuse.frontends.nvfuser.promotion import (
     DataType,
     Number,
     Value,
-    category,
     folded,
     our_dtype,
 )
-from refuse.frontends.nvfuser.table import TABLE, Size, Sizes
+from refuse.frontends.nvfuser.table import TABLE, Op, Size, Sizes
 from refuse.ir import Node
 
 
@@ -51,6 +51,7 @@ class _Translator:
     def __init__(self, program: Program, inputs: Mapping[Handle, Node]) -> None:
         self.program = program
         self.nodes = dict(inputs)
+        self.sizes: dict[Handle, Node] = {}  # scalars that give a size, worked out in float64
         self.outputs: list[ir.Output] = []
         self.random_state = [ir.Scalar(U64) for _ in RANDOM_STATE if program.draws]
         self.draws = 0
@@ -82,17 +83,26 @@ class _Translator:
         for handle, node in zip(statement.results, results, strict=True):
             self.nodes[handle] = folded(node) if isinstance(handle, Scalar) else node
         _attribute(results, first, statement)
+        if statement.results[0] in self.program.sizing:
+            self.work_out_size(statement, op, arguments)
+
+    def work_out_size(self, statement: Statement, op: Op, arguments: dict[str, Any]) -> None:
+        """A `Float` has too few digits for a size, so its op is done again on doubles."""
+        (handle,) = statement.results
+        gives_float = is_float(self.nodes[handle].dtype)
+        for key, given in statement.arguments.items():
+            if isinstance(arguments[key], Number):
+                node = self.sizes.get(given, arguments[key].node)
+                widens = gives_float and node.dtype != BOOL
+                arguments[key] = Number(compose.cast(node, F64) if widens else node)
+        self.sizes[handle] = folded(op.translate(**arguments))
 
     def converted(self, value: Any, kind: Any) -> Any:
         """An argument, in the form that a parameter of this kind takes."""
         if isinstance(value, list):
             return [self.converted(item, kind) for item in value]
         if isinstance(value, Scalar) and kind in (Size, Sizes):
-            size = self.nodes[value]
-            if category(size.dtype) != 1:
-                raise DTypeError(f"a size must be an integer, and {value} is {size.dtype}")
-            assert isinstance(size, ir.Constant)
-            return size.value
+            return _size(value, self.sizes.get(value, self.nodes[value]))
         if isinstance(value, Handle):
             return Number(self.nodes[value]) if isinstance(value, Scalar) else self.nodes[value]
         if isinstance(value, DataType):
@@ -118,6 +128,15 @@ class _Translator:
         else:
             order = layout.inferred_order(node)
         return ir.Output(node, ix.dense_strides(node.shape, order))
+
+
+def _size(handle: Scalar, node: Node) -> int:
+    """A float is truncated, unless only rounding keeps it from being whole, as in 49 * (1 / 49)."""
+    assert isinstance(node, ir.Constant)
+    if node.dtype == BOOL or not math.isfinite(node.value):
+        raise DTypeError(f"a size must be an integer, and {handle} is {node.value}")
+    nearest = round(node.value)
+    return nearest if math.isclose(node.value, nearest, rel_tol=1e-14) else int(node.value)
 
 
 def _attribute(results: list[Node], first: int, statement: Statement) -> None:
