@@ -13,7 +13,7 @@ from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from refuse.errors import ArgumentError
-from refuse.frontends.torch import nodes, report
+from refuse.frontends.torch import nodes, report, scalars
 from refuse.frontends.torch.ahead import compile_ahead
 from refuse.frontends.torch.decompositions import decompositions
 from refuse.frontends.torch.partition import Group, partition
@@ -22,7 +22,9 @@ from refuse.frontends.torch.rewrites import (
     align_operands,
     name_written_tensors,
     preserve_saved_arguments,
+    widen_totals,
 )
+from refuse.frontends.torch.signs import keep_signs
 from refuse.frontends.torch.support import sort_out
 
 OPTIONS = {"products": ("auto", "all", "none"), "device": (None, "sim")}
@@ -48,28 +50,35 @@ def backend(
 def compilers(**options: Any) -> dict[str, Any]:
     """Our settings for AOTAutograd."""
     return {
-        "fw_compiler": partial(compile_graph, **options),
-        "bw_compiler": partial(compile_graph, **options),
+        "fw_compiler": partial(compile_graph, judge=scalars.guarded, **options),
+        "bw_compiler": partial(compile_graph, judge=scalars.proven, **options),
         "decompositions": decompositions(),
         "partition_fn": _split,
         "keep_inference_input_mutations": True,
     }
 
 
-def _split(*args: Any, **more: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    forward, backward = min_cut_rematerialization_partition(*args, **more)
+def _split(joint: fx.GraphModule, *args: Any, **more: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    keep_signs(joint.graph)
+    widen_totals(joint.graph)
+    forward, backward = min_cut_rematerialization_partition(joint, *args, **more)
     preserve_saved_arguments(forward.graph, more["num_fwd_outputs"])
     forward.recompile()
     return forward, backward
 
 
 def compile_graph(
-    module: fx.GraphModule, inputs: Sequence[Any], products: str = "auto", device: str | None = None
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    judge: scalars.Judge,
+    products: str = "auto",
+    device: str | None = None,
 ) -> Callable[[list[Any]], Any]:
     """A function that empties its list of arguments, so that each is freed after its last use."""
     tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    keep_signs(module.graph)
     name_written_tensors(module.graph)
-    ours, reasons = sort_out(module.graph, products, tf32)
+    ours, reasons = sort_out(module.graph, products, tf32, judge)
     align_operands(module.graph, ours)
     writer, calls = _Writer(module.graph), []
     for step in partition(module.graph, ours):

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 
+from refuse.frontends.torch.scalars import unless_overflowing
+
 aten = torch.ops.aten
 
 BY_PYTORCH = """
@@ -38,6 +40,13 @@ BY_PYTORCH = """
     new_zeros new_ones new_full eye slice_backward select_backward pixel_shuffle pixel_unshuffle
 """
 
+# These return their result, and then its statistics.
+NORMS = """
+    native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _batch_norm_no_update
+    _batch_norm_with_update _batch_norm_with_update_functional
+"""
+
 # What optimizers use. Each is the op of the same name, on every tensor of a list.
 FOREACH = """
     add sub mul div neg abs sqrt rsqrt reciprocal sign pow lerp addcmul addcdiv
@@ -51,14 +60,42 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     # The min-cut partitioner recomputes across `alias` and `permute`, and not across these two.
     table |= get_decompositions([aten.detach, aten.transpose.int])
     table[aten.native_group_norm.default] = _group_norm
+    for name in NORMS.split():
+        for op in table.keys() & _overloads(name):
+            table[op] = partial(_normalize, table[op])
+    weight_norm = aten._weight_norm_interface.default
+    table[weight_norm] = partial(_weight_norm, table[weight_norm])
+    for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
+        table[op] = partial(_nll_loss, table[op])
     table[aten.nll_loss_backward.default] = _nll_loss_backward
     table[aten.nll_loss2d_backward.default] = _nll_loss_backward
+    table = {op: unless_overflowing(op, decompose) for op, decompose in table.items()}
     for name in FOREACH.split():
-        packet = getattr(aten, f"_foreach_{name}")
-        for overload in packet.overloads():
-            if not overload.endswith("out"):
-                table[getattr(packet, overload)] = partial(_for_each, name)
+        table |= dict.fromkeys(_overloads(f"_foreach_{name}"), partial(_for_each, name))
     return table
+
+
+def _overloads(name: str) -> list[Any]:
+    packet = getattr(aten, name)
+    return [getattr(packet, each) for each in packet.overloads() if not each.endswith("out")]
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _normalize(decompose: Callable[..., Any], x: Tensor, *args: Any, **options: Any) -> Any:
+    """Beside float32 parameters, a 16-bit input has float32 statistics, as in eager mode."""
+    if not any(isinstance(arg, Tensor) and arg.itemsize > x.itemsize for arg in args):
+        return decompose(x, *args, **options)
+    y, *statistics = decompose(_widened(x), *args, **options)
+    return y.to(x.dtype), *statistics
+
+
+def _weight_norm(decompose: Callable[..., Any], v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    """The norms of 16-bit weights are float32, as in eager mode."""
+    weight, norms = decompose(_widened(v), _widened(g), dim)
+    return weight.to(v.dtype), norms
 
 
 def _group_norm(
@@ -72,8 +109,7 @@ def _group_norm(
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One kernel's work. On the CPU, PyTorch's own form first stores a scale for each channel."""
-    y = x.to(torch.promote_types(x.dtype, torch.float32))
-    y = y.reshape(batch, groups, channels // groups, pixels)
+    y = _widened(x).reshape(batch, groups, channels // groups, pixels)
     variance, mean = torch.var_mean(y, (2, 3), correction=0, keepdim=True)
     rstd = torch.rsqrt(variance + eps)
     y = ((y - mean) * rstd).reshape(x.shape)
@@ -81,6 +117,20 @@ def _group_norm(
     y = y if weight is None else y * weight.reshape(along)
     y = y if bias is None else y + bias.reshape(along)
     return y.to(x.dtype), mean.view(batch, groups).to(x.dtype), rstd.view(batch, groups).to(x.dtype)
+
+
+def _nll_loss(
+    decompose: Callable[..., Any],
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+) -> tuple[Tensor, Tensor]:
+    """Adds and counts in float32: float16 ends at 65,504, and bfloat16 miscounts from 257."""
+    weight = None if weight is None else _widened(weight)
+    loss, total_weight = decompose(_widened(x), target.long(), weight, reduction, ignore_index)
+    return loss.to(x.dtype), total_weight.to(x.dtype)
 
 
 def _nll_loss_backward(
@@ -95,6 +145,9 @@ def _nll_loss_backward(
     """Compares each class with the target, where PyTorch would scatter into zeros."""
     axis = min(x.ndim - 1, 1)
     along = [-1] + [1] * (x.ndim - axis - 1)
+    target, grad = target.long(), _widened(grad)
+    if total_weight.dtype != grad.dtype:  # it was rounded
+        total_weight = _total_weight(target, weight, ignore_index)
     target = target.unsqueeze(axis) if x.ndim > 1 else target
     grad = grad.unsqueeze(axis) if grad.ndim and x.ndim > 1 else grad
     if reduction == torch.nn._reduction.get_enum("mean"):
@@ -103,7 +156,15 @@ def _nll_loss_backward(
     if weight is not None:
         grad = grad * weight.view(along)
     classes = torch.arange(x.shape[axis], device=x.device).view(along)
-    return torch.where(classes == target, grad, 0)
+    return torch.where(classes == target, grad, 0).to(x.dtype)
+
+
+def _total_weight(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    counts = target != ignore_index
+    if weight is None:
+        return counts.sum().float()
+    picked = _widened(weight).index_select(0, torch.where(counts, target, 0).flatten())
+    return torch.where(counts.flatten(), picked, 0).sum()
 
 
 def _for_each(name: str, *args: Any, **options: Any) -> Any:

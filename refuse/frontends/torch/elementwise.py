@@ -121,8 +121,12 @@ def divide(out: DType, a: Value, b: Value, rounding_mode: str | None = None) -> 
         return narrow(pointwise("floor_divide", x, y), out)
     if not is_float(out):
         return pointwise("floor_divide", subtract(x, pointwise("fmod", x, y)), y)
-    quotient = narrow(pointwise("divide", x, y), out)
-    return pointwise("trunc", quotient) if rounding_mode else quotient
+    quotient = pointwise("divide", x, y)
+    if not rounding_mode:
+        return narrow(quotient, out)
+    if isinstance(b, Node):  # only a quotient of two tensors is first rounded to 16 bits
+        quotient = narrow(quotient, out)
+    return narrow(pointwise("trunc", quotient), out)
 
 
 translates("floor_divide")(lambda out, a, b: divide(out, a, b, "floor"))

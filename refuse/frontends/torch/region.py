@@ -16,6 +16,7 @@ from refuse.errors import Origin
 from refuse.frontends.torch import nodes, table
 from refuse.frontends.torch.nodes import example
 from refuse.frontends.torch.partition import Group
+from refuse.frontends.torch.signs import signed
 from refuse.index import dense_strides
 from refuse.kernel import Target
 from refuse.runtime import backends
@@ -118,7 +119,7 @@ class Region:
         pairs = zip(args, addresses, strict=False)
         tensors = [(x.shape, x.dtype, x.stride(), address % 16) for x, address in pairs]
         scalars = [x.dtype for x in args[self.tensors : self.tensors + self.scalars]]
-        numbers = [(x, repr(x)) for x in args[self.tensors + self.scalars :]]
+        numbers = [(signed(x), repr(x)) for x in args[self.tensors + self.scalars :]]
         return tuple(tensors), tuple(scalars), tuple(numbers)
 
     def compile(self, glance: tuple[Any, ...], planned: Schedule | None = None) -> Compiled:

@@ -1,5 +1,8 @@
-"""Small changes to an FX graph that make its regions simpler or faster."""
+"""Small changes to an FX graph that make its regions simpler, faster or more exact."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -21,6 +24,37 @@ def preserve_saved_arguments(forward: Graph, results: int) -> None:
         if (old := write.args[0]) in saved and old.op == "placeholder":
             _copied(old)
             write.update_arg(0, old)
+
+
+def widen_totals(joint: Graph) -> None:
+    """A 16-bit total that is divided by is saved in float32, as is one that is divided by it.
+
+    A weighted mean is in range long after the sum of its weights has overflowed.
+    """
+    for quotient in joint.find_nodes(op="call_function", target=aten.div.Tensor):
+        narrow = example(quotient)
+        if not (_is_half_total(quotient.args[1]) and narrow.dtype.itemsize == 2):
+            continue
+        for total in filter(_is_half_total, quotient.all_input_nodes):
+            wide = _after(total, aten.sum.default, total.args, {"dtype": torch.float32})
+            wide.meta["val"] = example(total).float()
+            quotient.replace_input_with(total, wide)
+        if narrow.ndim == 0:  # else its axes outrank the totals, and it has 16 bits as before
+            rounded = _after(quotient, aten._to_copy.default, (quotient,), {"dtype": narrow.dtype})
+            quotient.replace_all_uses_with(rounded, lambda user, new=rounded: user is not new)
+            quotient.meta["val"] = narrow.float()
+
+
+def _is_half_total(node: Any) -> bool:
+    is_total = isinstance(node, Node) and node.target is aten.sum.default
+    return is_total and example(node).dtype in (torch.float16, torch.bfloat16)
+
+
+def _after(node: Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
+    with node.graph.inserting_after(node):
+        new = node.graph.call_function(op, args, kwargs)
+    new.meta = dict(node.meta)
+    return new
 
 
 def align_operands(graph: Graph, ours: set[Node]) -> None:

@@ -1,9 +1,19 @@
 """Which nodes stay with PyTorch, and why."""
 
-import torch
-from torch.fx import Graph, Node
+from typing import Any
 
-from refuse.frontends.torch import elementwise, movement, nodes, reductions, table  # noqa: F401
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from refuse.dtypes import holds_exactly
+from refuse.frontends.torch import (  # noqa: F401  # importing translations fills the table
+    elementwise,
+    movement,
+    nodes,
+    reductions,
+    scalars,
+    table,
+)
 from refuse.frontends.torch.nodes import aten, example
 from refuse.runtime.pytorch import FROM_TORCH
 
@@ -15,9 +25,12 @@ KINDS = {
     "scatter index_put index_add index_copy embedding_dense": "refuse does not scatter",
     "empty": "it only allocates",
 }
+COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 
 
-def sort_out(graph: Graph, products: str, tf32: bool) -> tuple[set[Node], dict[Node, str]]:
+def sort_out(
+    graph: Graph, products: str, tf32: bool, judge: scalars.Judge
+) -> tuple[set[Node], dict[Node, str]]:
     """The nodes that we translate, and for each other op on tensors the reason why we do not."""
     ours: set[Node] = set()
     reasons = {}
@@ -25,7 +38,7 @@ def sort_out(graph: Graph, products: str, tf32: bool) -> tuple[set[Node], dict[N
         if nodes.is_item(node):
             ours.update([node] if node.args[0] in ours else [])
         elif isinstance(node.target, torch._ops.OperatorBase) and nodes.tensors(node):
-            reason = _obstacle(node)
+            reason = _obstacle(node) or _overflow(node, judge)
             if not reason and nodes.is_product(node) and products != "all":
                 reason = _why_not_multiply(node, tf32) if products == "auto" else "products='none'"
             if reason:
@@ -60,6 +73,26 @@ def _obstacle(node: Node) -> str | None:
     if any(map(_reads_storage, users)) and not _is_compact(node):
         return "as_strided reads the gaps in its result"
     return _why_not_overwrite(node.args[0]) if nodes.written(node) else None
+
+
+def _overflow(node: Node, judge: scalars.Judge) -> str | None:
+    args, kwargs = map_arg((node.args, node.kwargs), example)
+    dtype = nodes.tensors(node)[0].dtype
+    if node.target.overloadpacket in COMPARISONS:
+        dtype = torch.result_type(*map(_without_symbols, args))
+    if node.target is aten.masked_fill.Tensor and not dtype.is_floating_point:
+        may_wrap = not holds_exactly(FROM_TORCH[dtype], FROM_TORCH[args[2].dtype])
+        return f"its value may not fit in {dtype}" if may_wrap else None
+    if scalars.all_fit(node.target, args, kwargs, dtype, judge):
+        return None
+    return f"a number does not fit in {dtype}"
+
+
+def _without_symbols(operand: Any) -> Any:
+    """What promotes alike, and can be looked at without a guard."""
+    if isinstance(operand, torch.Tensor):
+        return torch.empty((1,) * operand.ndim, dtype=operand.dtype, device="meta")
+    return 0.0 if isinstance(operand, float | torch.SymFloat) else 0
 
 
 def _kind(node: Node) -> str:

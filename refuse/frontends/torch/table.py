@@ -38,7 +38,7 @@ def lookup(op: Any) -> Translation | None:
 
 
 def typed(value: Value, dtype: DType) -> Node:
-    """A tensor or a Python number in `dtype`. Integers that do not fit wrap around."""
+    """A tensor or a Python number in `dtype`. An integer wraps, where `scalars` lets it come."""
     if isinstance(value, Node):
         return compose.cast(value, dtype)
     if dtype != BOOL and not is_float(dtype):
