@@ -5,4 +5,5 @@
 `decompositions` names the ops that PyTorch first rewrites as simpler ones, and `table` translates
 those. `support` says which nodes stay with PyTorch, `partition` groups the others into regions,
 `region` compiles one for each shape that it meets, and `backend` puts the pieces in order.
+`scalars`, `signs` and `layouts` look after the cases in which a trace would stray from eager mode.
 """

@@ -16,6 +16,7 @@ from refuse.errors import ArgumentError
 from refuse.frontends.torch import nodes, report, scalars
 from refuse.frontends.torch.ahead import compile_ahead
 from refuse.frontends.torch.decompositions import decompositions
+from refuse.frontends.torch.layouts import settle_layouts
 from refuse.frontends.torch.partition import Group, partition
 from refuse.frontends.torch.region import Region, region_of
 from refuse.frontends.torch.rewrites import (
@@ -42,9 +43,24 @@ def backend(
     for name, value in (options or {}).items():
         if value not in OPTIONS.get(name, ()):
             raise ArgumentError(f"unknown option {name}={value!r}", hint=f"choose from {OPTIONS}")
+    if not settle_layouts(module):
+        return _uncompiled(module)
     # Left on, a checkpointed dropout would get a generator of its own, and not draw as in eager.
     with functorch_config.patch(graphsafe_rng_functionalization=False):
         return aot_autograd(**compilers(**(options or {})))(module, inputs)
+
+
+def _uncompiled(module: fx.GraphModule) -> Callable[..., Any]:
+    keep_signs(module.graph)
+    module.recompile()
+    reason = "only eager mode knows the layout that it reads, so PyTorch runs its whole graph"
+
+    def run(*args: Any) -> Any:
+        for each in report.OPEN:
+            each._fallbacks["aten.as_strided.default", reason] += 1
+        return module.forward(*args)
+
+    return run
 
 
 def compilers(**options: Any) -> dict[str, Any]:

@@ -49,6 +49,12 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.ndim), key=steps.__getitem__, reverse=True))
 
 
+def is_compact(tensor: torch.Tensor) -> bool:
+    """Whether it fills its storage, as our results do."""
+    room = typical(tensor.untyped_storage().nbytes()) // tensor.itemsize
+    return room == math.prod(map(typical, tensor.shape))
+
+
 def row_bytes(tensor: torch.Tensor) -> int:
     """The length of its fastest axis."""
     return typical(tensor.shape[memory_order(tensor)[-1]]) * tensor.itemsize

@@ -31,11 +31,12 @@ def all_fit(
     op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dtype: torch.dtype, judge: Judge
 ) -> bool:
     """Whether the call's numbers are safe in `dtype`. Sizes and axes do not count."""
+    kinds = ("Tensor", "number", "float") if dtype.is_floating_point else ("Tensor", "number")
     for k, parameter in enumerate(op._schema.arguments):
         given = args[k] if k < len(args) else kwargs.get(parameter.name)
         kind = str(parameter.type).removeprefix("Optional[").removesuffix("]")
         is_number = isinstance(given, int | float | SymInt | SymFloat)
-        is_value = is_number and kind in ("Tensor", "number", "float")
+        is_value = is_number and kind in kinds
         if is_value and not _fits(given, *_limits(op, parameter.name, dtype), judge):
             return False
     return True
@@ -60,12 +61,13 @@ def _limits(op: Any, parameter: str, dtype: torch.dtype) -> tuple[Any, Any]:
 
 
 def _fits(number: Any, lowest: Any, highest: Any, judge: Judge) -> bool:
-    if isinstance(number, SymInt):  # which has 64 bits, and needs no guard to say so
+    must_be_whole = isinstance(highest, int)
+    if isinstance(number, SymFloat) and must_be_whole:
+        return False
+    if isinstance(number, SymInt | SymFloat):  # the range of int64 or float32 is taken on trust
         is_above = lowest <= -(2**63) or judge(number >= int(lowest))
         return is_above and (highest >= 2**63 - 1 or judge(number <= int(highest)))
-    if isinstance(number, SymFloat):
-        return isinstance(highest, float) and judge(number >= lowest) and judge(number <= highest)
-    if isinstance(highest, float):
+    if not must_be_whole:
         return lowest <= number <= highest or not math.isfinite(number)
     return lowest <= number <= highest and number == int(number)
 

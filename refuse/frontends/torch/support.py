@@ -14,6 +14,8 @@ from refuse.frontends.torch import (  # noqa: F401  # importing translations fil
     scalars,
     table,
 )
+from refuse.frontends.torch.decompositions import decompositions
+from refuse.frontends.torch.layouts import READERS
 from refuse.frontends.torch.nodes import aten, example
 from refuse.runtime.pytorch import FROM_TORCH
 
@@ -38,7 +40,7 @@ def sort_out(
         if nodes.is_item(node):
             ours.update([node] if node.args[0] in ours else [])
         elif isinstance(node.target, torch._ops.OperatorBase) and nodes.tensors(node):
-            reason = _obstacle(node) or _overflow(node, judge)
+            reason = _overflow(node, judge) or _obstacle(node)
             if not reason and nodes.is_product(node) and products != "all":
                 reason = _why_not_multiply(node, tf32) if products == "auto" else "products='none'"
             if reason:
@@ -70,14 +72,19 @@ def _obstacle(node: Node) -> str | None:
     if any(example(x).dtype in (torch.bool, torch.uint8) for x in indices):
         return "the size of its result depends on a mask"
     users = () if nodes.is_view(node) else (x for view in nodes.views(node) for x in view.users)
-    if any(map(_reads_storage, users)) and not _is_compact(node):
+    if any(map(_reads_storage, users)) and not all(map(nodes.is_compact, nodes.tensors(node))):
         return "as_strided reads the gaps in its result"
     return _why_not_overwrite(node.args[0]) if nodes.written(node) else None
 
 
 def _overflow(node: Node, judge: scalars.Judge) -> str | None:
+    """Why an op that we would translate, or PyTorch decompose, cannot take its numbers."""
+    is_known = nodes.is_op(node) and (table.lookup(node.target) or node.target in decompositions())
+    dtypes = [x.dtype for each in (node, *node.all_input_nodes) for x in nodes.tensors(each)]
+    if not (is_known and all(each in FROM_TORCH for each in dtypes)):
+        return None
     args, kwargs = map_arg((node.args, node.kwargs), example)
-    dtype = nodes.tensors(node)[0].dtype
+    dtype = dtypes[0]
     if node.target.overloadpacket in COMPARISONS:
         dtype = torch.result_type(*map(_without_symbols, args))
     if node.target is aten.masked_fill.Tensor and not dtype.is_floating_point:
@@ -104,13 +111,7 @@ def _kind(node: Node) -> str:
 
 
 def _reads_storage(node: Node) -> bool:
-    return node.target in (aten.as_strided.default, aten.as_strided_scatter.default)
-
-
-def _is_compact(node: Node) -> bool:
-    """Whether the result fills its storage, as ours do."""
-    room = (x.untyped_storage().nbytes() // x.itemsize for x in nodes.tensors(node))
-    return max(map(nodes.typical, room)) == nodes.size(node)
+    return nodes.is_op(node) and node.target.overloadpacket.__name__ in READERS
 
 
 def _why_not_overwrite(target: Node) -> str | None:
