@@ -32,6 +32,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 def pytest_configure(config):
     poison.install()
+    config.addinivalue_line("filterwarnings", "error::refuse.RefuseWarning")
     cache = tempfile.mkdtemp(prefix="refuse-cache-")
     os.environ["REFUSE_CACHE_DIR"] = cache
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
