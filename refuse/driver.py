@@ -93,16 +93,10 @@ def failure(name: str, status: Any) -> DeviceError:
     return DeviceError(f"{name} failed with {status.name}")
 
 
-def _procedure(name: str, since: int, *types: Any) -> Callable[..., None]:
+def _procedure(name: bytes, since: int, *types: Any) -> Callable[..., int]:
     """A function as CUDA `since` had it, for the few that the bindings cannot call as we need."""
-    address, _ = call("cuGetProcAddress", name.encode(), since, 0)
-    function = ctypes.CFUNCTYPE(ctypes.c_int, *types)(int(address))
-
-    def checked(*args: Any) -> None:
-        if status := function(*args):
-            raise failure(name, api().CUresult(status))
-
-    return checked
+    address, _ = call("cuGetProcAddress", name, since, 0)
+    return ctypes.CFUNCTYPE(ctypes.c_int, *types)(int(address))
 
 
 def version() -> str:
@@ -150,7 +144,7 @@ class Device:
         self._total_bytes = call("cuDeviceTotalMem", self.handle)
         self._stream_object = lru_cache(256)(self._api.CUstream)  # making one takes 0.6 us
         pointer = ctypes.c_void_p
-        self._exchange_mode = _procedure("cuThreadExchangeStreamCaptureMode", 10010, pointer)
+        self._exchange_mode = _procedure(b"cuThreadExchangeStreamCaptureMode", 10010, pointer)
         self._retired: list[tuple[str, Any, int]] = []
         self._is_untidy = False
         self._keeper = ThreadPoolExecutor(1, "refuse")
@@ -346,9 +340,10 @@ class Device:
                 cleanup.callback(call, "cuEventDestroy", events[-1])
             call("cuStreamSynchronize", stream)
             # The bindings look for a later version of this, which older drivers lack.
-            elapsed = _procedure("cuEventElapsedTime", 2000, *[ctypes.c_void_p] * 3)
+            elapsed = _procedure(b"cuEventElapsedTime", 2000, *[ctypes.c_void_p] * 3)
             milliseconds = ctypes.c_float()
-            elapsed(ctypes.byref(milliseconds), *map(int, events))
+            status = elapsed(ctypes.byref(milliseconds), *map(int, events))
+            _unpack("cuEventElapsedTime", self._api.CUresult(status))
             return milliseconds.value / 1e3
 
     def order(self, earlier: int, later: int) -> None:
@@ -468,7 +463,7 @@ def tensor_map(
     room = ctypes.create_string_buffer(128 + 64)  # the bindings' own would not be aligned to 64 B
     encoded = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 64)
     longs, words = ctypes.c_uint64 * len(sizes), ctypes.c_uint32 * len(sizes)
-    _encoder(cu)(
+    status = _encoder(cu)(
         encoded,
         getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
         len(sizes),
@@ -482,11 +477,12 @@ def tensor_map(
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
+    _unpack("cuTensorMapEncodeTiled", cu.CUresult(status))
     return encoded
 
 
 @lru_cache(1)
-def _encoder(cu: Any) -> Callable[..., None]:
+def _encoder(cu: Any) -> Callable[..., int]:
     pointer, number = ctypes.c_void_p, ctypes.c_int
     types = pointer, number, number, *[pointer] * 5, *[number] * 4
-    return _procedure("cuTensorMapEncodeTiled", 12000, *types)
+    return _procedure(b"cuTensorMapEncodeTiled", 12000, *types)

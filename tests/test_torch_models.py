@@ -76,7 +76,8 @@ def whisper():
     ends = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
     config = transformers().WhisperConfig(**sizes, **ends, use_cache=False)
     inputs = {"input_features": torch.randn(2, 8, 24), "labels": tokens()["labels"]}
-    return transformers().WhisperForConditionalGeneration(config), inputs
+    model = transformers().WhisperForConditionalGeneration(config)
+    return model.requires_grad_().eval(), inputs  # or it draws whether to skip each layer
 
 
 class ConvolutionalBlock(nn.Module):

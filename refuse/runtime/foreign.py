@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -116,11 +116,12 @@ CUPY, OTHER, JAX = CuPy(), Other(), Jax()
 
 def capturing_stream(gpu: driver.Device, addresses: Sequence[int]) -> int:
     """The one that captures a graph, of the streams that arguments name or libraries use; or 0."""
-    streams = [x.stream for x in addresses if isinstance(x, Loan) and x.stream != arrays.UNKNOWN]
+    streams = [x.stream for x in addresses if type(x) is Loan and x.stream != arrays.UNKNOWN]
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        from refuse.runtime.pytorch import LIBRARY
-
-        streams.append(LIBRARY.stream(gpu.ordinal))
+        streams.append(cast(Library, arrays.by_type(torch.Tensor)).stream(gpu.ordinal))
     if "cupy" in sys.modules:
         streams.append(CUPY.stream(gpu.ordinal))
-    return next((stream for stream in streams if stream and gpu.is_capturing(stream)), 0)
+    for stream in streams:
+        if stream and gpu.is_capturing(stream):
+            return stream
+    return 0

@@ -151,7 +151,7 @@ class Threads:
             return pieces
         # The tail and then the head, one element each, as if the row were a ring.
         tail = (cols - head) % lanes
-        most = (head + tail).bounds[1]
+        most = min((head + tail).bounds[1], 2 * (lanes - 1))  # bounds may be far from tight
 
         def ends(slot: Index) -> Place:
             k = slot * team + member

@@ -27,8 +27,8 @@ from refuse.frontends.numpy.reach import MISSING, Reach, is_array, is_plain
 from refuse.runtime import arrays
 from refuse.runtime.arguments import exact_key
 
-# How much a call compares. It should take no longer than the kernels, or on a GPU their launch.
-MOST_BYTES_ON_HOST, MOST_BYTES_ON_GPU = 16 << 20, 256 << 10
+# How much a call compares. It should take about as long as the kernels, or a few launches.
+MOST_BYTES_ON_HOST, MOST_BYTES_ON_GPU = 16 << 20, 1 << 20
 ITEM_BYTES = 256  # which take as long to compare as one item of a list
 
 Test = Callable[[Any], bool]
