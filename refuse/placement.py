@@ -3,6 +3,11 @@
 A kernel loops over a frame of rows and columns. A stage is placed by writing its index in terms
 of `row` and `col`. Candidates are guessed and then checked: every value that the stage takes from
 inside the kernel must be wanted at exactly the position at which it is made.
+
+The frame must also visit each point of the stage exactly once. It visits the anchor's so, and a
+guess is made only where that carries over: it takes the order of a member that has as many points,
+or it inverts a view whose points all want different elements, of an array that the frame is proved
+to visit whole and once.
 """
 
 from __future__ import annotations

@@ -22,6 +22,7 @@ from refuse.storage import Storage
 MAX_OPS = 2 * MAX_INLINED_OPS
 MAX_STAGES = 64
 MAX_ARGUMENTS = 256
+MAX_PASSES = 8  # over a row: each computes again what those before it did
 MAX_FRAMES = 32  # each frame is more code to compile
 RECENT_READERS = 4  # how many kernels that read an operand are asked, which keeps planning linear
 
@@ -183,6 +184,8 @@ class _Segmenter:
         kinds = sorted({LOOP_NAMES[type(node)] for node in loops})
         if len(kinds) > 1:
             raise Refusal(f"a {kinds[0]} and a {kinds[1]} spread their threads in different ways")
+        if len(loops) > MAX_PASSES and (passes := _passes(stages, self.storage)) > MAX_PASSES:
+            raise Refusal(f"each of {passes} reductions in a row would redo the work before it")
         if kinds != ["matmul"]:
             return
         if not self.target.is_gpu:
@@ -251,3 +254,12 @@ class _Segmenter:
                     late = self.unite(early, late, early.frames + late.frames, early.time)
                     break
             latest.update(dict.fromkeys(buffers, late))
+
+
+def _passes(stages: Sequence[Stage], storage: Storage) -> int:
+    """The longest chain of loops among these stages, each of which waits for the one before."""
+    depths: dict[Node, int] = {}
+    for stage in sorted(stages, key=lambda stage: storage.order[stage.node]):
+        before = max((depths.get(read.node, 0) for read in stage.reads), default=0)
+        depths[stage.node] = before + isinstance(stage.node, LOOPS)
+    return max(depths.values())

@@ -83,6 +83,12 @@ def shuffles(x, steps):
     return x
 
 
+def softmaxes(x, steps):
+    for _ in range(steps):
+        x = refuse.nn.softmax(x)
+    return x
+
+
 def long_chain_of_views(x, steps):
     for _ in range(steps * 10):
         x = x[::-1].T
@@ -104,13 +110,14 @@ def statements_and_calls(fn, *specs):
         writes_between_sums,
         pads_that_move_nothing,
         shuffles,
+        softmaxes,
         long_chain_of_views,
     ],
 )
 def test_masks_and_indices_do_not_multiply(program):
     spec = refuse.Spec((120, 120), "float32")
     few, many = (statements_and_calls(partial(program, steps=n), spec) for n in (12, 48))
-    assert (many < 10 * few).all() and many[1] < 5_000_000
+    assert (many < 8 * few).all() and many[1] < 5_000_000
 
 
 HIGH_RANKS = {
@@ -125,6 +132,18 @@ def test_divisions_do_not_multiply(name):
     assert statements_and_calls(HIGH_RANKS[name], refuse.Spec((3,) * 18, "f4"))[1] < 2_000_000
     x = np.arange(2**16, dtype=np.int32).reshape((2,) * 16)
     assert np.array_equal(refuse.jit(HIGH_RANKS[name])(x), HIGH_RANKS[name](x))
+
+
+def test_the_peeled_ends_of_a_row_are_few():
+    """The bounds of this row's misalignment are hundreds of times too wide."""
+
+    def fn(x, picks, w):
+        rows = np.repeat(x[picks], 4, 0)
+        return np.maximum(rows @ w, rows @ rows.mT)
+
+    specs = ((17, 7, 15), "f4"), (1, "i8"), ((4, 15, 7), "f4", (105, 1, 15))
+    kernels = refuse.jit(fn).plan(*(refuse.Spec(*x) for x in specs), arch="sm_90a").kernels
+    assert max(kernel.llvm.count("\n") for kernel in kernels) < 2000
 
 
 def heat(x):

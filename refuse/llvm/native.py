@@ -19,6 +19,10 @@ def binding() -> Any:
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    if llvm.llvm_version_info[0] == 22:  # an option that LLVM does not know ends the process
+        # Its strength reduction would search a whole block for poison, at every address in it.
+        # We mark no sum as free of overflow, so there is none to find.
+        llvm.set_option("refuse", "-enable-poison-reuse-guard=false")
     return llvm
 
 
