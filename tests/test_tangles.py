@@ -23,7 +23,7 @@ from refuse.segment import segment
 from refuse.simplify import simplify
 from refuse.storage import lay_out
 from refuse.writes import trim
-from tests.support import assert_same, examples
+from tests.support import assert_same, check, examples
 from tests.tangles import LARGE, SMALL, shapes, tangle, tangles
 
 BACK_ENDS = [
@@ -119,3 +119,14 @@ def test_a_plan_is_that_of_a_fresh_process(capsys):
 def test_a_forced_plan_compiles_after_the_plain_one():
     for jitted, specs in plans()[:2]:
         assert all(kernel.ptx for kernel in jitted.plan(*specs, arch="sm_90a").kernels)
+
+
+@pytest.mark.parametrize(("shape", "k"), [((37, 41), 2), ((20, 30), 3)])
+def test_shifted_reads_in_one_part_of_a_launch(shape, k, device):
+    """The other parts' threads are idle then, and their indices mean nothing."""
+
+    def box_sums(x):
+        table = np.pad(x.cumsum(0).cumsum(1), ((1, 0), (1, 0)))
+        return table[k:, k:] - table[:-k, k:] - table[k:, :-k] + table[:-k, :-k], table
+
+    check(box_sums, np.ones(shape, np.float32), device=device)

@@ -41,7 +41,7 @@ def _high_product(x: Array, y: Array) -> Array:
     return _unsigned(x).astype(wide) * _unsigned(y).astype(wide) >> 8 * x.itemsize
 
 
-def _window(low: Array, high: Array, start: Array) -> Array:
+def window(low: Array, high: Array, start: Array) -> Array:
     threads = max(len(low), len(high), len(start))
     both = np.concatenate([np.broadcast_to(x, (threads, x.shape[1])) for x in (low, high)], axis=1)
     return np.take_along_axis(both, start + np.arange(low.shape[1]), axis=1)
@@ -57,7 +57,6 @@ _OWN: dict[str, Callable[..., Array]] = {
     "high_product": _high_product,
     "power": _power,
     "quotient": lambda x, n: _unsigned(x) // _unsigned(n),
-    "window": _window,
     "rsqrt": lambda x: 1 / np.sqrt(x.astype(F64)),
     "erf": _from_math(math.erf),
     "erfc": _from_math(math.erfc),

@@ -60,6 +60,11 @@ class Blocks:
                 values[result] = value(x) + value(y)
                 if (self.active & (values[result] != value(x).astype(np.int64) + value(y))).any():
                     raise SimulationError("a sum wraps, whose terms a GPU would widen one by one")
+            case st.Let(result, "window", (low, high, first)):
+                start = np.where(self.active, value(first), 0)  # an idle thread's may be anything
+                if ((start < 0) | (start > result.lanes)).any():
+                    raise SimulationError("a window starts outside the lanes that it is cut from")
+                values[result] = arithmetic.window(value(low), value(high), start)
             case st.Let(result, op, args):
                 values[result] = arithmetic.apply(op, [value(arg) for arg in args], result.dtype)
             case st.Pick(result, source, lanes):
