@@ -11,13 +11,18 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def lock_across_forks() -> Any:
+def _lock_across_forks() -> Any:
     """A lock that `fork` waits for, so that the child inherits it free and its work finished."""
     lock = threading.RLock()
     if hasattr(os, "register_at_fork"):
         release = lock.release
         os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=release)
     return lock
+
+
+# `fork` takes them from last to first, and so must a thread that needs two. LLVM has one because a
+# target machine serves one compilation at a time, and gains nothing from more.
+DRIVER_LOCK, LLVM_LOCK, COMPILER_LOCK = (_lock_across_forks() for _ in range(3))
 
 
 class cached_property(functools.cached_property[T]):
@@ -32,7 +37,9 @@ def submit(pool: Executor, function: Callable[..., T], *args: Any) -> Future[T]:
     """Once the main thread has ended a pool takes no work, and the caller does it."""
     try:
         return pool.submit(function, *args)
-    except RuntimeError:
+    except RuntimeError as error:
+        if "shutdown" not in str(error):  # a thread could not start, and the work is queued
+            raise
         return at_once(function, *args)
 
 

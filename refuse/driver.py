@@ -14,7 +14,7 @@ from functools import cache, lru_cache
 from operator import itemgetter
 from typing import Any
 
-from refuse.concurrency import lock_across_forks, submit
+from refuse.concurrency import DRIVER_LOCK, submit
 from refuse.errors import ArgumentError, BoundsError, DeviceError, OutOfMemoryError
 
 OLDEST_DRIVER = 12000  # CUDA 12.0, the first to know all the PTX that we write
@@ -32,7 +32,6 @@ PORTABLE_CLUSTER = 8  # blocks: every GPU that has clusters runs so many
 _EMPTY_KERNEL = b".version 7.8 .target sm_90 .address_size 64 .visible .entry empty() { ret; }"
 
 _BYTES = itemgetter(2)
-_lock = lock_across_forks()
 
 
 @cache
@@ -117,7 +116,7 @@ _devices: dict[int, Device] = {}
 
 
 def device(ordinal: int) -> Device:
-    with _lock:
+    with DRIVER_LOCK:
         if ordinal not in _devices:
             if not 0 <= ordinal < count():
                 raise ArgumentError(f"there is no cuda:{ordinal}: this machine has {count()} GPUs")
@@ -260,7 +259,7 @@ class Device:
             self._release_retired()
 
     def _release_retired(self) -> None:
-        with _lock:
+        with DRIVER_LOCK:
             self._is_untidy = False
             idle = [self._retired.pop() for _ in range(len(self._retired))]
         # We do not know the streams. Freeing pinned memory waits for the work of them all, and

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache, partial
 from typing import Any
 
-from refuse.concurrency import submit
+from refuse.concurrency import LLVM_LOCK, submit
 from refuse.dtypes import BOOL, F16, I32, I64, U8, DType
 from refuse.errors import UnsupportedError
 from refuse.kernel import Buffer, Kernel
@@ -46,13 +46,13 @@ class CpuEmitter:
             hint = 'use WSL, or device="sim" or "cuda"'
             raise UnsupportedError("refuse cannot compile for the CPU on Windows", hint=hint)
         text = to_llvm(kernel)
-        with native.LOCK:
+        with LLVM_LOCK:
             module = native.parse(text, _machine())
             native.optimise(module, _machine())
             return _machine().emit_object(module)
 
     def load(self, kernel: Kernel, code: bytes) -> Launch:
-        with native.LOCK:
+        with LLVM_LOCK:
             builder = native.binding().JITLibraryBuilder().add_object_img(code)
             builder.add_current_process().export_symbol("kernel")
             library = builder.link(_jit(), f"kernel{next(_libraries)}")

@@ -13,6 +13,7 @@ import re
 import numpy as np
 
 from refuse import emit_cpu, emit_ptx
+from refuse.concurrency import LLVM_LOCK
 from refuse.kernel import tensor
 from refuse.kernel.emitter import NOT_COMPILED, argument_format
 from refuse.llvm import native
@@ -128,13 +129,13 @@ class AddressChecker:
         self.target, self.checks = target, 0
 
     def translate(self, kernel):
-        with native.LOCK:
+        with LLVM_LOCK:
             module = native.parse(host_version(kernel, self.target), emit_cpu._machine())
             native.optimise(module, emit_cpu._machine())
             return emit_cpu._machine().emit_object(module)
 
     def load(self, kernel, code):
-        with native.LOCK:
+        with LLVM_LOCK:
             builder = native.binding().JITLibraryBuilder().add_object_img(code)
             builder.add_current_process().export_symbol("run")
             library = builder.link(emit_cpu._jit(), f"check{next(emit_cpu._libraries)}")

@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+from refuse.concurrency import LLVM_LOCK
 from refuse.emit_ptx.tensor import TensorLowering
 from refuse.kernel import Kernel, Target
 from refuse.llvm import native
@@ -19,7 +20,7 @@ def to_llvm(kernel: Kernel, target: Target) -> str:
 
 def to_ptx(kernel: Kernel, target: Target) -> str:
     text = to_llvm(kernel, target)
-    with native.LOCK:
+    with LLVM_LOCK:
         machine = _machine(target.arch, _ISA.get(target.capability, 87))
         return machine.emit_assembly(native.parse(text, machine))
 

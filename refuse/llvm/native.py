@@ -5,12 +5,7 @@ from typing import Any
 
 import llvmlite
 
-from refuse.concurrency import lock_across_forks
-
 VERSION = f"llvmlite {llvmlite.__version__}"  # each release bundles one LLVM
-
-# A target machine may serve one compilation at a time, and LLVM gains nothing from more.
-LOCK = lock_across_forks()
 
 
 @cache

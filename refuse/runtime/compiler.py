@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from refuse.concurrency import at_once, lock_across_forks, submit
+from refuse.concurrency import COMPILER_LOCK, at_once, submit
 from refuse.dtypes import exact_text
 from refuse.kernel import Emitter, Kernel
 from refuse.kernel.emitter import NOT_COMPILED, Launch
@@ -70,7 +70,6 @@ class _Version:
 
 
 _versions: Recent[list[_Version]] = Recent(MAX_STRUCTURES)
-_lock = lock_across_forks()
 
 
 def compile_all(
@@ -80,7 +79,7 @@ def compile_all(
 
     Loading runs in other threads, so the driver's JIT overlaps with the next translation.
     """
-    with _lock, ThreadPoolExecutor(8) as pool:
+    with COMPILER_LOCK, ThreadPoolExecutor(8) as pool:
         start = partial(submit, pool) if len(kernels) > 1 else at_once
         pending = [_find(emitter, kernel, dynamic, start) for kernel in kernels]
         return [(launch.result(), extra) for launch, extra in pending]
