@@ -180,9 +180,7 @@ class Jitted:
         compiled = self._find(given)
         if compiled is None:
             return self._compile(given, args, kwargs).run(given)
-        if changed := compiled.state.read(self._roots(given, args))[1]:
-            self._watch.tell_of_changes(changed)
-            compiled.state = self._snapshot(given, args, kwargs, compiled.program.device)
+        self._watch.check(compiled.state, self._roots(given, args))
         return compiled.run(given)
 
     def plan(self, /, *args: Any, arch: str | None = None, **kwargs: Any) -> Plan:
@@ -269,11 +267,16 @@ class Jitted:
         with self._lock:
             if found := self._find(given):  # another thread has just made it
                 return found
-            names = [name for name, x in self._leaves(args, kwargs) if arrays.is_array(x)]
+            leaves = self._leaves(args, kwargs)
+            names = [name for name, x in leaves if arrays.is_array(x)]
             device = call.choose_device(self._device, given.arrays, names)
-            state = self._snapshot(given, args, kwargs, device)
-            with self._watch.tracing(state, self._roots(given, args), bool(given.floats)):
-                traced = self._trace(args, kwargs)
+            roots, name_of = self._roots(given, args), {id(x): name for name, x in leaves[::-1]}
+            traced, state = self._watch.trace(
+                lambda: self._trace(args, kwargs),
+                [name_of.get(id(root), self._name) for root in roots],
+                roots,
+                has_floats=bool(given.floats),
+            )
             trace, key = traced.trace, tuple(given.key)
             emitter = backends.emitter(device, self._target)
             scheduled = self._schedule(trace.graph, device, self._history)
@@ -282,20 +285,11 @@ class Jitted:
             if demanded := tuple(sorted(trace.demanded)):
                 self._demands = list(dict.fromkeys([*self._demands, demanded]))
                 key = (key, demanded, given.bits(demanded))
-            state = self._snapshot(given, args, kwargs, device)  # tracing may have changed it
             return self._plans.put(key, _Compiled(traced, program, state))
 
     def _roots(self, given: Arguments, args: tuple[Any, ...]) -> list[Any]:
         """All that the function's state can be reached from."""
         return [self._fn, *args[: self._unkeyed], *given.objects]
-
-    def _snapshot(
-        self, given: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any], device: str
-    ) -> Snapshot:
-        roots = self._roots(given, args)
-        names = {id(value): name for name, value in reversed(self._leaves(args, kwargs))}
-        labels = [names.get(id(root), self._name) for root in roots]
-        return self._watch.snapshot(labels, roots, on_gpu=device.startswith("cuda"))
 
     def _choose_device(self, given: Sequence[Any], graph: ir.Graph) -> str:
         real = [k for k, array in enumerate(given) if not isinstance(array, Spec)]

@@ -3,7 +3,9 @@
 import collections
 import copy
 import dataclasses
+import enum
 import numbers
+import operator
 import pickle
 import subprocess
 import sys
@@ -53,6 +55,87 @@ def test_equal_settings_of_other_types(name):
     traces = refuse.cache_info().traces
     fused(pixels, hold(2.0))
     assert refuse.cache_info().traces == traces
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    weight: np.ndarray
+
+    def scale(self, x):
+        return x * self.weight
+
+
+class Named:
+    def __init__(self, name, *parts):
+        self.name, self.parts, self.uses = name, parts, 0
+
+    def __eq__(self, other):
+        return self.name == other.name
+
+    def __hash__(self):
+        return hash(self.name)
+
+
+def test_what_equality_leaves_out_is_not_in_the_key():
+    assert_same(refuse.jit(lambda x, act: act(x))(X, Layer(X).scale), X * X)
+    shared = Named("leaf")
+    for _ in range(100):
+        shared = Named("fork", shared, shared)
+    fused, traces = refuse.jit(lambda x, named: x * len(named.name)), refuse.cache_info().traces
+    for shared.uses in range(3):  # noqa: B020
+        assert_same(fused(X, shared), X * 4)
+    assert refuse.cache_info().traces == traces + 1
+
+
+class Size(enum.IntEnum):
+    DOUBLE = 2
+
+
+class Rate(float):
+    pass
+
+
+@pytest.mark.parametrize("number", [Size.DOUBLE, Rate(0.1)], ids=repr)
+def test_a_subclass_of_a_number_promotes_as_in_numpy(number):
+    def fn(x, y):
+        return x * number, y + number, np.where(x > 1, y, number), np.clip(x, number, None)
+
+    check(fn, np.uint8([200, 1]), np.float32([1, 3]), device="cpu")
+
+
+class Dotted(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Mirrored(collections.OrderedDict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        setattr(self, key, value)
+
+
+class Immutable(dict):
+    __setitem__ = update = None
+    w, rate = (property(operator.itemgetter(key)) for key in ("w", "rate"))
+
+
+@pytest.mark.parametrize("kind", [Dotted, Mirrored, Immutable])
+def test_a_dict_that_is_read_by_attribute(kind):
+    fused = refuse.jit(lambda p: kind(w=p.w * p.rate))
+    for w, rate in ((X, 2.0), (X + 1, 5.0)):
+        result = fused(kind(w=w, rate=rate))
+        assert type(result) is kind
+        assert_same((result.w, result["w"]), (w * rate, w * rate))
+
+
+def test_the_other_attributes_of_a_dict_are_state():
+    options, fused = Mirrored(x=X), refuse.jit(lambda p: p["x"] * p.gain)
+    options.gain = 2
+    assert_same(fused(options), X * 2)
+    options.gain = 3
+    with pytest.warns(refuse.RefuseWarning, match="gain changed"):
+        fused(options)
 
 
 def test_a_counter_is_a_dict():
@@ -150,6 +233,15 @@ def test_types_that_override_numpy_get_their_turn():
     check(fn, X, 0.5, device="cpu")
 
 
+def test_one_that_converts_to_an_array_is_taken_as_that():
+    class Column(Metres):
+        def __array__(self, dtype=None, copy=None):
+            return self.value
+
+    with pytest.warns(refuse.RefuseWarning, match="Column is computed with as a plain ndarray"):
+        assert_same(refuse.jit(lambda x: x * Column(X))(X), X * X)
+
+
 # Type checks
 
 KINDS = (np.ndarray, np.generic, np.floating, np.float32, np.integer, float, int, numbers.Number)
@@ -164,9 +256,39 @@ def test_a_type_check_takes_the_branch_that_numpy_takes(scalar):
     assert refuse.jit(kinds)(X, scalar) == kinds(X, scalar)
 
 
-def test_a_check_of_the_exact_type_cannot_be_answered():
-    with pytest.warns(refuse.RefuseWarning, match=r"(?s)compares a type with ndarray.*isinstance"):
-        refuse.jit(lambda x: x + 1 if type(x) is np.ndarray else x - 1)(X)
+SIGNS, FLOATS = {np.ndarray: 1}, (float, np.float32)
+
+
+def keeps_the_type(x, s):
+    kind = type(x)
+    return x if kind is np.ndarray else -x
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, s: x if type(x) is np.ndarray else -x,
+        lambda x, s: x if type(s) is np.float64 else -x,
+        lambda x, s: x if issubclass(type(x), np.ndarray) else -x,
+        lambda x, s: x if type(s) in FLOATS else -x,
+        lambda x, s: x * SIGNS.get(type(x), -1),
+        keeps_the_type,
+    ],
+)
+def test_a_check_of_the_exact_type_cannot_be_answered(fn):
+    with pytest.warns(refuse.RefuseWarning, match=r"(?s)compares a type with .*isinstance"):
+        refuse.jit(fn)(X, 0.5)
+
+
+def test_other_uses_of_types_are_harmless():
+    def fn(x, s, axis=0):
+        if not isinstance(x, np.ndarray):
+            raise TypeError(type(x))
+        assert type(axis) is int
+        assert x.dtype.type is not float
+        return x.sum(axis) * s
+
+    assert refuse.jit(fn)(X, 0.5) == 3
 
 
 # Ordinary code

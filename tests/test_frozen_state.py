@@ -3,18 +3,29 @@
 Any `RefuseWarning` that a test does not expect fails it.
 """
 
+import array
+import collections
 import dataclasses
 import functools
 import gc
 import itertools
+import logging
+import os
 import random
+import sys
 import time
+import tracemalloc
 import types
 import warnings
 import weakref
+from datetime import datetime
+from fractions import Fraction
+from unittest import mock
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.random import default_rng as make_generator
 
 import refuse
 from refuse.frontends.numpy import frozen
@@ -43,18 +54,66 @@ def test_a_generator_that_is_passed_captured_or_an_attribute(make):
         refuse.jit(lambda x: x * holder.noise["source"].random())(X)
 
 
+def dropout(x, seed=None):
+    return x * np.random.default_rng(seed).random(3)
+
+
+class Noise:
+    def __init__(self):
+        self.values = SHARED.random(3)
+
+
+class Lazy:
+    @functools.cached_property
+    def generator(self):
+        return np.random.default_rng(0)
+
+    @functools.cached_property
+    def weight(self):
+        return np.ones(3)
+
+
+SHARED, SEEDS, LAZY = np.random.default_rng(0), np.random.SeedSequence(0), Lazy()
 DRAWS = {
-    "np.random": lambda x: x * np.random.rand(3),
-    "random": lambda x: x * random.random(),
-    r"default_rng\(\)": lambda x: x * np.random.default_rng().random(3),
-    r"time\(\)": lambda x: x * time.time(),
+    "np.random": [lambda x: x * np.random.rand(3)],
+    "random": [lambda x: x * random.random()],
+    "SHARED": [lambda x: x * Noise().values, lambda x: x * SHARED.spawn(1)[0].random()],
+    "SEEDS": [lambda x: x * make_generator(SEEDS.spawn(1)[0]).random()],
+    "LAZY.generator": [lambda x: x * LAZY.generator.random()],
+    "the clock": [lambda x: x * time.time(), lambda x: x * datetime.now().second],
+    "the system's entropy": [
+        dropout,
+        lambda x: x * make_generator().uniform(),
+        lambda x: x * np.random.Generator(np.random.Philox()).random(),
+        lambda x: x * random.Random().random(),
+        lambda x: x * random.SystemRandom().random(),
+        lambda x: x * os.urandom(1)[0],
+    ],
 }
 
 
-@pytest.mark.parametrize("name", DRAWS)
-def test_other_things_that_are_new_at_each_call(name):
+@pytest.mark.parametrize(("name", "fn"), [(name, fn) for name in DRAWS for fn in DRAWS[name]])
+def test_other_things_that_are_new_at_each_call(name, fn):
     with told(f"draws from {name} only"):
-        refuse.jit(DRAWS[name])(X)
+        refuse.jit(fn)(X)
+    assert sys.getprofile() is None
+
+
+def test_what_only_looks_like_a_draw():
+    class Schedule:
+        def time(self):
+            return 2
+
+    class Own(random.Random):
+        pass
+
+    def fn(x, noisy):
+        logging.getLogger(__name__).warning("which reads the clock")
+        return x * (make_generator().random() + own.random() if noisy else Schedule().time())
+
+    own = Own(0)
+    assert refuse.jit(fn)(X, False)[0] == 2
+    assert refuse.jit(dropout)(X, 5).tolist() == dropout(X, 5).tolist()
 
 
 def test_generators_that_change_nothing():
@@ -181,13 +240,146 @@ def test_a_captured_tensor():
         scaled(X)
 
 
+class Base:
+    @classmethod
+    def rate(cls):
+        return cls.factor
+
+
+class Derived(Base):
+    __slots__ = ("__hidden",)
+    factor = 1
+
+    def __init__(self):
+        self.__hidden = [1]
+
+    def hidden(self):
+        return self.__hidden
+
+
+class Twice:
+    def __init__(self, fn):
+        functools.update_wrapper(self, fn)
+        self.times = 2
+
+    def __call__(self):
+        return self.__wrapped__() * self.times
+
+
+class Plain:
+    def get(self):
+        return 1
+
+
+# How to make some state `s`, how to read a number from it, and a change that alters the number.
+STATES = [
+    ("Lazy()", "s.weight", "s.weight += 1"),
+    ("Plain()", "getattr(s, 'scale', 1)", "s.scale = 2"),
+    ("Plain()", "hasattr(s, 'bias')", "s.bias = 2"),
+    ("Plain()", "s.get()", "s.get = lambda: 2"),
+    ("type('Own', (Derived,), {})", "s.rate()", "s.factor = 2"),
+    ("Derived()", "s.hidden()[0]", "s.hidden()[0] = 2"),
+    ("Twice(lambda: 1)", "s()", "s.times = 3"),
+    ("functools.update_wrapper(lambda: 1, types.SimpleNamespace(n=1))", "s.n", "s.n = 2"),
+    ("{Derived()}", "max(x.hidden()[0] for x in s)", "[*s][0].hidden()[0] = 2"),
+    ("{Derived(): 1}", "max(x.hidden()[0] for x in s)", "[*s][0].hidden()[0] = 2"),
+    ("collections.UserDict(a=1)", "s['a']", "s['a'] = 2"),
+    ("collections.ChainMap({}, {'a': 1})", "s['a']", "s.maps[1]['a'] = 2"),
+    ("types.MappingProxyType(other := {'a': 1})", "s['a']", "other['a'] = 2"),
+    ("array.array('d', [1])", "s[0]", "s[0] = 2"),
+    ("bytearray(1)", "s[0]", "s[0] = 2"),
+    ("np.zeros(2, 'f4,f4')[0]", "s[0]", "s[0] = 2"),
+    ("Fraction(1, 2)", "float(s)", "s = Fraction(1, 3)"),
+    ("np.poly1d([1, 2])", "s(2)", "s = np.poly1d([1, 3])"),
+    ("np.ma.array([1, 2], mask=[0, 0])", "s.sum()", "s[0] = np.ma.masked"),
+    ("sliding_window_view(other := np.ones(3), 2)", "s.sum()", "other += 1"),
+    ("[other := Derived(), other]", "s[1].hidden()[0]", "s[1] = Derived(); s[1].hidden()[0] = 2"),
+]
+
+
+@pytest.mark.parametrize(("make", "read", "change"), STATES)
+def test_wherever_a_number_is_kept(make, read, change):
+    scope = dict(globals(), array=array, collections=collections, Fraction=Fraction)
+    scope["sliding_window_view"] = sliding_window_view
+    exec(f"s = {make}\nfn = lambda x: x * ({read})", scope)
+    fused = refuse.jit(scope["fn"])
+    first = fused(X)
+    assert fused(X).tolist() == first.tolist() == scope["fn"](X).tolist()
+    exec(change, scope)
+    assert scope["fn"](X).tolist() != first.tolist()
+    with told("does not see that"):
+        fused(X)
+
+
+def test_a_module_that_the_function_imports(monkeypatch):
+    settings = types.ModuleType("settings_of_a_user")
+    settings.rate = 1
+    monkeypatch.setitem(sys.modules, settings.__name__, settings)
+
+    @refuse.jit
+    def scaled(x):
+        import settings_of_a_user
+
+        return x * settings_of_a_user.rate
+
+    scaled(X)
+    settings.rate = 2
+    with told("settings_of_a_user.rate changed"):
+        scaled(X)
+
+
+def test_the_layers_of_a_pytorch_module():
+    nn = pytest.importorskip("torch").nn
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)])
+
+        @refuse.jit
+        def forward(self, x):
+            for layer in self.layers:
+                x = x @ layer.weight.detach().numpy()
+            return x
+
+    net = Net()
+    net(X), net(X)
+    net.layers[1].weight.data += 1
+    with told(r"weight'\] changed"):
+        net(X)
+
+
+def test_a_busy_loop_compares_a_large_state_now_and_then(monkeypatch):
+    clock, table = mock.Mock(**{"monotonic_ns.return_value": 0}), np.ones(1 << 20)
+    monkeypatch.setattr(frozen, "time", clock)
+    fused = refuse.jit(lambda x: x * table[:3])
+    with mock.patch.object(frozen.Snapshot, "changes", return_value=[]) as changes:
+        for _ in range(500):
+            fused(X)
+    assert 10 < changes.call_count < 20
+    table[-1] = 2
+    clock.monotonic_ns.return_value = 10**9
+    with told("table changed"):
+        fused(X)
+
+
+def test_plans_keep_no_copy_of_what_they_watch():
+    table = np.ones(1 << 20)
+    fused = refuse.jit(lambda x: x * table[0])
+    fused(X)
+    tracemalloc.start()
+    fused(X[:2])
+    assert tracemalloc.get_traced_memory()[0] < table.nbytes / 2
+    tracemalloc.stop()
+
+
 def test_what_is_too_large_to_watch(monkeypatch):
-    monkeypatch.setattr(frozen, "MOST_BYTES_ON_HOST", 1000)
+    monkeypatch.setattr(frozen.snapshot, "MOST_COST", 1000)
     table, counter = np.arange(1000.0), itertools.count()
     with told("reads table only when it is traced"):
         refuse.jit(lambda x: x * table[:3])(X)
     with told("reads counter only"):
-        refuse.jit(lambda x: x * next(counter))(X)
+        refuse.jit(lambda x: x * sum(itertools.islice(counter, 1)))(X)
     table.flags.writeable = False
     assert refuse.jit(lambda x: x * table[:3])(X).tolist() == [0, 1, 2]
 
@@ -262,3 +454,45 @@ def test_objects_that_are_awkward_to_look_at():
     with warnings.catch_warnings(action="error"):
         fused = refuse.jit(lambda x: x.sum() * options.rate * ring.after.after.weight)
         assert fused(X) == fused(X) == 18
+
+
+def test_looking_runs_none_of_an_objects_code():
+    class Growing(dict):
+        def __getattr__(self, name):
+            return self.setdefault(name, Growing())
+
+    options = Growing(rate=2)
+    assert refuse.jit(lambda x: x.sum() * options.rate)(X) == 6
+    assert options == {"rate": 2}
+
+
+def test_objects_that_all_link_to_each_other():
+    nodes = [Plain() for _ in range(30)]
+    for node in nodes:
+        node.others, node.weight = list(nodes), 1
+    fused = refuse.jit(lambda x: x * nodes[0].others[7].weight)
+    assert fused(X).tolist() == fused(X).tolist() == [1, 1, 1]
+    nodes[7].weight = 2
+    with told(r"nodes\[7\].weight changed"):
+        fused(X)
+
+
+class Unlendable:
+    __slots__ = ()
+
+    def __dlpack__(self, **options):
+        raise OSError
+
+
+@pytest.mark.parametrize("thing", [Unlendable(), np.array([None])], ids=["lender", "objects"])
+def test_what_cannot_be_looked_at_does_not_stop_the_call(thing):
+    with told("reads thing only"):
+        assert refuse.jit(lambda x: x * 2 if thing is not None else x)(X)[0] == 2
+
+
+def test_oddities_that_the_function_never_uses():
+    gone, odd = weakref.proxy(Plain()), Plain()
+    vars(odd)[1] = 2
+    fused = refuse.jit(lambda x, used: x * (gone.get() + getattr(odd, used) if used else 2))
+    with warnings.catch_warnings(action="ignore"):
+        assert fused(X, "")[0] == fused(X, "")[0] == 2

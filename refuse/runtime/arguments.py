@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from enum import Enum
 from functools import lru_cache
 from inspect import ismemberdescriptor
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,26 +19,47 @@ FLOATS = frozenset({float, np.float16, np.float32, np.float64})
 """Arguments of these types may change from call to call, under one plan."""
 SIMPLE = frozenset({int, bool, str, bytes, type(None)})
 """Values of one of these types are the same if they are equal."""
+_NUMBERS = (float, complex, np.generic)
 
 
-def exact_key(value: Any, holders: tuple[int, ...] = ()) -> Any:
+def exact_key(value: Any) -> Any:
     """A key for a constant. Unlike `==`, it tells 2 from 2.0 and 0.0 from -0.0, at any depth."""
-    kind: Any = type(value)
-    if kind in SIMPLE or issubclass(kind, type | Enum | np.dtype):
+    kind = type(value)
+    if kind in SIMPLE:
         return kind, value
-    if kind.__hash__ is None or id(value) in holders:
-        return kind  # its holder's own `==` has compared it
-    if issubclass(kind, float | complex | np.generic):
-        number = np.asarray(value)
-        return kind, number.dtype, number.tobytes()
-    if kind.__eq__ is object.__eq__:
+    if issubclass(kind, _NUMBERS):
+        return kind, *_bits(value)
+    # `==` says which parts count. What it overlooks is their types, and the sign of a zero.
+    key, parts = [value], [value]
+    seen: dict[int, int] = {}
+    for part in parts:
+        kind = type(part)
+        key.append(kind)
+        if kind in SIMPLE or kind.__hash__ is None or kind.__eq__ is object.__eq__:
+            continue
+        if issubclass(kind, _NUMBERS):
+            key += _bits(part) if part == 0 else ()
+        elif id(part) in seen:
+            key.append(seen[id(part)])
+        else:
+            seen[id(part)] = len(key)
+            parts += _fields(part)
+    return tuple(key)
+
+
+def _bits(number: Any) -> tuple[Any, bytes]:
+    array = np.asarray(number)
+    return array.dtype, array.tobytes()
+
+
+def _fields(value: Any) -> Iterable[Any]:
+    if isinstance(value, tuple | frozenset):
         return value
-    holders = (*holders, id(value))
-    if issubclass(kind, tuple | frozenset):
-        return kind, *(exact_key(item, holders) for item in value)
-    fields = [*getattr(value, "__dict__", {}).values()]
-    fields += [getattr(value, name, None) for name in _slots(kind)]
-    return kind, value, *(exact_key(field, holders) for field in fields)
+    if isinstance(value, Enum):
+        return ()
+    kind: Any = type(value)
+    slots = [getattr(value, name, None) for name in _slots(kind)]
+    return *getattr(value, "__dict__", {}).values(), *slots
 
 
 @lru_cache(1024)
@@ -86,11 +108,19 @@ class Arguments:
             elif isinstance(value, dict):
                 key += kind, tuple(map(exact_key, value))
                 self._add(value.values())
+                if kind is not dict:
+                    self._add_attributes(value)
             elif kind in SIMPLE:
                 key += kind, value
             else:
-                key.append(value if kind.__hash__ is None else exact_key(value))  # `get` will raise
+                key.append(exact_key(value))
                 self.objects.append(value)
+
+    def _add_attributes(self, mapping: dict[Any, Any]) -> None:
+        """Those of a subclass of `dict` that are not its items are state, as any object's are."""
+        own = {k: x for k, x in getattr(mapping, "__dict__", {}).items() if k not in mapping}
+        self.key.append(bool(own))
+        self.objects += [SimpleNamespace(**own)] if own else []
 
     def bits(self, positions: Sequence[int]) -> tuple[bytes, ...]:
         return tuple(struct.pack("d", self.floats[k]) for k in positions)

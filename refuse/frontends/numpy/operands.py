@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from refuse.dtypes import BOOL, SHORT_NAMES, DType
+from refuse.errors import warn
 from refuse.frontends import compose
 from refuse.frontends.numpy.aliasing import Storage
 from refuse.frontends.numpy.recording import active
 from refuse.frontends.numpy.scalars import HostScalar, demand
-from refuse.frontends.numpy.tracer import Tracer, fresh, is_really, unsupported
+from refuse.frontends.numpy.tracer import Tracer, fresh, is_really, overrides, unsupported
 from refuse.ir import Node, Shape
 
 # What promotion sees of an operand: a dtype, or `int` or `float` for a weak Python number.
@@ -50,6 +51,9 @@ def to_host(value: Any) -> np.ndarray:
         return to_numpy(value)
     if is_really(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
         raise unsupported(f"an array of type {type(value).__name__}", "convert it with np.asarray")
+    if overrides(type(value), "__array_ufunc__") and hasattr(value, "__array__"):
+        message = f"a {type(value).__name__} is computed with as a plain ndarray"
+        warn(f"{message}: its own __array_ufunc__ will not run", hint="convert it with np.asarray")
     array = np.asarray(demand(value))
     if array.dtype.isnative:
         return array
@@ -66,8 +70,8 @@ def operand(value: Any) -> Any:
     if isinstance(value, HostScalar):
         weak = type(value.example) is float
         return value if weak else value.as_node(checked_dtype(type(value.example)))
-    if isinstance(value, int | float) and not isinstance(value, np.generic):
-        return compose.constant(value, BOOL) if isinstance(value, bool) else value
+    if type(value) in (bool, int, float):  # a subclass, such as an IntEnum, is not weak
+        return compose.constant(value, BOOL) if type(value) is bool else value
     if holds_tracer(value):
         parts = [as_node(part) for part in value]
         dtype = np.result_type(*{part.dtype for part in parts})

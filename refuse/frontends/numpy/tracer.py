@@ -114,12 +114,16 @@ def is_really(value: Any, kind: Any) -> bool:
     return issubclass(type(value), kind)
 
 
+def overrides(kind: type, hook: str) -> bool:
+    """Whether another library's type has its own version of one of NumPy's hooks."""
+    plain = getattr(np.ndarray, hook)
+    return getattr(kind, hook, plain) is not plain and not kind.__module__.startswith("refuse.")
+
+
 def yields_to(kind: type, hook: str) -> bool:
-    """Whether a type has its own version of one of NumPy's hooks, and is no array that we read."""
-    is_other_array = hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray)
-    if is_other_array or kind.__module__.startswith("refuse."):
-        return False
-    return getattr(kind, hook, getattr(np.ndarray, hook)) is not getattr(np.ndarray, hook)
+    """One that we can read as an array gets no turn: it would ask for the stand-in's values."""
+    is_readable = hasattr(kind, "__dlpack__") or hasattr(kind, "__array__")
+    return overrides(kind, hook) and (issubclass(kind, np.ndarray) or not is_readable)
 
 
 def destination(out: Any) -> Tracer:

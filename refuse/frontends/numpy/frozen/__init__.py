@@ -1,0 +1,99 @@
+"""Telling the user when state that tracing froze does not stay still."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from refuse.errors import warn
+from refuse.frontends.numpy.frozen.chance import Chance
+from refuse.frontends.numpy.frozen.reach import CONTAINERS, Reach
+from refuse.frontends.numpy.frozen.snapshot import Snapshot
+from refuse.runtime.arguments import FLOATS
+
+__all__ = ["Snapshot", "Watch"]
+
+T = TypeVar("T")
+
+# Every call compares a state that costs little. Comparing a larger one may take one part in SHARE
+# of the time that passes, and can save up for BURST, so only a busy loop has calls that skip it.
+LITTLE, SHARE, BURST = 32_000, 32, 4_000_000_000  # nanoseconds, a ratio, and nanoseconds
+
+
+class Watch:
+    """Tells the user, once for each name, of state that one function's plans do not follow.
+
+    The `roots` of that state are the function and those of its arguments that are objects.
+    """
+
+    def __init__(self, function: Any, name: str) -> None:
+        self._name = name
+        self._package = str(getattr(function, "__module__", "")).partition(".")[0]
+        self._told: set[tuple[str, str]] = set()
+        self._due = -BURST
+
+    def trace(
+        self, run: Callable[[], T], names: Sequence[str], roots: Sequence[Any], has_floats: bool
+    ) -> tuple[T, Snapshot]:
+        """Call `run`, and tell of what the function did that its plan will not do again."""
+        reach = Reach(names, roots, self._package, with_assigned=True)
+        before, chance = Snapshot(reach), Chance(reach)
+        with chance.listening():
+            traced = run()
+        changed = before.changes(roots)
+        reach = Reach(names, roots, self._package, with_assigned=False)
+        after = Snapshot(reach)
+        self._tell(
+            chance.drawn(reach),
+            "{function} draws from {names} only when it is traced, so later calls repeat the draw",
+            "draw outside the function, and pass the numbers as an argument",
+        )
+        self._tell(
+            changed,
+            "{function} changes {names} only when it is traced, and later calls will not",
+            "return the new value, or write into an array that is an argument",
+        )
+        self._tell(
+            [name for name in after.unwatched if name not in changed],
+            "{function} reads {names} only when it is traced, and a change would go unnoticed",
+            "pass it as an argument; a NumPy array can also be made read-only",
+        )
+        self._tell(
+            _exact_types(reach, has_floats),
+            "{function} compares a type with {names}, which the stand-in for an argument is not",
+            "use isinstance",
+        )
+        return traced, after
+
+    def check(self, state: Snapshot, roots: Sequence[Any]) -> None:
+        """Tell of what has changed since `state` was taken."""
+        is_large = state.cost > LITTLE
+        if is_large and time.monotonic_ns() < self._due:
+            return
+        if changed := state.changes(roots):
+            self._tell(
+                changed,
+                "{function} does not see that {names} changed after it was traced",
+                "pass what changes as an argument",
+            )
+        if is_large:
+            self._due = max(self._due, time.monotonic_ns() - BURST) + SHARE * state.cost
+
+    def _tell(self, names: Sequence[str], message: str, hint: str) -> None:
+        if new := [name for name in dict.fromkeys(names) if (message, name) not in self._told]:
+            listed = ", ".join(new[:4]) + (f" and {len(new) - 4:,} more" if len(new) > 4 else "")
+            warn(message.format(function=self._name, names=listed), hint=hint)
+            self._told.update((message, name) for name in new)
+
+
+def _exact_types(reach: Reach, has_floats: bool) -> list[str]:
+    """The types that the code tests for exactly, by name or through a table, and will not find."""
+    kinds = {kind.__name__: kind for kind in (np.ndarray, *(FLOATS if has_floats else ()))}
+    found = kinds.keys() & reach.mentions.beside_type
+    if reach.mentions.typed:
+        held = [x.value for x in reach.parts if type(reach.parts[x.holder].value) in CONTAINERS]
+        found |= {name for name, kind in kinds.items() if any(x is kind for x in held)}
+    return sorted(found)

@@ -1,0 +1,251 @@
+"""What a function can reach beside its arguments: globals, closures, attributes and their items.
+
+Nothing is run to find out, not even a `__getattr__`. A walk starts from the function, follows only
+the user's own code, and takes from each object the attributes that some of that code names.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import inspect
+import itertools
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import Enum
+from operator import attrgetter, itemgetter
+from pathlib import Path
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refuse.frontends.numpy.frozen.mentions import Mentions, mentions
+
+MISSING: Any = object()  # the value of a name that has none
+MOST_PARTS = 10_000
+
+MAPPINGS = (dict, MappingProxyType)
+CONTAINERS = (*MAPPINGS, list, tuple, deque, set, frozenset)
+# Python's own objects that are nothing but these attributes, or those that the code names.
+WRAPPERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    functools.cached_property: ("func",),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+    SimpleNamespace: (),
+}
+_PLAIN = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, slice, Enum)
+_CONSTRUCTORS = {"__init__", "__post_init__", "__new__"}
+_NOT_COMPUTING = {
+    *("__repr__", "__str__", "__eq__", "__hash__"),
+    *("__getstate__", "__setstate__", "__setattr__", "__delattr__", "__replace__"),
+}
+
+Read = Callable[[Any], Any]
+Found = Iterator[tuple[str, Read]]
+
+
+class Part(NamedTuple):
+    """`value` is `read` of the part numbered `holder`, and the user knows it by its `name`."""
+
+    name: str
+    value: Any
+    holder: int
+    read: Read
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is a number, a string or the like, which has no parts that could change."""
+    return issubclass(type(value), _PLAIN) and type(value) is not np.void
+
+
+class Reach:
+    """The `parts` that can be reached from some roots, holders first. Part 0 is the roots' list.
+
+    The function's own `package` is the user's, wherever it is installed. Attributes that the code
+    assigns and never reads are parts only `with_assigned`.
+    """
+
+    def __init__(
+        self, names: Sequence[str], roots: Sequence[Any], package: str, with_assigned: bool
+    ) -> None:
+        self.package, self.with_assigned = package, with_assigned
+        self.mentions = Mentions(attributes={"__wrapped__"})
+        self.unexplored: list[str] = []
+        known = -1  # new names lead to new attributes, and so to new code
+        while not self.unexplored and known < (known := len(self.mentions)):
+            self.parts = [Part("", None, 0, lambda _: None)]
+            self.parts += [Part(x, roots[k], 0, itemgetter(k)) for k, x in enumerate(names)]
+            self.aliases: dict[int, int] = {}  # for a part that was reached before, its number then
+            self._scopes: set[tuple[int, str]] = set()
+            self._walk()
+
+    def is_users(self, module: Any) -> bool:
+        package = str(module).partition(".")[0]
+        if package in ("refuse", "numpy") or package in sys.stdlib_module_names:
+            return False
+        return package == self.package or not _is_installed(package)
+
+    def _walk(self) -> None:
+        first: dict[tuple[int, bool], int] = {}
+        for number, part in enumerate(self.parts):
+            if not number or part.value is MISSING or is_plain(part.value):
+                continue
+            earlier = first.setdefault((id(part.value), part.read is type), number)
+            if earlier != number and type(part.value) is not tuple:
+                self.aliases[number] = earlier
+                continue
+            room = max(0, MOST_PARTS - len(self.parts))
+            try:
+                found = list(itertools.islice(self._parts_of(part), room + 1))
+                new = [Part(name, read(part.value), number, read) for name, read in found]
+            except Exception:  # it is a dead proxy, say, or another thread is changing it
+                self.unexplored.append(part.name)
+                continue
+            if len(new) > room:
+                self.unexplored.append(part.name)
+            else:
+                self.parts += new
+
+    def _parts_of(self, part: Part) -> Found:
+        name, value, kind = part.name, part.value, type(part.value)
+        if issubclass(kind, type):
+            yield from self._members(value, is_callable=part.read is not type)
+            return
+        if kind is FunctionType and self.is_users(value.__globals__.get("__name__")):
+            yield from self._variables(value)
+        elif kind is BuiltinMethodType:
+            yield name, attrgetter("__self__")
+        elif issubclass(kind, ModuleType) and not self.is_users(value.__name__):
+            return
+        for wrapper, keys in WRAPPERS.items():
+            yield from ((name, attrgetter(key)) for key in keys if issubclass(kind, wrapper))
+        yield from _items(value, name)
+        yield from self._attributes(value, name)
+
+    def _variables(self, function: FunctionType) -> Found:
+        code, scope = function.__code__, function.__globals__
+        self.mentions.add(own := mentions(code))
+        for name in sorted(own.globals):
+            is_fixed = hasattr(builtins, name) and name not in scope
+            if not is_fixed and (id(scope), name) not in self._scopes:
+                self._scopes.add((id(scope), name))
+                yield name, functools.partial(_global, name)
+        for k, name in enumerate(code.co_freevars):
+            yield name, functools.partial(_cell, k)
+        for name in sorted(own.imports & sys.modules.keys()):
+            yield name, functools.partial(_imported, name)
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, defaults):
+                yield f"{function.__name__}.{defaults}", attrgetter(defaults)
+
+    def _members(self, kind: type, is_callable: bool) -> Found:
+        """The methods and constants of a class. Only code that names it can construct it."""
+        bases = {k: base for k, base in enumerate(kind.__mro__) if self.is_users(base.__module__)}
+        members = {key: member for base in bases.values() for key, member in vars(base).items()}
+        special = {x for x in members if x[:2] == "__" and inspect.isroutine(members[x])}
+        special -= _NOT_COMPUTING | (set() if is_callable else _CONSTRUCTORS)
+        for key in sorted(special | self._named(members)):
+            for k, base in bases.items():
+                if k == 0 or key in vars(base):
+                    yield f"{base.__name__}.{key}", functools.partial(_member, k, key)
+
+    def _attributes(self, value: Any, name: str) -> Found:
+        kind, own = type(value), _own(value)
+        is_users = self.is_users(kind.__module__)
+        if not (is_users or own or kind is SimpleNamespace):
+            return
+        members = {k: x for base in kind.__mro__[-2::-1] for k, x in vars(base).items()}
+        keys = self._named(own) | self._kept_by_a_library(value)
+        if is_users or kind is SimpleNamespace:  # it may be given these later
+            keys |= self._named(members) | self.mentions.probed
+            keys |= self.mentions.assigned if self.with_assigned else set()
+        for key in sorted(keys):
+            member = members.get(key)
+            if inspect.ismemberdescriptor(member) or not hasattr(type(member), "__get__"):
+                yield f"{name}.{key}", functools.partial(stored, key)
+            elif key in own or type(member) is FunctionType:  # which an attribute would hide
+                yield f"{name}.{key}", functools.partial(_own_attribute, key)
+        if is_users:
+            yield name, type
+
+    def _kept_by_a_library(self, value: Any) -> set[str]:
+        """Code that we do not read finds a container's items, so they may be in any attribute."""
+        bases = [x for x in type(value).__mro__ if not self.is_users(x.__module__)]
+        if not any("__getattr__" in vars(x) or "__getitem__" in vars(x) for x in bases):
+            return set()
+        kept = (dict, list, np.ndarray)
+        own = _own(value).items()
+        return {key for key, x in own if type(key) is str and issubclass(type(x), kept)}
+
+    def _named(self, attributes: Mapping[Any, Any]) -> set[str]:
+        """Those of an object's attributes that the code might read."""
+        found = self.mentions
+        names = attributes.keys() & found.attributes | attributes.keys() & found.probed
+        if self.with_assigned:
+            names |= attributes.keys() & found.assigned
+        if found.reads_any_attribute:
+            names |= {key for key in attributes if type(key) is str and key[:2] != "__"}
+        return names
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    file = Path(str(stored("__file__", sys.modules.get(package))))
+    return "-packages" in str(file) or any(file.parent.parent.glob(f"{package}-*.dist-info"))
+
+
+def _items(value: Any, name: str) -> Found:
+    """Plain items are left out: they are compared all at once, as their holder's contents."""
+    if issubclass(type(value), (*MAPPINGS, set, frozenset)) and not all(map(is_plain, value)):
+        yield name, tuple
+    if issubclass(type(value), (*MAPPINGS, list, tuple, deque)):
+        items = value.items() if issubclass(type(value), MAPPINGS) else enumerate(value)
+        yield from ((f"{name}[{k!r}]", itemgetter(k)) for k, x in items if not is_plain(x))
+
+
+def stored(name: str, value: Any) -> Any:
+    """An attribute, without asking the object's `__getattr__`."""
+    try:
+        return object.__getattribute__(value, name)
+    except AttributeError:
+        return MISSING
+
+
+def _own(value: Any) -> Mapping[Any, Any]:
+    own = stored("__dict__", value)
+    return {} if own is MISSING or own is value else own
+
+
+def _own_attribute(name: str, value: Any) -> Any:
+    return _own(value).get(name, MISSING)
+
+
+def _global(name: str, function: FunctionType) -> Any:
+    return function.__globals__.get(name, MISSING)
+
+
+def _cell(k: int, function: Any) -> Any:
+    try:
+        return function.__closure__[k].cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _imported(name: str, function: FunctionType) -> Any:
+    return sys.modules.get(name)
+
+
+def _member(base: int, name: str, kind: type) -> Any:
+    return vars(kind.__mro__[base]).get(name, MISSING)
