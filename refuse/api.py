@@ -273,7 +273,7 @@ class Jitted:
             roots, name_of = self._roots(given, args), {id(x): name for name, x in leaves[::-1]}
             traced, state = self._watch.trace(
                 lambda: self._trace(args, kwargs),
-                [name_of.get(id(root), self._name) for root in roots],
+                [self._name, *(name_of.get(id(root), "self") for root in roots[1:])],
                 roots,
                 has_floats=bool(given.floats),
             )

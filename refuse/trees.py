@@ -1,6 +1,6 @@
 """Arguments and results nested in tuples, lists and dicts."""
 
-from collections import OrderedDict, defaultdict
+import copy
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
@@ -18,21 +18,14 @@ def map_leaves(function: Callable[[Any, str], Any], tree: Any, path: str = "") -
 
 
 def _refilled(original: Any, items: dict[Any, Any]) -> Any:
-    """A subclass of `dict` may be immutable, give `update` a meaning, or mirror its items."""
-    base: Any = next(x for x in (OrderedDict, defaultdict, dict) if isinstance(original, x))
-    result = base.__new__(type(original))
-    if base is defaultdict:
-        result.default_factory = original.default_factory
-    for key, item in items.items():
-        base.__setitem__(result, key, item)
-    attributes = getattr(original, "__dict__", {})
-    if attributes is original:
-        object.__setattr__(result, "__dict__", result)
-        return result
-    _, slots = state if isinstance(state := object.__getstate__(original), tuple) else (None, {})
-    for name, value in (attributes | slots).items():
-        is_item = name in items and original[name] is value
-        object.__setattr__(result, name, items[name] if is_item else value)
+    try:
+        result = copy.copy(original)
+        for key, item in items.items():  # `update` has other meanings, as in a Counter
+            result[key] = item
+    except (TypeError, RuntimeError):  # it is immutable
+        return type(original)(items)
+    if getattr(original, "__dict__", None) is original:  # its items are its attributes
+        result.__dict__ = result
     return result
 
 

@@ -115,12 +115,24 @@ class Mirrored(collections.OrderedDict):
         setattr(self, key, value)
 
 
+class Private(dict):
+    w, rate = (property(operator.attrgetter(key)) for key in ("_w", "_rate"))
+
+    def __init__(self, **items):
+        for key, value in items.items():
+            self[key] = value
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        setattr(self, f"_{key}", value)
+
+
 class Immutable(dict):
     __setitem__ = update = None
     w, rate = (property(operator.itemgetter(key)) for key in ("w", "rate"))
 
 
-@pytest.mark.parametrize("kind", [Dotted, Mirrored, Immutable])
+@pytest.mark.parametrize("kind", [Dotted, Mirrored, Private, Immutable])
 def test_a_dict_that_is_read_by_attribute(kind):
     fused = refuse.jit(lambda p: kind(w=p.w * p.rate))
     for w, rate in ((X, 2.0), (X + 1, 5.0)):

@@ -496,3 +496,71 @@ def test_oddities_that_the_function_never_uses():
     fused = refuse.jit(lambda x, used: x * (gone.get() + getattr(odd, used) if used else 2))
     with warnings.catch_warnings(action="ignore"):
         assert fused(X, "")[0] == fused(X, "")[0] == 2
+
+
+def test_looking_adds_no_key_to_a_defaultdict():
+    cells = collections.defaultdict(list, {(0, 0): [1]})
+    fused = refuse.jit(lambda x: x * len(cells))
+    fused(X)
+    cells[1, 1] = cells.pop((0, 0))
+    with told(r"cells\[\(0, 0\)\]"):
+        fused(X)
+    assert list(cells) == [(1, 1)]
+
+
+def test_getattr_opens_no_more_than_it_can_read():
+    options, inner = types.SimpleNamespace(epoch=0), refuse.jit(lambda x: x * 2)
+    fused = refuse.jit(lambda x, name: getattr(np, name)(inner(x)) * getattr(options, "scale", 1))
+    fused(X, "abs")
+    options.epoch += 1
+    inner(X)
+    assert fused(X, "abs")[0] == 2
+
+
+def test_a_cached_property_of_an_equal_argument():
+    @dataclasses.dataclass(frozen=True)
+    class Head:
+        size: int
+        scale = functools.cached_property(lambda self: self.size**-0.5)
+
+    fused = refuse.jit(lambda x, head: x * head.scale)
+    assert fused(X, Head(4))[0] == fused(X, Head(4))[0] == 0.5
+
+
+def test_two_generators_of_one_name():
+    def noise(rng):
+        return lambda: rng.random()
+
+    used, unused = noise(make_generator(0)), noise(make_generator(1))
+    for fn in (lambda x: x * (used() or unused()), lambda x: x * (unused() or used())):
+        with told("draws from rng"):
+            refuse.jit(fn)(X)
+
+
+def test_the_methods_of_a_named_tuple():
+    class Weights(collections.namedtuple("Weights", "w")):
+        def apply(self, x):
+            return x * self.w * SHARED.random()
+
+    with told("draws from SHARED"):
+        refuse.jit(lambda x, weights: weights.apply(x))(X, Weights(X))
+
+
+def test_a_pytorch_module_is_watched_for_what_it_reads():
+    nn = pytest.importorskip("torch").nn
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.unused = nn.Linear(3, 3)
+
+        def forward(self, x):
+            return x * 2 if self.training else x
+
+    fused = refuse.jit(net := Net())
+    fused(X)
+    net.unused.weight.data += 1
+    fused(X)
+    net.eval()
+    with told("training changed"):
+        fused(X)

@@ -105,22 +105,27 @@ class Arguments:
             elif isinstance(value, tuple | list):
                 key += kind, len(value)
                 self._add(value)
+                if kind is not tuple and kind is not list:
+                    self._add_subclass(value, value)
             elif isinstance(value, dict):
                 key += kind, tuple(map(exact_key, value))
                 self._add(value.values())
                 if kind is not dict:
-                    self._add_attributes(value)
+                    self._add_subclass(value, value.values())
             elif kind in SIMPLE:
                 key += kind, value
             else:
                 key.append(exact_key(value))
                 self.objects.append(value)
 
-    def _add_attributes(self, mapping: dict[Any, Any]) -> None:
-        """Those of a subclass of `dict` that are not its items are state, as any object's are."""
-        own = {k: x for k, x in getattr(mapping, "__dict__", {}).items() if k not in mapping}
-        self.key.append(bool(own))
-        self.objects += [SimpleNamespace(**own)] if own else []
+    def _add_subclass(self, holder: Any, items: Iterable[Any]) -> None:
+        """It has methods, and may have attributes that are not its items."""
+        self.objects.append(type(holder))
+        if attributes := getattr(holder, "__dict__", None):
+            passed = {id(x) for x in items if type(x) not in SIMPLE}
+            own = {k: x for k, x in attributes.items() if type(k) is str and id(x) not in passed}
+            self.key.append(SimpleNamespace)
+            self.objects.append(SimpleNamespace(**own))
 
     def bits(self, positions: Sequence[int]) -> tuple[bytes, ...]:
         return tuple(struct.pack("d", self.floats[k]) for k in positions)

@@ -21,7 +21,9 @@ _GENERATORS = {
 }
 _SOURCES = {"random", "secrets", "uuid", "urandom", "time", "datetime"}
 _CLOCKS = {"datetime.now", "datetime.utcnow", "date.today"} | {
-    name + unit for name in ("time", "perf_counter", "monotonic") for unit in ("", "_ns")
+    name + unit
+    for name in ("time", "perf_counter", "monotonic", "process_time")
+    for unit in ("", "_ns")
 }
 
 
@@ -52,7 +54,7 @@ class Chance:
         """The names of the sources that the function has used."""
         libraries = self._libraries_states()
         return [
-            *(name for name, state in _states(now).items() if state != self._reached.get(name)),
+            *(key[0] for key, state in _states(now).items() if state != self._reached.get(key)),
             *(name for name, state in self._libraries.items() if state != libraries[name]),
             *sorted(self._heard),
         ]
@@ -84,9 +86,10 @@ def _generator_types() -> tuple[Any, ...]:
     return tuple(getattr(modules.get(x), name, ()) for x in _GENERATORS for name in _GENERATORS[x])
 
 
-def _states(reach: Reach) -> dict[str, Any]:
+def _states(reach: Reach) -> dict[tuple[str, int], Any]:
     kinds = _generator_types()
-    return {x.name: _state(x.value) for x in reach.parts if issubclass(type(x.value), kinds)}
+    generators = [x for x in reach.parts if issubclass(type(x.value), kinds)]
+    return {(x.name, id(x.value)): _state(x.value) for x in generators}
 
 
 def _state(generator: Any) -> Any:

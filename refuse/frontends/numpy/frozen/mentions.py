@@ -10,7 +10,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from types import CodeType
 
-_READS_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+EVERY = "*"
+_READS_ANY_ATTRIBUTE = {"vars", "__dict__", "asdict", "astuple", "attrgetter"}
+_SIMPLE_LOADS = {"LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF"}
 _ONLY_SHOWS = {"RAISE_VARARGS", "FORMAT_VALUE", "FORMAT_SIMPLE", "__name__", "print"}
 
 
@@ -20,7 +22,8 @@ class Mentions:
     imports: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)  # those that it reads
     assigned: set[str] = field(default_factory=set)  # those that it sets
-    probed: set[str] = field(default_factory=set)  # strings that it may give to `hasattr`
+    probed: set[str] = field(default_factory=set)  # those that it spells out for `getattr`
+    opened: set[str] = field(default_factory=set)  # globals, or EVERY: it may read any attribute
     beside_type: set[str] = field(default_factory=set)  # what it may compare a `type(x)` with
     typed: set[str] = field(default_factory=set)  # each `x` whose type it may look up in a table
 
@@ -30,10 +33,6 @@ class Mentions:
 
     def __len__(self) -> int:
         return sum(map(len, vars(self).values()))
-
-    @property
-    def reads_any_attribute(self) -> bool:
-        return bool(_READS_ANY_ATTRIBUTE & self.globals or _READS_ANY_ATTRIBUTE & self.attributes)
 
 
 @functools.lru_cache(4096)
@@ -48,8 +47,12 @@ def mentions(code: CodeType) -> Mentions:
             found.assigned.add(step.argval)
         elif step.opcode in dis.hasname:
             found.attributes.add(step.argval)
-    if found.globals & {"getattr", "hasattr"}:
-        found.probed.update(x for x in code.co_consts if type(x) is str and x.isidentifier())
+    is_matching = any(step.opname == "MATCH_CLASS" for step in steps)
+    if is_matching or _READS_ANY_ATTRIBUTE & (found.globals | found.attributes):
+        found.opened.add(EVERY)
+    for k, step in enumerate(steps):
+        if step.opname == "LOAD_GLOBAL" and step.argval in ("getattr", "hasattr"):
+            _read_getattr(steps[k + 1 :], found)
     if "type" in found.globals:
         _find_type_checks(steps, found)
     for inner in filter(inspect.iscode, code.co_consts):
@@ -57,17 +60,28 @@ def mentions(code: CodeType) -> Mentions:
     return found
 
 
+def _read_getattr(steps: list[dis.Instruction], found: Mentions) -> None:
+    """`steps` start with its arguments."""
+    holder, rest = steps[0], itertools.takewhile(lambda x: "CALL" not in x.opname, steps[1:])
+    name = [*itertools.dropwhile(lambda x: x.opname == "LOAD_ATTR", rest)]  # and the default
+    if name and name[0].opname == "LOAD_CONST" and all(x.opname in _SIMPLE_LOADS for x in name):
+        found.probed.add(str(name[0].argval))
+    else:
+        found.opened.add(holder.argval if holder.opname == "LOAD_GLOBAL" else EVERY)
+
+
 def _find_type_checks(steps: list[dis.Instruction], found: Mentions) -> None:
     lines: dict[int | None, set[str]] = defaultdict(set)
     for step in steps:
         line = lines[step.positions.lineno if step.positions else None]
         line.update((step.opname, step.argval if step.opcode in dis.hasname else ""))
-    for step, argument in itertools.pairwise(steps):
+    for k, (step, argument) in enumerate(itertools.pairwise(steps)):
         line = lines[step.positions.lineno if step.positions else None]
         is_type = (step.opname, step.argval) == ("LOAD_GLOBAL", "type")
         if not is_type or argument.argval == "self" or line & _ONLY_SHOWS:
             continue
         found.beside_type.update(line)
-        if not line & {"IS_OP", "COMPARE_OP"}:  # so it is compared later, or looked up
-            found.beside_type.update(found.attributes & {"ndarray"})
+        if not line & {"IS_OP", "COMPARE_OP"}:
             found.typed.add(str(argument.argval))
+        if [x.opname for x in steps[k + 2 : k + 5] if "CALL" not in x.opname][:1] == ["STORE_FAST"]:
+            found.beside_type.update(found.attributes & {"ndarray"})  # it is compared later

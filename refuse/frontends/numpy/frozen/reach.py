@@ -1,6 +1,6 @@
 """What a function can reach beside its arguments: globals, closures, attributes and their items.
 
-Nothing is run to find out, not even a `__getattr__`. A walk starts from the function, follows only
+The function is not run to find out, nor is any `__getattr__`. A walk starts from it, follows only
 the user's own code, and takes from each object the attributes that some of that code names.
 """
 
@@ -28,9 +28,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refuse.frontends.numpy.frozen.mentions import Mentions, mentions
+from refuse.frontends.numpy.frozen.mentions import EVERY, Mentions, mentions
 
 MISSING: Any = object()  # the value of a name that has none
+UNKNOWN: Any = object()  # that of a cached property which has not been computed
 MOST_PARTS = 10_000
 
 MAPPINGS = (dict, MappingProxyType)
@@ -39,6 +40,7 @@ CONTAINERS = (*MAPPINGS, list, tuple, deque, set, frozenset)
 WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
     property: ("fget",),
     functools.cached_property: ("func",),
     classmethod: ("__func__",),
@@ -130,7 +132,8 @@ class Reach:
         elif issubclass(kind, ModuleType) and not self.is_users(value.__name__):
             return
         for wrapper, keys in WRAPPERS.items():
-            yield from ((name, attrgetter(key)) for key in keys if issubclass(kind, wrapper))
+            for key in keys if issubclass(kind, wrapper) else ():
+                yield "self" if key == "__self__" and part.holder == 0 else name, attrgetter(key)
         yield from _items(value, name)
         yield from self._attributes(value, name)
 
@@ -155,8 +158,10 @@ class Reach:
         bases = {k: base for k, base in enumerate(kind.__mro__) if self.is_users(base.__module__)}
         members = {key: member for base in bases.values() for key, member in vars(base).items()}
         special = {x for x in members if x[:2] == "__" and inspect.isroutine(members[x])}
+        for base in self._libraries_bases(kind):  # whose call may lead to an override
+            special |= members.keys() & _methods(base) if "__call__" in vars(base) else set()
         special -= _NOT_COMPUTING | (set() if is_callable else _CONSTRUCTORS)
-        for key in sorted(special | self._named(members)):
+        for key in sorted(special | self._named(members, kind.__name__)):
             for k, base in bases.items():
                 if k == 0 or key in vars(base):
                     yield f"{base.__name__}.{key}", functools.partial(_member, k, key)
@@ -167,37 +172,54 @@ class Reach:
         if not (is_users or own or kind is SimpleNamespace):
             return
         members = {k: x for base in kind.__mro__[-2::-1] for k, x in vars(base).items()}
-        keys = self._named(own) | self._kept_by_a_library(value)
+        keys = self._named(own, name, is_users)
+        keys |= self.mentions.probed if is_users or not callable(value) else set()
         if is_users or kind is SimpleNamespace:  # it may be given these later
-            keys |= self._named(members) | self.mentions.probed
+            keys |= self._named(members, name)
             keys |= self.mentions.assigned if self.with_assigned else set()
         for key in sorted(keys):
             member = members.get(key)
             if inspect.ismemberdescriptor(member) or not hasattr(type(member), "__get__"):
                 yield f"{name}.{key}", functools.partial(stored, key)
             elif key in own or type(member) is FunctionType:  # which an attribute would hide
-                yield f"{name}.{key}", functools.partial(_own_attribute, key)
+                absent = UNKNOWN if isinstance(member, functools.cached_property) else MISSING
+                yield f"{name}.{key}", functools.partial(_own_attribute, key, absent)
+        yield from self._kept_by_a_library(value, name)
         if is_users:
             yield name, type
 
-    def _kept_by_a_library(self, value: Any) -> set[str]:
-        """Code that we do not read finds a container's items, so they may be in any attribute."""
-        bases = [x for x in type(value).__mro__ if not self.is_users(x.__module__)]
-        if not any("__getattr__" in vars(x) or "__getitem__" in vars(x) for x in bases):
-            return set()
-        kept = (dict, list, np.ndarray)
-        own = _own(value).items()
-        return {key for key, x in own if type(key) is str and issubclass(type(x), kept)}
+    def _kept_by_a_library(self, value: Any, name: str) -> Found:
+        """A library's container, such as a PyTorch module, may keep its items in any attribute."""
+        methods = {x for base in self._libraries_bases(type(value)) for x in _methods(base)}
+        if issubclass(type(value), CONTAINERS) or not methods & {"__getattr__", "__getitem__"}:
+            return
+        # Unless the library's code is run on it, items are read as attributes, by their names.
+        named = self.mentions.attributes - vars(type(value)).keys()
+        is_whole = not self.is_users(type(value).__module__) or methods & {*named, "__getitem__"}
+        for key, held in _own(value).items():
+            if is_whole and issubclass(type(held), dict | list | np.ndarray):
+                yield f"{name}.{key}", functools.partial(_own_attribute, key, MISSING)
+            elif issubclass(type(held), dict):
+                for item in sorted(self._named(held, name)):
+                    yield f"{name}.{item}", functools.partial(_item_of_attribute, key, item)
 
-    def _named(self, attributes: Mapping[Any, Any]) -> set[str]:
+    def _libraries_bases(self, kind: type) -> list[type]:
+        return [base for base in kind.__mro__[:-1] if not self.is_users(base.__module__)]
+
+    def _named(self, attributes: Mapping[Any, Any], name: str, is_users: bool = True) -> set[str]:
         """Those of an object's attributes that the code might read."""
-        found = self.mentions
-        names = attributes.keys() & found.attributes | attributes.keys() & found.probed
+        found, keys = self.mentions, attributes.keys()
+        names = keys & found.attributes | keys & found.probed
         if self.with_assigned:
-            names |= attributes.keys() & found.assigned
-        if found.reads_any_attribute:
-            names |= {key for key in attributes if type(key) is str and key[:2] != "__"}
+            names |= keys & found.assigned
+        if found.opened & {EVERY, name.partition(".")[0]}:
+            private = "__" if is_users else "_"
+            names |= {key for key in keys if type(key) is str and not key.startswith(private)}
         return names
+
+
+def _methods(kind: type) -> set[str]:
+    return {name for name, member in vars(kind).items() if callable(member)}
 
 
 @functools.cache
@@ -212,7 +234,17 @@ def _items(value: Any, name: str) -> Found:
         yield name, tuple
     if issubclass(type(value), (*MAPPINGS, list, tuple, deque)):
         items = value.items() if issubclass(type(value), MAPPINGS) else enumerate(value)
-        yield from ((f"{name}[{k!r}]", itemgetter(k)) for k, x in items if not is_plain(x))
+        for key, item in items:
+            if not is_plain(item):
+                yield f"{name}[{key!r}]", functools.partial(_item, key)
+
+
+def _item(key: Any, holder: Any) -> Any:
+    return dict.get(holder, key, MISSING) if isinstance(holder, dict) else holder[key]
+
+
+def _item_of_attribute(name: str, key: str, value: Any) -> Any:
+    return _item(key, _own(value)[name])
 
 
 def stored(name: str, value: Any) -> Any:
@@ -228,8 +260,8 @@ def _own(value: Any) -> Mapping[Any, Any]:
     return {} if own is MISSING or own is value else own
 
 
-def _own_attribute(name: str, value: Any) -> Any:
-    return _own(value).get(name, MISSING)
+def _own_attribute(name: str, absent: Any, value: Any) -> Any:
+    return _own(value).get(name, absent)
 
 
 def _global(name: str, function: FunctionType) -> Any:

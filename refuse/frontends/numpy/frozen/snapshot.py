@@ -22,6 +22,7 @@ from refuse.frontends.numpy.frozen.reach import (
     CONTAINERS,
     MAPPINGS,
     MISSING,
+    UNKNOWN,
     WRAPPERS,
     Reach,
     is_plain,
@@ -33,7 +34,6 @@ from refuse.runtime.arguments import exact_key
 MOST_COST, PART_COST, ITEM_COST = 64 << 20, 256, 64
 
 Test = Callable[[Any], bool]
-_LOST = object()  # stands for a part that has changed, or whose holder has
 
 
 class _CannotWatchError(Exception):
@@ -67,15 +67,15 @@ class Snapshot:
         changed = []
         for name, holder, read, test in self._steps:
             value = values[holder]
-            if value is not _LOST:
+            if value is not UNKNOWN:
                 try:
                     value = read(value)
                     is_same = test(value) if callable(test) else _is_alias(value, values[test])
                 except Exception:  # which it did not raise before
                     is_same = False
-                if not is_same:
+                if not is_same and value is not UNKNOWN:
                     changed.append(name)
-                    value = _LOST
+                    value = UNKNOWN  # and so are its parts
             values.append(value)
         return changed
 
@@ -145,7 +145,7 @@ class Snapshot:
 
 
 def _is_alias(value: Any, earlier: Any) -> bool:
-    return value is earlier or earlier is _LOST
+    return value is earlier or earlier is UNKNOWN
 
 
 def _test_of_value(value: Any) -> Test:
