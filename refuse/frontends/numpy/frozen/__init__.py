@@ -57,7 +57,7 @@ class Watch:
             "return the new value, or write into an array that is an argument",
         )
         self._tell(
-            [name for name in after.unwatched if name not in changed],
+            after.unwatched,
             "{function} reads {names} only when it is traced, and a change would go unnoticed",
             "pass it as an argument; a NumPy array can also be made read-only",
         )

@@ -27,6 +27,7 @@ from refuse.frontends.numpy.frozen.reach import (
     Reach,
     is_plain,
 )
+from refuse.frontends.numpy.tracing import is_traced
 from refuse.runtime import arrays
 from refuse.runtime.arguments import exact_key
 
@@ -91,6 +92,8 @@ class Snapshot:
             return lambda now: now.__code__ is code
         if issubclass(kind, CONTAINERS):
             return self._test_of_contents(value)
+        if is_traced(value):  # it was kept by mistake, and using it raises
+            return lambda now: type(now) is kind
         if issubclass(kind, np.ndarray) or hasattr(kind, "__dlpack__"):
             return self._test_of_array(value)
         is_open = reach.is_users(kind.__module__) or issubclass(kind, tuple(WRAPPERS))
