@@ -81,6 +81,19 @@ def test_transposes_have_no_bank_conflicts(name):
     assert counts.bank_conflicts == 0
 
 
+@pytest.mark.parametrize("wide", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("narrow", ["?", "f2"])
+def test_a_tile_for_arrays_of_two_widths(wide, narrow, device):
+    """The wider array chooses the tile, and may then find no room in shared memory."""
+
+    def fn(x, y):
+        return (y <= x.reshape(4, *y.shape[1:])).astype(narrow), x.T
+
+    rng = np.random.default_rng(0)
+    x, y = (rng.integers(0, 4, s).astype(wide) for s in ((4, 3, 4, 132), (1, 3, 4, 4, 33)))
+    assert_same(refuse.jit(fn, device=device)(x, y), fn(x, y))
+
+
 @pytest.mark.parametrize("shape", [(300, 131), (129, 1000), (3, 150, 130)])
 def test_a_cpu_reduces_columns_row_by_row(shape):
     def fn(x, scale):

@@ -88,7 +88,7 @@ class Tiles:
     @contextmanager
     def _along_x(self, b: Builder, block: Index) -> Iterator[tuple[Place, Index, Index]]:
         size = max(access.buffer.dtype.itemsize for access in self.crossing)
-        abreast = min(b.target.warp, LINE // (self.lanes * size))  # threads per cache line
+        abreast = min(b.target.warp, min(LINE // size, self.side) // self.lanes)  # on one line
         with self._vectors(b) as vector:
             lines = self.side // (abreast * self.lanes)
             line, y, x = ix.unflatten(vector, (lines, self.side, abreast))
