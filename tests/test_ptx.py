@@ -1,5 +1,6 @@
 """The PTX that we emit assembles, for every architecture that we support. No GPU is needed."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 import refuse
 from benchmarks.workloads import WORKLOADS
 from refuse import Spec
+from tests.support import assert_same
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 
@@ -85,3 +87,36 @@ def float_work(x, rows):
 def test_assorted_ops_assemble(fn, dtype, arch, ptxas, tmp_path):
     specs = Spec((1000, 520), dtype), Spec((77,), "int64")
     assemble(ptxas, refuse.jit(fn).plan(*specs, arch=arch), arch, tmp_path)
+
+
+def marks_even_places(x, pick, bound, table, floor):
+    """LLVM finds that a place's parity can be worked out in 16 bits, two lanes at a time."""
+    peaks = x.max((0, 2), keepdims=True)
+    np.maximum(table[1:], floor, out=table[1:])
+    x.reshape(-1)[::2] = np.take_along_axis(table <= bound, pick, 0)
+    return peaks, x
+
+
+def shorts(x, y):
+    return np.maximum(x + y, np.minimum(x, 7)) - y + np.arange(len(x), dtype=x.dtype, like=x)
+
+
+TABLES = np.ones(544, np.int64), np.ones(544, np.int32), np.ones(543, np.int32)
+PAIRED = [
+    (marks_even_places, [np.zeros((12, 3, 7), np.int32), np.array([1]), *TABLES]),
+    *((shorts, [np.arange(1 << 16).astype(x), np.full(1 << 16, 77, x)]) for x in ("i2", "u2")),
+]
+
+
+@pytest.mark.parametrize(("fn", "arguments"), PAIRED)
+def test_no_integers_are_added_in_pairs(fn, arguments, ptxas, tmp_path):
+    plan = refuse.jit(fn).plan(*arguments, arch="sm_90a")
+    assert "mov.b32 {a0, a1}" in plan.kernels[0].ptx
+    assert not any(re.search(r"\.[su]16x2", kernel.ptx) for kernel in plan.kernels)
+    assemble(ptxas, plan, "sm_90a", tmp_path)
+
+
+@pytest.mark.parametrize(("fn", "arguments"), PAIRED)
+def test_what_would_be_added_in_pairs_is_right(fn, arguments, device):
+    expected = fn(*map(np.copy, arguments))
+    assert_same(refuse.jit(fn, device=device)(*map(np.copy, arguments)), expected)
