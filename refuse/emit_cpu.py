@@ -62,7 +62,7 @@ class CpuEmitter:
             packed, grid = pack(*arguments), kernel.grid
             threads = min(CORES, grid, kernel.nbytes // PARALLEL_BYTES)
             if threads <= 1:
-                return _in_portions(entry, packed, bool, 0, grid)
+                return _in_portions(entry, packed, lambda: False, 0, grid)
             ends = [grid * k // threads for k in range(threads + 1)]
             others, stop = [], threading.Event()
             share = partial(_in_portions, entry, packed, stop.is_set)

@@ -40,7 +40,7 @@ class Target:
     serial_terms: int = 4096
     # Steps of a matmul's main loop that take as long as partial sums and a second launch.
     split_steps: int = 16
-    # Whether float32 is summed in float64: on a CPU, that keeps up with memory.
+    # Whether float32 is summed in float64, as a CPU's few threads each add very many terms.
     wide_sums: bool = False
 
     # What else a launch may not pass.
