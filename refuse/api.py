@@ -5,61 +5,38 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import operator
 import os
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from refuse import ir, trees
-from refuse.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from refuse import ir
+from refuse.compile import Schedule, schedule
+from refuse.errors import ArgumentError, DTypeError, UnsupportedError
 from refuse.explain import Plan
 from refuse.explain.profile import Profile, profile
 from refuse.frontends import numpy as tracing
 from refuse.frontends.numpy.frozen import Snapshot, Watch
 from refuse.frontends.numpy.recording import ACTIVE
-from refuse.index import dense_strides
+from refuse.jitting import backends
+from refuse.jitting.kernels import COUNTERS, LRUCache
+from refuse.jitting.tuning import Tuner
 from refuse.kernel import Target
 from refuse.kernel.target import H100
-from refuse.runtime import arrays, backends, call
+from refuse.runtime import arrays, call, devices, trees
 from refuse.runtime.arguments import FLOATS, Arguments
-from refuse.runtime.arrays import NUMPY
-from refuse.runtime.compiler import COUNTERS, Recent
-from refuse.runtime.foreign import OTHER
-from refuse.runtime.tuning import Tuner
-from refuse.sched import History, Schedule, schedule
+from refuse.runtime.arrays.foreign import OTHER
+from refuse.runtime.arrays.host import NUMPY, addressable_copy, is_addressable
+from refuse.runtime.arrays.spec import Spec
+from refuse.sched.sizes import History
 
 MAX_PLANS = 512  # per function; an older one is planned again, which compiles nothing
-
-
-@dataclass(frozen=True, init=False)
-class Spec:
-    """Stands in for an array when planning. Strides count elements, and default to C order."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    strides: tuple[int, ...]
-
-    def __init__(
-        self, shape: int | Sequence[int], dtype: Any, strides: Sequence[int] | None = None
-    ) -> None:
-        try:
-            sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
-            steps = dense_strides(sizes) if strides is None else tuple(map(operator.index, strides))
-            dtype = arrays.checked(np.dtype(dtype))
-        except TypeError as error:
-            message = f"cannot make Spec({shape!r}, {dtype!r}, {strides!r}): {error}"
-            raise DTypeError(message) from None
-        if min(sizes, default=0) < 0 or len(steps) != len(sizes):
-            needed = "sizes of at least 0 and a stride for each"
-            raise ShapeError(f"a Spec needs {needed}, not {sizes} and {steps}")
-        vars(self).update(shape=sizes, dtype=dtype, strides=steps)
 
 
 class CacheInfo(NamedTuple):
@@ -101,7 +78,7 @@ def jit(
     Unless `dynamic`, each shape gets kernels of its own, so no result depends on earlier calls.
     """
     options = {"autotune": autotune, "tf32": tf32, "dynamic": dynamic}
-    backends.check_name(device)
+    devices.check_name(device)
     if fn is None:
         return functools.partial(jit, device=device, **options)
     if not callable(fn):
@@ -164,7 +141,7 @@ class Jitted:
         self._fn, self._device, self._target, self._forced = fn, device, target, forced
         self._autotune, self._tf32, self._dynamic = autotune, tf32, dynamic
         self._name = getattr(fn, "__name__", "function")
-        self._plans: Recent[_Compiled] = Recent(MAX_PLANS)
+        self._plans: LRUCache[_Compiled] = LRUCache(MAX_PLANS)
         self._demands: list[tuple[int, ...]] = []  # each set of floats that a trace has read
         self._locks: dict[int, Any] = {}  # by process, as a forked child might inherit one held
         self._history = History() if dynamic and not autotune else None  # tuning is for one size
@@ -315,8 +292,8 @@ class Jitted:
                 leaves.append(value)
             elif isinstance(value, Spec):
                 leaves.append(ir.Input(value.shape, value.dtype, value.strides, 0, name))
-            elif arrays.find_library(value) is NUMPY and not arrays.is_addressable(value):
-                leaves.append(call.as_input(arrays.addressable_copy(value), name))
+            elif arrays.find_library(value) is NUMPY and not is_addressable(value):
+                leaves.append(call.as_input(addressable_copy(value), name))
                 has_swapped_bytes |= not value.dtype.isnative
             elif arrays.is_array(value):
                 leaves.append(call.as_input(value, name))

@@ -1,16 +1,17 @@
-"""The errors and warnings that users see, and how to find the line of theirs that caused one."""
+"""The errors and warnings that users see, and the line of theirs that each names."""
 
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
 
 import numpy as np
 
 _LIBRARIES = (*(os.path.dirname(file) + os.sep for file in (__file__, np.__file__)), "<frozen ")
-_DEMO = _LIBRARIES[0] + "demo.py"  # which plays a user
-_NN = _LIBRARIES[0] + "nn.py"
 
 
 @dataclass(frozen=True, order=True)
@@ -25,26 +26,32 @@ class Origin:
         return f"{self.file}:{self.line}"
 
 
+ORIGIN: ContextVar[Origin | None] = ContextVar("origin", default=None)
+
+
+@contextmanager
+def located(origin: Origin | None) -> Iterator[None]:
+    """The nodes and errors that are made in this block come from `origin`."""
+    token = ORIGIN.set(origin)
+    try:
+        yield
+    finally:
+        ORIGIN.reset(token)
+
+
 def _is_ours(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     if file == "<string>":  # generated code, such as a dataclass's, or else `python -c`
         return frame.f_globals.get("__name__") != "__main__"
-    return file.startswith(_LIBRARIES) and file != _DEMO
+    return file.startswith(_LIBRARIES) and "PLAYS_A_USER" not in frame.f_globals
 
 
-def user_line() -> Origin | None:
-    """The innermost running line that is neither ours nor NumPy's."""
+def user_line(call: str = "") -> Origin | None:
+    """The innermost running line that is neither ours nor NumPy's. A front end asks once per op."""
     frame: FrameType | None = sys._getframe(1)
-    call = ""
-    while frame is not None:
-        code = frame.f_code
-        if not _is_ours(frame):
-            return Origin(code.co_filename, frame.f_lineno, call)
-        name = code.co_qualname
-        if code.co_filename == _NN and name[0] != "_" and name.isidentifier():
-            call = name
+    while frame is not None and _is_ours(frame):
         frame = frame.f_back
-    return None
+    return frame and Origin(frame.f_code.co_filename, frame.f_lineno, call)
 
 
 class RefuseWarning(UserWarning):
@@ -63,8 +70,12 @@ class RefuseError(Exception):
     """Base of every error that refuse raises: what went wrong, where, and a way out."""
 
     def __init__(self, message: str, *, hint: str = "", where: Origin | None = None) -> None:
-        lines = [message, *[f"  at {where}"] * bool(where), *[f"  hint: {hint}"] * bool(hint)]
-        super().__init__("\n".join(lines))
+        super().__init__(message)
+        self.message, self.hint, self.where = message, hint, where or ORIGIN.get()
+
+    def __str__(self) -> str:
+        place = f"\n  at {self.where}" if self.where else ""
+        return self.message + place + (f"\n  hint: {self.hint}" if self.hint else "")
 
 
 class ArgumentError(RefuseError, ValueError):

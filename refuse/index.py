@@ -354,6 +354,13 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> range:
+    """The elements of memory that an array reaches, counted from its first."""
+    reaches = [stride * (n - 1) for n, stride in zip(shape, strides, strict=True)]
+    low, high = sum(min(0, r) for r in reaches), sum(max(0, r) for r in reaches)
+    return range(low, high + 1) if all(shape) else range(0)
+
+
 def flatten(index: Sequence[Index], shape: Sequence[int]) -> Index:
     """An element's position in C order."""
     return dot(index, dense_strides(shape))

@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from refuse import index as ix
 from refuse.concurrency import cached_property
-from refuse.dtypes import BOOL, I64, DType
-from refuse.errors import Origin, user_line
+from refuse.dtypes import BOOL, I64, DType, holds_exactly, is_float
+from refuse.errors import ORIGIN, Origin, RangeError, ShapeError, located
 from refuse.index import NEVER, ZERO, Index, Mask
-from refuse.ops import OPS
+from refuse.ops import OPS, PREDICATES
 
 Shape = tuple[int, ...]
 Indices = tuple[Index, ...]
@@ -33,6 +36,14 @@ class Element(NamedTuple):
     mask: Mask = ()
 
 
+def _operator(op: str) -> Callable[[Node, Operand], Node]:
+    return lambda self, other: pointwise(op, self, other)
+
+
+def _reflected(op: str) -> Callable[[Node, Operand], Node]:
+    return lambda self, other: pointwise(op, other, self)
+
+
 @dataclass(frozen=True, eq=False, repr=False)  # by identity: hashing never walks the graph
 class Node:
     """An array of `shape` and `dtype`, computed from `operands`."""
@@ -41,7 +52,7 @@ class Node:
     dtype: DType = field(init=False)
     operands: tuple[Node, ...] = field(init=False, default=())
     serial: int = field(init=False, default_factory=_serials.__next__)  # operands come first
-    origin: Origin | None = field(kw_only=True, default_factory=user_line)
+    origin: Origin | None = field(kw_only=True, default_factory=ORIGIN.get)  # see `located`
 
     def _is(self, shape: Iterable[int], dtype: DType, *operands: Node) -> None:
         vars(self).update(shape=tuple(shape), dtype=dtype, operands=operands)
@@ -64,6 +75,21 @@ class Node:
     def needs(self, index: Indices, mask: Mask) -> list[Element]:
         """The elements of its operands that one element of this node is made from."""
         return []
+
+    # There are no comparisons: `==` is identity, and `if x < 0` would always hold.
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
+    __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
+    __xor__, __rshift__ = _operator("bitwise_xor"), _operator("right_shift")
+    __array_ufunc__ = None  # so that NumPy's scalars leave their operators to ours
+
+    def __neg__(self) -> Node:
+        return pointwise("negative", self)
+
+
+Operand = Node | float  # a number takes the dtype of the nodes beside it
 
 
 # Leaves
@@ -227,21 +253,25 @@ class Slice(View):
         return tuple(i * k + a for i, k, a in zip(index, self.steps, self.starts, strict=True))
 
 
+# Nodes that move elements, and are more than an index map
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Copy(View):
+class Copy(Node):
     """out[i] = source[i], as a value of its own.
 
     A `boundary` always ends its kernel. An `aligned` copy starts each row on a cache line.
     """
 
+    source: Node
     boundary: bool = False
     aligned: bool = False
 
     def __post_init__(self) -> None:
         self._is(self.source.shape, self.source.dtype, self.source)
 
-    def source_index(self, index: Indices) -> Indices:
-        return index
+    def needs(self, index: Indices, mask: Mask) -> list[Element]:
+        return [Element(self.source, index, mask)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -263,7 +293,8 @@ class Pad(Node):
         inner = tuple(i - n for i, n in zip(index, self.before, strict=True))
         for i, n, padded in zip(inner, self.source.shape, self.shape, strict=True):
             mask = ix.within(mask, i, n) if n < padded else mask
-        return [Element(self.fill, ()), *([Element(self.source, inner, mask)] * (mask != NEVER))]
+        fill = Element(self.fill, ())
+        return [fill] if mask == NEVER else [fill, Element(self.source, inner, mask)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -315,7 +346,7 @@ class Gather(Node):
         found: list[Index | ix.Lookup] = []
         for array, extent in zip(self.indices, self.source.shape, strict=True):
             at = index
-            while isinstance(array, View) and type(array) is not Copy:
+            while isinstance(array, View):
                 at, array = array.source_index(at), array.source
             known = isinstance(array, Iota) and array.length <= extent
             found.append(at[0] if known else ix.Lookup((array, mask), at, extent))
@@ -332,15 +363,15 @@ class Gather(Node):
 
 # Nodes with a loop inside
 
-REDUCTIONS = ("sum", "prod", "max", "min", "argmax", "argmin")
+ARG_REDUCTIONS = {"argmax": "maximum", "argmin": "minimum"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
-    """Folds the sorted `axes` to size 1, in the source's dtype.
+    """Reduces the sorted `axes` to size 1, in the source's dtype, by an op that has an identity.
 
-    `argmax` and `argmin` give int64: the first winner's position in C order over those axes. On
-    bools, `max` and `min` are `any` and `all`, and there is no `sum` or `prod`.
+    Or else `op` is `argmax` or `argmin`, which give int64: the first winner's position in C order
+    over those axes.
     """
 
     op: str
@@ -348,10 +379,10 @@ class Reduce(Node):
     axes: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        assert self.op in REDUCTIONS, self.op
+        assert self.op in ARG_REDUCTIONS or OPS[self.op].identity is not None, self.op
         assert list(self.axes) == sorted(set(self.axes) & set(range(self.source.ndim)))
         sizes = (1 if axis in self.axes else n for axis, n in enumerate(self.source.shape))
-        self._is(sizes, I64 if self.op.startswith("arg") else self.source.dtype, self.source)
+        self._is(sizes, I64 if self.op in ARG_REDUCTIONS else self.source.dtype, self.source)
 
     @property
     def length(self) -> int:
@@ -361,14 +392,14 @@ class Reduce(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(Node):
-    """out[i] = op(source[: i + 1]) along `axis`, for `sum`, `prod`, `max` or `min`."""
+    """out[i] = the reduction of source[: i + 1] along `axis`, by an op that has an identity."""
 
     op: str
     source: Node
     axis: int
 
     def __post_init__(self) -> None:
-        assert self.op in REDUCTIONS[:4], self.op
+        assert OPS[self.op].identity is not None, self.op
         self._is(self.source.shape, self.source.dtype, self.source)
 
 
@@ -387,6 +418,73 @@ class Matmul(Node):
     @property
     def depth(self) -> int:
         return self.a.shape[-1]
+
+
+LOOPS = (Reduce, Scan, Matmul)
+
+
+def op_name(node: Node) -> str:
+    """What a user would call it, such as `exp`, `sum`, `cumsum` or `matmul`."""
+    if isinstance(node, Reduce | Scan) and node.op in OPS:
+        name = OPS[node.op].reduction or node.op
+        return f"cum{name}" if isinstance(node, Scan) else name
+    return getattr(node, "op", None) or type(node).__name__.lower()
+
+
+def is_op(node: Node, *ops: str) -> bool:
+    return isinstance(node, Pointwise) and node.op in ops
+
+
+def is_widening(node: Node) -> bool:
+    """Whether this is a cast that changes no value."""
+    return is_op(node, "cast") and holds_exactly(node.dtype, node.operands[0].dtype)
+
+
+# What the operators of nodes are made of. `graph/` has the rest of the library.
+
+
+def constant(value: Any, dtype: DType) -> Node:
+    """`value` rounded to `dtype`. An integer that does not fit is an error."""
+    try:
+        with np.errstate(all="ignore"):
+            rounded = dtype.type(float(value) if is_float(dtype) else value)
+    except (OverflowError, ValueError):  # NaN gives the second
+        raise RangeError(f"{value} is out of bounds for {dtype}") from None
+    return Constant(rounded.item(), dtype)
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    distinct = set(shapes) - {()}
+    if len(distinct) <= 1:
+        return distinct.pop() if distinct else ()
+    ndim = max(map(len, distinct))
+    result = [1] * ndim
+    for shape in distinct:
+        for axis, n in enumerate(shape, ndim - len(shape)):
+            if result[axis] == 1:
+                result[axis] = n
+            elif n not in (1, result[axis]):
+                listed = " ".join(map(str, shapes))
+                message = f"operands could not be broadcast together with shapes {listed}"
+                raise ShapeError(message)
+    return tuple(result)
+
+
+def as_nodes(operands: Sequence[Operand]) -> list[Node]:
+    dtype = next(x.dtype for x in operands if isinstance(x, Node))
+    return [x if isinstance(x, Node) else constant(x, dtype) for x in operands]
+
+
+def broadcast(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """The nodes at one shape, except that rank 0 stays."""
+    shape = broadcast_shape(*(node.shape for node in nodes))
+    return tuple(x if x.shape in ((), shape) else Expand(x, shape) for x in nodes)
+
+
+def pointwise(op: str, *operands: Operand) -> Node:
+    """An op of `ops.OPS` on operands of one dtype, broadcast together."""
+    args = broadcast(as_nodes(operands))
+    return Pointwise(op, args, BOOL if op in PREDICATES else args[0].dtype)
 
 
 # The whole
@@ -412,6 +510,21 @@ class Graph:
     scalars: tuple[Scalar, ...] = ()
     tf32: bool = False  # whether products may round f32 operands to 10 bits of mantissa
 
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """All that the outputs are made from, operands before their users."""
+        return ancestors(output.node for output in self.outputs)
+
+
+def rewrite(graph: Graph, rule: Callable[[Node, Callable[[Node], Node]], Node]) -> Graph:
+    """The graph with `rule(node, new)` for each node. `new` gives what an operand has become."""
+    done: dict[Node, Node] = {}
+    with located(None):
+        for node in graph.nodes:
+            ORIGIN.set(node.origin)
+            done[node] = rule(node, done.__getitem__)
+    return replace(graph, outputs=tuple(replace(o, node=done[o.node]) for o in graph.outputs))
+
 
 def arguments(node: Node, new: Callable[[Node], Node]) -> list[Any]:
     """What the node was constructed from, with `new` operands."""
@@ -426,7 +539,7 @@ def arguments(node: Node, new: Callable[[Node], Node]) -> list[Any]:
 
 
 def rebuilt(node: Node, new: Callable[[Node], Node]) -> Node:
-    return type(node)(*arguments(node, new), origin=node.origin)
+    return type(node)(*arguments(node, new), origin=node.origin) if node.operands else node
 
 
 def ancestors(roots: Iterable[Node]) -> list[Node]:
@@ -439,3 +552,12 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
                 seen.add(operand)
                 stack.append(operand)
     return sorted(seen, key=lambda node: node.serial)
+
+
+def users_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    """Each node's users, once per use."""
+    users: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for operand in node.operands:
+            users[operand].append(node)
+    return users

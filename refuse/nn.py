@@ -13,12 +13,21 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from refuse import ir
 from refuse.dtypes import F64, DType, is_float, widened
-from refuse.errors import ArgumentError, BoundsError, DTypeError, ShapeError, user_line
-from refuse.frontends import compose
+from refuse.errors import (
+    ORIGIN,
+    ArgumentError,
+    BoundsError,
+    DTypeError,
+    ShapeError,
+    located,
+    user_line,
+)
 from refuse.frontends.numpy import Tracer, is_traced
 from refuse.frontends.numpy.operands import as_tracer, is_foreign
 from refuse.frontends.numpy.tracer import fresh
+from refuse.graph import build
 
 __all__ = [
     "addmm",
@@ -56,12 +65,15 @@ def _on_any_array(function: Function) -> Function:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values())
-        if any(map(is_traced, values)):
-            return function(*map(_captured, args), **{k: _captured(x) for k, x in kwargs.items()})
-        if any(map(is_foreign, values)):
+        is_tracing = any(map(is_traced, values))
+        if not is_tracing and any(map(is_foreign, values)):
             return jitted()(*args, **kwargs)
-        with np.errstate(over="ignore"):  # exp overflows on purpose in the tails
-            return function(*args, **kwargs)
+        with located(ORIGIN.get() or user_line(function.__name__)):
+            if is_tracing:
+                keywords = {name: _captured(value) for name, value in kwargs.items()}
+                return function(*map(_captured, args), **keywords)
+            with np.errstate(over="ignore"):  # exp overflows on purpose in the tails
+                return function(*args, **kwargs)
 
     return cast(Function, wrapper)
 
@@ -81,21 +93,21 @@ def _wide(x: Any) -> tuple[Array, DType]:
     """`x` in the dtype to work in, and the dtype of the result. Integers give float64."""
     x = _array(x)
     if x.dtype.kind not in "biu" and not is_float(x.dtype):
-        raise DTypeError(f"expected real numbers, not {x.dtype}", where=user_line())
+        raise DTypeError(f"expected real numbers, not {x.dtype}")
     dtype = x.dtype if is_float(x.dtype) else F64
     return x.astype(widened(dtype), copy=False), dtype
 
 
 def _narrow(x: Array, dtype: DType) -> Array:
     if isinstance(x, Tracer):
-        return fresh(compose.narrow(x.node, dtype), [x], x.is_scalar)
+        return fresh(build.narrow(x.node, dtype), [x], x.is_scalar)
     return x.astype(dtype, copy=False)
 
 
 def _special(op: str, x: Array) -> Array:
     """erf, erfc or rsqrt of an f32 or f64 array."""
     if isinstance(x, Tracer):
-        return fresh(compose.pointwise(op, x.node), [x], is_scalar=not x.shape)
+        return fresh(ir.pointwise(op, x.node), [x], is_scalar=not x.shape)
     if op == "rsqrt":
         return 1 / np.sqrt(x)
     values = map(getattr(math, op), x.ravel().tolist())
@@ -108,7 +120,7 @@ def _integer(value: Any, what: str, hint: str = "") -> int:
     except TypeError:
         found = "an array" if isinstance(value, Tracer | np.ndarray) else repr(value)
         message = f"{what} must be an integer, not {found}"
-        raise DTypeError(message, hint=hint, where=user_line()) from None
+        raise DTypeError(message, hint=hint) from None
 
 
 # Activations
@@ -154,7 +166,7 @@ def gelu(x: Array, approximate: str = "none") -> Array:
     """x times the normal distribution function of x, or its approximation by "tanh"."""
     if approximate not in ("none", "tanh"):
         message = f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}"
-        raise ArgumentError(message, where=user_line())
+        raise ArgumentError(message)
     x, dtype = _wide(x)
     # For negative x, both 1 + erf and 1 + tanh would cancel.
     if approximate == "none":
@@ -172,7 +184,7 @@ def _above_minus_infinity(x: Array) -> Array:
 
 def _shifted(x: Array, axis: int) -> Array:
     """`x` less its maximum, so that exp cannot overflow."""
-    compose.checked_axis(axis, max(x.ndim, 1))
+    build.checked_axis(axis, max(x.ndim, 1))
     return x - x.max(axis, keepdims=True) if x.size else x
 
 
@@ -200,14 +212,14 @@ def log_softmax(x: Array, dim: int = -1, *, axis: int | None = None) -> Array:
 def _check_rank(name: str, x: Array, least: int, layout: str) -> None:
     if x.ndim < least:
         message = f"{name} needs at least {least} axes, {layout}, and got shape {x.shape}"
-        raise ShapeError(message, where=user_line())
+        raise ShapeError(message)
 
 
 def _check_shapes(name: str, shape: tuple[int, ...], meaning: str, **parameters: Array) -> None:
     for parameter, value in parameters.items():
         if value is not None and np.shape(value) != shape:
             message = f"{name}: {parameter} has shape {np.shape(value)}, and must have {shape}"
-            raise ShapeError(f"{message}, {meaning}", where=user_line())
+            raise ShapeError(f"{message}, {meaning}")
 
 
 def _trailing_axes(name: str, x: Array, normalized_shape: Any, **parameters: Array) -> Axes:
@@ -216,7 +228,7 @@ def _trailing_axes(name: str, x: Array, normalized_shape: Any, **parameters: Arr
     shape = tuple(_integer(n, f"{name}: each size in normalized_shape", hint) for n in sizes)
     if not shape or x.shape[-len(shape) :] != shape:
         message = f"{name}: normalized_shape {shape} is not the last axes of shape {x.shape}"
-        raise ShapeError(message, where=user_line())
+        raise ShapeError(message)
     _check_shapes(name, shape, "the normalized_shape", **parameters)
     return tuple(range(x.ndim - len(shape), x.ndim))
 
@@ -294,7 +306,7 @@ def group_norm(
     groups = _integer(groups, "group_norm: groups")
     if groups < 1 or channels % groups:
         message = f"group_norm: {channels} channels are not divisible into {groups} groups"
-        raise ShapeError(message, hint=f"the channels are axis 1 of {x.shape}", where=user_line())
+        raise ShapeError(message, hint=f"the channels are axis 1 of {x.shape}")
     _check_channels("group_norm", x, weight=weight, bias=bias)
 
     grouped = x.reshape(samples, groups, math.prod(x.shape[1:]) // groups)
@@ -365,7 +377,6 @@ def _by_channel(
             raise ArgumentError(
                 f"{name} needs running_mean and running_var, unless it uses the input's statistics",
                 hint="pass both, or training=True (use_input_stats=True for instance_norm)",
-                where=user_line(),
             )
         centred = x - _like(x, running_mean, per_channel=True)
         return centred * _inverse_deviation(_like(x, running_var, per_channel=True), eps)
@@ -373,7 +384,7 @@ def _by_channel(
     count = math.prod(x.shape[axis] for axis in axes)
     if count == 1:
         message = f"{name} needs more than 1 value per channel to normalise shape {x.shape}"
-        raise ShapeError(message, where=user_line())
+        raise ShapeError(message)
     centred, mean, variance = _centred(x, axes)
     if running_mean is not None and x.size:
         _move_towards(f"{name}: running_mean", running_mean, mean, momentum)
@@ -386,7 +397,7 @@ def _by_channel(
 def _move_towards(what: str, running: Array, statistic: Array, momentum: float) -> None:
     if not isinstance(running, Tracer | np.ndarray) or not is_float(running.dtype):
         message = f"{what} is updated in place, so it must be an array of floats"
-        raise DTypeError(message, where=user_line())
+        raise DTypeError(message)
     per_sample = statistic.reshape(statistic.shape[:2])
     average = per_sample.mean(0) if len(per_sample) > 1 else per_sample[0]
     old, dtype = _wide(running)
@@ -412,10 +423,10 @@ def cross_entropy(
     _check_rank("cross_entropy", x, 1, "(C,) or (N, C, ...)")
     if reduction not in ("none", "mean", "sum"):
         message = f"cross_entropy: reduction must be 'none', 'mean' or 'sum', not {reduction!r}"
-        raise ArgumentError(message, where=user_line())
+        raise ArgumentError(message)
     if not 0 <= label_smoothing <= 1:
         message = f"cross_entropy: label_smoothing must be from 0 to 1, not {label_smoothing}"
-        raise ArgumentError(message, where=user_line())
+        raise ArgumentError(message)
     axis = min(x.ndim - 1, 1)
     classes = x.shape[axis]
     _check_shapes("cross_entropy", (classes,), "one value per class", weight=weight)
@@ -444,8 +455,8 @@ def _labels(x: Array, target: Array, kept: Array, axis: int) -> Array:
     """Class indices, with 0 for those that are ignored."""
     if target.dtype.kind not in "iu":
         message = f"cross_entropy: target must hold integers or floats, not {target.dtype}"
-        raise DTypeError(message, where=user_line())
-    shape = compose.replaced(x.shape, axis)
+        raise DTypeError(message)
+    shape = build.replaced(x.shape, axis)
     _check_shapes("cross_entropy", shape, f"one class per sample of {x.shape}", target=target)
     classes = x.shape[axis]
     labels = np.where(kept, target, 0).astype(np.int64)
@@ -455,7 +466,7 @@ def _labels(x: Array, target: Array, kept: Array, axis: int) -> Array:
     wrong = labels[(labels < 0) | (labels >= classes)]
     if wrong.size:
         message = f"cross_entropy: target {wrong[0]} is out of bounds for {classes} classes"
-        raise BoundsError(message, where=user_line())
+        raise BoundsError(message)
     return labels
 
 
@@ -480,7 +491,6 @@ def linear(x: Array, weight: Array, bias: Array = None) -> Array:
         raise ShapeError(
             f"linear: weight has shape {weight.shape}, and the input has {x.shape[-1]} features",
             hint="the weight is (out_features, in_features)",
-            where=user_line(),
         )
     if np.ndim(bias) > 0:
         _check_shapes("linear", weight.shape[:-1], "one value per output feature", bias=bias)
@@ -494,12 +504,12 @@ def addmm(x: Array, mat1: Array, mat2: Array, *, beta: float = 1, alpha: float =
     x, mat2 = _like(mat1, x), _like(mat1, mat2)
     if mat1.ndim != 2 or mat2.ndim != 2 or mat1.shape[1] != mat2.shape[0]:
         message = f"addmm needs matrices (M, K) and (K, N), and got {mat1.shape} and {mat2.shape}"
-        raise ShapeError(message, where=user_line())
+        raise ShapeError(message)
     shape = (mat1.shape[0], mat2.shape[1])
     sizes = zip(x.shape[::-1], shape[::-1], strict=False)
     if x.ndim > 2 or any(have not in (1, want) for have, want in sizes):
         message = f"addmm: a bias of shape {x.shape} does not broadcast to the product's {shape}"
-        raise ShapeError(message, where=user_line())
+        raise ShapeError(message)
 
     y = _scaled(mat1 @ mat2, alpha)
     if is_traced(beta):  # decided in the kernel, so that a new beta needs no new trace

@@ -1,7 +1,7 @@
-"""The scalar operations that graphs and kernels share.
+"""The scalar operations that graphs and kernels share: one row of facts for each.
 
 An op that has a NumPy ufunc's name has that ufunc's meaning. Its operands have one dtype, which
-is also the result's, except that a predicate gives bool. The other ops are:
+is also the result's, except that a predicate gives bool. The other ops of a graph are:
 
     where(c, a, b)   a where the bool c holds, otherwise b
     cast(x)          x.astype(result dtype), which rounds
@@ -14,56 +14,123 @@ is also the result's, except that a predicate gives bool. The other ops are:
     ldexp(x, n)      NumPy's, with an int32 n
 """
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from enum import Flag, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refuse.dtypes import BOOL, F64, DType, is_float, limits
+
+
+class Trait(Flag):
+    NONE = 0
+    PREDICATE = auto()  # it gives bool
+    COMMUTATIVE = auto()  # swapping its operands changes no bit
+    # Its result jumps when an operand moves a little. It sees 16-bit operands rounded, as NumPy's
+    # does, and nothing that feeds it is approximated.
+    DISCONTINUOUS = auto()
+    TRANSCENDENTAL = auto()
+    APPROXIMABLE = auto()  # kernels may use `approx_<name>` where only 16-bit results follow
+    DROPS_SIGN = auto()  # op(identity, x) may lose the sign of x, as 0.0 + -0.0 does
 
 
 class Op(NamedTuple):
     arity: int
     kinds: str  # the operands it takes: b for bool, i for integers, f for floats
     cost: int  # roughly, GPU instructions for one f32 element
+    traits: Trait = Trait.NONE
+    identity: float | None = None  # an associative op that has one can reduce and scan
+    reduction: str = ""  # what NumPy calls that reduction, if not by the op's name
+    reference: Callable[..., Any] | None = None  # what it computes, if NumPy has no such ufunc
 
 
-def _each(names: str, arity: int, kinds: str, cost: int) -> dict[str, Op]:
-    return dict.fromkeys(names.split(), Op(arity, kinds, cost))
+def _same(x: Any) -> Any:
+    return x
 
+
+def _power(x: Any, y: Any) -> Any:
+    if is_float(x.dtype):
+        return np.power(x.astype(F64), y)
+    below_one = np.where(np.abs(x) == 1, np.power(x, y & 1), 0)  # NumPy raises for these exponents
+    return np.where(y < 0, below_one, np.power(x, np.maximum(y, 0)))
+
+
+def _each(names: str, op: Op) -> dict[str, Op]:
+    return dict.fromkeys(names.split(), op)
+
+
+_JUMPS, _TEST = Trait.DISCONTINUOUS, Trait.PREDICATE | Trait.DISCONTINUOUS
+_SMOOTH, _ROUGH = Trait.TRANSCENDENTAL, Trait.TRANSCENDENTAL | Trait.APPROXIMABLE
 
 OPS: dict[str, Op] = {
-    **_each("cast bitcast", 1, "bif", 1),
-    **_each("demote promote", 1, "f", 0),
-    **_each("where", 3, "bif", 1),
-    **_each("equal not_equal less less_equal greater greater_equal", 2, "bif", 1),
-    **_each("maximum minimum", 2, "bif", 1),
-    **_each("add subtract multiply", 2, "if", 1),
-    **_each("negative absolute", 1, "if", 1),
-    **_each("floor_divide remainder fmod power", 2, "if", 50),
-    **_each("bitwise_and bitwise_or bitwise_xor", 2, "bi", 1),
-    **_each("invert", 1, "bi", 1),
-    **_each("left_shift right_shift", 2, "i", 2),
-    **_each("bitwise_count", 1, "i", 2),
-    **_each("gcd", 2, "i", 100),
-    **_each("rint floor ceil trunc signbit", 1, "f", 1),
-    **_each("fmax fmin copysign", 2, "f", 1),
-    **_each("divide nextafter ldexp", 2, "f", 8),
-    **_each("sqrt rsqrt exp exp2", 1, "f", 8),
-    **_each("expm1 log log2 log10 log1p tanh erf erfc cbrt sinh cosh", 1, "f", 20),
-    **_each("arcsin arccos arctan arcsinh arccosh arctanh", 1, "f", 30),
-    **_each("arctan2 hypot logaddexp logaddexp2", 2, "f", 40),
-    **_each("sin cos tan", 1, "f", 50),
+    "cast": Op(1, "bif", 1, reference=_same),
+    "bitcast": Op(1, "bif", 1, _JUMPS),
+    **_each("demote promote", Op(1, "f", 0, reference=_same)),
+    "where": Op(3, "bif", 1),
+    **_each("equal not_equal", Op(2, "bif", 1, _TEST | Trait.COMMUTATIVE)),
+    **_each("less less_equal greater greater_equal", Op(2, "bif", 1, _TEST)),
+    "signbit": Op(1, "f", 1, _TEST),
+    "maximum": Op(2, "bif", 1, identity=-math.inf, reduction="max"),
+    "minimum": Op(2, "bif", 1, identity=math.inf, reduction="min"),
+    "add": Op(2, "if", 1, Trait.COMMUTATIVE | Trait.DROPS_SIGN, identity=0, reduction="sum"),
+    "multiply": Op(2, "if", 1, Trait.COMMUTATIVE, identity=1, reduction="prod"),
+    "subtract": Op(2, "if", 1),
+    **_each("negative absolute", Op(1, "if", 1)),
+    **_each("floor_divide remainder fmod", Op(2, "if", 50, _JUMPS)),
+    "power": Op(2, "if", 50, _SMOOTH, reference=_power),
+    "bitwise_and": Op(2, "bi", 1, Trait.COMMUTATIVE, identity=-1),
+    "bitwise_or": Op(2, "bi", 1, Trait.COMMUTATIVE, identity=0),
+    "bitwise_xor": Op(2, "bi", 1, identity=0),
+    "invert": Op(1, "bi", 1),
+    **_each("left_shift right_shift", Op(2, "i", 2)),
+    "bitwise_count": Op(1, "i", 2),
+    "gcd": Op(2, "i", 100, Trait.DROPS_SIGN, identity=0),
+    **_each("rint floor ceil trunc", Op(1, "f", 1, _JUMPS)),
+    **_each("fmax fmin", Op(2, "f", 1, identity=math.nan)),
+    "copysign": Op(2, "f", 1),
+    "divide": Op(2, "f", 8, Trait.APPROXIMABLE),
+    "nextafter": Op(2, "f", 8, _JUMPS),
+    "ldexp": Op(2, "f", 8),
+    "sqrt": Op(1, "f", 8),
+    "rsqrt": Op(1, "f", 8, reference=lambda x: 1 / np.sqrt(x.astype(F64))),
+    "exp": Op(1, "f", 8, _ROUGH),
+    "exp2": Op(1, "f", 8, _SMOOTH),
+    "tanh": Op(1, "f", 20, _ROUGH),
+    "erf": Op(1, "f", 20, _ROUGH, reference=np.vectorize(math.erf, otypes=[F64])),
+    "erfc": Op(1, "f", 20, _ROUGH, reference=np.vectorize(math.erfc, otypes=[F64])),
+    **_each("expm1 log log2 log10 log1p cbrt sinh cosh", Op(1, "f", 20, _SMOOTH)),
+    **_each("arcsin arccos arctan arcsinh arccosh arctanh", Op(1, "f", 30, _SMOOTH)),
+    "arctan2": Op(2, "f", 40, _SMOOTH),
+    "hypot": Op(2, "f", 40, Trait.DROPS_SIGN, identity=0),
+    **_each("logaddexp logaddexp2", Op(2, "f", 40, _SMOOTH | Trait.DROPS_SIGN, identity=-math.inf)),
+    **_each("sin cos tan", Op(1, "f", 50, _SMOOTH)),
 }
 
-COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
-PREDICATES = COMPARISONS | {"signbit"}
-COMMUTATIVE = frozenset({"add", "multiply", "equal", "not_equal", "bitwise_and", "bitwise_or"})
 
-# Ops whose result jumps when an operand moves a little. They see 16-bit operands rounded, as
-# NumPy's do, and nothing that feeds them is approximated.
-DISCONTINUOUS = PREDICATES | {
-    *("rint", "floor", "ceil", "trunc", "floor_divide", "remainder", "fmod"),
-    *("nextafter", "bitcast"),
-}
+def _having(trait: Trait) -> frozenset[str]:
+    return frozenset(name for name, op in OPS.items() if trait in op.traits)
 
-# Kernels may also use fma(a, b, c), and these f32 ops, good to about 2**-15 with the right
-# special values, for values that reach only 16-bit results.
-APPROXIMATE = {name: f"approx_{name}" for name in ("divide", "exp", "tanh", "erf", "erfc")}
-# Two are shorter still where less is asked: `flushing_exp` gives 0 for a subnormal result, and
-# `divide_by_large` needs a divisor of at least 1.
+
+PREDICATES, DISCONTINUOUS = _having(Trait.PREDICATE), _having(Trait.DISCONTINUOUS)
+COMMUTATIVE = _having(Trait.COMMUTATIVE)
+APPROXIMATE = {name: f"approx_{name}" for name in sorted(_having(Trait.APPROXIMABLE))}
+
+
+def identity(op: str, dtype: DType) -> Any:
+    """What a reduction by `op` starts from. For integers, infinities are the ends of the range."""
+    number: Any = OPS[op].identity
+    if is_float(dtype):
+        return number
+    if math.isinf(number):
+        return int(limits(dtype)[number > 0])
+    return int(np.array(number).astype(dtype))
+
+
+def compute(op: str, args: Sequence[Any], dtype: DType) -> Any:
+    """`op(*args)` in NumPy, as `dtype`."""
+    if op == "bitcast":
+        return args[0].view(np.uint8 if dtype == BOOL else dtype).astype(dtype)
+    function = OPS[op].reference or getattr(np, op)
+    return np.asarray(function(*args)).astype(dtype, copy=False)

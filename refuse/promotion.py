@@ -11,9 +11,8 @@ import numpy as np
 
 from refuse import ir
 from refuse.dtypes import F32, F64, DType, is_half
-from refuse.ir import Node
+from refuse.ir import Node, is_op
 from refuse.ops import DISCONTINUOUS
-from refuse.precision import is_op
 
 _F32 = np.finfo(F32)
 

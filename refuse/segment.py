@@ -12,12 +12,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from refuse import ir, placement
-from refuse.ir import Element, Node
+from refuse import ir
+from refuse.fusion import placement
+from refuse.fusion.buffers import Storage
+from refuse.fusion.placement import Frame, Refusal, Role
+from refuse.fusion.stages import LOOP_NAMES, MAX_INLINED_OPS, Stage, footprint, stored_base
+from refuse.ir import LOOPS, Element, Node
 from refuse.kernel import Target
-from refuse.placement import Frame, Refusal, Role
-from refuse.stages import LOOP_NAMES, LOOPS, MAX_INLINED_OPS, Stage, footprint, stored_base
-from refuse.storage import Storage
 
 MAX_OPS = 2 * MAX_INLINED_OPS
 MAX_STAGES = 64

@@ -12,8 +12,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import poison
-from tests.support import DEVICES, has_gpu
+from tests.support import DEVICES, has_gpu, poison
 
 settings.register_profile(
     "explore",
@@ -46,14 +45,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def cu(monkeypatch):
     """Puts a stand-in with two GPUs in the driver's place."""
-    from tests.stand_in_driver import StandIn
+    from tests.support.fake_driver import FakeDriver
 
-    stand_in = StandIn()
-    stand_in.install(monkeypatch)
-    yield stand_in
-    stand_in.idle.set()
-    assert not stand_in.mistakes
-    assert not stand_in.stack
+    fake = FakeDriver()
+    fake.install(monkeypatch)
+    yield fake
+    fake.idle.set()
+    assert not fake.mistakes
+    assert not fake.stack
 
 
 @pytest.fixture(params=DEVICES, scope="session")

@@ -36,7 +36,7 @@ from pathlib import Path
 import numpy as np
 
 import refuse
-from refuse.__main__ import main
+from refuse.cli.commands import main
 from refuse.explain import graph, threads
 from refuse.explain.markup import Markup, style, svg, tag
 

@@ -15,10 +15,9 @@ from dataclasses import dataclass, field
 from refuse import ir
 from refuse.explain import words
 from refuse.explain.markup import CHARACTER, Markup, clipped, colour, svg, tag
-from refuse.explain.review import Launch, Review, is_literal, source_line
-from refuse.ir import Node
+from refuse.explain.model import Launch, Review, is_literal, source_line
+from refuse.ir import LOOPS, Node
 from refuse.kernel import Buffer
-from refuse.stages import LOOPS
 
 ROW, RAIL, MARGIN = 21, 15, 16  # pixels
 MAX_RAILS_WIDTH = 240
@@ -82,7 +81,7 @@ def _rows(launch: Launch, stores: dict[Buffer, list[_Row]]) -> Iterator[_Row]:
 
 
 def _moves(node: Node) -> bool:
-    return isinstance(node, ir.View | ir.Pad | ir.Concat)
+    return isinstance(node, ir.View | ir.Copy | ir.Pad | ir.Concat)
 
 
 def _label(node: Node) -> str:
@@ -92,7 +91,7 @@ def _label(node: Node) -> str:
         while operand.operands:
             operand = operand.operands[0]
         literals.append(words.number(operand.value) if type(operand) is ir.Constant else "scalar")
-    return " ".join([words.operation(node), *literals])
+    return " ".join([ir.op_name(node), *literals])
 
 
 def _lay_rails(rows: list[_Row]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from refuse.errors import Origin
 from refuse.explain import graph, listings, threads
 from refuse.explain.markup import Content, Markup, colour, style, tag
-from refuse.explain.review import NEXT_PART, Launch, Review, source_line
+from refuse.explain.model import NEXT_PART, Launch, Review, source_line
 from refuse.explain.text import MANY_KERNELS
 from refuse.explain.words import amount, duration, listed, place
 from refuse.kernel.text import as_text

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from refuse.compile import Schedule
 from refuse.concurrency import cached_property
 from refuse.errors import UnsupportedError
 from refuse.explain import listings, page, text
-from refuse.explain.review import Review
+from refuse.explain.model import Review
 from refuse.kernel import Target
 from refuse.kernel.text import as_text
-from refuse.sched import Schedule
-from refuse.sched.context import Step
+from refuse.sched.view import Step
 
 
 class PlannedKernel:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from refuse.compile import Schedule
 from refuse.explain.roofline import roofline
-from refuse.runtime import arrays, backends
+from refuse.jitting import backends
+from refuse.jitting.harness import Harness
+from refuse.runtime import arrays
 from refuse.runtime.program import rounder
-from refuse.runtime.workbench import Workbench
-from refuse.sched import Schedule
 from refuse.simulator import Simulator
 
 
@@ -71,10 +72,12 @@ def profile(
     simulator = Simulator(target, counting=True) if device == "sim" else None
     inputs = dict(zip(schedule.inputs, given, strict=True))
     numbers = zip(schedule.graph.scalars, scalars, strict=True)
-    bench = Workbench(
+    bench = Harness(
         simulator or backends.emitter(device, target),
         device,
-        lambda buffer: arrays.memory_of(inputs[buffer]) if buffer in inputs else None,
+        lambda buffer: (
+            arrays.library_of(inputs[buffer]).memory(inputs[buffer]) if buffer in inputs else None
+        ),
         {node: rounder(node.dtype)(number) for node, number in numbers},
     )
     records = []

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from refuse.kernel import Kernel, Target, tensor
 from refuse.kernel.statements import walk
-from refuse.sched.context import Step
+from refuse.sched.view import Step
 
 SM_FLOPS = 128 * 2 * 1.75e9  # without tensor cores: 128 fused multiply-adds per cycle
 

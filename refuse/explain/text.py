@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from refuse.explain.review import NEXT_PART, Launch, Review, source_line
+from refuse.explain.model import NEXT_PART, Launch, Review, source_line
 from refuse.explain.words import amount, duration, place
 
 WIDTH = 100

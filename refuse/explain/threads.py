@@ -15,7 +15,7 @@ import numpy as np
 from refuse import ir
 from refuse.explain import words
 from refuse.explain.markup import CHARACTER, Markup, clipped, colour, svg, tag
-from refuse.explain.review import Launch
+from refuse.explain.model import Launch
 from refuse.kernel import Buffer
 from refuse.kernel.target import SECTOR
 from refuse.phrases import counted

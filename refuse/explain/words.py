@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from refuse import ir
 from refuse.dtypes import SHORT_NAMES
 from refuse.errors import Origin
-from refuse.ir import Node
-from refuse.precision import is_widening
+from refuse.ir import Node, is_widening
 
 MAX_LISTED = 6
 
@@ -63,21 +62,15 @@ def array_type(node: Node) -> str:
     return f"{SHORT_NAMES[node.dtype]}[{','.join(map(str, node.shape))}]"
 
 
-def operation(node: Node) -> str:
-    if isinstance(node, ir.Scan):
-        return f"cum{node.op}"
-    return getattr(node, "op", None) or type(node).__name__.lower()
-
-
 def is_plumbing(node: Node) -> bool:
     """Whether the node only hands its operand on, and so is nothing that the user wrote."""
     if isinstance(node, ir.Copy):
         return not (node.boundary or node.aligned)
-    return is_widening(node) or operation(node) == "demote"
+    return is_widening(node) or ir.op_name(node) == "demote"
 
 
 def mention(node: Node) -> str:
     """As in "the sum at model.py:12"."""
     while is_plumbing(node) and node.operands[0].operands:
         node = node.operands[0]
-    return f"the {operation(node)}" + (f" at {place(node.origin)}" if node.origin else "")
+    return f"the {ir.op_name(node)}" + (f" at {place(node.origin)}" if node.origin else "")

@@ -67,14 +67,7 @@ class Statement:
 
 @dataclass(eq=False, slots=True)
 class Let(Statement):
-    """result = op(*args), for an op of `refuse.ops` or one of these.
-
-    thread(), block()     this thread's number in its block, and the block's in the grid
-    lane()                the vector 0, 1, 2, ...
-    quotient(x, n)        x // n, for x >= 0 and n > 0
-    high_product(x, y)    the upper half of the unsigned product
-    window(a, b, n)       as many lanes as a has, from lane n of a followed by b
-    """
+    """result = op(*args), for an op of `refuse.ops` or `refuse.kernel.ops`."""
 
     result: Value
     op: str

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from refuse.errors import ArgumentError
-from refuse.runtime.arrays import NUMPY, addressable_copy, by_type, find_library, is_addressable
+from refuse.runtime.arrays import by_type, find_library
+from refuse.runtime.arrays.host import NUMPY, addressable_copy, is_addressable
 
 FLOATS = frozenset({float, np.float16, np.float32, np.float64})
 """Arguments of these types may change from call to call, under one plan."""
@@ -98,8 +99,8 @@ class Arguments:
                 if library is NUMPY and not is_addressable(value):
                     key.append(value.dtype)  # which has the byte order
                     value = addressable_copy(value)
-                glance, address = library.glance(value)
-                key += glance, address & 15
+                own_key, address = library.key_and_address(value)
+                key += own_key, address & 15
                 self.arrays.append(value)
                 self.addresses.append(address)
             elif isinstance(value, tuple | list):

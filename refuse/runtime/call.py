@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from numpy.typing import NDArray
 
 from refuse import driver, ir
+from refuse.compile import Schedule
 from refuse.errors import ArgumentError
 from refuse.kernel import Emitter
-from refuse.runtime import arrays, device_array, foreign
-from refuse.runtime.arrays import NUMPY, UNKNOWN, Loan, library_of
-from refuse.runtime.overlap import Overlaps
+from refuse.runtime import arrays
+from refuse.runtime.arrays import library_of
+from refuse.runtime.arrays.base import UNKNOWN, BorrowedPointer, Library, on_host
+from refuse.runtime.arrays.device import OURS, dense_copy, kept_for_a_graph, upload
+from refuse.runtime.arrays.foreign import CUPY
+from refuse.runtime.arrays.host import NUMPY
+from refuse.runtime.arrays.overlap import Overlaps
 from refuse.runtime.program import Program
-from refuse.sched import Schedule
 
 
 def as_input(array: Any, name: str = "") -> ir.Input:
-    shape, dtype, strides, _ = arrays.facts_of(array)
-    _, address = library_of(array).glance(array)
+    shape, dtype, strides, _ = arrays.info_of(array)
+    _, address = library_of(array).key_and_address(array)
     size = dtype.itemsize
     if address % size and all(shape):
         raise ArgumentError(f"{name or 'an array'} is not aligned to its {size}-byte elements")
@@ -32,7 +37,7 @@ def choose_device(asked: str | None, given: Sequence[Any], names: Sequence[str])
     """Where the arrays live, unless the user has asked. Host arrays go to a GPU only if asked."""
     homes: dict[str, str] = {}
     for array, name in zip(given, names, strict=True):
-        homes.setdefault(arrays.facts_of(array).device, name)
+        homes.setdefault(arrays.info_of(array).device, name)
     gpus = sorted(set(homes) - {"cpu"})
     if len(gpus) > 1 or (len(homes) > 1 and asked is None):
         first, second, *_ = *gpus, "cpu"
@@ -56,7 +61,7 @@ def _constant(array: NDArray[Any], device: str) -> Any:
     if found is None:
         found = array
         if device.startswith("cuda"):
-            found = device_array.dense_copy(array, device)
+            found = dense_copy(array, device)
             found._lend()  # any library's stream may read it
         _constants[key] = found
     return found
@@ -77,26 +82,26 @@ class Call:
         self.device, graph, on_gpu = device, schedule.graph, device.startswith("cuda")
         self.names = [node.name or "an array" for node in graph.inputs]
         self.libraries = libraries = list(map(library_of, examples))
-        self.facts = [lib.facts(array) for lib, array in zip(libraries, examples, strict=True)]
+        self.info = [lib.info(array) for lib, array in zip(libraries, examples, strict=True)]
         for library, array, name in zip(libraries, examples, self.names, strict=False):
             library.check_argument(array, name)
 
-        self.uploaded = {k for k, x in enumerate(self.facts) if on_gpu and x.device == "cpu"}
+        self.uploaded = {k for k, x in enumerate(self.info) if on_gpu and x.device == "cpu"}
         resident = [lib for k, lib in enumerate(libraries) if k not in self.uploaded]
         # Results are of the first array's kind, unless some arrays are on the GPU and it is not.
         self.kind = (resident + libraries + [NUMPY])[0]
         self.downloads = on_gpu and not resident
-        owner = device_array.LIBRARY if self.downloads else self.kind
+        owner = OURS if self.downloads else self.kind
         constants = [_constant(array, device) for array in captured]
         self.program = Program(schedule, emitter, device, owner, constants, dynamic)
         self.gpu, self.stream = self.program.gpu, owner.stream
         # Our own arrays have no current stream, so they join whichever capture is under way.
-        self.follows_captures = on_gpu and (owner is device_array.LIBRARY or owner.lends)
-        self.others = {*resident, *[device_array.LIBRARY] * bool(self.uploaded)} - {owner}
+        self.follows_captures = on_gpu and (owner is OURS or owner.lends)
+        self.others = {*resident, *[OURS] * bool(self.uploaded)} - {owner}
 
         positions = {node: k for k, node in enumerate(graph.inputs)}
         self.mutated = {positions[o.overwrites] for o in graph.outputs if o.overwrites}
-        self.overlaps = Overlaps(self.facts, self.mutated)
+        self.overlaps = Overlaps(self.info, self.mutated)
         self.is_mixed = bool(self.others or self.uploaded or self.downloads or self.kind.lends)
         self.is_plain = not (self.is_mixed or self.mutated)
 
@@ -106,14 +111,14 @@ class Call:
         if gpu:
             gpu.check_indices()
             stream = self.stream(gpu.ordinal)
-            capturing = self.follows_captures and foreign.capturing_stream(gpu, addresses)
+            capturing = self.follows_captures and _capturing_stream(gpu, addresses)
         if self.is_plain and not capturing:
             return self.program.run(addresses, scalars, stream)
 
         if self.mutated:
             self._check_mutation(given, addresses)
         if capturing:
-            with device_array.kept_for_a_graph():
+            with kept_for_a_graph():
                 results = self._capture(addresses, scalars, capturing)
         elif gpu and self.is_mixed and stream and gpu.is_capturing(stream):
             results = self._capture(addresses, scalars, stream)
@@ -124,7 +129,7 @@ class Call:
         for k in self.mutated:
             self.libraries[k].mutated(given[k])
         if self.downloads:
-            results = list(map(arrays.host_copy, results))
+            results = list(map(OURS.host_copy, results))
         return list(map(self.kind.adopt, results)) if self.downloads or self.kind.lends else results
 
     def _capture(self, addresses: list[int], scalars: Sequence[Any], stream: int) -> list[Any]:
@@ -141,7 +146,7 @@ class Call:
         """Run after the work of every library that has an argument, and before its later work."""
         places, copies = list(addresses), {}
         for k in self.uploaded:
-            copies[k] = device_array.upload(self.facts[k], addresses[k], self.device)
+            copies[k] = upload(self.info[k], addresses[k], self.device)
             places[k] = copies[k]._address
         streams = {library.stream(gpu.ordinal) for library in self.others}
         for other in streams:
@@ -149,10 +154,10 @@ class Call:
         results = self.program.run(places, scalars, stream)
         for other in streams:
             gpu.order(stream, other)
-        if loans := [address for address in places if isinstance(address, Loan)]:
-            _give_back(gpu, loans, stream)
+        if borrowed := [address for address in places if isinstance(address, BorrowedPointer)]:
+            _give_back(gpu, borrowed, stream)
         for k in self.mutated & self.uploaded:
-            arrays.on_host(self.facts[k], addresses[k])[...] = copies[k].numpy()
+            on_host(self.info[k], addresses[k])[...] = copies[k].numpy()
         return results
 
     def _check_mutation(self, given: Sequence[Any], addresses: list[int]) -> None:
@@ -168,12 +173,25 @@ class Call:
             )
 
 
-def _give_back(gpu: driver.Device, loans: list[Loan], stream: int) -> None:
+def _give_back(gpu: driver.Device, borrowed: list[BorrowedPointer], stream: int) -> None:
     """Keep the lenders from writing to their arrays, or reusing them, until our kernels finish."""
-    theirs = {loan.stream for loan in loans if loan.stream is not None}
+    theirs = {pointer.stream for pointer in borrowed if pointer.stream is not None}
     if UNKNOWN in theirs:
         gpu.run("cuStreamSynchronize", stream)
         return
     for other in theirs:
         gpu.order(stream, other)
-    gpu.keep(loans, stream)
+    gpu.keep(borrowed, stream)
+
+
+def _capturing_stream(gpu: driver.Device, addresses: Sequence[int]) -> int:
+    """The one that captures a graph, of the streams that arguments name or libraries use; or 0."""
+    streams = [x.stream for x in addresses if type(x) is BorrowedPointer and x.stream != UNKNOWN]
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        streams.append(cast(Library, arrays.by_type(torch.Tensor)).stream(gpu.ordinal))
+    if "cupy" in sys.modules:
+        streams.append(CUPY.stream(gpu.ordinal))
+    for stream in streams:
+        if stream and gpu.is_capturing(stream):
+            return stream
+    return 0

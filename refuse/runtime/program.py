@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refuse import index as ix
+from refuse.compile import Schedule
 from refuse.dtypes import F64, U8, DType, is_float
 from refuse.errors import BoundsError
+from refuse.jitting.kernels import compile_all
 from refuse.kernel import Buffer, Emitter, Kernel
 from refuse.kernel.emitter import Launch
-from refuse.runtime import backends
-from refuse.runtime.arrays import Allocate, Facts, Library, library_of
-from refuse.runtime.compiler import compile_all
-from refuse.sched import Schedule
-from refuse.sched.context import INDEX_ERROR
+from refuse.runtime import devices
+from refuse.runtime.arrays import library_of
+from refuse.runtime.arrays.base import Allocate, ArrayInfo, Library
+from refuse.sched.view import INDEX_ERROR
 
 # An allocation takes the host half as long as a launch, so small intermediates share one.
 SCRATCH_BYTES = 4 << 20
@@ -53,7 +54,7 @@ class Program:
         dynamic: bool = True,
     ) -> None:
         graph, steps = schedule.graph, schedule.steps
-        self.gpu, self.constants = backends.gpu_of(device), constants
+        self.gpu, self.constants = devices.gpu_of(device), constants
         self.rounding = [rounder(scalar.dtype) for scalar in graph.scalars]
         passed = schedule.inputs[: len(schedule.inputs) - len(constants)]
         slots: dict[Any, int] = {x: k for k, x in enumerate([*passed, *graph.scalars])}
@@ -64,10 +65,10 @@ class Program:
             return slots.setdefault(key, len(slots))
 
         def memory(nbytes: int) -> Allocate:
-            return library.allocator(Facts((nbytes,), U8, (1,), device))
+            return library.allocator(ArrayInfo((nbytes,), U8, (1,), device))
 
         for buffer, constant in zip(schedule.inputs[len(passed) :], constants, strict=True):
-            new_slot(buffer, library_of(constant).glance(constant)[1])
+            new_slot(buffer, library_of(constant).key_and_address(constant)[1])
         allocators = _output_allocators(schedule, device, library)
         self.results = [new_slot(buffer) for buffer in allocators]
         last_use = {buffer: step for step in steps for buffer in step.kernel.buffers}
@@ -136,7 +137,9 @@ def _output_allocators(schedule: Schedule, device: str, library: Library) -> dic
         if output.overwrites is None:
             shape = output.node.shape
             strides = ix.dense_strides(shape) if output.strides is None else output.strides
-            allocators[buffer] = library.allocator(Facts(shape, output.node.dtype, strides, device))
+            allocators[buffer] = library.allocator(
+                ArrayInfo(shape, output.node.dtype, strides, device)
+            )
     return allocators
 
 

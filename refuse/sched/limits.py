@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from refuse.errors import ArgumentError, ShapeError
 from refuse.kernel import Target
-from refuse.sched.context import Build, Choices, Step, alternatives, credit
+from refuse.sched.view import Build, Choices, Step, alternatives, credit
 
 
 class Excess(NamedTuple):

@@ -1,35 +1,24 @@
 """What each op computes, on arrays with a row per thread and a column per lane."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from refuse.dtypes import BOOL, F64, DType, is_float
-from refuse.ops import APPROXIMATE
+from refuse.dtypes import F64, DType
+from refuse.kernel.ops import EXACT
+from refuse.ops import compute
 from refuse.simulator.memory import Array
-
-_EXACT = {approximate: exact for exact, approximate in APPROXIMATE.items()}
-_EXACT |= {"flushing_exp": "exp", "divide_by_large": "divide"}
 
 
 def apply(op: str, args: Sequence[Array], dtype: DType) -> Array:
-    op = _EXACT.get(op, op)
-    if op == "bitcast":
-        return args[0].view(np.uint8 if dtype == BOOL else dtype).astype(dtype)
-    return (_OWN.get(op) or getattr(np, op))(*args).astype(dtype, copy=False)
+    if op in _KERNEL_OPS:
+        return _KERNEL_OPS[op](*args).astype(dtype, copy=False)
+    return compute(EXACT.get(op, op), args, dtype)
 
 
 def _fma(x: Array, y: Array, z: Array) -> Array:
     wide = np.longdouble if x.dtype == F64 else np.float64
     return x.astype(wide) * y + z
-
-
-def _power(x: Array, y: Array) -> Array:
-    if is_float(x.dtype):
-        return np.power(x.astype(F64), y)
-    below_one = np.where(np.abs(x) == 1, np.power(x, y & 1), 0)  # NumPy raises for these exponents
-    return np.where(y < 0, below_one, np.power(x, np.maximum(y, 0)))
 
 
 def _unsigned(x: Array) -> Array:
@@ -47,17 +36,8 @@ def window(low: Array, high: Array, start: Array) -> Array:
     return np.take_along_axis(both, start + np.arange(low.shape[1]), axis=1)
 
 
-def _from_math(function: Callable[[float], float]) -> Callable[[Array], Array]:
-    return np.vectorize(function, otypes=[np.float64])
-
-
-_OWN: dict[str, Callable[..., Array]] = {
-    "cast": lambda x: x,
+_KERNEL_OPS: dict[str, Callable[..., Array]] = {
     "fma": _fma,
     "high_product": _high_product,
-    "power": _power,
     "quotient": lambda x, n: _unsigned(x) // _unsigned(n),
-    "rsqrt": lambda x: 1 / np.sqrt(x.astype(F64)),
-    "erf": _from_math(math.erf),
-    "erfc": _from_math(math.erfc),
 }

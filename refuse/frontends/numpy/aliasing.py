@@ -14,9 +14,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from refuse import ir
 from refuse.dtypes import DType
 from refuse.errors import ArgumentError, UnsupportedError, user_line
-from refuse.frontends import compose
+from refuse.graph import build
 from refuse.ir import Node, Shape
 
 Strides = tuple[int, ...]
@@ -151,10 +152,10 @@ class Sliced(Step):
     ranges: tuple[range, ...]
 
     def read(self, source: Node) -> Node:
-        return compose.sliced(source, self.ranges)
+        return build.sliced(source, self.ranges)
 
     def write(self, source: Node, new: Node) -> Node:
-        return compose.update_slice(source, self.ranges, new)
+        return build.update_slice(source, self.ranges, new)
 
     def strides(self, shape: Shape, strides: Strides) -> Strides:
         pairs = zip(strides, self.ranges, strict=True)
@@ -166,10 +167,10 @@ class Permuted(Step):
     axes: tuple[int, ...]
 
     def read(self, source: Node) -> Node:
-        return compose.permute(source, self.axes)
+        return build.permute(source, self.axes)
 
     def write(self, source: Node, new: Node) -> Node:
-        return compose.unpermute(new, self.axes)
+        return build.unpermute(new, self.axes)
 
     def strides(self, shape: Shape, strides: Strides) -> Strides:
         return tuple(strides[axis] for axis in self.axes)
@@ -180,10 +181,10 @@ class Reshaped(Step):
     shape: Shape
 
     def read(self, source: Node) -> Node:
-        return compose.reshape(source, self.shape)
+        return build.reshape(source, self.shape)
 
     def write(self, source: Node, new: Node) -> Node:
-        return compose.reshape(new, source.shape)
+        return build.reshape(new, source.shape)
 
     def strides(self, shape: Shape, strides: Strides) -> Strides | None:
         return reshaped_strides(shape, strides, self.shape)
@@ -194,10 +195,10 @@ class Reinterpreted(Step):
     dtype: DType
 
     def read(self, source: Node) -> Node:
-        return compose.bitcast(source, self.dtype)
+        return build.bitcast(source, self.dtype)
 
     def write(self, source: Node, new: Node) -> Node:
-        return compose.bitcast(new, source.dtype)
+        return build.bitcast(new, source.dtype)
 
     def strides(self, shape: Shape, strides: Strides) -> Strides:
         return strides
@@ -211,12 +212,12 @@ class Picked(Step):
     index: Node
 
     def read(self, source: Node) -> Node:
-        return compose.take(source, compose.flatten(self.index), self.axis)
+        return build.take(source, build.flatten(self.index), self.axis)
 
     def write(self, source: Node, new: Node) -> Node:
-        position = compose.checked_index(self.index, source.shape[self.axis])
-        hit = compose.pointwise("equal", compose.iota(source.shape, self.axis), position)
-        return compose.where(hit, new, source)
+        position = build.checked_index(self.index, source.shape[self.axis])
+        hit = ir.pointwise("equal", build.iota(source.shape, self.axis), position)
+        return build.where(hit, new, source)
 
     def strides(self, shape: Shape, strides: Strides) -> Strides:
         return strides

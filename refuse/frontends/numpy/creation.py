@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from refuse import ir
 from refuse.dtypes import F64, I64, limits
-from refuse.frontends import compose
 from refuse.frontends.numpy.operands import (
     as_node,
     as_shape,
@@ -19,6 +19,7 @@ from refuse.frontends.numpy.operands import (
 from refuse.frontends.numpy.scalars import HostScalar, demand
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements
 from refuse.frontends.numpy.views import contiguous, diagonal, is_contiguous
+from refuse.graph import build
 from refuse.ir import Node
 
 
@@ -37,7 +38,7 @@ def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None
 ) -> Tracer:
     value = as_node(fill_value, None if dtype is None else checked_dtype(dtype))
-    return _laid_out(compose.expand(value, as_shape(shape)), order)
+    return _laid_out(build.expand(value, as_shape(shape)), order)
 
 
 @implements(np.full_like)
@@ -87,7 +88,7 @@ def arange(*args: Any, dtype: Any = None, device: Any = None, **bounds: Any) -> 
             highest = 2 ** (4 * wanted.itemsize + 7) if wanted.itemsize >= 4 else -1
             lowest = -highest
         if lowest <= min(ends) and max(ends) <= highest:
-            return compose.cast(compose.progression(values.start, values.step, len(values)), wanted)
+            return build.cast(build.progression(values.start, values.step, len(values)), wanted)
     known = {name: demand(value) for name, value in bounds.items()}
     if dtype is not None:
         known["dtype"] = dtype
@@ -99,8 +100,8 @@ def _banded(comparison: str) -> Callable[..., Tracer]:
         N: int, M: Any = None, k: int = 0, dtype: Any = None, order: str = "C", device: Any = None
     ) -> Tracer:
         rows, columns = hollow((N, N if M is None else M)).shape
-        band = compose.pointwise(comparison, compose.diagonals(rows, columns), operator.index(k))
-        return _laid_out(compose.cast(band, checked_dtype(dtype)), order)
+        band = ir.pointwise(comparison, build.diagonals(rows, columns), operator.index(k))
+        return _laid_out(build.cast(band, checked_dtype(dtype)), order)
 
     return implementation
 
@@ -116,8 +117,8 @@ def diag(v: Tracer, k: int = 0) -> Tracer | Node:
         return diagonal(v, k)
     if v.ndim != 1:
         raise ValueError(f"diag takes one or two axes, not shape {v.shape}")
-    by_column = compose.pad_axis(v.node, 0, max(k, 0), max(-k, 0))
-    return compose.where(eye(by_column.size, k=k, dtype=bool).node, by_column, 0)
+    by_column = build.pad_axis(v.node, 0, max(k, 0), max(-k, 0))
+    return build.where(eye(by_column.size, k=k, dtype=bool).node, by_column, 0)
 
 
 # Copies and conversions
@@ -137,9 +138,9 @@ def astype(
     wanted = checked_dtype(dtype)
     check_cast(a.dtype, wanted, casting)
     if a.is_scalar:
-        return fresh(compose.cast(a.node, wanted), is_scalar=True)
+        return fresh(build.cast(a.node, wanted), is_scalar=True)
     if copy or wanted != a.dtype:
-        return _laid_out(compose.cast(a.node, wanted), order, a)
+        return _laid_out(build.cast(a.node, wanted), order, a)
     if order == "F":
         return contiguous(a.T, a.shape[::-1]).T
     return contiguous(a, a.shape) if order == "C" and not is_contiguous(a) else a

@@ -9,8 +9,6 @@ import ml_dtypes
 import numpy as np
 
 from refuse.dtypes import BOOL, F64, is_float, is_half, limits
-from refuse.frontends import compose
-from refuse.frontends.compose import cast, pointwise
 from refuse.frontends.numpy.operands import (
     ABSENT,
     as_node,
@@ -21,16 +19,16 @@ from refuse.frontends.numpy.operands import (
 )
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
 from refuse.frontends.numpy.ufuncs import apply
-from refuse.ir import Node, Pointwise
+from refuse.graph import build
+from refuse.graph.build import cast
+from refuse.ir import Node, Pointwise, pointwise
 
 
 def _promoted(*values: Any) -> list[Node]:
     operands = [operand(x) for x in values]
     dtype = common_dtype(*map(kind_of, operands))
     if dtype == F64 and all(is_half(x.dtype) for x in operands if isinstance(x, Node)):
-        operands = [
-            Pointwise("promote", (x,), F64) if isinstance(x, Node) else x for x in operands
-        ]
+        operands = [Pointwise("promote", (x,), F64) if isinstance(x, Node) else x for x in operands]
     return [as_node(x, dtype) for x in operands]
 
 
@@ -43,7 +41,7 @@ def where(condition: Any, *choices: Any) -> Tracer:
         )
     if len(choices) != 2:
         raise ValueError("either both or neither of x and y should be given")
-    node = compose.where(as_node(condition), *_promoted(*choices))
+    node = build.where(as_node(condition), *_promoted(*choices))
     return fresh(node, [condition, *choices])
 
 
@@ -55,7 +53,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
     for condition, choice in reversed(list(zip(map(as_node, condlist), choices, strict=True))):
         if condition.dtype != BOOL:
             raise TypeError(f"the conditions of select must hold bools, not {condition.dtype}")
-        result = compose.where(condition, choice, result)
+        result = build.where(condition, choice, result)
     return fresh(result, None)
 
 
@@ -124,12 +122,12 @@ def nan_to_num(
     if x.dtype.kind == "f":  # NumPy leaves bfloat16 alone
         largest = float(ml_dtypes.finfo(x.dtype).max)
         replacements = [
-            (compose.is_nan(source), nan),
+            (build.is_nan(source), nan),
             (isposinf(source), largest if posinf is None else posinf),
             (isneginf(source), -largest if neginf is None else neginf),
         ]
         for found, value in replacements:
-            result = compose.where(found, as_node(value, x.dtype), result)
+            result = build.where(found, as_node(value, x.dtype), result)
     if copy or x.is_scalar:
         return result
     x.write(result)
@@ -157,7 +155,7 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 @implements(np.sinc)
 def sinc(x: Any) -> Node:
     angle = apply(np.multiply, math.pi, x)
-    return compose.where(cast(angle, BOOL), pointwise("divide", pointwise("sin", angle), angle), 1)
+    return build.where(cast(angle, BOOL), pointwise("divide", pointwise("sin", angle), angle), 1)
 
 
 @implements(np.diff)
@@ -169,12 +167,12 @@ def diff(
     if n < 0:
         raise ValueError(f"the order of diff must not be negative, and is {n}")
     x = as_node(a)
-    axis = compose.checked_axis(axis, x.ndim)
-    edge = compose.replaced(x.shape, axis, 1)
+    axis = build.checked_axis(axis, x.ndim)
+    edge = build.replaced(x.shape, axis, 1)
     parts = _promoted(*(as_node(part) for part in (prepend, x, append) if part is not ABSENT))
-    x = compose.concat([part if part.shape else compose.expand(part, edge) for part in parts], axis)
+    x = build.concat([part if part.shape else build.expand(part, edge) for part in parts], axis)
     for _ in range(n):
-        later = compose.slice_axis(x, axis, slice(1, None))
-        earlier = compose.slice_axis(x, axis, slice(-1))
+        later = build.slice_axis(x, axis, slice(1, None))
+        earlier = build.slice_axis(x, axis, slice(-1))
         x = pointwise("not_equal" if x.dtype == BOOL else "subtract", later, earlier)
     return x

@@ -9,9 +9,7 @@ import numpy as np
 
 from refuse import ir
 from refuse.dtypes import BOOL, I64
-from refuse.errors import ArgumentError, BoundsError, user_line
-from refuse.frontends import compose
-from refuse.frontends.compose import pointwise
+from refuse.errors import ArgumentError, BoundsError
 from refuse.frontends.numpy.aliasing import Picked, Reshaped, Sliced
 from refuse.frontends.numpy.operands import as_node, check_cast, holds_tracer, to_host
 from refuse.frontends.numpy.tracer import (
@@ -23,7 +21,8 @@ from refuse.frontends.numpy.tracer import (
     unsupported,
 )
 from refuse.frontends.numpy.ufuncs import as_mask
-from refuse.ir import Node, Shape
+from refuse.graph import build
+from refuse.ir import Node, Shape, pointwise
 
 IndexArray = Node | np.ndarray  # traced, or known now
 
@@ -46,7 +45,7 @@ def _index_array(value: Any) -> IndexArray:
         return np.zeros(array.shape, I64)
     if array.dtype.kind not in "biu":
         message = f"an index must be an integer, a slice or a mask, not {array.dtype}"
-        raise BoundsError(message, where=user_line())
+        raise BoundsError(message)
     return array
 
 
@@ -61,7 +60,7 @@ def _in_range(index: Any, length: int) -> Any:
     for i in extremes:
         if not -length <= i < length:
             message = f"index {i} is out of bounds for an axis of size {length}"
-            raise BoundsError(message, where=user_line())
+            raise BoundsError(message)
     if isinstance(index, int):
         return index % length
     return index.astype(I64) % max(length, 1)
@@ -94,10 +93,10 @@ def _entries(key: Any, ndim: int) -> tuple[list[Any], int]:
     ellipses = sum(entry is ... for entry in entries)
     used = sum(map(_axes_used, entries))
     if ellipses > 1:
-        raise BoundsError("an index can only have a single ellipsis", where=user_line())
+        raise BoundsError("an index can only have a single ellipsis")
     if used > ndim:
         message = f"too many indices: the array has {ndim} axes, but {used} were indexed"
-        raise BoundsError(message, where=user_line())
+        raise BoundsError(message)
     return (entries if ellipses else [*entries, ...]), ndim - used
 
 
@@ -142,9 +141,9 @@ def _per_axis(array: IndexArray, sizes: Shape) -> list[IndexArray]:
         return [_in_range(array, sizes[0])]
     if array.shape != sizes:
         message = f"a mask of shape {array.shape} does not match the indexed axes {sizes}"
-        raise BoundsError(message, where=user_line())
+        raise BoundsError(message)
     if isinstance(array, Node):
-        return [compose.with_rank(array, 1)]
+        return [build.with_rank(array, 1)]
     return list(np.atleast_1d(array).nonzero())
 
 
@@ -161,7 +160,7 @@ def getitem(a: Tracer, key: Any) -> Tracer:
         )
     if arrays:
         indices = {axis: as_node(array) for axis, array in arrays.items()}
-        node = compose.index_axes(view.node, indices, position)
+        node = build.index_axes(view.node, indices, position)
         return fresh(node, None, is_scalar=is_element and not node.shape)
     if view.ndim == 0 and (is_element or a.is_scalar):
         return fresh(view.node, is_scalar=is_element)
@@ -172,8 +171,8 @@ def getitem(a: Tracer, key: Any) -> Tracer:
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Node:
     x = as_node(a)
     if axis is None or x.ndim == 0:
-        x = compose.flatten(x)
-    axis = compose.checked_axis(axis or 0, x.ndim)
+        x = build.flatten(x)
+    axis = build.checked_axis(axis or 0, x.ndim)
     length = x.shape[axis]
     array = _index_array(indices)
     if mode == "raise":
@@ -183,18 +182,18 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "r
     elif mode == "clip":
         index = pointwise("maximum", pointwise("minimum", as_node(array, I64), length - 1), 0)
     else:
-        raise ArgumentError(f"mode must be raise, wrap or clip, not {mode!r}", where=user_line())
-    return compose.take(x, index, axis)
+        raise ArgumentError(f"mode must be raise, wrap or clip, not {mode!r}")
+    return build.take(x, index, axis)
 
 
 @implements(np.take_along_axis)
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tracer:
-    x = as_node(arr) if axis is not None else compose.flatten(as_node(arr))
-    axis = compose.checked_axis(axis or 0, x.ndim)
+    x = as_node(arr) if axis is not None else build.flatten(as_node(arr))
+    axis = build.checked_axis(axis or 0, x.ndim)
     array = _index_array(indices)
     if array.dtype == BOOL:
-        raise BoundsError("indices must be integers, not bool", where=user_line())
-    return fresh(compose.take_along_axis(x, as_node(_in_range(array, x.shape[axis])), axis), None)
+        raise BoundsError("indices must be integers, not bool")
+    return fresh(build.take_along_axis(x, as_node(_in_range(array, x.shape[axis])), axis), None)
 
 
 # Writing
@@ -204,8 +203,8 @@ def _assigned(value: Any, shape: Shape, like: Tracer) -> Node:
     """`value` as it is stored: cast, broadcast, and without surplus leading axes of size 1."""
     node = as_node(value, like.dtype)
     surplus = range(node.ndim - len(shape))
-    node = compose.squeeze(node, tuple(axis for axis in surplus if node.shape[axis] == 1))
-    return compose.expand(node, shape)
+    node = build.squeeze(node, tuple(axis for axis in surplus if node.shape[axis] == 1))
+    return build.expand(node, shape)
 
 
 @implements(operator.setitem)
@@ -228,7 +227,7 @@ def _scatter(view: Tracer, arrays: dict[int, IndexArray], position: int, value: 
     if len(indices) == 1 and _is_mask(indices[0]):
         indexed, common = list(range(first, first + indices[0].ndim)), (1,)
     else:
-        indexed, common = list(arrays), compose.index_shape(indices)
+        indexed, common = list(arrays), build.index_shape(indices)
     carried = [axis for axis in range(view.ndim) if axis not in indexed]
     sizes = tuple(view.shape[axis] for axis in indexed)
     rest = tuple(view.shape[axis] for axis in carried)
@@ -237,15 +236,12 @@ def _scatter(view: Tracer, arrays: dict[int, IndexArray], position: int, value: 
     new = _assigned(value, (*rest[:position], *common, *rest[position:]), view)
     if new.size == 0:
         return
-    new = compose.reshape(new, (*rest[:position], count, *rest[position:]))
+    new = build.reshape(new, (*rest[:position], count, *rest[position:]))
     hit, writer = _writers(indices, sizes, common)
-    if count == 1:
-        new = compose.reshape(new, rest)
-    else:
-        new = compose.index_axes(new, {position: writer}, 0)
-    hit = compose.reshape(hit, sizes + (1,) * len(rest))
+    new = build.reshape(new, rest) if count == 1 else build.index_axes(new, {position: writer}, 0)
+    hit = build.reshape(hit, sizes + (1,) * len(rest))
     order = indexed + carried
-    view.write(compose.unpermute(compose.where(hit, new, compose.permute(view.node, order)), order))
+    view.write(build.unpermute(build.where(hit, new, build.permute(view.node, order)), order))
 
 
 def _writers(indices: list[IndexArray], sizes: Shape, common: Shape) -> tuple[Node, Node]:
@@ -257,7 +253,7 @@ def _writers(indices: list[IndexArray], sizes: Shape, common: Shape) -> tuple[No
         return as_node(last >= 0), as_node(np.maximum(last, 0))
 
     nodes = [as_node(index) for index in indices]
-    only = compose.full(sizes, 0, I64)
+    only = build.full(sizes, 0, I64)
     if len(nodes) == 1 and _is_mask(nodes[0]):
         return nodes[0], only
     # With np.arange(n) on an axis of size n, a row can be written by its own index alone.
@@ -267,12 +263,12 @@ def _writers(indices: list[IndexArray], sizes: Shape, common: Shape) -> tuple[No
             "assignment through these traced indices",
             "compare the indices with np.arange(n), and choose with np.where",
         )
-    writer = compose.iota(sizes, own[0]) if count > 1 else only
+    writer = build.iota(sizes, own[0]) if count > 1 else only
     matches = []
     for axis, node in enumerate(nodes):
-        flat = compose.flatten(compose.expand(node, common))
-        target = compose.checked_index(compose.gather(flat, [writer]), sizes[axis])
-        matches.append(pointwise("equal", target, compose.iota(sizes, axis)))
+        flat = build.flatten(build.expand(node, common))
+        target = build.checked_index(build.gather(flat, [writer]), sizes[axis])
+        matches.append(pointwise("equal", target, build.iota(sizes, axis)))
     return functools.reduce(functools.partial(pointwise, "bitwise_and"), matches), writer
 
 
@@ -289,5 +285,5 @@ def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) ->
         check_cast(as_node(src).dtype, target.dtype, casting)
     new = _assigned(src, target.shape, target)
     if where is not True:
-        new = compose.where(compose.expand(as_mask(where), target.shape), new, target.node)
+        new = build.where(build.expand(as_mask(where), target.shape), new, target.node)
     target.write(new)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refuse.frontends import compose
+from refuse import ir
 from refuse.frontends.numpy.operands import (
     as_node,
     as_shape,
@@ -17,6 +17,7 @@ from refuse.frontends.numpy.operands import (
     to_host,
 )
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
+from refuse.graph import build
 from refuse.ir import Node
 
 # Joining
@@ -28,7 +29,7 @@ def _promoted(arrays: Sequence[Any], dtype: Any, casting: str) -> list[Node]:
     common = common_dtype(*dtypes) if dtype is None else checked_dtype(dtype)
     for source in dtypes:
         check_cast(source, common, casting)
-    return [compose.cast(part, common) for part in parts]
+    return [build.cast(part, common) for part in parts]
 
 
 @implements(np.concatenate)
@@ -37,22 +38,22 @@ def concatenate(
 ) -> Node:
     parts = _promoted(arrays, dtype, casting)
     if axis is None:
-        return compose.concat([compose.flatten(part) for part in parts], 0)
-    return compose.concat(parts, axis)
+        return build.concat([build.flatten(part) for part in parts], 0)
+    return build.concat(parts, axis)
 
 
 @implements(np.stack)
 def stack(
     arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Node:
-    return compose.stack(_promoted(arrays, dtype, casting), axis)
+    return build.stack(_promoted(arrays, dtype, casting), axis)
 
 
 def _stacking(at_least: Callable[[np.ndarray], np.ndarray], axis: int) -> Callable[..., Node]:
     def implementation(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Node:
         parts = _promoted(tup, dtype, casting)
-        parts = [compose.reshape(part, at_least(hollow(part.shape)).shape) for part in parts]
-        return compose.concat(parts, min(axis, parts[0].ndim - 1))
+        parts = [build.reshape(part, at_least(hollow(part.shape)).shape) for part in parts]
+        return build.concat(parts, min(axis, parts[0].ndim - 1))
 
     return implementation
 
@@ -92,13 +93,13 @@ def pad(
         fills = as_node(0 if constant_values is None else constant_values, x.dtype)
         return fresh(_pad_with(x, widths, fills), [array])
     for axis, (before, after) in enumerate(widths):
-        x = compose.extend(x, axis, before, after, mode)
+        x = build.extend(x, axis, before, after, mode)
     return fresh(x, [array])
 
 
 def _widths(pad_width: Any, ndim: int) -> list[list[int]]:
     if isinstance(pad_width, dict):
-        by_axis = {compose.checked_axis(axis, ndim): width for axis, width in pad_width.items()}
+        by_axis = {build.checked_axis(axis, ndim): width for axis, width in pad_width.items()}
         pad_width = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(ndim)]
     widths = to_host(pad_width)
     if widths.dtype.kind not in "iu":
@@ -109,12 +110,12 @@ def _widths(pad_width: Any, ndim: int) -> list[list[int]]:
 def _pad_with(x: Node, widths: list[list[int]], fills: Node) -> Node:
     if fills.size == 1:
         before, after = [pair[0] for pair in widths], [pair[1] for pair in widths]
-        return compose.pad(x, before, after, compose.reshape(fills, ()))
-    fills = compose.expand(fills, (x.ndim, 2))
+        return build.pad(x, before, after, build.reshape(fills, ()))
+    fills = build.expand(fills, (x.ndim, 2))
     for axis, pair in enumerate(widths):
         for side, (left, right) in enumerate([(pair[0], 0), (0, pair[1])]):
-            fill = compose.sliced(fills, [range(axis, axis + 1), range(side, side + 1)])
-            x = compose.pad_axis(x, axis, left, right, compose.reshape(fill, ()))
+            fill = build.sliced(fills, [range(axis, axis + 1), range(side, side + 1)])
+            x = build.pad_axis(x, axis, left, right, build.reshape(fill, ()))
     return x
 
 
@@ -123,48 +124,48 @@ def _pad_with(x: Node, widths: list[list[int]], fills: Node) -> Node:
 
 @implements(np.roll)
 def roll(a: Tracer, shift: Any, axis: Any = None) -> Tracer:
-    x = a.node if axis is not None else compose.flatten(a.node)
+    x = a.node if axis is not None else build.flatten(a.node)
     totals = [0] * x.ndim
     for distance, k in np.broadcast(to_host(shift), 0 if axis is None else axis):
-        totals[compose.checked_axis(k, x.ndim)] += int(distance)
+        totals[build.checked_axis(k, x.ndim)] += int(distance)
     for k, total in enumerate(totals):
-        x = compose.roll(x, total, k)
-    return fresh(compose.reshape(x, a.shape), [a])
+        x = build.roll(x, total, k)
+    return fresh(build.reshape(x, a.shape), [a])
 
 
 @implements(np.tile)
 def tile(A: Any, reps: Any) -> Tracer:
     counts = as_shape(reps)
-    x = compose.with_rank(as_node(A), len(counts))
+    x = build.with_rank(as_node(A), len(counts))
     for axis, count in enumerate(counts, x.ndim - len(counts)):
-        x = compose.tile(x, count, axis)
+        x = build.tile(x, count, axis)
     return fresh(x, [A])
 
 
 @implements(np.repeat)
 def repeat(a: Tracer, repeats: Any, axis: Any = None) -> Tracer:
-    x = compose.flatten(a.node) if axis is None or a.ndim == 0 else a.node
-    axis = compose.checked_axis(axis or 0, x.ndim)
+    x = build.flatten(a.node) if axis is None or a.ndim == 0 else a.node
+    axis = build.checked_axis(axis or 0, x.ndim)
     counts = to_host(repeats)
     if counts.size == 1:
-        return fresh(compose.repeat(x, int(counts.item()), axis))
-    return fresh(compose.take(x, as_node(np.arange(x.shape[axis]).repeat(repeats)), axis))
+        return fresh(build.repeat(x, int(counts.item()), axis))
+    return fresh(build.take(x, as_node(np.arange(x.shape[axis]).repeat(repeats)), axis))
 
 
 @implements(np.tril)
 def tril(m: Tracer, k: int = 0) -> Node:
-    return compose.triangle(m.node, operator.index(k), lower=True)
+    return build.triangle(m.node, operator.index(k), lower=True)
 
 
 @implements(np.triu)
 def triu(m: Tracer, k: int = 0) -> Node:
-    return compose.triangle(m.node, operator.index(k), lower=False)
+    return build.triangle(m.node, operator.index(k), lower=False)
 
 
 @implements(np.meshgrid)
 def meshgrid(*xi: Any, sparse: bool = False, indexing: Any = "xy") -> tuple[Tracer, ...]:
-    vectors = [compose.flatten(as_node(x)) for x in xi]
+    vectors = [build.flatten(as_node(x)) for x in xi]
     grids = np.meshgrid(*(hollow(x.shape) for x in vectors), sparse=True, indexing=indexing)
-    nodes = [compose.reshape(x, grid.shape) for x, grid in zip(vectors, grids, strict=True)]
-    shape = compose.broadcast_shape(*(node.shape for node in nodes))
-    return tuple(fresh(node if sparse else compose.expand(node, shape)) for node in nodes)
+    nodes = [build.reshape(x, grid.shape) for x, grid in zip(vectors, grids, strict=True)]
+    shape = ir.broadcast_shape(*(node.shape for node in nodes))
+    return tuple(fresh(node if sparse else build.expand(node, shape)) for node in nodes)

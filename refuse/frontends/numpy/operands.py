@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from refuse import ir
 from refuse.dtypes import BOOL, SHORT_NAMES, DType
 from refuse.errors import warn
-from refuse.frontends import compose
 from refuse.frontends.numpy.aliasing import Storage
 from refuse.frontends.numpy.recording import active
 from refuse.frontends.numpy.scalars import HostScalar, demand
 from refuse.frontends.numpy.tracer import Tracer, fresh, is_really, overrides, unsupported
+from refuse.graph import build
 from refuse.ir import Node, Shape
 
 # What promotion sees of an operand: a dtype, or `int` or `float` for a weak Python number.
@@ -71,11 +72,11 @@ def operand(value: Any) -> Any:
         weak = type(value.example) is float
         return value if weak else value.as_node(checked_dtype(type(value.example)))
     if type(value) in (bool, int, float):  # a subclass, such as an IntEnum, is not weak
-        return compose.constant(value, BOOL) if type(value) is bool else value
+        return ir.constant(value, BOOL) if type(value) is bool else value
     if holds_tracer(value):
         parts = [as_node(part) for part in value]
         dtype = np.result_type(*{part.dtype for part in parts})
-        return compose.stack([compose.cast(part, dtype) for part in parts], 0)
+        return build.stack([build.cast(part, dtype) for part in parts], 0)
     array = to_host(value)
     checked_dtype(array.dtype)
     return active().capture(array)
@@ -94,12 +95,12 @@ def as_node(value: Any, dtype: DType | None = None) -> Node:
         value = np.array(demand(value), dtype)
     value = operand(value)
     if isinstance(value, Node):
-        return value if dtype is None else compose.cast(value, dtype)
+        return value if dtype is None else build.cast(value, dtype)
     if isinstance(value, HostScalar):
         return value.as_node(checked_dtype(dtype))
     if dtype is None:
         dtype = checked_dtype(np.asarray(value).dtype)
-    return compose.constant(value, dtype)
+    return ir.constant(value, dtype)
 
 
 def as_tracer(value: Any) -> Tracer:

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from refuse.errors import ShapeError, user_line
-from refuse.frontends import compose
-from refuse.frontends.einsum import Label, Term, contract, parse
+from refuse.errors import ShapeError
 from refuse.frontends.numpy.aliasing import ReadOnly
 from refuse.frontends.numpy.operands import (
     as_node,
@@ -19,21 +17,23 @@ from refuse.frontends.numpy.operands import (
 )
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
 from refuse.frontends.numpy.ufuncs import apply
+from refuse.graph import build
+from refuse.graph.einsum import Label, Term, contract, parse
 from refuse.ir import Node
 
 
 def _promoted(a: Any, b: Any) -> tuple[Node, Node]:
     left, right = as_node(a), as_node(b)
     dtype = result_dtype(np.dot, left.dtype, right.dtype)
-    return compose.cast(left, dtype), compose.cast(right, dtype)
+    return build.cast(left, dtype), build.cast(right, dtype)
 
 
 def _over_axes(a: Node, b: Node, a_axes: Any, b_axes: Any) -> Node:
     """Sums the product over pairs of axes. The other axes of `a` come before those of `b`."""
-    left, right = compose.checked_axes(a_axes, a.ndim), compose.checked_axes(b_axes, b.ndim)
+    left, right = build.checked_axes(a_axes, a.ndim), build.checked_axes(b_axes, b.ndim)
     if [a.shape[axis] for axis in left] != [b.shape[axis] for axis in right]:
         message = f"shapes {a.shape} and {b.shape} are not aligned on axes {left} and {right}"
-        raise ShapeError(message, where=user_line())
+        raise ShapeError(message)
     partners = dict(zip(right, left, strict=True))
     a_labels: list[Label] = list(range(a.ndim))
     b_labels: list[Label] = [partners.get(axis, a.ndim + axis) for axis in range(b.ndim)]
@@ -47,14 +47,14 @@ def dot(a: Any, b: Any, out: Any = None) -> Node:
     if left.ndim == 0 or right.ndim == 0:
         return apply(np.multiply, left, right)
     if right.ndim <= 2:
-        return compose.matmul(left, right)
+        return build.matmul(left, right)
     return _over_axes(left, right, -1, -2)
 
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> Node:
     left, right = _promoted(a, b)
-    return compose.matmul(compose.flatten(left), compose.flatten(right))
+    return build.matmul(build.flatten(left), build.flatten(right))
 
 
 @implements(np.inner)
@@ -66,8 +66,8 @@ def inner(a: Any, b: Any) -> Node:
 
 @implements(np.outer)
 def outer(a: Any, b: Any, out: Any = None) -> Node:
-    column = compose.unsqueeze(compose.flatten(as_node(a)), 1)
-    return apply(np.multiply, column, compose.flatten(as_node(b)))
+    column = build.unsqueeze(build.flatten(as_node(a)), 1)
+    return apply(np.multiply, column, build.flatten(as_node(b)))
 
 
 @implements(np.tensordot, np.linalg.tensordot)
@@ -98,7 +98,7 @@ def einsum(
     common = common_dtype(*(x.dtype for x in nodes)) if dtype is None else checked_dtype(dtype)
     for node in nodes:
         check_cast(node.dtype, common, casting)
-    terms, labels = parse(subscripts, [compose.cast(node, common) for node in nodes])
+    terms, labels = parse(subscripts, [build.cast(node, common) for node in nodes])
 
     if len(terms) == 1 and labels and set(terms[0].labels) == set(labels) and out is None:
         view = ReadOnly("a view by einsum", lambda x: contract([Term(x, terms[0].labels)], labels))

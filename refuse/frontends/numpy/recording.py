@@ -11,8 +11,8 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import I64, DType
 from refuse.errors import UnsupportedError, user_line
-from refuse.frontends import compose
 from refuse.frontends.numpy.aliasing import contiguous_strides
+from refuse.graph import build
 
 ALIGNMENT = 16
 
@@ -75,14 +75,14 @@ class Recording:
     def capture(self, array: np.ndarray) -> ir.Node:
         """A node with the array's present values. It is stored only if no formula gives them."""
         if array.size == 0:
-            return compose.full(array.shape, 0, array.dtype)
+            return build.full(array.shape, 0, array.dtype)
         distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
         flat = distinct.ravel()
         bits = flat.view(f"u{flat.itemsize}")
         if bits[0] == bits[-1] and (bits == bits[0]).all():
-            return compose.full(array.shape, flat[0].item(), array.dtype)
+            return build.full(array.shape, flat[0].item(), array.dtype)
         node = _as_progression(flat) or self._store(distinct)
-        return compose.expand(compose.reshape(node, distinct.shape), array.shape)
+        return build.expand(build.reshape(node, distinct.shape), array.shape)
 
     def _store(self, array: np.ndarray) -> ir.Input:
         # Found by content, because the traced function may write to the array between two uses.
@@ -108,7 +108,7 @@ def _as_progression(flat: np.ndarray) -> ir.Node | None:
     steps = np.diff(wide)
     if (steps != steps[0]).any():
         return None
-    return compose.cast(compose.progression(int(wide[0]), int(steps[0]), flat.size), flat.dtype)
+    return build.cast(build.progression(int(wide[0]), int(steps[0]), flat.size), flat.dtype)
 
 
 def _frozen_copy(array: np.ndarray) -> np.ndarray:

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from refuse import ir
 from refuse.dtypes import BOOL, F64, I64, DType, is_float, widened
-from refuse.errors import ArgumentError, ShapeError, user_line
-from refuse.frontends import compose
-from refuse.frontends.compose import Axes, cast, pointwise
+from refuse.errors import ArgumentError, ShapeError
 from refuse.frontends.numpy.operands import (
     ABSENT,
     as_node,
@@ -20,32 +19,35 @@ from refuse.frontends.numpy.operands import (
 from refuse.frontends.numpy.scalars import demand
 from refuse.frontends.numpy.tracer import implements, unsupported
 from refuse.frontends.numpy.ufuncs import apply, as_mask
-from refuse.ir import Node
+from refuse.graph import build
+from refuse.graph.build import Axes, cast
+from refuse.ir import Node, pointwise
+from refuse.ops import OPS, Trait, identity
 
-_OPS: dict[Any, str] = {
-    np.add: "sum",
-    np.multiply: "prod",
-    np.maximum: "max",
-    np.minimum: "min",
-    np.logical_or: "max",
-    np.logical_and: "min",
-}
+_LOGICAL = {"logical_or": "maximum", "logical_and": "minimum", "logical_xor": "bitwise_xor"}
+_WITHOUT_NAN = {"fmax": "maximum", "fmin": "minimum"}
 
-# These have no node, and give the same result in any order, so they fold pairwise.
-_ASSOCIATIVE = frozenset(
-    {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.logical_xor, np.gcd}
-    | {np.fmax, np.fmin, np.hypot, np.logaddexp, np.logaddexp2}
-)
+
+def _op(ufunc: np.ufunc, method: str) -> str:
+    """The op by which a ufunc reduces and accumulates."""
+    op = _LOGICAL.get(ufunc.__name__, ufunc.__name__)
+    if op not in OPS or OPS[op].identity is None:
+        raise unsupported(f"{ufunc.__name__}.{method}")
+    return op
+
+
+def _on(x: Node, op: str) -> str:
+    return op if is_float(x.dtype) else _WITHOUT_NAN.get(op, op)
 
 
 def _axes(axis: Any, x: Node) -> Axes:
     if x.ndim == 0 and axis in (0, -1):
         return ()
-    return compose.checked_axes(axis, x.ndim)
+    return build.checked_axes(axis, x.ndim)
 
 
 def _finish(x: Node, axes: Axes, keepdims: bool) -> Node:
-    return x if keepdims else compose.squeeze(x, axes)
+    return x if keepdims else build.squeeze(x, axes)
 
 
 def _optional_dtype(dtype: Any) -> DType | None:
@@ -66,28 +68,28 @@ def reduce(
     initial: Any = ABSENT,
     where: Any = True,
 ) -> Node:
-    if ufunc not in _OPS and ufunc not in _ASSOCIATIVE:
-        raise unsupported(f"{ufunc.__name__}.reduce")
-    x = as_node(array)
+    op, x = _op(ufunc, "reduce"), as_node(array)
     axes = _axes(axis, x)
     x = cast(x, result_dtype(ufunc.reduce, x.dtype, dtype=_optional_dtype(dtype)))
     start = None if initial is ABSENT or initial is None else as_node(initial, x.dtype)
     if start is not None and start.shape:
-        raise ShapeError(f"initial must be a scalar, not of shape {start.shape}", where=user_line())
+        raise ShapeError(f"initial must be a scalar, not of shape {start.shape}")
 
-    is_empty = compose.count(x, axes) == 0
+    is_empty = build.count(x, axes) == 0
     if where is not True or is_empty:
         neutral = _identity(ufunc, x.dtype) or start
         if neutral is None:
             what = "an empty axis" if is_empty else "a where= mask"
             message = f"{ufunc.__name__} has no identity, so reducing over {what} needs initial="
-            raise ArgumentError(message, where=user_line())
+            raise ArgumentError(message)
         if is_empty:
-            x = compose.expand(neutral, tuple(1 if k in axes else n for k, n in enumerate(x.shape)))
+            x = build.expand(neutral, tuple(1 if k in axes else n for k, n in enumerate(x.shape)))
         else:
-            x = compose.where(compose.expand(as_mask(where), x.shape), x, neutral)
+            x = build.where(build.expand(as_mask(where), x.shape), x, neutral)
 
-    result = compose.reduce(_OPS[ufunc], x, axes) if ufunc in _OPS else _fold(ufunc, x, axes)
+    result = build.reduce(_on(x, op), x, axes)
+    if not axes and op != "add" and Trait.DROPS_SIGN in OPS[op].traits:
+        result = pointwise(op, identity(op, x.dtype), result)
     if start is not None:
         result = apply(ufunc, start, result)
     return _finish(result, axes, keepdims)
@@ -96,27 +98,12 @@ def reduce(
 def _identity(ufunc: np.ufunc, dtype: DType) -> Node | None:
     if ufunc.identity is None:
         return None
-    return compose.constant(np.array(ufunc.identity).astype(dtype).item(), dtype)
-
-
-def _fold(ufunc: np.ufunc, x: Node, axes: Axes) -> Node:
-    """Halves each axis until one element is left."""
-    for axis in axes:
-        leftovers = []
-        while (n := x.shape[axis]) > 1:
-            if n % 2:
-                leftovers.append(compose.slice_axis(x, axis, slice(n - 1, n)))
-            front = compose.slice_axis(x, axis, slice(n // 2))
-            x = apply(ufunc, front, compose.slice_axis(x, axis, slice(n // 2, n // 2 * 2)))
-        for leftover in leftovers:
-            x = apply(ufunc, x, leftover)
-    identity = _identity(ufunc, x.dtype)
-    return x if identity is None else apply(ufunc, identity, x)
+    return ir.constant(np.array(ufunc.identity).astype(dtype).item(), dtype)
 
 
 def _without_nan(a: Any, replacement: float) -> Node:
     x = as_node(a)
-    return compose.where(compose.is_nan(x), replacement, x) if is_float(x.dtype) else x
+    return build.where(build.is_nan(x), replacement, x) if is_float(x.dtype) else x
 
 
 def _arithmetic(ufunc: np.ufunc, skip_nan: bool = False) -> Callable[..., Node]:
@@ -155,8 +142,8 @@ def _selecting_numbers(ufunc: np.ufunc, loser: float) -> Callable[..., Node]:
         best = reduce(ufunc, _without_nan(x, loser), axis, keepdims=keepdims)
         if not is_float(x.dtype):
             return best
-        all_nan = reduce(np.logical_and, compose.is_nan(x), axis, keepdims=keepdims)
-        return compose.where(all_nan, math.nan, best)
+        all_nan = reduce(np.logical_and, build.is_nan(x), axis, keepdims=keepdims)
+        return build.where(all_nan, math.nan, best)
 
     return implementation
 
@@ -167,7 +154,7 @@ def _position(op: str) -> Callable[..., Node]:
             raise TypeError(f"{op} takes one axis or None, not {axis}")
         x = as_node(a)
         axes = _axes(axis, x)
-        return _finish(compose.reduce(op, x, axes), axes, keepdims)
+        return _finish(build.reduce(op, x, axes), axes, keepdims)
 
     return implementation
 
@@ -201,7 +188,7 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:
 def trace(
     a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
 ) -> Node:
-    return reduce(np.add, compose.diagonal(as_node(a), offset, axis1, axis2), -1, dtype)
+    return reduce(np.add, build.diagonal(as_node(a), offset, axis1, axis2), -1, dtype)
 
 
 # Statistics. They work in f32 on 16-bit floats.
@@ -219,13 +206,13 @@ def _prepared(function: Any, a: Any, dtype: Any) -> tuple[Node, DType]:
 def _average(x: Node, axes: Axes, where: Any, correction: float = 0) -> Node:
     """The sum of the chosen elements, over their number less `correction`."""
     if where is True:
-        count = max(compose.count(x, axes) - correction, 0)
-        return pointwise("divide", compose.reduce("sum", x, axes), count)
-    mask = compose.expand(as_mask(where), x.shape)
-    counts = cast(compose.reduce("sum", cast(mask, I64), axes), x.dtype)
+        count = max(build.count(x, axes) - correction, 0)
+        return pointwise("divide", build.reduce("add", x, axes), count)
+    mask = build.expand(as_mask(where), x.shape)
+    counts = cast(build.reduce("add", cast(mask, I64), axes), x.dtype)
     if correction:
         counts = pointwise("maximum", pointwise("subtract", counts, correction), 0)
-    return pointwise("divide", compose.reduce("sum", compose.where(mask, x, 0), axes), counts)
+    return pointwise("divide", build.reduce("add", build.where(mask, x, 0), axes), counts)
 
 
 def _numbers_among(x: Node, where: Any) -> Node:
@@ -243,9 +230,9 @@ def _mean(skip_nan: bool) -> Callable[..., Node]:
         where: Any = True,
     ) -> Node:
         x, result = _prepared(np.mean, a, dtype)
-        axes = compose.checked_axes(axis, x.ndim)
+        axes = build.checked_axes(axis, x.ndim)
         mean = _average(x, axes, _numbers_among(x, where) if skip_nan else where)
-        return _finish(compose.narrow(mean, result), axes, keepdims)
+        return _finish(build.narrow(mean, result), axes, keepdims)
 
     return implementation
 
@@ -264,21 +251,21 @@ def _deviation(function: Any, skip_nan: bool) -> Callable[..., Node]:
         correction: Any = None,
     ) -> Node:
         if correction is not None and ddof != 0:
-            raise ArgumentError("give ddof or correction, not both", where=user_line())
+            raise ArgumentError("give ddof or correction, not both")
         x, result = _prepared(function, a, dtype)
-        axes = compose.checked_axes(axis, x.ndim)
+        axes = build.checked_axes(axis, x.ndim)
         chosen = _numbers_among(x, where) if skip_nan else where
         centre = _average(x, axes, chosen) if mean is None else as_node(mean, x.dtype)
         centred = pointwise("subtract", x, centre)
         squares = pointwise("multiply", centred, centred)
         spread = _average(squares, axes, chosen, float(ddof if correction is None else correction))
         if skip_nan:  # NumPy gives NaN here, not infinity, when too few numbers are left
-            counts = compose.reduce("sum", cast(chosen, F64), axes)
+            counts = build.reduce("add", cast(chosen, F64), axes)
             enough = pointwise("greater", counts, float(correction or ddof))
-            spread = compose.where(enough, spread, math.nan)
+            spread = build.where(enough, spread, math.nan)
         if function is np.std:
             spread = pointwise("sqrt", spread)
-        return _finish(compose.narrow(spread, result), axes, keepdims)
+        return _finish(build.narrow(spread, result), axes, keepdims)
 
     return implementation
 
@@ -294,29 +281,29 @@ implements(np.nanstd)(_deviation(np.std, skip_nan=True))
 @implements(np.average)
 def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Node:
     x, result = _prepared(np.mean, a, None)
-    axes = compose.checked_axes(axis, x.ndim)
+    axes = build.checked_axes(axis, x.ndim)
     if weights is None:
-        return _finish(compose.narrow(compose.mean(x, axes), result), axes, keepdims)
+        return _finish(build.narrow(build.mean(x, axes), result), axes, keepdims)
     w = as_node(weights)
     result = common_dtype(result, w.dtype)
     x, w = cast(x, widened(result)), cast(w, widened(result))
     if w.shape != x.shape:
         if w.shape != tuple(x.shape[k] for k in axes):
             message = f"weights of shape {w.shape} do not fit axes {axes} of shape {x.shape}"
-            raise ShapeError(message, where=user_line())
+            raise ShapeError(message)
         others = [k for k in range(x.ndim) if k not in axes]
-        w = compose.unpermute(compose.with_rank(w, x.ndim), [*others, *axes])
-    total = compose.reduce("sum", pointwise("multiply", x, w), axes)
-    mean = pointwise("divide", total, compose.reduce("sum", w, axes))
-    return _finish(compose.narrow(mean, result), axes, keepdims)
+        w = build.unpermute(build.with_rank(w, x.ndim), [*others, *axes])
+    total = build.reduce("add", pointwise("multiply", x, w), axes)
+    mean = pointwise("divide", total, build.reduce("add", w, axes))
+    return _finish(build.narrow(mean, result), axes, keepdims)
 
 
 @implements(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Node:
     node = as_node(x)
-    axes = compose.checked_axes(axis, node.ndim)
+    axes = build.checked_axes(axis, node.ndim)
     if len(axes) not in (1, 2) and (axis is not None or ord is not None):
-        raise ShapeError(f"a norm takes one or two axes, not {len(axes)}", where=user_line())
+        raise ShapeError(f"a norm takes one or two axes, not {len(axes)}")
     if len(axes) == 2 and ord not in (None, "fro", "f"):
         raise unsupported(f"the matrix norm of order {ord}")
     order = demand(ord) if len(axes) == 1 and ord is not None else 2
@@ -327,9 +314,9 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> N
 def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Node:
     order = demand(ord)
     if isinstance(order, str):
-        raise ArgumentError(f"invalid norm order {order!r} for vectors", where=user_line())
+        raise ArgumentError(f"invalid norm order {order!r} for vectors")
     node = as_node(x)
-    axes = compose.checked_axes(axis, node.ndim)
+    axes = build.checked_axes(axis, node.ndim)
     dtype = result_dtype(np.linalg.norm, node.dtype)
     node = cast(node, widened(dtype))
     size = pointwise("absolute", node)
@@ -338,11 +325,11 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 
     elif order == -math.inf:
         result = reduce(np.minimum, size, axes, keepdims=True)
     elif order == 0:
-        result = compose.reduce("sum", cast(cast(node, BOOL), node.dtype), axes)
+        result = build.reduce("add", cast(cast(node, BOOL), node.dtype), axes)
     else:
-        powers = compose.power(node if order == 2 else size, order)
-        result = compose.power(compose.reduce("sum", powers, axes), 1 / order)
-    return _finish(compose.narrow(result, dtype), axes, keepdims)
+        powers = build.power(node if order == 2 else size, order)
+        result = build.power(build.reduce("add", powers, axes), 1 / order)
+    return _finish(build.narrow(result, dtype), axes, keepdims)
 
 
 # Running results
@@ -352,11 +339,9 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 
 def accumulate(
     ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None
 ) -> Node:
-    if ufunc not in _OPS:
-        raise unsupported(f"{ufunc.__name__}.accumulate")
-    x = as_node(array)
+    op, x = _op(ufunc, "accumulate"), as_node(array)
     x = cast(x, result_dtype(ufunc.accumulate, x.dtype, dtype=_optional_dtype(dtype)))
-    return compose.scan(_OPS[ufunc], x, compose.checked_axis(axis, x.ndim))
+    return build.scan(_on(x, op), x, build.checked_axis(axis, x.ndim))
 
 
 def _running(ufunc: np.ufunc) -> Callable[..., Node]:
@@ -370,10 +355,10 @@ def _running(ufunc: np.ufunc) -> Callable[..., Node]:
     ) -> Node:
         x = as_node(a)
         if axis is None or x.ndim == 0:
-            x = compose.flatten(x)
-        axis = compose.checked_axis(axis or 0, x.ndim)
+            x = build.flatten(x)
+        axis = build.checked_axis(axis or 0, x.ndim)
         result = accumulate(ufunc, x, axis, dtype)
-        return compose.pad_axis(result, axis, int(include_initial), 0, ufunc.identity)
+        return build.pad_axis(result, axis, int(include_initial), 0, ufunc.identity)
 
     return implementation
 

@@ -13,9 +13,9 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import F64, DType, is_float
 from refuse.errors import UnsupportedError, user_line
-from refuse.frontends import compose
 from refuse.frontends.numpy.recording import HostStep, active
 from refuse.frontends.numpy.tracer import Tracer, dispatch_ufunc, is_really
+from refuse.graph import build
 
 
 def demand(value: Any) -> Any:
@@ -109,7 +109,7 @@ class HostScalar:
         self.recording.check_active()
         own = getattr(self.example, "dtype", dtype if is_float(dtype) else F64)
         node = self.recording.scalars.setdefault((self.slot, own), ir.Scalar(own))
-        return compose.cast(node, dtype)
+        return build.cast(node, dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         self.recording.check_active()

@@ -12,10 +12,18 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from refuse import errors
 from refuse.dtypes import DType, is_float
-from refuse.errors import DTypeError, RefuseError, ShapeError, UnsupportedError, user_line
-from refuse.frontends import compose
+from refuse.errors import (
+    ORIGIN,
+    DTypeError,
+    RefuseError,
+    ShapeError,
+    UnsupportedError,
+    located,
+    user_line,
+)
 from refuse.frontends.numpy.aliasing import Step, Storage, Strides, contiguous_strides, in_c_order
 from refuse.frontends.numpy.recording import active
+from refuse.graph import build
 from refuse.ir import Node, Shape
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -56,7 +64,12 @@ def unsupported(what: str, hint: str = "") -> UnsupportedError:
 
 
 def dispatch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Runs our version of a NumPy function."""
+    """Runs our version of a NumPy function, at the user's line or within an `nn` function's."""
+    with located(ORIGIN.get() or user_line()):
+        return _run(function, args, kwargs)
+
+
+def _run(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     implementation = IMPLEMENTATIONS.get(function)
     if implementation is None:
         raise unsupported(_name(function))
@@ -70,7 +83,7 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         except TypeError as mismatch:
             raise unsupported(f"this call of {_name(function)} ({mismatch})") from None
         ours = next(ours for kind, ours in _OUR_ERRORS.items() if isinstance(error, kind))
-        raise ours(str(error), where=user_line()) from error
+        raise ours(str(error)) from error
     if not isinstance(result, Node):
         return result
     out = _argument("out", implementation, args, kwargs)
@@ -102,10 +115,10 @@ def _argument(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, A
 def _fill(out: Tracer, result: Node) -> Tracer:
     if out.shape != result.shape:
         message = f"out has shape {out.shape}, and the result has shape {result.shape}"
-        raise ShapeError(message, where=user_line())
+        raise ShapeError(message)
     if out.dtype != result.dtype and not (is_float(out.dtype) and is_float(result.dtype)):
         raise unsupported(f"an out of {out.dtype} for a result of {result.dtype}", "use astype")
-    out.write(compose.cast(result, out.dtype))
+    out.write(build.cast(result, out.dtype))
     return out
 
 
@@ -134,7 +147,7 @@ def destination(out: Any) -> Tracer:
             "make the array with like=, as in np.zeros(n, like=x), or pass it as an argument",
         )
     if not isinstance(out, Tracer) or out.is_scalar:
-        raise DTypeError("only arrays can be written to, not scalars", where=user_line())
+        raise DTypeError("only arrays can be written to, not scalars")
     return out
 
 

@@ -1,7 +1,7 @@
 """Calls a function on stand-ins, and gathers the graph that it built."""
 
 import gc
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -73,16 +73,15 @@ def is_traced(value: Any) -> bool:
 def trace(
     fn: Callable[[list[Any]], list[Any]],
     leaves: Sequence[ir.Input | float],
-    immutable: Collection[ir.Input] = (),
     has_swapped_bytes: bool = False,
 ) -> Trace:
-    """Calls `fn` with a stand-in for each leaf. `immutable` names those that are NumPy scalars."""
+    """Calls `fn` with a stand-in for each leaf."""
     recording = Recording([leaf for leaf in leaves if not isinstance(leaf, ir.Input)])
     recording.has_swapped_bytes = has_swapped_bytes
     token = ACTIVE.set(recording)
     try:
         inputs = [leaf for leaf in leaves if isinstance(leaf, ir.Input)]
-        arrays = {leaf: _argument(leaf, leaf in immutable) for leaf in inputs}
+        arrays = {leaf: _argument(leaf) for leaf in inputs}
         floats = (HostScalar(k, frozenset({k})) for k in range(recording.float_count))
         stand_ins = [arrays[x] if isinstance(x, ir.Input) else next(floats) for x in leaves]
         return _gather(recording, arrays, fn(stand_ins))
@@ -94,10 +93,10 @@ def trace(
         ACTIVE.reset(token)
 
 
-def _argument(leaf: ir.Input, is_scalar: bool) -> Tracer:
+def _argument(leaf: ir.Input) -> Tracer:
     overlaps = may_overlap_itself(leaf.shape, leaf.strides)
     storage = Storage(leaf, read_only="an argument whose elements overlap" if overlaps else "")
-    return Tracer(storage, leaf.strides, is_scalar)
+    return Tracer(storage, leaf.strides)
 
 
 def _gather(recording: Recording, arrays: dict[ir.Input, Tracer], returned: list[Any]) -> Trace:

@@ -10,9 +10,7 @@ import numpy as np
 
 from refuse import ir
 from refuse.dtypes import BF16, BOOL, F16, I32, I64, U8, U64, DType, is_float, limits
-from refuse.errors import ArgumentError, user_line
-from refuse.frontends import compose
-from refuse.frontends.compose import cast, is_nan, pointwise, where
+from refuse.errors import ArgumentError
 from refuse.frontends.numpy.operands import (
     Kind,
     as_node,
@@ -30,8 +28,12 @@ from refuse.frontends.numpy.tracer import (
     is_really,
     unsupported,
 )
-from refuse.ir import Node
-from refuse.ops import COMPARISONS, OPS
+from refuse.graph import build
+from refuse.graph.build import cast, is_nan, where
+from refuse.ir import Node, pointwise
+from refuse.ops import OPS, PREDICATES
+
+COMPARISONS = {name for name in PREDICATES if OPS[name].arity == 2}
 
 
 @implements(np.ufunc.__call__)
@@ -59,14 +61,14 @@ def call(
     for node, target in zip(nodes, targets, strict=True):
         if target is None:
             if mask is not None:  # NumPy leaves the other elements unset
-                node = compose.where(mask, node, 0)
+                node = build.where(mask, node, 0)
             layout_from = None if order == "F" else [*inputs, where]
             results.append(fresh(node, layout_from, not node.shape and out is not ...))
             continue
         node = cast(node, target.dtype)
         if mask is not None:
-            node = compose.where(mask, node, target.node)
-        target.write(compose.expand(node, target.shape))
+            node = build.where(mask, node, target.node)
+        target.write(build.expand(node, target.shape))
         results.append(target)
     return results[0] if ufunc.nout == 1 else tuple(results)
 
@@ -74,7 +76,7 @@ def call(
 @implements(np.ufunc.outer)
 def outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
     left, right = as_node(a), as_node(b)
-    left = compose.reshape(left, left.shape + (1,) * right.ndim)
+    left = build.reshape(left, left.shape + (1,) * right.ndim)
     return call(ufunc, fresh(left, [a]), fresh(right, [b]), **options)
 
 
@@ -145,7 +147,7 @@ def _check_exponent(exponent: Any) -> None:
     """Integers have no negative powers. An exponent that is traced cannot be checked."""
     if is_really(exponent, int | np.integer | np.ndarray) and np.any(exponent < 0):
         message = "integers to negative integer powers are not allowed"
-        raise ArgumentError(message, hint="make the base a float first", where=user_line())
+        raise ArgumentError(message, hint="make the base a float first")
 
 
 # Comparisons
@@ -158,9 +160,9 @@ def _compare_out_of_range(name: str, operands: Sequence[Any], dtype: DType) -> N
     lowest, highest = limits(dtype)
     if not any(isinstance(x, int) and not lowest <= x <= highest for x in operands):
         return None
-    shape = compose.broadcast_shape(*(x.shape for x in operands if isinstance(x, Node)))
+    shape = ir.broadcast_shape(*(x.shape for x in operands if isinstance(x, Node)))
     answer = getattr(np, name)(*(example(x.dtype) if isinstance(x, Node) else x for x in operands))
-    return compose.full(shape, answer.item(), BOOL)
+    return build.full(shape, answer.item(), BOOL)
 
 
 def _compare_mixed_signs(name: str, a: Node, b: Node) -> Node:
@@ -217,7 +219,7 @@ def _power(x: Node, exponent: Node) -> Node:
     if isinstance(literal, ir.Pointwise) and literal.op == "cast" and is_float(x.dtype):
         literal = literal.args[0]
     if isinstance(literal, ir.Constant) and literal.value in (-2, -1, 0, 0.5, 1, 2, 3, 4):
-        return compose.power(x, literal.value)
+        return build.power(x, literal.value)
     return pointwise("power", x, exponent)
 
 
@@ -230,7 +232,7 @@ def _lcm(a: Node, b: Node) -> Node:
 
 
 def _scaled(factor: float) -> Callable[[Node], Node]:
-    return lambda x: compose.narrow(pointwise("multiply", compose.widen(x), factor), x.dtype)
+    return lambda x: build.narrow(pointwise("multiply", build.widen(x), factor), x.dtype)
 
 
 def _ldexp(x: Node, exponent: Node) -> Node:
@@ -251,9 +253,9 @@ def _frexp(x: Node) -> tuple[Node, Node]:
     info = ml_dtypes.finfo(x.dtype)
     subnormal = pointwise("less", _magnitude(x), float(info.smallest_normal))
     normal = where(subnormal, pointwise("multiply", x, 2.0**info.nmant), x)
-    bits = compose.bitcast(_magnitude(normal), np.dtype(f"i{x.dtype.itemsize}"))
+    bits = build.bitcast(_magnitude(normal), np.dtype(f"i{x.dtype.itemsize}"))
     biased = cast(pointwise("right_shift", bits, info.nmant), I32)
-    bias = where(subnormal, compose.constant(info.minexp - info.nmant, I32), info.minexp)
+    bias = where(subnormal, ir.constant(info.minexp - info.nmant, I32), info.minexp)
     ordinary = pointwise("bitwise_and", _is_finite(x), pointwise("not_equal", x, 0))
     exponent = where(ordinary, pointwise("add", biased, bias), 0)
     return pointwise("ldexp", x, pointwise("negative", exponent)), exponent
@@ -261,7 +263,7 @@ def _frexp(x: Node) -> tuple[Node, Node]:
 
 def _spacing(x: Node) -> Node:
     # NumPy steps away from zero, except that float16 always steps up.
-    outwards = compose.constant(math.inf, x.dtype)
+    outwards = ir.constant(math.inf, x.dtype)
     if x.dtype == BF16:
         outwards = pointwise("copysign", outwards, x)
     elif x.dtype != F16:
@@ -272,26 +274,26 @@ def _spacing(x: Node) -> Node:
 
 def _vecdot(a: Node, b: Node, axis: int = -1) -> Node:
     def along_last(x: Node) -> Node:
-        last = compose.checked_axis(axis, x.ndim)
-        return compose.permute(x, [*(k for k in range(x.ndim) if k != last), last])
+        last = build.checked_axis(axis, x.ndim)
+        return build.permute(x, [*(k for k in range(x.ndim) if k != last), last])
 
     a, b = along_last(a), along_last(b)
-    product = compose.matmul(compose.unsqueeze(a, a.ndim - 1), compose.unsqueeze(b, b.ndim))
-    return compose.reshape(product, product.shape[:-2])
+    product = build.matmul(build.unsqueeze(a, a.ndim - 1), build.unsqueeze(b, b.ndim))
+    return build.reshape(product, product.shape[:-2])
 
 
 def _matvec(matrix: Node, vector: Node) -> Node:
     if matrix.ndim < 2 or vector.ndim < 1:
         raise ValueError(f"shapes {matrix.shape} and {vector.shape} are no matrix and vector")
-    product = compose.matmul(matrix, compose.unsqueeze(vector, vector.ndim))
-    return compose.reshape(product, product.shape[:-1])
+    product = build.matmul(matrix, build.unsqueeze(vector, vector.ndim))
+    return build.reshape(product, product.shape[:-1])
 
 
 def _vecmat(vector: Node, matrix: Node) -> Node:
     if matrix.ndim < 2 or vector.ndim < 1:
         raise ValueError(f"shapes {vector.shape} and {matrix.shape} are no vector and matrix")
-    product = compose.matmul(compose.unsqueeze(vector, vector.ndim - 1), matrix)
-    return compose.squeeze(product, (product.ndim - 2,))
+    product = build.matmul(build.unsqueeze(vector, vector.ndim - 1), matrix)
+    return build.squeeze(product, (product.ndim - 2,))
 
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
@@ -314,7 +316,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "logical_not": _logical("invert"),
     "logical_or": _logical("bitwise_or"),
     "logical_xor": _logical("bitwise_xor"),
-    "matmul": compose.matmul,
+    "matmul": build.matmul,
     "matvec": _matvec,
     "modf": _modf,
     "positive": _same,
@@ -334,9 +336,9 @@ _WITHOUT_FRACTIONS: dict[str, Callable[..., Node]] = {
     "floor": _same,
     "fmax": lambda a, b: pointwise("maximum", a, b),
     "fmin": lambda a, b: pointwise("minimum", a, b),
-    "isfinite": lambda x: compose.full(x.shape, True, BOOL),
-    "isinf": lambda x: compose.full(x.shape, False, BOOL),
-    "isnan": lambda x: compose.full(x.shape, False, BOOL),
+    "isfinite": lambda x: build.full(x.shape, True, BOOL),
+    "isinf": lambda x: build.full(x.shape, False, BOOL),
+    "isnan": lambda x: build.full(x.shape, False, BOOL),
     "reciprocal": _integer_reciprocal,
     "rint": _same,
     "sign": _integer_sign,

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from refuse.errors import ArgumentError, ShapeError, user_line, warn
-from refuse.frontends import compose
+from refuse import ir
+from refuse.errors import ArgumentError, ShapeError, warn
 from refuse.frontends.numpy.aliasing import (
     Permuted,
     ReadOnly,
@@ -24,6 +24,7 @@ from refuse.frontends.numpy.aliasing import (
 )
 from refuse.frontends.numpy.operands import as_shape, as_tracer, checked_dtype, hollow, to_host
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
+from refuse.graph import build
 from refuse.ir import Node, Shape
 
 # Order of axes
@@ -55,7 +56,7 @@ for _function in (
 def reshaped(a: Tracer, shape: Shape, copy: bool | None = None) -> Tracer:
     """A view where NumPy makes one, and a copy where it copies."""
     if copy:
-        return fresh(compose.reshape(a.node, shape))
+        return fresh(build.reshape(a.node, shape))
     only_units_differ = [n for n in a.shape if n != 1] == [n for n in shape if n != 1]
     if only_units_differ or a.size == 0:
         return a.through(Reshaped(shape))
@@ -64,12 +65,12 @@ def reshaped(a: Tracer, shape: Shape, copy: bool | None = None) -> Tracer:
     if reshaped_strides(a.shape, a.layout, shape) is not None:
         return a.through(Reshaped(shape))
     if copy is False:
-        raise ArgumentError("unable to avoid a copy while reshaping", where=user_line())
-    return fresh(compose.reshape(a.node, shape))
+        raise ArgumentError("unable to avoid a copy while reshaping")
+    return fresh(build.reshape(a.node, shape))
 
 
 def _view_or_copy(a: Tracer, shape: Shape) -> Tracer:
-    node = compose.reshape(a.node, shape)
+    node = build.reshape(a.node, shape)
     return Tracer(a.storage.twin(node, a.steps), layout=None)
 
 
@@ -117,7 +118,7 @@ def ravel(a: Tracer, order: str = "C") -> Tracer:
 
 @implements(np.ndarray.flatten)
 def flatten(a: Tracer, order: str = "C") -> Node:
-    return compose.flatten(ravel(a, order).node)
+    return build.flatten(ravel(a, order).node)
 
 
 @implements(np.squeeze)
@@ -155,7 +156,7 @@ def _along(a: Tracer, axis: int, part: slice) -> Tracer:
 def flip(m: Tracer, axis: Any = None) -> Tracer:
     if m.ndim == 0:
         return fresh(m.node, is_scalar=True)
-    axes = compose.checked_axes(axis, m.ndim)
+    axes = build.checked_axes(axis, m.ndim)
     ranges = (range(n)[::-1] if k in axes else range(n) for k, n in enumerate(m.shape))
     return m.through(Sliced(tuple(ranges)))
 
@@ -166,12 +167,12 @@ implements(np.fliplr)(lambda m: flip(m, 1))
 
 @implements(np.array_split)
 def array_split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
-    axis = compose.checked_axis(axis, ary.ndim)
+    axis = build.checked_axis(axis, ary.ndim)
     cuts = to_host(indices_or_sections).tolist()
     if not isinstance(cuts, list):
         sections = int(cuts)
         if sections <= 0:
-            raise ArgumentError("the number of sections must be larger than 0", where=user_line())
+            raise ArgumentError("the number of sections must be larger than 0")
         size, larger = divmod(ary.shape[axis], sections)
         cuts = [k * size + min(k, larger) for k in range(1, sections)]
     bounds = itertools.pairwise([0, *cuts, None])
@@ -185,7 +186,6 @@ def split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
         raise ShapeError(
             f"axis {axis} of shape {ary.shape} does not split into {len(parts)} equal parts",
             hint="np.array_split allows unequal ones",
-            where=user_line(),
         )
     return parts
 
@@ -210,14 +210,14 @@ def unstack(x: Tracer, *, axis: int = 0) -> tuple[Tracer, ...]:
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Tracer:
     sizes = as_shape(shape)
-    read, in_numpy = partial(compose.expand, shape=sizes), partial(np.broadcast_to, shape=sizes)
+    read, in_numpy = partial(build.expand, shape=sizes), partial(np.broadcast_to, shape=sizes)
     return as_tracer(array).through(ReadOnly("a broadcast", read, in_numpy))
 
 
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Tracer, ...]:
     arrays = [as_tracer(x) for x in args]
-    shape = compose.broadcast_shape(*(a.shape for a in arrays))
+    shape = ir.broadcast_shape(*(a.shape for a in arrays))
     return tuple(a if a.shape == shape else broadcast_to(a, shape) for a in arrays)
 
 
@@ -225,7 +225,7 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Tracer, ...]:
 def diagonal(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
     how = operator.index(offset), axis1, axis2
     in_numpy = operator.methodcaller("diagonal", *how)
-    return a.through(ReadOnly("a diagonal", lambda x: compose.diagonal(x, *how), in_numpy))
+    return a.through(ReadOnly("a diagonal", lambda x: build.diagonal(x, *how), in_numpy))
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
@@ -238,7 +238,7 @@ def sliding_window_view(x: Tracer, window_shape: Any, axis: Any = None) -> Trace
 
     def read(node: Node) -> Node:
         for k, width in windows:
-            node = compose.windows(node, k, width)
+            node = build.windows(node, k, width)
         return node
 
     return x.through(ReadOnly("a view of windows", read, in_numpy))
@@ -265,4 +265,4 @@ implements(np.real)(lambda val: val)
 
 @implements(np.imag)
 def imag(val: Tracer) -> Tracer:
-    return val.through(ReadOnly("an imaginary part", lambda x: compose.full(x.shape, 0, x.dtype)))
+    return val.through(ReadOnly("an imaginary part", lambda x: build.full(x.shape, 0, x.dtype)))

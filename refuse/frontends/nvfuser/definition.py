@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from refuse import ir
-from refuse.errors import ArgumentError, DTypeError, RefuseError, user_line
+from refuse.compile import schedule
+from refuse.errors import ArgumentError, DTypeError, RefuseError
 from refuse.explain import Plan
-from refuse.frontends import interpreter
 from refuse.frontends.nvfuser import random, scripts, validation
 from refuse.frontends.nvfuser.inputs import Inputs
 from refuse.frontends.nvfuser.layout import Promise, compute_tensor_descriptor
@@ -24,11 +24,12 @@ from refuse.frontends.nvfuser.operators import Operators
 from refuse.frontends.nvfuser.program import Program, Scalar, Tensor, Vector, plain, source
 from refuse.frontends.nvfuser.promotion import DataType, data_type, our_dtype
 from refuse.frontends.nvfuser.translate import translate
+from refuse.graph import interpret
+from refuse.jitting import backends
+from refuse.jitting.kernels import COUNTERS, LRUCache
 from refuse.kernel.target import H100
-from refuse.runtime import arrays, backends, call
-from refuse.runtime.compiler import COUNTERS, Recent
-from refuse.sched import schedule
-from refuse.sched.history import History
+from refuse.runtime import arrays, call, devices
+from refuse.sched.sizes import History
 
 MAX_PLANS = 512
 
@@ -45,7 +46,7 @@ class FusionDefinition:
     def __init__(self, id: int | None = None, max_length: int | None = None) -> None:
         self._program = Program()
         self.ops = Operators(self._program)
-        self._calls: Recent[tuple[ir.Graph, call.Call]] = Recent(MAX_PLANS)
+        self._calls: LRUCache[tuple[ir.Graph, call.Call]] = LRUCache(MAX_PLANS)
         self._history = History()
         self._lock = threading.RLock()
         self._script: str | None = None
@@ -87,7 +88,7 @@ class FusionDefinition:
         except RefuseError:
             raise
         except TypeError as error:
-            raise DTypeError(f"define_tensor: {error}", where=user_line()) from None
+            raise DTypeError(f"define_tensor: {error}") from None
         return self._program.add("define_tensor", vars(promise), [len(promise.shape)])[0]
 
     @entry_point
@@ -95,10 +96,10 @@ class FusionDefinition:
         """Declares an input like `tensor`, which may be any library's array."""
         if not arrays.is_array(tensor):
             message = f"from_pytorch needs a tensor, not {type(tensor).__name__}"
-            raise DTypeError(message, where=user_line())
+            raise DTypeError(message)
         dtype = data_type(tensor.dtype)
         our_dtype(dtype, "from_pytorch")
-        shape, _, strides, device = arrays.facts_of(tensor)
+        shape, _, strides, device = arrays.info_of(tensor)
         is_cpu = device == "cpu" and not shape
         return self.define_tensor(
             sizes=shape, strides=strides, dtype=dtype, static_sizes=static_sizes, is_cpu=is_cpu
@@ -111,7 +112,7 @@ class FusionDefinition:
             value, dtype = None, value
         value = plain(value)
         if not isinstance(value, numbers.Number | None):
-            raise DTypeError(f"define_scalar needs a number, not {value!r}", where=user_line())
+            raise DTypeError(f"define_scalar needs a number, not {value!r}")
         natural = DataType.Double if value is None else data_type(type(value))
         dtype = natural if dtype in (None, DataType.Null) else dtype
         for each in (dtype, natural):
@@ -130,7 +131,7 @@ class FusionDefinition:
             return Vector(self._program.add("define_vector", {"size": values}, [None] * values))
         if not isinstance(values, list) or not all(isinstance(x, int | Scalar) for x in values):
             message = f"define_vector needs a count, or integers and scalars, not {values!r}"
-            raise DTypeError(message, where=user_line())
+            raise DTypeError(message)
         return Vector(x if isinstance(x, Scalar) else self.define_scalar(x, dtype) for x in values)
 
     @entry_point
@@ -163,10 +164,10 @@ class FusionDefinition:
                     checked.append((old.name, output.node, tensors[graph.inputs.index(old)]))
             given: dict[ir.Node, Any] = dict(zip(graph.inputs, before, strict=False))
             given |= dict(zip(graph.scalars, scalars, strict=True))
-            reference_outputs = interpreter.evaluate([node for _, node, _ in checked], given)
+            reference_outputs = interpret.evaluate([node for _, node, _ in checked], given)
         if len(reference_outputs) != len(checked):
             message = f"there are {len(checked)} outputs, and {len(reference_outputs)} references"
-            raise ArgumentError(message, where=user_line())
+            raise ArgumentError(message)
         for each, reference in zip(checked, reference_outputs, strict=True):
             validation.compare(*each, reference)
         return results
@@ -199,7 +200,7 @@ class FusionDefinition:
     def last_repro_script(self) -> str:
         if self._script is None:
             hint = "pass save_repro_inputs=True to execute"
-            raise ArgumentError("no inputs were saved", hint=hint, where=user_line())
+            raise ArgumentError("no inputs were saved", hint=hint)
         return self._script
 
     def _run(
@@ -212,7 +213,7 @@ class FusionDefinition:
     ) -> tuple[list[Any], ir.Graph, list[Any]]:
         """The results, the graph that gave them, and the values of its scalars."""
         if unknown := ignored.keys() - _IGNORED_OPTIONS:
-            raise DTypeError(f"execute has no option {unknown.pop()}", where=user_line())
+            raise DTypeError(f"execute has no option {unknown.pop()}")
         program = self._defined()
         given = Inputs(program, inputs)
         if save_repro_inputs:
@@ -227,7 +228,7 @@ class FusionDefinition:
         if not all(map(arrays.is_array, tensors)):
             given.leaves()  # which refuses all but a Spec
             raise ArgumentError("a Spec holds no data to compute with", hint="pass it to .plan()")
-        glances = [arrays.library_of(x).glance(x) for x in tensors]
+        glances = [arrays.library_of(x).key_and_address(x) for x in tensors]
         layouts = ((glance, address & 15) for glance, address in glances)
         key = (len(program.statements), device, *layouts, *map(source, given.sizes.values()))
         graph, launches = self._calls.get(key) or self._compile(key, given, tensors, device)
@@ -240,7 +241,7 @@ class FusionDefinition:
     def _compile(
         self, key: tuple[Any, ...], given: Inputs, tensors: list[Any], device: str | None
     ) -> tuple[ir.Graph, call.Call]:
-        backends.check_name(device)
+        devices.check_name(device)
         leaves = given.leaves()
         graph = translate(self._program, leaves)
         COUNTERS.traces += 1

@@ -9,12 +9,12 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import BOOL, F32, I32, I64, DType, is_float, widened
 from refuse.errors import DTypeError
-from refuse.frontends import compose
-from refuse.frontends.compose import pointwise, where
 from refuse.frontends.nvfuser import special
 from refuse.frontends.nvfuser.promotion import Value, common_dtype, may_overflow, node_of, typed
 from refuse.frontends.nvfuser.table import op
-from refuse.ir import Node
+from refuse.graph import build
+from refuse.graph.build import where
+from refuse.ir import Node, pointwise
 
 Formula = Callable[..., Node]
 Rule = Callable[[DType], DType]
@@ -43,11 +43,11 @@ def truth(dtype: DType) -> DType:
 def computed(rule: Rule, formula: Formula, *operands: Value) -> Node:
     dtype = rule(common_dtype(*operands))
     if dtype == BOOL:  # the graph has no arithmetic on bools
-        numbers = (compose.cast(typed(x, BOOL), I32) for x in operands)
-        return compose.cast(formula(*numbers), BOOL)
+        numbers = (build.cast(typed(x, BOOL), I32) for x in operands)
+        return build.cast(formula(*numbers), BOOL)
     if dtype == I32 and any(may_overflow(x, I32) for x in operands):  # only the result wraps
         wide = formula(*(typed(x, I64) for x in operands))
-        return wide if wide.dtype == BOOL else compose.cast(wide, I32)
+        return wide if wide.dtype == BOOL else build.cast(wide, I32)
     return formula(*(typed(x, dtype) for x in operands))
 
 
@@ -93,11 +93,11 @@ def _magnitude(x: Node) -> Node:
 
 
 def _sign(x: Node) -> Node:
-    above, below = (compose.cast(pointwise(side, x, 0), x.dtype) for side in ("greater", "less"))
+    above, below = (build.cast(pointwise(side, x, 0), x.dtype) for side in ("greater", "less"))
     return pointwise("subtract", above, below)
 
 
-def _over_one_plus_exp(numerator: compose.Operand, x: Node) -> Node:
+def _over_one_plus_exp(numerator: ir.Operand, x: Node) -> Node:
     exponential = pointwise("exp", pointwise("negative", x))
     return pointwise("divide", numerator, pointwise("add", exponential, 1))
 
@@ -112,12 +112,12 @@ _unary(
     reciprocal=lambda x: pointwise("divide", 1, x),
     sigmoid=lambda x: _over_one_plus_exp(1, x),
     signbit="signbit",
-    isnan=compose.is_nan,
+    isnan=build.is_nan,
     isfinite=lambda x: pointwise("less", _magnitude(x), math.inf),
     isinf=lambda x: pointwise("equal", _magnitude(x), math.inf),
     isposinf=lambda x: pointwise("equal", x, math.inf),
     isneginf=lambda x: pointwise("equal", x, -math.inf),
-    isreal=lambda x: compose.full(x.shape, True, BOOL),
+    isreal=lambda x: build.full(x.shape, True, BOOL),
 )
 _unary(widened, neg="negative")
 _unary(
@@ -157,7 +157,7 @@ def _divide(a: Node, b: Node) -> Node:
 
 def _power(x: Node, exponent: Node) -> Node:
     if isinstance(exponent, ir.Constant) and (is_float(x.dtype) or exponent.value >= 0):
-        return compose.power(x, exponent.value)
+        return build.power(x, exponent.value)
     if x.dtype.kind != "i":
         return pointwise("power", x, exponent)
     # A negative power of an integer truncates to 0, unless the base is 1 or -1.
@@ -171,8 +171,8 @@ def _power(x: Node, exponent: Node) -> Node:
 def shift_zeros_in(arg1: Value, arg2: Value) -> Node:
     dtype = integral(common_dtype(arg1, arg2))
     unsigned = np.dtype(f"u{dtype.itemsize}")
-    bits, count = (compose.cast(typed(x, dtype), unsigned) for x in (arg1, arg2))
-    return compose.cast(pointwise("right_shift", bits, count), dtype)
+    bits, count = (build.cast(typed(x, dtype), unsigned) for x in (arg1, arg2))
+    return build.cast(pointwise("right_shift", bits, count), dtype)
 
 
 _binary(widened, add="add", sub="subtract", mul="multiply", div=_divide, pow=_power)
@@ -238,7 +238,7 @@ def clamp(arg: Value, min: Value | None = None, max: Value | None = None) -> Nod
         return x
 
     clamped = computed(unchanged, formula, arg, *bounds.values())
-    return compose.cast(clamped, _kept_dtype(arg, *bounds.values()))
+    return build.cast(clamped, _kept_dtype(arg, *bounds.values()))
 
 
 @op("threshold")

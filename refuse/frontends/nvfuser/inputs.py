@@ -8,13 +8,14 @@ import numpy as np
 
 from refuse import ir
 from refuse.dtypes import I64, DType, limits
-from refuse.errors import ArgumentError, DTypeError, RangeError, RefuseError, user_line
-from refuse.frontends import compose
+from refuse.errors import ArgumentError, DTypeError, RangeError, RefuseError
 from refuse.frontends.nvfuser.layout import Promise
 from refuse.frontends.nvfuser.program import Handle, Program, Statement, plain
 from refuse.frontends.nvfuser.promotion import category, our_dtype
 from refuse.ir import Node
 from refuse.runtime import arrays, call
+from refuse.runtime.arrays.host import addressable_copy, is_addressable
+from refuse.runtime.arrays.spec import Spec
 
 
 class Inputs:
@@ -23,11 +24,11 @@ class Inputs:
     def __init__(self, program: Program, values: Sequence[Any]) -> None:
         if not isinstance(values, list | tuple):
             message = f"the inputs must be a list, not {type(values).__name__}"
-            raise DTypeError(message, where=user_line())
+            raise DTypeError(message)
         values = _with_vectors(program, values)
         if len(values) != len(program.inputs):
             message = f"the definition has {len(program.inputs)} inputs, and got {len(values)}"
-            raise ArgumentError(message, hint="unused inputs count too", where=user_line())
+            raise ArgumentError(message, hint="unused inputs count too")
         self.program = program
         self.arrays: dict[Handle, Any] = {}
         self.scalars: dict[Handle, Any] = {}
@@ -36,20 +37,20 @@ class Inputs:
             try:
                 self._add(statement, value)
             except RefuseError as error:
-                raise type(error)(f"input {position}: {error}", where=user_line()) from None
+                raise type(error)(f"input {position}: {error.message}", hint=error.hint) from None
 
     def _add(self, statement: Statement, value: Any) -> None:
         handles = statement.results
         if statement.method == "define_tensor":
             if getattr(value, "requires_grad", False):
                 value = value.detach()
-            if isinstance(value, np.ndarray) and not arrays.is_addressable(value):
-                value = arrays.addressable_copy(value)
+            if isinstance(value, np.ndarray) and not is_addressable(value):
+                value = addressable_copy(value)
             if not statement.arguments["is_cpu"]:
                 self.arrays[handles[0]] = value
                 return
             _check(statement, _leaf(value, ""))
-            if not arrays.is_array(value) or arrays.facts_of(value).device != "cpu":
+            if not arrays.is_array(value) or arrays.info_of(value).device != "cpu":
                 raise ArgumentError("it was defined with is_cpu=True, and is not on the CPU")
             value = arrays.to_numpy(value).item()
 
@@ -67,7 +68,7 @@ class Inputs:
         for position, statement in enumerate(self.program.inputs):
             for handle in statement.results:
                 if handle in self.sizes:
-                    found[handle] = compose.constant(self.sizes[handle], _dtype(statement))
+                    found[handle] = ir.constant(self.sizes[handle], _dtype(statement))
                 elif handle in self.scalars:
                     found[handle] = ir.Scalar(_dtype(statement))
                 else:
@@ -75,7 +76,9 @@ class Inputs:
                         found[handle] = leaf = _leaf(self.arrays[handle], f"input {position}")
                         _check(statement, leaf)
                     except RefuseError as error:
-                        raise type(error)(f"input {position}: {error}", where=user_line()) from None
+                        raise type(error)(
+                            f"input {position}: {error.message}", hint=error.hint
+                        ) from None
         return found
 
 
@@ -100,7 +103,7 @@ def _dtype(statement: Statement) -> DType:
 def _leaf(value: Any, name: str) -> ir.Input:
     if arrays.is_array(value):
         return call.as_input(value, name)
-    if type(value).__name__ != "Spec":
+    if not isinstance(value, Spec):
         raise DTypeError(f"expected a tensor, not {type(value).__name__}")
     return ir.Input(value.shape, value.dtype, value.strides, 0, name)
 

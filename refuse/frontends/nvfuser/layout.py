@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 from refuse import index as ix
 from refuse import ir
 from refuse.dtypes import DType
-from refuse.errors import ArgumentError, DTypeError, ShapeError, user_line
+from refuse.errors import ArgumentError, DTypeError, ShapeError
 from refuse.frontends.nvfuser.mistakes import entry_point
 from refuse.frontends.nvfuser.promotion import DataType, our_dtype
+from refuse.fusion.buffers import step_of
 from refuse.ir import Node, Shape
-from refuse.storage import step_of
 
 Strides = tuple[int, ...]
 
@@ -25,7 +25,7 @@ def memory_order(stride_order: Sequence[int], ndim: int) -> list[int]:
     ranks = [rank + ndim if rank < 0 else rank for rank in stride_order] or range(ndim)[::-1]
     if sorted(ranks) != list(range(ndim)):
         message = f"stride_order {list(stride_order)} does not rank each of {ndim} axes once"
-        raise ArgumentError(message, where=user_line())
+        raise ArgumentError(message)
     return sorted(range(ndim), key=lambda axis: -ranks[axis])
 
 
@@ -65,10 +65,10 @@ def compute_tensor_descriptor(
 def _check_strides(sizes: Sequence[int], strides: Sequence[int]) -> None:
     if not (_are_integers(sizes) and _are_integers(strides)):
         message = f"sizes and strides must be lists of integers, not {sizes!r} and {strides!r}"
-        raise DTypeError(message, where=user_line())
+        raise DTypeError(message)
     if len(sizes) != len(strides) or min(strides, default=0) < 0:
         message = f"sizes {list(sizes)} need a stride each, none negative, not {list(strides)}"
-        raise ShapeError(message, where=user_line())
+        raise ShapeError(message)
 
 
 def _are_integers(values: Any) -> bool:
@@ -106,7 +106,7 @@ class Promise:
             problem = "only a tensor of rank 0 can have is_cpu=True"
         else:
             return Promise(sizes, list(contiguity), dtype, bool(is_cpu), list(stride_order))
-        raise ShapeError(f"define_tensor of shape {sizes}: {problem}", where=user_line())
+        raise ShapeError(f"define_tensor of shape {sizes}: {problem}")
 
     def broken_by(self, shape: Shape, dtype: DType, strides: Strides) -> str | None:
         """How an array contradicts this, if it does."""
@@ -157,6 +157,10 @@ def _dense(node: Node) -> Strides:
 def _infer(node: Node) -> Strides:
     if isinstance(node, ir.Input):
         return node.strides
+    if isinstance(node, ir.Copy):
+        return tuple(
+            n if size > 1 else 0 for n, size in zip(_inferred[node.source], node.shape, strict=True)
+        )
     if isinstance(node, ir.View):
         axes = [ix.Var(f"i{axis}", n) for axis, n in enumerate(node.shape)]
         index = tuple(var.index for var in axes)

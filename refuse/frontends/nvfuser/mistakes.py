@@ -17,6 +17,7 @@ def entry_point(function: Function) -> Function:
         try:
             return function(*args, **kwargs)
         except RefuseError as error:
+            error.where = error.where or user_line()
             _as_runtime_error(error)
             raise
         except TypeError as error:
@@ -38,7 +39,7 @@ def _as_runtime_error(error: RefuseError) -> RefuseError:
 @functools.cache
 def _subclass(kind: type[RefuseError]) -> type[RefuseError]:
     def reduce(error: RefuseError) -> tuple[Any, ...]:  # pickle cannot find this class by name
-        return _as_runtime_error, (kind(str(error)),)
+        return _as_runtime_error, (kind(error.message, hint=error.hint, where=error.where),)
 
     members = {"__module__": kind.__module__, "__reduce__": reduce}
     return type(kind.__name__, (kind, RuntimeError), members)

@@ -13,10 +13,7 @@ from refuse.errors import (
     DTypeError,
     ShapeError,
     UnsupportedError,
-    user_line,
 )
-from refuse.frontends import compose
-from refuse.frontends.compose import checked_axes, checked_axis, pointwise
 from refuse.frontends.nvfuser import layout
 from refuse.frontends.nvfuser.elementwise import computed, unchanged
 from refuse.frontends.nvfuser.promotion import (
@@ -28,7 +25,9 @@ from refuse.frontends.nvfuser.promotion import (
     typed,
 )
 from refuse.frontends.nvfuser.table import Dims, Size, Sizes, op
-from refuse.ir import Node
+from refuse.graph import build
+from refuse.graph.build import checked_axes, checked_axis
+from refuse.ir import Node, pointwise
 
 
 def rank_of_shape(given: Any) -> int:
@@ -40,7 +39,7 @@ def rank_of_shape(given: Any) -> int:
 
 @op("full", rank_of_shape)
 def full(shape: Sizes, fill_value: Value, dtype: DType) -> Node:
-    return compose.expand(typed(fill_value, dtype), tuple(shape))
+    return build.expand(typed(fill_value, dtype), tuple(shape))
 
 
 @op("iota", lambda given: 1)
@@ -50,12 +49,12 @@ def iota(
     if length < 0 or not category(dtype):
         raise ArgumentError(f"cannot count {length} values of {dtype}")
     wide = widened(dtype)
-    result = compose.cast(ir.Iota(length), wide)
+    result = build.cast(ir.Iota(length), wide)
     if step is not None:
         result = pointwise("multiply", result, scalar_for(wide, step, "step"))
     if start is not None:
         result = pointwise("add", result, scalar_for(wide, start, "start"))
-    return compose.cast(result, dtype)
+    return build.cast(result, dtype)
 
 
 # The same elements
@@ -83,7 +82,7 @@ def _rank_of_size(given: Any) -> None:
 
 @op("size", _rank_of_size)
 def size(arg: Node, dim: int) -> Node:
-    return compose.constant(arg.shape[dim], I64)
+    return ir.constant(arg.shape[dim], I64)
 
 
 # Views
@@ -94,12 +93,12 @@ def reshape(arg: Node, new_shape: Sizes) -> Node:
     known = math.prod(n for n in new_shape if n != -1)
     if list(new_shape).count(-1) == 1 and known > 0 and arg.size % known == 0:
         new_shape = [arg.size // known if n == -1 else n for n in new_shape]
-    return compose.reshape(arg, tuple(new_shape))
+    return build.reshape(arg, tuple(new_shape))
 
 
 @op("permute")
 def permute(arg: Node, dims: Sequence[int]) -> Node:
-    return compose.permute(arg, dims)
+    return build.permute(arg, dims)
 
 
 @op("expand", rank_of_shape)
@@ -107,7 +106,7 @@ def expand(arg: Node, shape: Sizes) -> Node:
     if len(shape) != arg.ndim:
         raise ShapeError(f"{list(shape)} does not give a size for each axis of {arg.shape}")
     sizes = tuple(have if want == -1 else want for have, want in zip(arg.shape, shape, strict=True))
-    return compose.expand(arg, sizes)
+    return build.expand(arg, sizes)
 
 
 @op("broadcast", lambda given: len(given.is_broadcast_dim))
@@ -115,7 +114,7 @@ def broadcast(arg: Node, is_broadcast_dim: Sequence[int]) -> Node:
     if sum(not new for new in is_broadcast_dim) != arg.ndim:
         raise ShapeError(f"each axis of shape {arg.shape} needs one place in the result")
     sizes = iter(arg.shape)
-    return compose.reshape(arg, tuple(1 if new else next(sizes) for new in is_broadcast_dim))
+    return build.reshape(arg, tuple(1 if new else next(sizes) for new in is_broadcast_dim))
 
 
 @op("broadcast_in_dim", rank_of_shape)
@@ -139,7 +138,7 @@ def squeeze(arg: Node, dims: Dims, squeeze_expanded: bool = False) -> Node:
             message = f"axis {axis} of shape {arg.shape} is expanded"
             raise ShapeError(message, hint="pass squeeze_expanded=True to drop it")
     first = [range(1 if axis in axes else n) for axis, n in enumerate(arg.shape)]
-    return compose.squeeze(compose.sliced(arg, first), axes)
+    return build.squeeze(build.sliced(arg, first), axes)
 
 
 def _rank_of_slice(given: Any) -> int:
@@ -147,11 +146,11 @@ def _rank_of_slice(given: Any) -> int:
     strides = [1] * ndim if given.strides is None else given.strides
     if not len(starts) == len(ends) == len(strides) == ndim:
         message = f"slice needs a start, an end and a stride for each of {ndim} axes"
-        raise ShapeError(message, where=user_line())
+        raise ShapeError(message)
     for start, end in zip(starts, ends, strict=True):
         if isinstance(start, int) and (start < 0 or (isinstance(end, int) and end < start)):
             message = f"slice needs 0 <= start <= end, and got {start} and {end}"
-            raise ArgumentError(message, where=user_line())
+            raise ArgumentError(message)
     return ndim
 
 
@@ -170,7 +169,7 @@ def sliced(
         if manual_normalization and not 0 <= start <= end <= n:
             raise BoundsError(f"{start}:{end} is out of bounds for an axis of size {n}")
         ranges.append(range(n)[start:end])
-    return compose.sliced(arg, ranges)
+    return build.sliced(arg, ranges)
 
 
 # Copies
@@ -187,9 +186,9 @@ def pad(arg: Node, pad_widths: Sizes, value: Value | None = None) -> Node:
     if min(sizes, default=0) < 0:
         raise ShapeError(f"widths {pad_widths} crop more than shape {arg.shape} has")
     fill = 0 if value is None else scalar_for(arg.dtype, value, "the value")
-    padded = compose.pad(arg, [max(a, 0) for a in before], [max(b, 0) for b in after], fill)
+    padded = build.pad(arg, [max(a, 0) for a in before], [max(b, 0) for b in after], fill)
     starts = [max(-a, 0) for a in before]
-    return compose.sliced(padded, [range(a, a + n) for a, n in zip(starts, sizes, strict=True)])
+    return build.sliced(padded, [range(a, a + n) for a, n in zip(starts, sizes, strict=True)])
 
 
 @op("cat")
@@ -198,14 +197,14 @@ def cat(tensors: Sequence[Node], dim: int = 0, manual_padding: bool = False) -> 
         add = functools.partial(computed, unchanged, functools.partial(pointwise, "add"))
         return functools.reduce(add, tensors)
     dtype = common_dtype(*tensors)
-    return compose.concat([compose.cast(x, dtype) for x in tensors], dim)
+    return build.concat([build.cast(x, dtype) for x in tensors], dim)
 
 
 @op("triu")
 def triu(arg: Node, diagonal: int = 0) -> Node:
     if arg.ndim < 2:
         raise ShapeError(f"expected at least two axes, not shape {arg.shape}")
-    return compose.triangle(arg, diagonal, lower=False)
+    return build.triangle(arg, diagonal, lower=False)
 
 
 # Lookups
@@ -222,22 +221,22 @@ def _integers(index: Value) -> Node:
 def index_select(arg: Node, index: Node, dim: int) -> Node:
     if index.size != max(index.shape, default=1):
         raise ShapeError(f"the index must have one axis, not shape {index.shape}")
-    return compose.take(arg, compose.flatten(_integers(index)), checked_axis(dim, arg.ndim))
+    return build.take(arg, build.flatten(_integers(index)), checked_axis(dim, arg.ndim))
 
 
 @op("take_along_axis")
 def take_along_axis(arg: Node, index: Node, dim: int) -> Node:
-    return compose.take_along_axis(arg, _integers(index), checked_axis(dim, arg.ndim))
+    return build.take_along_axis(arg, _integers(index), checked_axis(dim, arg.ndim))
 
 
 @op("gather")
 def gather(arg: Node, index: Node, dim: int) -> Node:
     """Unlike `take_along_axis`, the result has the shape of `index`."""
     axis = checked_axis(dim, arg.ndim)
-    sizes = compose.replaced(index.shape, axis, arg.shape[axis])
+    sizes = build.replaced(index.shape, axis, arg.shape[axis])
     if index.ndim != arg.ndim or any(n > most for n, most in zip(sizes, arg.shape, strict=True)):
         raise ShapeError(f"an index of shape {index.shape} does not fit in shape {arg.shape}")
-    return take_along_axis(compose.sliced(arg, list(map(range, sizes))), index, axis)
+    return take_along_axis(build.sliced(arg, list(map(range, sizes))), index, axis)
 
 
 @op("select", lambda given: given.arg.ndim - 1)
@@ -246,12 +245,12 @@ def select(arg: Node, index: Value, dim: int) -> Node:
     if position.shape:
         raise ShapeError(f"the index must be a scalar, not of shape {position.shape}")
     if not isinstance(position, ir.Constant):
-        return compose.take(arg, position, axis)
+        return build.take(arg, position, axis)
     length = arg.shape[axis]
     if not -length <= position.value < length:
         raise BoundsError(f"index {position.value} is out of bounds for an axis of size {length}")
     start = position.value % length
-    return compose.squeeze(compose.slice_axis(arg, axis, slice(start, start + 1)), (axis,))
+    return build.squeeze(build.slice_axis(arg, axis, slice(start, start + 1)), (axis,))
 
 
 @op("embedding_fwd", lambda given: given.input.ndim + 1)
@@ -269,4 +268,4 @@ def embedding(
         raise UnsupportedError("max_norm, which rescales the weight in place, is not supported")
     if weight.ndim != 2 or not is_float(weight.dtype):
         raise ShapeError(f"the weight must be a matrix of floats, not {weight}")
-    return compose.take(weight, _integers(input), 0)
+    return build.take(weight, _integers(input), 0)

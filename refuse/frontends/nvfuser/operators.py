@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any
 
-from refuse.errors import ArgumentError, DTypeError, UnsupportedError, user_line
+from refuse.errors import ArgumentError, DTypeError, UnsupportedError
 from refuse.frontends.nvfuser.mistakes import entry_point
 from refuse.frontends.nvfuser.program import Program, Scalar, Tensor, Vector
 from refuse.frontends.nvfuser.promotion import DataType
@@ -25,7 +25,7 @@ class Operators:
         why = f"refuse has no {MISSING[name]}" if name in MISSING else "refuse knows no such op"
         hint = "compute it in PyTorch, and pass the result as an input"
         message = f"fd.ops.{name} is not supported: {why}"
-        raise _MissingOpError(message, hint=hint, where=user_line())
+        raise _MissingOpError(message, hint=hint)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *TABLE]
@@ -33,7 +33,7 @@ class Operators:
     @entry_point
     def shape(self, arg: Tensor) -> Vector:
         if not isinstance(arg, Tensor):
-            raise DTypeError(f"shape: arg must be a tensor, not {arg!r}", where=user_line())
+            raise DTypeError(f"shape: arg must be a tensor, not {arg!r}")
         return arg.shape()
 
     tensor_sizes = shape
@@ -41,7 +41,7 @@ class Operators:
     @entry_point
     def at(self, arg: list[Scalar], index: int) -> Scalar:
         if not isinstance(arg, list | tuple):
-            raise DTypeError(f"at: arg must be a vector, not {arg!r}", where=user_line())
+            raise DTypeError(f"at: arg must be a vector, not {arg!r}")
         return Vector(arg).at(index)
 
     @entry_point
@@ -62,7 +62,7 @@ class Operators:
         for each in (weight, bias, running_mean, running_var):
             if not isinstance(each, Tensor | None):
                 message = f"batch_norm needs tensors or None after its input, not {each!r}"
-                raise DTypeError(message, where=user_line())
+                raise DTypeError(message)
         channel = arg.ndim - 1 if channels_last else 1
         others = [axis for axis in range(arg.ndim) if axis != channel]
         x = arg * 1  # 16-bit floats widen
@@ -76,7 +76,7 @@ class Operators:
                     self._program.output(moved, alias_input=running)
         elif running_mean is None or running_var is None:
             message = "batch_norm needs running_mean and running_var, unless it is training"
-            raise ArgumentError(message, where=user_line())
+            raise ArgumentError(message)
         else:
             variance, mean = running_var, running_mean
 

@@ -81,7 +81,7 @@ class Scalar(Handle):
     @entry_point
     def __bool__(self) -> bool:
         message = f"{self} has no truth value until the definition is executed"
-        raise DTypeError(message, hint="choose with fd.ops.where", where=user_line())
+        raise DTypeError(message, hint="choose with fd.ops.where")
 
 
 class Tensor(Handle):
@@ -107,10 +107,10 @@ class Vector(list[Scalar]):
     @entry_point
     def at(self, index: int) -> Scalar:
         if not isinstance(index, numbers.Integral):
-            raise DTypeError(f"at: index must be an integer, not {index!r}", where=user_line())
+            raise DTypeError(f"at: index must be an integer, not {index!r}")
         if not -len(self) <= index < len(self):
             message = f"at: index {index} is out of bounds for a vector of {len(self)}"
-            raise BoundsError(message, where=user_line())
+            raise BoundsError(message)
         return self[index]
 
 
@@ -202,7 +202,7 @@ class Program:
             for handle in handles_in(value):
                 if handle._program is not self:
                     message = f"{method}: {handle} belongs to another FusionDefinition"
-                    raise ArgumentError(message, where=user_line())
+                    raise ArgumentError(message)
         results: list[Handle] = []
         statement = Statement(method, arguments, (), user_line())
         for rank in ranks:
@@ -231,7 +231,7 @@ class Program:
 
     def output(self, output: Any, alias_input: Any = None, stride_order: Any = None) -> None:
         if not isinstance(output, Handle):
-            raise DTypeError(f"add_output needs a tensor, not {output!r}", where=user_line())
+            raise DTypeError(f"add_output needs a tensor, not {output!r}")
         arguments: dict[str, Any] = {"output": output}
         if stride_order is not None:
             arguments["output"] = self.call("stride_order", output, stride_order)
@@ -239,10 +239,10 @@ class Program:
             maker = self.makers.get(alias_input) if isinstance(alias_input, Tensor) else None
             if maker is None or not maker.is_input or maker.arguments["is_cpu"]:
                 message = f"alias_input must be an input tensor in memory, not {alias_input!r}"
-                raise ArgumentError(message, where=user_line())
+                raise ArgumentError(message)
             if any(x.arguments.get("alias_input") is alias_input for x in self.statements):
                 message = f"another output already overwrites {alias_input}"
-                raise ArgumentError(message, where=user_line())
+                raise ArgumentError(message)
             arguments["alias_input"] = alias_input
         self.add("add_output", arguments, [])
 
@@ -307,18 +307,18 @@ def _checked_arguments(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -
         given = signature.bind_partial(*args, **dict(named)).arguments
     except TypeError as error:
         hint = f"its parameters are {', '.join(parameters)}"
-        raise DTypeError(f"{name}: {error}", hint=hint, where=user_line()) from None
+        raise DTypeError(f"{name}: {error}", hint=hint) from None
 
     arguments = {key: plain(x) for key, x in given.items() if x is not None}
     arguments = {key: x for key, x in arguments.items() if x is not DataType.Null}
     unseeded = RANDOM_STATE if arguments.keys().isdisjoint(RANDOM_STATE) else ()
     for key, parameter in parameters.items():
         if key not in arguments and parameter.default is parameter.empty and key not in unseeded:
-            raise DTypeError(f"{name} needs the argument {key}", where=user_line())
+            raise DTypeError(f"{name} needs the argument {key}")
     for key, value in arguments.items():
         wanted, accepts = _ACCEPTED[annotation(name, key)]
         if not accepts(value):
-            raise DTypeError(f"{name}: {key} must be {wanted}, not {value!r}", where=user_line())
+            raise DTypeError(f"{name}: {key} must be {wanted}, not {value!r}")
         if isinstance(value, DataType):
             our_dtype(value, name)
     return arguments

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from refuse import ir
 from refuse.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U64, DType, is_float, is_half, limits
-from refuse.errors import DTypeError, UnsupportedError, user_line
-from refuse.frontends import compose, interpreter
+from refuse.errors import DTypeError, UnsupportedError
+from refuse.graph import build, interpret
 from refuse.ir import Node
 
 
@@ -44,12 +44,11 @@ _OURS[DataType.Index] = I64
 
 def our_dtype(dtype: object, caller: str) -> DType:
     if not isinstance(dtype, DataType) or dtype is DataType.Null:
-        raise DTypeError(f"{caller} needs a DataType, not {dtype!r}", where=user_line())
+        raise DTypeError(f"{caller} needs a DataType, not {dtype!r}")
     if dtype not in _OURS:
         raise UnsupportedError(
             f"{caller}: {dtype!r} is not supported",
             hint="refuse has no complex numbers, and no floats of 8 or 4 bits",
-            where=user_line(),
         )
     return _OURS[dtype]
 
@@ -61,7 +60,7 @@ def data_type(dtype: object) -> DataType:
     try:
         return DataType(name.removeprefix("torch."))
     except ValueError:
-        raise DTypeError(f"there is no DataType for {dtype}", where=user_line()) from None
+        raise DTypeError(f"there is no DataType for {dtype}") from None
 
 
 @dataclass(frozen=True)
@@ -82,12 +81,12 @@ def folded(node: Node) -> Node:
     """A scalar as a constant, unless it waits for an input."""
     if not node.operands or any(isinstance(x, ir.Scalar) for x in ir.ancestors([node])):
         return node
-    (value,) = interpreter.evaluate([node], {})
+    (value,) = interpret.evaluate([node], {})
     return ir.Constant(value.item(), node.dtype)
 
 
 def typed(value: Value, dtype: DType) -> Node:
-    converted = compose.cast(node_of(value), dtype)
+    converted = build.cast(node_of(value), dtype)
     return folded(converted) if isinstance(value, Number) else converted
 
 

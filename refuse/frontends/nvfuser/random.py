@@ -12,12 +12,12 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import F32, F64, U32, U64, DType, is_float, widened
 from refuse.errors import DTypeError, ShapeError
-from refuse.frontends import compose
-from refuse.frontends.compose import cast, pointwise
 from refuse.frontends.nvfuser.movement import rank_of_shape
 from refuse.frontends.nvfuser.promotion import Number, Value, typed
 from refuse.frontends.nvfuser.table import Sizes, op
-from refuse.ir import Node
+from refuse.graph import build
+from refuse.graph.build import cast
+from refuse.ir import Node, pointwise
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -50,7 +50,7 @@ def _fractions(shape: Sizes, seed: Value, offset: Value, dtype: DType) -> list[N
         raise DTypeError(f"random numbers must be floats, not {dtype}")
     if min(shape, default=0) < 0:
         raise ShapeError(f"shape {shape} has a negative size")
-    position = cast(compose.reshape(ir.Iota(math.prod(shape)), tuple(shape)), U64)
+    position = cast(build.reshape(ir.Iota(math.prod(shape)), tuple(shape)), U64)
     words = philox(_halves(typed(offset, U64)) + _halves(position), _halves(typed(seed, U64)))
 
     def leading(word: Node, bits: int, scale: float) -> Node:
@@ -84,7 +84,7 @@ def uniform(
     low, high = typed(minval, fraction.dtype), typed(maxval, fraction.dtype)
     result = cast(_rescaled(fraction, low, pointwise("subtract", high, low)), dtype)
     rounded_up = pointwise("equal", result, cast(high, dtype))
-    return compose.where(rounded_up, cast(low, dtype), result)
+    return build.where(rounded_up, cast(low, dtype), result)
 
 
 @op("normal", rank_of_shape)
@@ -102,7 +102,7 @@ def normal(
 
 def _standard(draw: Callable[..., Node]) -> Callable[..., Node]:
     def translate(arg: Node, rng_seed: Value, rng_offset: Value) -> Node:
-        zero, one = (Number(compose.constant(n, F64)) for n in (0, 1))
+        zero, one = (Number(ir.constant(n, F64)) for n in (0, 1))
         return draw(zero, one, arg.shape, rng_seed=rng_seed, rng_offset=rng_offset, dtype=arg.dtype)
 
     return translate

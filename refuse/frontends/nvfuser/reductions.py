@@ -5,22 +5,22 @@ from functools import partial
 from typing import Any
 
 from refuse.dtypes import I64, DType, is_float, is_half
-from refuse.errors import ArgumentError, DTypeError, ShapeError, user_line
-from refuse.frontends import compose
-from refuse.frontends.compose import Axes, cast, pointwise, widen
+from refuse.errors import ArgumentError, DTypeError, ShapeError
 from refuse.frontends.nvfuser.elementwise import computed, unchanged
 from refuse.frontends.nvfuser.promotion import Value, scalar_for
 from refuse.frontends.nvfuser.table import Dims, op
-from refuse.ir import Node
+from refuse.graph import build
+from refuse.graph.build import Axes, cast, widen
+from refuse.ir import Node, pointwise
 
 _MERGES = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def _axes(dims: Dims | None, ndim: int) -> Axes:
-    axes = compose.checked_axes(dims, ndim)
+    axes = build.checked_axes(dims, ndim)
     if ndim and not axes:
         hint = "leave out dims to reduce every axis"
-        raise ArgumentError("there is no axis to reduce", hint=hint, where=user_line())
+        raise ArgumentError("there is no axis to reduce", hint=hint)
     return axes
 
 
@@ -30,7 +30,7 @@ def _rank(given: Any) -> int:
 
 
 def _shaped(result: Node, axes: Axes, keepdim: bool) -> Node:
-    return result if keepdim else compose.squeeze(result, axes)
+    return result if keepdim else build.squeeze(result, axes)
 
 
 def _terms(name: str, x: Node, dtype: DType | None) -> Node:
@@ -49,9 +49,9 @@ def _reduction(name: str) -> Callable[..., Node]:
         arg: Node, dims: Dims | None = None, keepdim: bool = False, dtype: DType | None = None
     ) -> Node:
         axes, arg = _axes(dims, arg.ndim), _terms(name, arg, dtype)
-        if name in ("max", "min") and compose.count(arg, axes) == 0:
+        if name in ("max", "min") and build.count(arg, axes) == 0:
             raise ShapeError(f"axes {axes} of shape {arg.shape} are empty, and have no {name}")
-        return _shaped(compose.reduce(name, arg, axes), axes, keepdim)
+        return _shaped(build.reduce(_MERGES[name], arg, axes), axes, keepdim)
 
     return translate
 
@@ -62,8 +62,8 @@ def _running(name: str) -> Callable[..., Node]:
     def translate(
         arg: Node, dim: int, init: Value | None = None, dtype: DType | None = None
     ) -> Node:
-        axis, arg = compose.checked_axis(dim, max(arg.ndim, 1)), _terms(name, arg, dtype)
-        result = compose.scan(name, arg, axis) if arg.ndim else arg
+        axis, arg = build.checked_axis(dim, max(arg.ndim, 1)), _terms(name, arg, dtype)
+        result = build.scan(_MERGES[name], arg, axis) if arg.ndim else arg
         if init is None:
             return result
         return computed(unchanged, merge, result, scalar_for(arg.dtype, init, "init"))
@@ -88,7 +88,7 @@ def _floats(x: Node) -> Node:
 @op("var", _rank)
 def var(arg: Node, dims: Dims, correction: int = 1, keepdim: bool = False) -> Node:
     axes = _axes(dims, arg.ndim)
-    return _shaped(compose.variance(_floats(arg), axes, correction), axes, keepdim)
+    return _shaped(build.variance(_floats(arg), axes, correction), axes, keepdim)
 
 
 @op("var_mean", _rank, results=2)
@@ -96,7 +96,7 @@ def var_mean(arg: Node, dims: Dims, correction: int = 1, keepdim: bool = False) 
     if is_half(arg.dtype):
         raise DTypeError(f"{arg.dtype} is not taken, as in nvFuser", hint="cast it to Float")
     axes = _axes(dims, arg.ndim)
-    return [var(arg, dims, correction, keepdim), _shaped(compose.mean(arg, axes), axes, keepdim)]
+    return [var(arg, dims, correction, keepdim), _shaped(build.mean(arg, axes), axes, keepdim)]
 
 
 @op("welford", _rank, results=3)
@@ -104,11 +104,11 @@ def welford(arg: Node, dims: Dims) -> list[Node]:
     """The mean, the sum of squared deviations from it, and the count."""
     axes = _axes(dims, arg.ndim)
     wide = widen(_floats(arg))
-    mean = compose.mean(wide, axes)
-    squares = compose.power(pointwise("subtract", wide, mean), 2)
-    sums = [compose.narrow(x, arg.dtype) for x in (mean, compose.reduce("sum", squares, axes))]
-    count = compose.full(mean.shape, compose.count(arg, axes), I64)
-    return [compose.squeeze(x, axes) for x in (*sums, count)]
+    mean = build.mean(wide, axes)
+    squares = build.power(pointwise("subtract", wide, mean), 2)
+    sums = [build.narrow(x, arg.dtype) for x in (mean, build.reduce("add", squares, axes))]
+    count = build.full(mean.shape, build.count(arg, axes), I64)
+    return [build.squeeze(x, axes) for x in (*sums, count)]
 
 
 # Products. Widening their operands is free: the kernel still reads the narrow ones.
@@ -127,7 +127,7 @@ def _rank_of_product(given: Any) -> int:
 @op("matmul", _rank_of_product)
 def matmul(arg1: Node, arg2: Node) -> Node:
     _check_one_dtype(arg1, arg2)
-    return cast(compose.matmul(widen(arg1), widen(arg2)), arg1.dtype)
+    return cast(build.matmul(widen(arg1), widen(arg2)), arg1.dtype)
 
 
 @op("linear", lambda given: given.arg1.ndim + given.arg2.ndim - 2)
@@ -138,8 +138,8 @@ def linear(arg1: Node, arg2: Node, bias: Node | None = None) -> Node:
             f"a weight of shape {arg2.shape} does not fit an input of shape {arg1.shape}",
             hint="the weight is (out_features, in_features)",
         )
-    weight = compose.permute(arg2, range(arg2.ndim)[::-1])
-    result = compose.matmul(widen(arg1), widen(weight))
+    weight = build.permute(arg2, range(arg2.ndim)[::-1])
+    result = build.matmul(widen(arg1), widen(weight))
     if bias is not None:
-        result = pointwise("add", result, compose.expand(widen(bias), result.shape))
+        result = pointwise("add", result, build.expand(widen(bias), result.shape))
     return cast(result, arg1.dtype)

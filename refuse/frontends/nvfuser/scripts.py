@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from refuse.frontends.nvfuser.program import Program, plain, source
+from refuse.fusion.buffers import new_home
 from refuse.runtime import arrays
-from refuse.storage import new_home
 
 
 def repro(program: Program, inputs: Sequence[Any] | None) -> str:
@@ -27,7 +27,7 @@ def _like(value: Any) -> str:
     """Source for a number, or for a random tensor of this layout. Integers are safe as indices."""
     if not arrays.is_array(value):
         return source(plain(value))
-    shape, dtype, strides, device = arrays.facts_of(value)
+    shape, dtype, strides, device = arrays.info_of(value)
     length = len(new_home("", dtype, shape, strides).buffer.span)
     options = f"dtype=torch.{dtype}, device={device!r}" + ", low=0, high=1" * (dtype.kind in "iu")
     return f"torch.testing.make_tensor(({length},), {options}).as_strided({shape}, {strides})"

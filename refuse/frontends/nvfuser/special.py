@@ -4,8 +4,8 @@ import math
 from functools import partial, reduce
 
 from refuse.dtypes import F64
-from refuse.frontends.compose import cast, pointwise, where
-from refuse.ir import Node
+from refuse.graph.build import cast, where
+from refuse.ir import Node, pointwise
 
 add, subtract = partial(pointwise, "add"), partial(pointwise, "subtract")
 multiply, divide = partial(pointwise, "multiply"), partial(pointwise, "divide")

@@ -7,8 +7,7 @@ from typing import Any
 from refuse import index as ix
 from refuse import ir
 from refuse.dtypes import BOOL, F64, I64, U64, is_float
-from refuse.errors import ArgumentError, DTypeError, RefuseError, ShapeError
-from refuse.frontends import compose
+from refuse.errors import ArgumentError, DTypeError, RefuseError, ShapeError, located
 from refuse.frontends.numpy.aliasing import may_overlap_itself
 from refuse.frontends.nvfuser import layout
 from refuse.frontends.nvfuser.program import (
@@ -27,6 +26,7 @@ from refuse.frontends.nvfuser.promotion import (
     our_dtype,
 )
 from refuse.frontends.nvfuser.table import TABLE, Op, Size, Sizes
+from refuse.graph import build
 from refuse.ir import Node
 
 
@@ -35,10 +35,11 @@ def translate(program: Program, inputs: Mapping[Handle, Node]) -> ir.Graph:
     translator = _Translator(program, inputs)
     for statement in program.statements:
         try:
-            translator.run(statement)
+            with located(statement.origin):
+                translator.run(statement)
         except RefuseError as error:
-            where = f"\n  defined at {statement.origin}" if statement.origin else ""
-            raise type(error)(f"{statement}: {error}{where}") from None
+            defined = f"\n  defined at {statement.origin}" if statement.origin else ""
+            raise type(error)(f"{statement}: {error.message}{defined}", hint=error.hint) from None
     leaves = [*inputs.values(), *translator.random_state]
     return ir.Graph(
         inputs=tuple(x for x in leaves if isinstance(x, ir.Input)),
@@ -64,7 +65,7 @@ class _Translator:
             self.apply(statement)
         elif not statement.is_input:
             dtype = our_dtype(arguments["dtype"], "define_scalar")
-            self.nodes[statement.results[0]] = compose.constant(arguments["value"], dtype)
+            self.nodes[statement.results[0]] = ir.constant(arguments["value"], dtype)
 
     def apply(self, statement: Statement) -> None:
         name = statement.method.removeprefix("ops.")
@@ -73,16 +74,14 @@ class _Translator:
         arguments = {key: self.converted(x, annotation(name, key)) for key, x in given}
         if op.draws(arguments):
             seed, offset = self.random_state
-            own_offset = compose.pointwise("add", offset, self.draws)
+            own_offset = ir.pointwise("add", offset, self.draws)
             arguments |= {"rng_seed": Number(seed), "rng_offset": Number(own_offset)}
             self.draws += 1
 
-        first = ir.Iota(0).serial
         results = op.translate(**arguments)
         results = [results] if op.results == 1 else results
         for handle, node in zip(statement.results, results, strict=True):
             self.nodes[handle] = folded(node) if isinstance(handle, Scalar) else node
-        _attribute(results, first, statement)
         if statement.results[0] in self.program.sizing:
             self.work_out_size(statement, op, arguments)
 
@@ -94,7 +93,7 @@ class _Translator:
             if isinstance(arguments[key], Number):
                 node = self.sizes.get(given, arguments[key].node)
                 widens = gives_float and node.dtype != BOOL
-                arguments[key] = Number(compose.cast(node, F64) if widens else node)
+                arguments[key] = Number(build.cast(node, F64) if widens else node)
         self.sizes[handle] = folded(op.translate(**arguments))
 
     def converted(self, value: Any, kind: Any) -> Any:
@@ -109,7 +108,7 @@ class _Translator:
             return our_dtype(value, "dtype")
         if kind == Value:
             dtype = {bool: BOOL, int: I64}.get(type(value), F64)
-            return Number(compose.constant(value, dtype))
+            return Number(ir.constant(value, dtype))
         return value
 
     def output(self, output: Handle, alias_input: Handle | None = None) -> ir.Output:
@@ -121,7 +120,7 @@ class _Translator:
                 raise ShapeError(f"shape {node.shape} cannot overwrite shape {old.shape}")
             if may_overlap_itself(old.shape, old.strides):
                 raise ArgumentError(f"{old.name} cannot be overwritten, as its elements overlap")
-            return ir.Output(compose.cast(node, old.dtype), overwrites=old)
+            return ir.Output(build.cast(node, old.dtype), overwrites=old)
         maker = self.program.makers[output]
         if maker.method == "ops.stride_order":
             order = layout.memory_order(maker.arguments["stride_order"], node.ndim)
@@ -137,14 +136,3 @@ def _size(handle: Scalar, node: Node) -> int:
         raise DTypeError(f"a size must be an integer, and {handle} is {node.value}")
     nearest = round(node.value)
     return nearest if math.isclose(node.value, nearest, rel_tol=1e-14) else int(node.value)
-
-
-def _attribute(results: list[Node], first: int, statement: Statement) -> None:
-    """Gives the nodes made since serial `first` the statement's line, in place of `execute`'s."""
-    waiting, seen = list(results), set()
-    while waiting:
-        node = waiting.pop()
-        if node.serial > first and node not in seen:
-            seen.add(node)
-            vars(node)["origin"] = statement.origin
-            waiting += node.operands

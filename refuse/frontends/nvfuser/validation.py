@@ -7,7 +7,7 @@ import numpy as np
 
 from refuse import ir
 from refuse.dtypes import BF16, F16, F32, F64, is_float
-from refuse.errors import RefuseError, user_line
+from refuse.errors import RefuseError
 from refuse.ir import Node
 from refuse.runtime import arrays
 
@@ -26,7 +26,7 @@ def compare(what: str, node: Node, result: Any, reference: Any) -> None:
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         found = [f"{x.dtype}{list(x.shape)}" for x in (got, want)]
         message = f"{what} is {found[0]}, and its reference is {found[1]}"
-        raise ValidationError(message, where=user_line())
+        raise ValidationError(message)
     close = got == want
     if is_float(got.dtype):
         got, want = got.astype(F64), want.astype(F64)
@@ -37,8 +37,7 @@ def compare(what: str, node: Node, result: Any, reference: Any) -> None:
         first = tuple(np.argwhere(~close)[0].tolist())
         raise ValidationError(
             f"{what} differs from its reference at {np.sum(~close)} of {close.size} elements, "
-            f"first at {first}: {got[first]} against {want[first]}",
-            where=user_line(),
+            f"first at {first}: {got[first]} against {want[first]}"
         )
 
 

@@ -12,9 +12,9 @@ from torch import Tensor, fx
 from refuse.errors import RefuseError
 from refuse.frontends.torch import nodes
 from refuse.frontends.torch.region import Region, may_be_padded
-from refuse.runtime import backends
-from refuse.runtime.compiler import compile_all
-from refuse.storage import LINE
+from refuse.fusion.buffers import LINE
+from refuse.jitting import backends
+from refuse.jitting.kernels import compile_all
 
 
 def compile_ahead(calls: Sequence[tuple[Region, list[fx.Node]]], ours: set[fx.Node]) -> None:

@@ -8,11 +8,11 @@ import torch
 
 from refuse import ir
 from refuse.dtypes import BOOL, F64, I64, DType, is_float, widened
-from refuse.frontends import compose
-from refuse.frontends.compose import cast, narrow, pointwise, where
 from refuse.frontends.torch.table import Value, translates, typed
-from refuse.ir import Node
-from refuse.runtime.pytorch import FROM_TORCH, TO_TORCH
+from refuse.graph import build
+from refuse.graph.build import cast, narrow, where
+from refuse.ir import Node, pointwise
+from refuse.runtime.arrays.pytorch import FROM_TORCH, TO_TORCH
 
 Formula = Callable[..., Node]
 
@@ -104,7 +104,7 @@ def power(out: DType, base: Value, exponent: Value) -> Node:
     if exponent == -0.5:
         return narrow(pointwise("rsqrt", x), out)
     if not isinstance(exponent, Node):
-        return narrow(compose.power(x, exponent), out)
+        return narrow(build.power(x, exponent), out)
     n = cast(exponent, x.dtype)
     if out.kind != "i":
         return narrow(pointwise("power", x, n), out)
@@ -194,13 +194,13 @@ for theirs, ours in _pairs("eq:equal ne:not_equal lt:less le:less_equal gt:great
     translates(theirs)(_comparison(ours))
 translates("ge")(_comparison("greater_equal"))
 translates("logical_not")(lambda out, x: pointwise("invert", cast(x, BOOL)))
-translates("isnan")(lambda out, x: compose.is_nan(x))
+translates("isnan")(lambda out, x: build.is_nan(x))
 
 
 @translates("isinf")
 def is_infinite(out: DType, x: Node) -> Node:
     if not is_float(x.dtype):
-        return compose.full(x.shape, False, BOOL)
+        return build.full(x.shape, False, BOOL)
     return pointwise("equal", pointwise("absolute", x), math.inf)
 
 
@@ -229,12 +229,12 @@ def convert(out: DType, x: Node, dtype: Any = None) -> Node:
 
 @translates("copy copy_ fill full_like")
 def fill(out: DType, like: Node, source: Value, non_blocking: bool = False) -> Node:
-    return compose.expand(typed(source, out), like.shape)
+    return build.expand(typed(source, out), like.shape)
 
 
 @translates("full")
 def full(out: DType, size: Sequence[int], value: Value) -> Node:
-    return compose.expand(typed(value, out), tuple(size))
+    return build.expand(typed(value, out), tuple(size))
 
 
 translates("scalar_tensor")(lambda out, value: typed(value, out))
@@ -246,7 +246,7 @@ translates("ones_like")(lambda out, like: fill(out, like, 1))
 
 @translates("prims.iota")
 def iota(out: DType, length: int, *, start: int, step: int) -> Node:
-    return cast(compose.progression(start, step, length), out)
+    return cast(build.progression(start, step, length), out)
 
 
 @translates("arange.start arange.start_step")

@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 
 from refuse.dtypes import DType
-from refuse.frontends import compose
 from refuse.frontends.torch.table import Value, axis_of, translates, typed, unwrapped
+from refuse.graph import build
 from refuse.ir import Node
 
 Sizes = Sequence[int]
@@ -15,48 +15,48 @@ Sizes = Sequence[int]
 # Views
 
 translates("alias detach")(lambda out, x: x)
-translates("permute")(lambda out, x, dims: compose.permute(x, dims))
-translates("t")(lambda out, x: compose.permute(x, range(x.ndim)[::-1]))
-translates("unsqueeze")(lambda out, x, dim: compose.unsqueeze(x, dim % (x.ndim + 1)))
+translates("permute")(lambda out, x, dims: build.permute(x, dims))
+translates("t")(lambda out, x: build.permute(x, range(x.ndim)[::-1]))
+translates("unsqueeze")(lambda out, x, dim: build.unsqueeze(x, dim % (x.ndim + 1)))
 
 
 @translates("view.default _unsafe_view")
 def view(out: DType, x: Node, size: Sizes) -> Node:
-    return compose.reshape(x, tuple(x.size // -math.prod(size) if n == -1 else n for n in size))
+    return build.reshape(x, tuple(x.size // -math.prod(size) if n == -1 else n for n in size))
 
 
 @translates("transpose.int")
 def transpose(out: DType, x: Node, first: int, second: int) -> Node:
     first, second = axis_of(x, first), axis_of(x, second)
     swapped = {first: second, second: first}
-    return compose.permute(x, [swapped.get(axis, axis) for axis in range(x.ndim)])
+    return build.permute(x, [swapped.get(axis, axis) for axis in range(x.ndim)])
 
 
 @translates("expand")
 def expand(out: DType, x: Node, size: Sizes, implicit: bool = False) -> Node:
-    x = compose.with_rank(x, len(size))
+    x = build.with_rank(x, len(size))
     sizes = zip(x.shape, size, strict=True)
-    return compose.expand(x, tuple(have if want == -1 else want for have, want in sizes))
+    return build.expand(x, tuple(have if want == -1 else want for have, want in sizes))
 
 
 @translates("prims.broadcast_in_dim")
 def broadcast_in_dim(out: DType, x: Node, shape: Sizes, dims: Sizes) -> Node:
     sizes = dict(zip(dims, x.shape, strict=True))
-    spaced = compose.reshape(x, tuple(sizes.get(axis, 1) for axis in range(len(shape))))
-    return compose.expand(spaced, tuple(shape))
+    spaced = build.reshape(x, tuple(sizes.get(axis, 1) for axis in range(len(shape))))
+    return build.expand(spaced, tuple(shape))
 
 
 @translates("squeeze")
 def squeeze(out: DType, x: Node, dim: int | Sizes | None = None) -> Node:
     dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
-    return compose.squeeze(x, tuple(d % x.ndim for d in dims if x.ndim and x.shape[d] == 1))
+    return build.squeeze(x, tuple(d % x.ndim for d in dims if x.ndim and x.shape[d] == 1))
 
 
 @translates("slice.Tensor")
 def sliced(
     out: DType, x: Node, dim: int = 0, start: int | None = 0, end: int | None = None, step: int = 1
 ) -> Node:
-    return compose.slice_axis(x, axis_of(x, dim), slice(start, end, step))
+    return build.slice_axis(x, axis_of(x, dim), slice(start, end, step))
 
 
 @translates("select.int")
@@ -84,43 +84,43 @@ def unbind(out: DType, x: Node, dim: int = 0) -> list[Node]:
 
 @translates("diagonal.default")
 def diagonal(out: DType, x: Node, offset: int = 0, first: int = 0, second: int = 1) -> Node:
-    return compose.diagonal(x, offset, first, second)
+    return build.diagonal(x, offset, first, second)
 
 
 # Joining, padding and rearranging
 
-translates("tril")(lambda out, x, k=0: compose.triangle(x, k, lower=True))
-translates("triu")(lambda out, x, k=0: compose.triangle(x, k, lower=False))
-translates("flip")(lambda out, x, dims: compose.flip(x, tuple(axis_of(x, d) for d in dims)))
+translates("tril")(lambda out, x, k=0: build.triangle(x, k, lower=True))
+translates("triu")(lambda out, x, k=0: build.triangle(x, k, lower=False))
+translates("flip")(lambda out, x, dims: build.flip(x, tuple(axis_of(x, d) for d in dims)))
 
 
 @translates("cat")
 def cat(out: DType, tensors: Sequence[Node], dim: int = 0) -> Node:
     """A tensor of shape (0,) may stand among tensors of any rank."""
-    parts = [compose.cast(x, out) for x in tensors]
+    parts = [build.cast(x, out) for x in tensors]
     filled = [x for x in parts if x.shape != (0,)]
-    return compose.concat(filled, dim) if filled else parts[0]
+    return build.concat(filled, dim) if filled else parts[0]
 
 
 @translates("stack")
 def stack(out: DType, tensors: Sequence[Node], dim: int = 0) -> Node:
-    return compose.stack([compose.cast(x, out) for x in tensors], dim)
+    return build.stack([build.cast(x, out) for x in tensors], dim)
 
 
 @translates("repeat")
 def repeat(out: DType, x: Node, counts: Sizes) -> Node:
-    x = compose.with_rank(x, len(counts))
+    x = build.with_rank(x, len(counts))
     for axis, count in enumerate(counts):
-        x = compose.tile(x, count, axis)
+        x = build.tile(x, count, axis)
     return x
 
 
 @translates("roll")
 def roll(out: DType, x: Node, shifts: Sizes, dims: Sizes = ()) -> Node:
     if not dims:
-        return compose.reshape(compose.roll(compose.flatten(x), shifts[0], 0), x.shape)
+        return build.reshape(build.roll(build.flatten(x), shifts[0], 0), x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
-        x = compose.roll(x, shift, axis_of(x, dim))
+        x = build.roll(x, shift, axis_of(x, dim))
     return x
 
 
@@ -130,9 +130,9 @@ def pad(out: DType, x: Node, widths: Sizes, value: Value = 0) -> Node:
     widths = [*widths, *[0] * (2 * x.ndim - len(widths))]
     before, after = widths[-2::-2], widths[::-2]
     grown = [max(n, 0) for n in before], [max(n, 0) for n in after]
-    x = compose.pad(x, *grown, typed(value, out))
+    x = build.pad(x, *grown, typed(value, out))
     axes = zip(before, x.shape, after, strict=True)
-    return compose.sliced(x, [range(max(-a, 0), n + min(b, 0)) for a, n, b in axes])
+    return build.sliced(x, [range(max(-a, 0), n + min(b, 0)) for a, n, b in axes])
 
 
 @translates("slice_scatter")
@@ -147,13 +147,13 @@ def slice_scatter(
 ) -> Node:
     ranges = [range(n) for n in x.shape]
     ranges[dim] = ranges[dim][start:end:step]
-    return compose.update_slice(x, ranges, compose.cast(source, out))
+    return build.update_slice(x, ranges, build.cast(source, out))
 
 
 @translates("select_scatter")
 def select_scatter(out: DType, x: Node, source: Node, dim: int, index: int) -> Node:
     start = range(x.shape[dim])[index]
-    return slice_scatter(out, x, compose.unsqueeze(source, axis_of(x, dim)), dim, start, start + 1)
+    return slice_scatter(out, x, build.unsqueeze(source, axis_of(x, dim)), dim, start, start + 1)
 
 
 # Lookups
@@ -161,29 +161,29 @@ def select_scatter(out: DType, x: Node, source: Node, dim: int, index: int) -> N
 
 @translates("embedding")
 def embedding(out: DType, table: Node, index: Node, *gradient_options: object) -> Node:
-    return compose.take(table, unwrapped(index, table.shape[0]), 0)
+    return build.take(table, unwrapped(index, table.shape[0]), 0)
 
 
 @translates("index_select")
 def index_select(out: DType, x: Node, dim: int, index: Node) -> Node:
-    source, axis = compose.with_rank(x, 1), axis_of(x, dim)
-    taken = compose.take(source, unwrapped(compose.flatten(index), source.shape[axis]), axis)
-    return taken if x.ndim else compose.reshape(taken, ())
+    source, axis = build.with_rank(x, 1), axis_of(x, dim)
+    taken = build.take(source, unwrapped(build.flatten(index), source.shape[axis]), axis)
+    return taken if x.ndim else build.reshape(taken, ())
 
 
 @translates("gather")
 def gather(out: DType, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
     """On the other axes, the index may be shorter than the tensor."""
     if index.size == 0:
-        return compose.full(index.shape, 0, out)
-    x, axis, picks = compose.with_rank(x, 1), axis_of(x, dim), compose.with_rank(index, 1)
-    indices = [compose.iota(picks.shape, k) for k in range(x.ndim)]
+        return build.full(index.shape, 0, out)
+    x, axis, picks = build.with_rank(x, 1), axis_of(x, dim), build.with_rank(index, 1)
+    indices = [build.iota(picks.shape, k) for k in range(x.ndim)]
     indices[axis] = unwrapped(picks, x.shape[axis])
-    return compose.reshape(compose.gather(x, indices), index.shape)
+    return build.reshape(build.gather(x, indices), index.shape)
 
 
 @translates("index.Tensor _unsafe_index.Tensor")
 def index(out: DType, x: Node, indices: Sequence[Node | None]) -> Node:
     arrays = {axis: array for axis, array in enumerate(indices) if array is not None}
     adjacent = max(arrays) - min(arrays) < len(arrays)
-    return compose.index_axes(x, arrays, min(arrays) if adjacent else 0)
+    return build.index_axes(x, arrays, min(arrays) if adjacent else 0)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from refuse.dtypes import BOOL, DType, widened
-from refuse.frontends import compose
-from refuse.frontends.compose import Axes, cast, narrow, widen
 from refuse.frontends.torch.elementwise import add, scaled
 from refuse.frontends.torch.table import axis_of, translates
+from refuse.graph import build
+from refuse.graph.build import Axes, cast, narrow, widen
 from refuse.ir import Node
+from refuse.ops import OPS
 
 Dims = int | Sequence[int] | None
 
@@ -20,18 +21,18 @@ def _axes(x: Node, dim: Dims) -> Axes:
 
 
 def _shaped(result: Node, axes: Axes, keepdim: bool) -> Node:
-    return result if keepdim else compose.squeeze(result, axes)
+    return result if keepdim else build.squeeze(result, axes)
 
 
 def fold(op: str, out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
     axes = _axes(x, dim)
-    return _shaped(narrow(compose.reduce(op, widen(cast(x, out)), axes), out), axes, keepdim)
+    return _shaped(narrow(build.reduce(op, widen(cast(x, out)), axes), out), axes, keepdim)
 
 
-translates("sum")(partial(fold, "sum"))
-translates("prod")(partial(fold, "prod"))
-translates("amax max.default")(partial(fold, "max"))
-translates("amin min.default")(partial(fold, "min"))
+translates("sum")(partial(fold, "add"))
+translates("prod")(partial(fold, "multiply"))
+translates("amax max.default")(partial(fold, "maximum"))
+translates("amin min.default")(partial(fold, "minimum"))
 
 
 def truth(op: str, out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
@@ -40,29 +41,29 @@ def truth(op: str, out: DType, x: Node, dim: Dims = None, keepdim: bool = False)
     return cast(truths if dim == [] else fold(op, BOOL, truths, dim, keepdim), out)
 
 
-translates("any")(partial(truth, "max"))
-translates("all")(partial(truth, "min"))
+translates("any")(partial(truth, "maximum"))
+translates("all")(partial(truth, "minimum"))
 
 
 def winner(op: str, out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
     axes = _axes(x, dim)
-    return _shaped(compose.reduce(f"arg{op}", x, axes), axes, keepdim)
+    return _shaped(build.reduce(op, x, axes), axes, keepdim)
 
 
 def extreme(op: str, out: DType, x: Node, dim: int, keepdim: bool = False) -> tuple[Node, Node]:
-    return fold(op, out, x, dim, keepdim), winner(op, out, x, dim, keepdim)
+    return fold(op, out, x, dim, keepdim), winner(f"arg{OPS[op].reduction}", out, x, dim, keepdim)
 
 
-translates("argmax")(partial(winner, "max"))
-translates("argmin")(partial(winner, "min"))
-translates("max.dim")(partial(extreme, "max"))
-translates("min.dim")(partial(extreme, "min"))
+translates("argmax")(partial(winner, "argmax"))
+translates("argmin")(partial(winner, "argmin"))
+translates("max.dim")(partial(extreme, "maximum"))
+translates("min.dim")(partial(extreme, "minimum"))
 
 
 @translates("mean")
 def mean(out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
     axes = _axes(x, dim)
-    return _shaped(narrow(compose.mean(cast(x, widened(out)), axes), out), axes, keepdim)
+    return _shaped(narrow(build.mean(cast(x, widened(out)), axes), out), axes, keepdim)
 
 
 @translates("var.correction")
@@ -70,7 +71,7 @@ def variance(
     out: DType, x: Node, dim: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> Node:
     axes = _axes(x, dim)
-    spread = compose.variance(x, axes, 1 if correction is None else correction)
+    spread = build.variance(x, axes, 1 if correction is None else correction)
     return _shaped(spread, axes, keepdim)
 
 
@@ -83,20 +84,20 @@ def variance_and_mean(
 
 def scan(op: str, out: DType, x: Node, dim: int) -> Node:
     x = cast(x, out)
-    return narrow(compose.scan(op, widen(x), axis_of(x, dim)), out) if x.ndim else x
+    return narrow(build.scan(op, widen(x), axis_of(x, dim)), out) if x.ndim else x
 
 
-translates("cumsum")(partial(scan, "sum"))
-translates("cumprod")(partial(scan, "prod"))
+translates("cumsum")(partial(scan, "add"))
+translates("cumprod")(partial(scan, "multiply"))
 
 
 @translates("mm.default bmm.default")
 def product(out: DType, a: Node, b: Node) -> Node:
-    return compose.matmul(a, b)
+    return build.matmul(a, b)
 
 
 @translates("addmm.default baddbmm.default")
 def add_product(out: DType, x: Node, a: Node, b: Node, beta: float = 1, alpha: float = 1) -> Node:
     """Where `beta` is 0, `x` is ignored, its NaNs included."""
-    total = scaled(widen(compose.matmul(a, b)), alpha)
+    total = scaled(widen(build.matmul(a, b)), alpha)
     return narrow(add(total, widen(x), beta) if beta else total, out)

@@ -4,30 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from refuse import ir
+from refuse.compile import Schedule, schedule
 from refuse.dtypes import DType
-from refuse.errors import Origin
+from refuse.errors import Origin, located
 from refuse.frontends.torch import nodes, table
 from refuse.frontends.torch.nodes import example
 from refuse.frontends.torch.partition import Group
 from refuse.frontends.torch.signs import signed
+from refuse.fusion.buffers import LINE
 from refuse.index import dense_strides
+from refuse.jitting import backends
+from refuse.jitting.kernels import COUNTERS, LRUCache
 from refuse.kernel import Target
-from refuse.runtime import backends
-from refuse.runtime.arrays import Facts
-from refuse.runtime.compiler import COUNTERS, Recent
-from refuse.runtime.overlap import Overlaps
+from refuse.runtime.arrays.base import ArrayInfo
+from refuse.runtime.arrays.overlap import Overlaps
+from refuse.runtime.arrays.pytorch import FROM_TORCH, LIBRARY
 from refuse.runtime.program import Program
-from refuse.runtime.pytorch import FROM_TORCH, LIBRARY
-from refuse.sched import Schedule, schedule
-from refuse.sched.history import History
-from refuse.storage import LINE
+from refuse.sched.sizes import History
 
 MAX_REGIONS = 4096
 MAX_PLANS = 256  # per region
@@ -50,17 +49,6 @@ class Instruction(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     origin: Origin
-
-
-@lru_cache(maxsize=4096)
-def _caller(origin: Origin) -> Callable[..., Any]:
-    """A function that seems to stand on the model's line, so that plans and errors name it."""
-
-    def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    call.__code__ = call.__code__.replace(co_filename=origin.file, co_firstlineno=origin.line - 1)
-    return call
 
 
 class Result(NamedTuple):
@@ -97,7 +85,7 @@ class Region:
     instructions: list[Instruction]
     results: list[Result]
     history: History | None  # if its sizes are symbolic, and so may change from call to call
-    programs: Recent[Compiled] = field(default_factory=lambda: Recent(MAX_PLANS), repr=False)
+    programs: LRUCache[Compiled] = field(default_factory=lambda: LRUCache(MAX_PLANS), repr=False)
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         addresses = [x.data_ptr() for x in args[: self.tensors]]
@@ -128,7 +116,7 @@ class Region:
         planned = planned or self.schedule(glance, emitter.target)
         program = Program(planned, emitter, self.device, LIBRARY)
         written = {result.overwrites.number for result in self.results if result.overwrites}
-        facts = [Facts(x.shape, x.dtype, x.strides, self.device) for x in planned.graph.inputs]
+        facts = [ArrayInfo(x.shape, x.dtype, x.strides, self.device) for x in planned.graph.inputs]
         return self.programs.put(glance, Compiled(program, Overlaps(facts, written)))
 
     def schedule(self, glance: tuple[Any, ...], target: Target) -> Schedule:
@@ -148,7 +136,8 @@ class Region:
         for op, dtype, *given, origin in self.instructions:
             args, kwargs = fx.node.map_aggregate(given, fetch)
             if translation := table.lookup(op):
-                values.append(_caller(origin)(translation, dtype, *args, **kwargs))
+                with located(origin):
+                    values.append(translation(dtype, *args, **kwargs))
             else:
                 values.append(op(*args))  # it picks one of several results
 
@@ -167,7 +156,7 @@ def may_be_padded(node: fx.Node, ours: set[fx.Node]) -> bool:
     return node in ours and is_operand and nodes.is_private(node, ours)
 
 
-_regions: Recent[Region] = Recent(MAX_REGIONS)
+_regions: LRUCache[Region] = LRUCache(MAX_REGIONS)
 
 
 def region_of(

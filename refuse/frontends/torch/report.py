@@ -7,7 +7,7 @@ from typing import Any
 
 from refuse.explain import Plan
 from refuse.frontends.torch.region import WATCHERS, Region
-from refuse.runtime import backends
+from refuse.jitting import backends
 
 OPEN: list[Report] = []
 

@@ -17,7 +17,7 @@ from refuse.frontends.torch import (  # noqa: F401  # importing translations fil
 from refuse.frontends.torch.decompositions import decompositions
 from refuse.frontends.torch.layouts import READERS
 from refuse.frontends.torch.nodes import aten, example
-from refuse.runtime.pytorch import FROM_TORCH
+from refuse.runtime.arrays.pytorch import FROM_TORCH
 
 # The first entry with a word in an op's name says why there is no translation.
 KINDS = {

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from refuse import ir
 from refuse.dtypes import BOOL, I64, DType, is_float
-from refuse.frontends import compose
+from refuse.graph import build
 from refuse.ir import Node
 
 Translation = Callable[..., Any]
@@ -40,10 +41,10 @@ def lookup(op: Any) -> Translation | None:
 def typed(value: Value, dtype: DType) -> Node:
     """A tensor or a Python number in `dtype`. An integer wraps, where `scalars` lets it come."""
     if isinstance(value, Node):
-        return compose.cast(value, dtype)
+        return build.cast(value, dtype)
     if dtype != BOOL and not is_float(dtype):
         value = np.array(int(value) % 2**64, np.uint64).astype(dtype).item()
-    return compose.constant(value, dtype)
+    return ir.constant(value, dtype)
 
 
 def axis_of(x: Node, dim: int) -> int:
@@ -53,5 +54,5 @@ def axis_of(x: Node, dim: int) -> int:
 
 def unwrapped(index: Node, length: int) -> Node:
     """For ops that take no negative index. It is moved past the end, where it is reported."""
-    index = compose.cast(index, I64)
-    return compose.where(compose.pointwise("less", index, 0), length, index)
+    index = build.cast(index, I64)
+    return build.where(ir.pointwise("less", index, 0), length, index)

@@ -1,10 +1,10 @@
 """The matmul scheduler: picks the fastest main loop that the operands and the device allow."""
 
-from refuse.operands import tensor_type
-from refuse.placement import Frame
-from refuse.sched.context import Context, Step
+from refuse.fusion.placement import Frame
+from refuse.passes.matmul_operands import tensor_type
 from refuse.sched.matmul import blas, fma, mma, wgmma
 from refuse.sched.matmul.problem import Problem
+from refuse.sched.view import Context, Step
 
 
 def schedule(context: Context, frame: Frame) -> list[Step]:

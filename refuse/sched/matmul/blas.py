@@ -8,11 +8,11 @@ from numpy.lib.stride_tricks import as_strided
 
 from refuse import ir
 from refuse.dtypes import widened
+from refuse.fusion.placement import Frame
 from refuse.index import Var
 from refuse.ir import Element
 from refuse.kernel.emitter import host_view
-from refuse.placement import Frame
-from refuse.sched.context import Context, Step, traffic
+from refuse.sched.view import Context, Step, traffic
 
 
 def schedule(context: Context, frame: Frame) -> list[Step]:

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from functools import partial
 
 from refuse.index import ZERO, Index
+from refuse.kernel.builder import SCALAR, Builder, lane_variable
 from refuse.kernel.statements import Registers, Value
-from refuse.sched import memory
-from refuse.sched.builder import SCALAR, Builder, lane_variable
-from refuse.sched.evaluate import Evaluator, Place
+from refuse.sched.common import memory
+from refuse.sched.common.evaluate import Evaluator, Place
+from refuse.sched.common.memory import Access
 from refuse.sched.matmul.problem import Corner, Problem
-from refuse.sched.memory import Access
 
 PAIR = lane_variable(2)  # a thread's two neighbouring columns
 WORKING_REGISTERS = 32  # for addresses and arithmetic, beside sums and operands

@@ -14,14 +14,14 @@ from refuse import index as ix
 from refuse.dtypes import I32, is_float
 from refuse.index import ZERO, Index, ceil_div
 from refuse.kernel import statements as st
+from refuse.kernel.builder import Builder, lane_variable
 from refuse.kernel.statements import Registers, Value
-from refuse.sched import memory
-from refuse.sched.accumulators import working_type
-from refuse.sched.builder import Builder, lane_variable
-from refuse.sched.context import Step
-from refuse.sched.evaluate import Evaluator
+from refuse.sched.common import memory
+from refuse.sched.common.evaluate import Evaluator
+from refuse.sched.common.memory import Access
 from refuse.sched.matmul.problem import Operand, Problem
-from refuse.sched.memory import Access
+from refuse.sched.reduction.accumulators import working_type
+from refuse.sched.view import Step
 
 THREADS, SQUARE, DEPTH = 256, 4, 16
 PATCH = 16 * SQUARE  # the side of what the block covers with one square per thread

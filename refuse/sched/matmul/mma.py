@@ -16,15 +16,15 @@ from refuse.dtypes import I32, U32, DType, is_half
 from refuse.index import ZERO, Index, Var, ceil_div
 from refuse.kernel import statements as st
 from refuse.kernel import tensor
+from refuse.kernel.builder import Builder, lane_variable
 from refuse.kernel.statements import Registers, Value
-from refuse.sched import memory
-from refuse.sched.accumulators import working_type
-from refuse.sched.builder import Builder, lane_variable
-from refuse.sched.context import Step
-from refuse.sched.evaluate import Place
+from refuse.sched.common import memory
+from refuse.sched.common.evaluate import Place
+from refuse.sched.common.memory import Access, Form
 from refuse.sched.matmul.epilogue import Strip
 from refuse.sched.matmul.problem import Operand, Problem
-from refuse.sched.memory import Access, Form
+from refuse.sched.reduction.accumulators import working_type
+from refuse.sched.view import Step
 
 WARP_COLUMNS = 32
 

@@ -11,22 +11,22 @@ from refuse import index as ix
 from refuse import ir
 from refuse.concurrency import cached_property
 from refuse.dtypes import I32, DType, widened
+from refuse.fusion.buffers import step_of
+from refuse.fusion.placement import Frame
 from refuse.index import ZERO, Index, Mask, Var, ceil_div
 from refuse.ir import Element, Indices
+from refuse.kernel.builder import Builder
 from refuse.kernel.statements import Value
 from refuse.kernel.target import SECTOR
-from refuse.operands import runs_along_k
-from refuse.placement import Frame
-from refuse.sched import memory
-from refuse.sched.accumulators import Accumulator
-from refuse.sched.builder import Builder
-from refuse.sched.context import Context, Step, traffic
-from refuse.sched.evaluate import Evaluator, Place
-from refuse.sched.exchange import Partials
-from refuse.sched.finish import finish
-from refuse.sched.memory import Access
-from refuse.sched.streams import Streams
-from refuse.storage import step_of
+from refuse.passes.matmul_operands import runs_along_k
+from refuse.sched.common import memory
+from refuse.sched.common.accesses import Streams
+from refuse.sched.common.evaluate import Evaluator, Place
+from refuse.sched.common.memory import Access
+from refuse.sched.reduction.accumulators import Accumulator
+from refuse.sched.reduction.allreduce import Partials
+from refuse.sched.reduction.split import finish
+from refuse.sched.view import Context, Step, traffic
 
 BAND = 16  # rows of tiles that are swept together, so that a wave's operands share the cache
 FEW_ROWS, MANY_ROWS = 64, 2048
@@ -171,7 +171,7 @@ class Problem:
         splits = self.context.decide("splits", even(splits), reason, map(even, options), limit)
         if splits > 1:
             for product in self.products:
-                accumulator = Accumulator("sum", product.dtype)
+                accumulator = Accumulator("add", product.dtype)
                 self.partials[product] = Partials(accumulator, splits, product.size)
         return splits
 

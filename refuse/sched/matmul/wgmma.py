@@ -12,18 +12,18 @@ from functools import partial
 from refuse.dtypes import I32, U8, DType, is_half
 from refuse.index import ZERO, Index, ceil_div
 from refuse.kernel import tensor
+from refuse.kernel.builder import Builder
 from refuse.kernel.statements import Registers, Value
 from refuse.kernel.target import H100
 from refuse.kernel.tensor import ROW_BYTES, WARPGROUP, Box
-from refuse.operands import Axis
-from refuse.sched.accumulators import working_type
-from refuse.sched.builder import Builder
-from refuse.sched.context import Step
-from refuse.sched.matmul.boxes import axes_of, box_at, map_of
+from refuse.passes.matmul_operands import Axis
+from refuse.sched.matmul.choose import choose_tile
 from refuse.sched.matmul.epilogue import Strip
-from refuse.sched.matmul.exits import Exits
 from refuse.sched.matmul.problem import Operand, Problem
-from refuse.sched.matmul.tiles import choose_tile
+from refuse.sched.matmul.stores import Exits
+from refuse.sched.matmul.tma import axes_of, box_at, map_of
+from refuse.sched.reduction.accumulators import working_type
+from refuse.sched.view import Step
 
 DRIVER_BYTES = 1024  # of an SM's shared memory, for each block
 MAX_STAGES = 8

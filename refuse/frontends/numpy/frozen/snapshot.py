@@ -30,6 +30,7 @@ from refuse.frontends.numpy.frozen.reach import (
 from refuse.frontends.numpy.tracing import is_traced
 from refuse.runtime import arrays
 from refuse.runtime.arguments import exact_key
+from refuse.runtime.arrays.base import on_host
 
 # Costs are in bytes of an array, each of which takes about a nanosecond.
 MOST_COST, PART_COST, ITEM_COST = 64 << 20, 256, 64
@@ -187,12 +188,12 @@ def _is_read_only(array: Any) -> bool:
 
 
 def _is_on_gpu(array: Any) -> bool:
-    return not isinstance(array, np.ndarray) and arrays.facts_of(array).device != "cpu"
+    return not isinstance(array, np.ndarray) and arrays.info_of(array).device != "cpu"
 
 
 def _on_host(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         return np.asarray(array)
-    if (facts := arrays.facts_of(array)).device != "cpu":
+    if (facts := arrays.info_of(array)).device != "cpu":
         raise _CannotWatchError
-    return arrays.on_host(facts, arrays.library_of(array).glance(array)[1])
+    return on_host(facts, arrays.library_of(array).key_and_address(array)[1])

@@ -1,0 +1,283 @@
+"""What there is to say about a schedule, ready to be laid out as text or as a page."""
+
+from __future__ import annotations
+
+import linecache
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from refuse import ir
+from refuse.compile import Schedule
+from refuse.concurrency import cached_property
+from refuse.errors import Origin
+from refuse.explain import words
+from refuse.explain.roofline import roofline
+from refuse.explain.words import amount, duration, listed, printable
+from refuse.fusion.stages import footprint, loop_reason
+from refuse.ir import LOOPS, Node
+from refuse.kernel import Buffer
+from refuse.phrases import counted
+from refuse.sched.common.memory import Access
+from refuse.sched.view import Decision, Step, traffic
+
+NEXT_PART = "For its work of another shape:"
+NEAR = 1.005  # so small an excess of bytes is not worth a figure
+
+
+class Choice(NamedTuple):
+    """A decision in words. `others` would have worked too, and the nearest of them comes first."""
+
+    topic: str
+    value: str
+    others: tuple[str, ...]
+    reason: str
+
+
+class Crossing(NamedTuple):
+    """What goes through memory to a later kernel, and why."""
+
+    name: str
+    reader: int
+    what: str
+    why: str
+
+
+@dataclass(eq=False)
+class Launch:
+    """One kernel of a review. They are numbered from 1."""
+
+    number: int
+    step: Step
+    review: Review
+
+    @property
+    def name(self) -> str:
+        return self.step.kernel.name
+
+    @property
+    def arrays(self) -> list[Buffer]:
+        return [buffer for buffer in self.step.kernel.buffers if not buffer.flag]
+
+    def partials(self, written: bool) -> list[Buffer]:
+        """The partial results that it leaves to a later launch, or takes from an earlier one."""
+        found = (x for x in self.arrays if x not in self.review.values)
+        return [x for x in found if (x in self.step.kernel.written) == written]
+
+    @cached_property
+    def stored(self) -> set[Node]:
+        homes, written = self.review.schedule.storage.homes, self.step.kernel.written
+        candidates = self.review.stored.intersection(self.step.nodes)
+        return {node for node in candidates if homes[node].buffer in written}
+
+    @property
+    def only_finishes(self) -> bool:
+        """Whether earlier launches have run all of its loops."""
+        return bool(self.partials(written=False)) and not self.partials(written=True)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """What it computes: only part of its segment, if that takes several launches."""
+        starts, finishes = self.partials(written=True), self.only_finishes
+        needed = self.stored | {x for x in self.step.nodes if starts and isinstance(x, LOOPS)}
+        for node in reversed(self.step.nodes):
+            if node in needed and not (finishes and isinstance(node, LOOPS)):
+                needed.update(node.operands)
+        shown = {node for node in needed if not is_literal(node)} | self.stored
+        return [node for node in self.step.nodes if node in shown]
+
+    @cached_property
+    def origins(self) -> list[Origin]:
+        """The user's lines that it covers."""
+        return sorted({node.origin for node in self.nodes if node.origin})
+
+    @property
+    def cuts(self) -> list[Crossing]:
+        return [crossing for crossing in self.review.crossings if crossing.reader == self.number]
+
+    @property
+    def shape(self) -> str:
+        kernel = self.step.kernel
+        if kernel.library:
+            return "one library call"
+        clusters = f", in clusters of {kernel.cluster}" * (kernel.cluster > 1)
+        shared = f", each with {amount(kernel.shared_bytes)} of shared memory"
+        launch = f"{counted(kernel.grid, 'block')} of {counted(kernel.block, 'thread')}"
+        return launch + shared * (kernel.shared_bytes >= 1000) + clusters
+
+    @cached_property
+    def choices(self) -> list[Choice]:
+        return [_in_words(decision) for decision in self.step.decisions]
+
+    @property
+    def parts(self) -> list[list[Choice]]:
+        """Work of several shapes can share a launch. A topic that comes again starts the next."""
+        parts: list[dict[str, Choice]] = [{}]
+        for choice in self.choices:
+            if choice.topic in parts[-1]:
+                parts.append({})
+            parts[-1][choice.topic] = choice
+        return [list(part) for part in dict.fromkeys(tuple(part.values()) for part in parts)]
+
+    @cached_property
+    def seconds(self) -> float:
+        return roofline(self.step, self.review.target).seconds
+
+    @property
+    def traffic(self) -> str:
+        """Its bytes, against touching each of the graph's arrays once."""
+        kernel, storage = self.step.kernel, self.review.schedule.storage
+        written = [x for x in self.arrays if x in kernel.written]
+        read = [x for x in self.arrays if x not in written or x in storage.overwritten]
+        moved, once = self.step.bytes_moved, sum(x.nbytes for x in read + written)
+        partial = sum(x.nbytes for x in self.arrays if x not in self.review.values)
+        verdict = "each byte once"
+        if moved > once * NEAR:
+            verdict = f"of which {amount(moved - once)} is read again"
+        elif partial:
+            verdict = f"of which {amount(min(partial, moved))} is partial results"
+        reads = f"reads {_names(read)}, and " if read else ""
+        return f"It {reads}writes {_names(written)}: {amount(moved)}, {verdict}."
+
+    @property
+    def bound(self) -> str:
+        target = self.review.target
+        memory, arithmetic = roofline(self.step, target)
+        bytes_take = f"At {amount(target.bandwidth)}/s that takes {duration(memory)}"
+        if not arithmetic:
+            return f"{bytes_take}."
+        winner = "arithmetic" if arithmetic > memory else "memory"
+        flops_take = f"its {words.work(self.step.flops)} take {duration(arithmetic)}"
+        return f"{bytes_take}, and {flops_take}, so {winner} sets the pace."
+
+
+class Review:
+    def __init__(self, name: str, schedule: Schedule) -> None:
+        self.name, self.schedule, self.target = printable(name), schedule, schedule.target
+        self.launches = [Launch(k, step, self) for k, step in enumerate(schedule.steps, 1)]
+        self.bytes_moved = sum(step.bytes_moved for step in schedule.steps)
+
+    @cached_property
+    def min_bytes(self) -> int:
+        """What is used of each input, and each output, once."""
+        storage, graph = self.schedule.storage, self.schedule.graph
+        reads: dict[Node, list[Access]] = {node: [] for node in graph.inputs}
+        for read in (read for stage in storage.stages.values() for read in stage.reads):
+            if read.node in reads:
+                home = storage.homes[read.node]
+                reads[read.node].append(Access(home.buffer, home.address(read.index)))
+        inputs = (min(footprint(node), traffic(accesses)) for node, accesses in reads.items())
+        return sum(inputs) + sum(output.node.nbytes for output in graph.outputs)
+
+    @cached_property
+    def values(self) -> dict[Buffer, Node]:
+        """The value that fills each buffer. Partial results are none of the graph's values."""
+        homes = self.schedule.storage.homes
+        return {homes[node].buffer: node for node in sorted(homes, key=lambda node: node.size)}
+
+    @cached_property
+    def stored(self) -> set[Node]:
+        """The values that go to memory."""
+        return self.schedule.storage.stored | {cut.value for cut in self.schedule.cuts}
+
+    @cached_property
+    def seconds(self) -> float:
+        return sum(launch.seconds for launch in self.launches)
+
+    @property
+    def headline(self) -> str:
+        if not self.launches:
+            return "There is nothing to compute, so no kernel runs."
+        moved, least = self.bytes_moved, self.min_bytes
+        verdict = "which is the minimum" if moved <= least else "within 0.5% of the minimum"
+        if moved > least * NEAR:
+            verdict = f"{moved / least:.2f} times the minimum of {amount(least)}"
+        kernels = counted(len(self.launches), "kernel") + " move" + "s" * (len(self.launches) == 1)
+        return f"{kernels} {amount(moved)}, {verdict}. The roofline is {duration(self.seconds)}."
+
+    @cached_property
+    def repeats(self) -> dict[Launch, Launch]:
+        """For a kernel that runs the same lines in the same way as an earlier one, that one."""
+        first: dict[object, Launch] = {}
+        found = {}
+        for launch in self.launches:
+            spans = [(x.dtype, x.span) for x in launch.arrays]
+            written = (node for node in launch.nodes if not words.is_plumbing(node))
+            ops = sorted((ir.op_name(node), node.shape) for node in written)
+            decided = [choice[:2] for choice in launch.choices]
+            key = (launch.shape, *launch.origins, *decided, *spans, *ops)
+            if first.setdefault(key, launch) is not launch:
+                found[launch] = first[key]
+        return found
+
+    @cached_property
+    def kinds(self) -> dict[Launch, int]:
+        """The kernels that repeat no earlier one, and how often the likes of each run."""
+        return Counter(self.repeats.get(launch, launch) for launch in self.launches)
+
+    @cached_property
+    def crossings(self) -> list[Crossing]:
+        """One for each array and each later kernel that reads it, in the order of the readers."""
+        storage = self.schedule.storage
+        cuts = defaultdict(list)
+        for cut in self.schedule.cuts:
+            cuts[storage.homes[cut.value].buffer].append(cut)
+        writers: dict[Buffer, list[int]] = defaultdict(list)
+        found = []
+        for launch in self.launches:
+            nodes, written = set(launch.step.nodes), launch.step.kernel.written
+            for buffer in launch.arrays:
+                own = [cut for cut in cuts[buffer] if cut.user in nodes]
+                route = f"from kernel {listed(writers[buffer])} to kernel {launch.number}"
+                if own and writers[buffer]:
+                    value, user = own[0].value, own[0].user
+                    what = f"{words.mention(value)}, {words.array_type(value)}"
+                    why = f"It cannot share a kernel with {words.mention(user)}: {own[0].reason}."
+                    why += self._why_a_stage(value)
+                elif writers[buffer] and buffer not in self.values:
+                    what = amount(sum(x.nbytes for x in launch.partials(written=False)))
+                    why = "Several blocks each make part of a result, and cannot wait for the rest."
+                else:
+                    continue
+                name = printable(buffer.name)
+                what = f"{name} ({what}) goes {route}."
+                found.append(Crossing(name, launch.number, what, words.shortened(printable(why))))
+            for buffer in written:
+                writers[buffer].append(launch.number)
+        return list(dict.fromkeys(found))
+
+    def _why_a_stage(self, value: Node) -> str:
+        stage = self.schedule.storage.stages.get(value)
+        if stage is None or (isinstance(value, LOOPS) and stage.reason == loop_reason(value)):
+            return ""
+        return f" This value is the one stored, because {stage.reason}."
+
+
+def source_line(origin: Origin) -> str:
+    """Empty if Python cannot find the file."""
+    return printable(linecache.getline(origin.file, origin.line).rstrip().expandtabs(4))
+
+
+def is_literal(node: Node) -> bool:
+    """Whether the node is a constant or a scalar argument, however it is viewed or widened."""
+    while isinstance(node, ir.View | ir.Copy) or words.is_plumbing(node):
+        node = node.operands[0]
+    return isinstance(node, ir.Constant | ir.Scalar)
+
+
+def _names(buffers: list[Buffer]) -> str:
+    return listed(list(dict.fromkeys(printable(buffer.name) for buffer in buffers)))
+
+
+def _in_words(decision: Decision) -> Choice:
+    def spelled(value: object) -> str:
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return f"{value:,}" if isinstance(value, int) else str(value)
+
+    value = decision.value
+    others = [other for other in decision.others if other != value]
+    if all(type(x) is int for x in (value, *others)):
+        others.sort(key=lambda other: (abs(other - value), other))
+    reason = words.shortened(printable(decision.reason))
+    return Choice(decision.topic, printable(spelled(value)), tuple(map(spelled, others)), reason)

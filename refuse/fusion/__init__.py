@@ -1,0 +1,1 @@
+"""What `segment.py` works with: stages, their buffers, and their places in a kernel."""

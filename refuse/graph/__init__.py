@@ -1,0 +1,1 @@
+"""Functions from nodes to nodes, for front ends and passes alike."""

@@ -1,0 +1,122 @@
+"""The back end for each device name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from refuse import driver, emit_ptx
+from refuse.emit_cpu import CpuEmitter
+from refuse.errors import ArgumentError, DTypeError
+from refuse.index import floor_power
+from refuse.kernel import Emitter, Kernel, Target
+from refuse.kernel.emitter import Launch, argument_format
+from refuse.kernel.target import GPUS, named
+from refuse.kernel.tensor import TensorMap
+from refuse.llvm import native
+from refuse.runtime.devices import OUTSIDE, gpu_of, is_built_in
+from refuse.simulator import Simulator
+
+
+def register_emitter(name: str, emitter: Emitter) -> None:
+    """Make `jit(fn, device=name)` hand its kernels to `emitter`, which runs on host arrays."""
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise ArgumentError(f"{name!r} cannot name a device", hint='use one word, such as "mine"')
+    if not (
+        isinstance(getattr(emitter, "target", None), Target)
+        and isinstance(getattr(emitter, "version", 0), str | None)
+        and all(callable(getattr(emitter, method, None)) for method in ("translate", "load"))
+        and not isinstance(emitter, type)
+    ):
+        raise DTypeError(
+            f"{emitter!r} is not an emitter",
+            hint="pass an object with `target`, `version`, `translate` and `load`",
+        )
+    if is_built_in(name) or name.startswith("cuda"):
+        raise ArgumentError(f"the device name {name!r} is refuse's own", hint="choose another")
+    registered = OUTSIDE.setdefault(name, _Outside(name, emitter))
+    if not (isinstance(registered, _Outside) and registered.emitter is emitter):
+        raise ArgumentError(f"another emitter is registered as {name!r}", hint="choose another")
+
+
+class _Outside:
+    """Someone else's emitter. Its name keeps its entries in the disk cache apart from others'."""
+
+    def __init__(self, name: str, emitter: Emitter) -> None:
+        self.name, self.emitter, self.target = name, emitter, emitter.target
+        self.version = None if emitter.version is None else f"{name}: {emitter.version}"
+
+    def translate(self, kernel: Kernel) -> bytes:
+        code = self.emitter.translate(kernel)
+        if not isinstance(code, bytes):
+            raise DTypeError(f"{self.name}'s translate gave {type(code).__name__}, and not bytes")
+        return code
+
+    def load(self, kernel: Kernel, code: bytes) -> Launch:
+        return self.emitter.load(kernel, code)
+
+
+def target_named(arch: str) -> Target:
+    return emitter("cpu").target if arch == "cpu" else named(arch)
+
+
+def emitter(device: str, target: Target | None = None) -> Emitter:
+    """Always the same object for one device and target, since it is the key to compiled kernels."""
+    if device in OUTSIDE:
+        return OUTSIDE[device]
+    if gpu := gpu_of(device):
+        return _made(CudaEmitter, gpu, target or describe(gpu))
+    return _made(CpuEmitter) if device == "cpu" else _made(Simulator, target or GPUS["sm_90a"])
+
+
+@cache
+def _made(kind: Callable[..., Emitter], *args: Any) -> Emitter:
+    return kind(*args)
+
+
+@cache
+def describe(gpu: driver.Device) -> Target:
+    """The newest architecture we know that the GPU runs, with this card's own sizes."""
+    known = [target for target in GPUS.values() if target.capability <= gpu.capability]
+    clock, width = gpu.attribute("MEMORY_CLOCK_RATE"), gpu.attribute("GLOBAL_MEMORY_BUS_WIDTH")
+    cluster = known[-1].max_cluster
+    if cluster > 1:  # a part of a GPU, or a small one, runs fewer blocks together
+        cluster = floor_power(min(cluster, gpu.largest_cluster()))
+    return replace(
+        known[-1],
+        max_cluster=cluster,
+        processors=gpu.attribute("MULTIPROCESSOR_COUNT"),
+        resident_threads=gpu.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+        shared_bytes=gpu.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        cache_bytes=gpu.attribute("L2_CACHE_SIZE"),
+        bandwidth=0.9 * 2e3 * clock * width / 8
+        or known[-1].bandwidth,  # a copy gets 90% of the pins
+    )
+
+
+class CudaEmitter:
+    def __init__(self, gpu: driver.Device, target: Target) -> None:
+        self.gpu, self.target = gpu, target
+        self.version: str | None = f"{native.VERSION} {target.arch} CUDA {driver.version()}"
+
+    def translate(self, kernel: Kernel) -> bytes:
+        return emit_ptx.to_ptx(kernel, self.target).encode()
+
+    def load(self, kernel: Kernel, code: bytes) -> Launch:
+        symbol, arguments = emit_ptx.ENTRY + kernel.name, argument_format(kernel)
+        start = self.gpu.load(code, symbol, kernel.cluster, arguments, len(kernel.maps)).launch
+
+        def launch(kernel: Kernel, arguments: Sequence[Any], stream: int) -> None:
+            maps = kernel.maps and [
+                _encoded(x, arguments[kernel.buffers.index(x.buffer)]) for x in kernel.maps
+            ]
+            start(kernel.grid, kernel.block, kernel.shared_bytes, arguments, stream, maps)
+
+        return launch
+
+
+def _encoded(view: TensorMap, address: int) -> Any:
+    size = view.buffer.dtype.itemsize
+    return driver.tensor_map(address + view.offset * size, size, view.sizes, view.strides, view.box)

@@ -1,0 +1,99 @@
+"""Timing launches on scratch memory, so that no array of the user's can be harmed."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refuse.dtypes import U8
+from refuse.ir import Node
+from refuse.jitting.kernels import compile_all
+from refuse.kernel import Buffer, Emitter
+from refuse.kernel.emitter import Launch
+from refuse.runtime import devices
+from refuse.runtime.arrays.base import ArrayInfo
+from refuse.runtime.arrays.device import DeviceArray
+from refuse.runtime.arrays.host import NUMPY
+from refuse.sched.view import Step
+
+Work = Callable[[int], None]
+"""Launches some kernels on the stream that it is given."""
+
+BURST_SECONDS = 1e-3  # long enough for a clock, and too short to heat a GPU
+MOST_REPEATS = 50
+
+
+class Harness:
+    """Memory for buffers, made when a kernel first needs it and filled by `contents`.
+
+    `contents` gives a buffer's first elements, which repeat to its end, or None for any.
+    """
+
+    def __init__(
+        self,
+        emitter: Emitter,
+        device: str,
+        contents: Callable[[Buffer], NDArray[Any] | None],
+        scalars: Mapping[Node, Any],
+    ) -> None:
+        self.emitter, self.device, self.gpu = emitter, device, devices.gpu_of(device)
+        self.contents, self.scalars = contents, scalars
+        self.memory: dict[Buffer, tuple[Any, int]] = {}
+
+    def prepare(self, steps: Sequence[Step], dynamic: bool) -> Work:
+        return self.bind(steps, compile_all(self.emitter, [step.kernel for step in steps], dynamic))
+
+    def bind(self, steps: Sequence[Step], compiled: Sequence[tuple[Launch, list[Any]]]) -> Work:
+        launches = []
+        for step, (launch, extra) in zip(steps, compiled, strict=True):
+            addresses = map(self._address, step.kernel.buffers)
+            scalars = (self.scalars[node] for node in step.scalars)
+            launches.append((launch, step.kernel, (*addresses, *scalars, *extra)))
+
+        def work(stream: int) -> None:
+            for launch, kernel, arguments in launches:
+                launch(kernel, arguments, stream)
+
+        return work
+
+    def keep_only(self, buffers: Iterable[Buffer]) -> None:
+        self.memory = {buffer: self.memory[buffer] for buffer in buffers if buffer in self.memory}
+
+    def seconds(self, work: Work, bursts: int = 3) -> float:
+        """The time of one run, in the fastest of a few bursts of runs."""
+        clock = self.gpu.seconds if self.gpu else _host_seconds
+        repeats = round(BURST_SECONDS / max(clock(work, 1), BURST_SECONDS / MOST_REPEATS)) or 1
+        return min(clock(work, repeats) for _ in range(bursts)) / repeats
+
+    def _address(self, buffer: Buffer) -> int:
+        if buffer not in self.memory:
+            self.memory[buffer] = self._allocate(buffer)
+        return self.memory[buffer][1]
+
+    def _allocate(self, buffer: Buffer) -> tuple[Any, int]:
+        size, nbytes = buffer.dtype.itemsize, buffer.nbytes
+        room = ArrayInfo((nbytes + 32,), U8, (1,), self.device)
+        owner = DeviceArray(room) if self.gpu else np.empty(room.shape, U8)
+        start = (
+            owner._address if isinstance(owner, DeviceArray) else NUMPY.key_and_address(owner)[1]
+        )
+        lead = ((buffer.misalignment + buffer.span.start) * size - start) % 16
+        pattern = self.contents(buffer)
+        if pattern is not None and nbytes:
+            pattern = pattern.view(U8)[:nbytes]
+            if self.gpu:
+                self.gpu.fill(start + lead, nbytes, pattern.ctypes.data, pattern.nbytes)
+            else:
+                owner[lead : lead + nbytes] = np.resize(pattern, nbytes)  # type: ignore[index]
+        return owner, start + lead - buffer.span.start * size
+
+
+def _host_seconds(work: Work, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work(0)
+    return time.perf_counter() - start

@@ -1,0 +1,148 @@
+"""Autotuning: time a few other ways to schedule each segment, and remember the fastest.
+
+Each candidate changes one of the scheduler's decisions. A last one makes all the changes that won.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refuse.concurrency import submit
+from refuse.dtypes import is_float
+from refuse.errors import ArgumentError
+from refuse.jitting.harness import Harness
+from refuse.jitting.kernels import COUNTERS, LRUCache, as_launch
+from refuse.kernel import Buffer, Emitter, Kernel
+from refuse.kernel.specialize import signature
+from refuse.runtime import disk
+from refuse.sched.view import Build, Step, alternatives, credit
+
+MOST_CANDIDATES = 12  # per segment, besides the scheduler's own plan and the last one
+MARGIN = 0.98  # a smaller gain may be noise
+QUIET_SECONDS = 2.0  # after which progress is shown
+
+_winners: LRUCache[bytes] = LRUCache(4096)  # for when the disk cannot keep them
+
+
+@dataclass
+class _Candidate:
+    choices: dict[str, Any]
+    steps: list[Step]
+    seconds: float = 0.0
+
+
+class Tuner:
+    """Picks the launches for each segment of one graph: the `tuner` of `schedule`."""
+
+    def __init__(self, emitter: Emitter, device: str) -> None:
+        self.emitter, self.device, self.start = emitter, device, time.monotonic()
+
+    def __call__(self, build: Build) -> list[Step]:
+        usual = _Candidate({}, build({}))
+        changes = alternatives(usual.steps)
+        if not changes:
+            return usual.steps
+        key = self._key(usual.steps)
+        record = _winners.get(key) or disk.read(key)
+        if record is None:
+            try:
+                record = json.dumps(self._search(build, usual, changes)).encode()
+            except MemoryError:  # there is no room for scratch copies of the arrays
+                return usual.steps
+            disk.write(key, record)
+        choices, reason = json.loads(_winners.put(key, record))
+        winner = _attempt(build, {t: v for t, v in changes if choices.get(t) == repr(v)})
+        if winner is None:
+            return usual.steps
+        credit(winner.steps, winner.choices, reason)
+        return winner.steps
+
+    def _key(self, steps: Sequence[Step]) -> str:
+        """Sizes count by their bit length, so a growing input is tuned once per doubling."""
+        parts = [f"tuning {self.emitter.version} {self.emitter.target}"]
+        for step in steps:
+            structure, numbers = signature(step.kernel)
+            sizes = [step.kernel.grid, step.bytes_moved, *(n for n in numbers if type(n) is int)]
+            parts += structure, str([n.bit_length() for n in sizes])
+        return disk.digest("\n".join(parts))
+
+    def _search(
+        self, build: Build, usual: _Candidate, changes: list[tuple[str, Any]]
+    ) -> tuple[dict[str, str], str]:
+        """The best choices, as text, and the reason to give for them."""
+        distinct = {_fingerprint(usual.steps): usual}
+        for topic, value in changes:
+            if len(distinct) <= MOST_CANDIDATES and (other := _attempt(build, {topic: value})):
+                distinct.setdefault(_fingerprint(other.steps), other)
+        candidates = list(distinct.values())
+        if len(candidates) == 1:
+            return {}, ""
+
+        nodes = {node for each in candidates for step in each.steps for node in step.scalars}
+        bench = Harness(self.emitter, self.device, _contents, dict.fromkeys(nodes, 1))
+        self._time(bench, candidates)
+        together: dict[str, Any] = {}
+        for each in sorted(candidates, key=lambda each: -each.seconds):
+            if each.seconds < MARGIN * usual.seconds:
+                together |= each.choices
+        if len(together) > 1 and (last := _attempt(build, together)):
+            self._time(bench, [last])
+            candidates.append(last)
+
+        best = min(candidates, key=lambda each: each.seconds) if together else usual
+        times = f"{best.seconds * 1e6:,.1f} us, against {usual.seconds * 1e6:,.1f} us untuned"
+        reason = f"it was the fastest of {len(candidates)} plans: {times}"
+        return {topic: repr(value) for topic, value in best.choices.items()}, reason
+
+    def _time(self, bench: Harness, candidates: Sequence[_Candidate]) -> None:
+        """Losers stay out of the kernel caches, where they would pass for changing shapes."""
+        with ThreadPoolExecutor(8) as pool:
+            loading = []
+            for number, each in enumerate(candidates, 1):
+                self._show(each, f"compiling plan {number} of {len(candidates)}")
+                loading.append([submit(pool, *self._loader(step.kernel)) for step in each.steps])
+        shared = [buffer for step in candidates[0].steps for buffer in step.kernel.buffers]
+        for each, futures in zip(candidates, loading, strict=True):
+            work = bench.bind(each.steps, [(future.result(), []) for future in futures])
+            each.seconds = bench.seconds(work)
+            bench.keep_only(shared)
+
+    def _loader(self, kernel: Kernel) -> tuple[Any, ...]:
+        if kernel.library:
+            return as_launch, kernel.library
+        COUNTERS.compiles += 1
+        return self.emitter.load, kernel, self.emitter.translate(kernel)
+
+    def _show(self, candidate: _Candidate, doing: str) -> None:
+        if time.monotonic() - self.start > QUIET_SECONDS:
+            self.start = time.monotonic()
+            with suppress(OSError):
+                print(f"refuse: tuning {candidate.steps[0].kernel.name}, {doing}", file=sys.stderr)
+
+
+def _attempt(build: Build, choices: dict[str, Any]) -> _Candidate | None:
+    try:
+        return _Candidate(choices, build(choices))
+    except ArgumentError:  # these choices do not go together
+        return None
+
+
+def _fingerprint(steps: Sequence[Step]) -> str:
+    return disk.digest(repr([(step.kernel.grid, signature(step.kernel)) for step in steps]))
+
+
+def _contents(buffer: Buffer) -> NDArray[Any]:
+    """Floats are random, since zeros run faster than real data. Integers are valid as indices."""
+    if not is_float(buffer.dtype):
+        return np.zeros(4096, buffer.dtype)
+    return np.random.default_rng(0).uniform(0.5, 1.5, 4096).astype(buffer.dtype)

@@ -1,0 +1,1 @@
+"""Passes from graph to graph. `compile.py` runs them in order."""

@@ -1,0 +1,39 @@
+"""Cuts that the user forces, to see what a fusion is worth."""
+
+from dataclasses import replace
+
+from refuse import ir
+from refuse.errors import ArgumentError
+from refuse.ir import Node, users_of
+
+
+def cut_after(graph: ir.Graph, where: object) -> ir.Graph:
+    """End a kernel after each op or `nn` function that is named `where`, or after that line."""
+    nodes = ir.ancestors(output.node for output in graph.outputs)
+    users = users_of(nodes)
+    named = {node for node in nodes if where in _names(node)}
+    inside = set(named)  # and the views between them
+    for node in reversed(nodes):
+        if isinstance(node, ir.View) and users[node] and inside.issuperset(users[node]):
+            inside.add(node)
+    ends = {node for node in named if not inside.issuperset(users[node])}
+    if not ends:
+        known = {name for node in nodes if users[node] for name in _names(node)}
+        raise ArgumentError(
+            f"cannot force a cut after {where!r}: no later work reads a value made there",
+            hint=f"name an op or a line, out of {', '.join(sorted(map(repr, known))) or 'none'}",
+        )
+    plain: dict[Node, Node] = {}  # for users on the same side of the cut
+    stored: dict[Node, Node] = {}
+    for node in nodes:
+        seen = plain if node in inside else stored
+        new = plain[node] = ir.rebuilt(node, seen.__getitem__) if node.operands else node
+        stored[node] = ir.Copy(new, boundary=True, origin=node.origin) if node in ends else new
+    return replace(graph, outputs=tuple(replace(o, node=plain[o.node]) for o in graph.outputs))
+
+
+def _names(node: Node) -> list[object]:
+    if not isinstance(node, ir.Pointwise | ir.Reduce | ir.Scan | ir.Matmul):
+        return []
+    op = ir.op_name(node)
+    return list(filter(None, [op, node.origin.line, node.origin.call] if node.origin else [op]))

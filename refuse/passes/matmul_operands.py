@@ -1,0 +1,132 @@
+"""What tensor cores need of a matmul's operands, and copying those that fall short."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from refuse import index as ix
+from refuse import ir
+from refuse.dtypes import F32, I8, U8, DType, is_float, is_half
+from refuse.fusion.buffers import step_of
+from refuse.fusion.stages import stored_base
+from refuse.index import Digit, Index, Var
+from refuse.ir import Node
+from refuse.kernel.target import SECTOR
+from refuse.kernel.tensor import ROW_BYTES
+
+# A copy pays once each element is used this often, in a product large enough to hide a launch.
+WORTHWHILE_REUSE = 128
+WORTHWHILE_TERMS = 1 << 28
+# Rows that straddle sectors halve the copy engine's speed. If both operands' do, copies pay at:
+REUSE_OF_STRADDLING = 2048
+
+
+def tensor_type(result: DType, stored: Sequence[DType], tf32: bool) -> DType | None:
+    """The type in which tensor cores multiply operands stored so, if they can to full precision."""
+    kinds = set(stored)
+    if not is_float(result):
+        return stored[0] if result.itemsize <= 4 and kinds in ({I8}, {U8}) else None
+    if result.itemsize > 4:
+        return None
+    floats = kinds - {I8, U8}  # a byte is exact in either 16-bit float
+    if len(floats) == 1 and is_half(half := floats.pop()):
+        return half
+    return F32 if tf32 and kinds == {F32} else None
+
+
+class Axis(NamedTuple):
+    """One axis of a tensor map: a digit of one of the loop variables."""
+
+    var: Var
+    digit: Digit
+
+
+def as_boxes(
+    address: Index, misalignment: int, size: int, fast: Var, slow: Var, rows: int, batch: Var
+) -> list[Axis] | None:
+    """The axes under which the copy engine can move boxes of this view, if there are any."""
+    found = [ix.digits(address, var) for var in (fast, slow, batch)]
+    if address.has_lookup or None in found or not (found[0] and found[1]):
+        return None
+    pairs = zip((fast, slow, batch), found, strict=True)
+    along, down, batches = ([Axis(var, digit) for digit in digits or ()] for var, digits in pairs)
+    axes = [along[-1], down[-1], *(a for a in along[:-1] + down[:-1] + batches if a.digit.stride)]
+    for own, box in ((along, ROW_BYTES // size), (down, rows)):
+        if len(own) > 1 and (own[-1].digit.extent % box or not own[0].digit.stride):
+            return None  # a box would straddle two runs, or could not tell where the array ends
+    strides = [axis.digit.stride * size for axis in axes[1:]]
+    start = (address.at({}) + misalignment) * size
+    aligned = start % 16 == 0 and all(0 < n < 2**40 and n % 16 == 0 for n in strides)
+    fits = len(axes) <= 5 and all(axis.digit.extent < 2**31 for axis in axes)
+    return axes if aligned and fits and axes[0].digit.stride == 1 else None
+
+
+def runs_along_k(address: Index, side: Var, k: Var) -> bool:
+    by_k, by_side = (abs(step_of(address, var)) for var in (k, side))
+    return 0 < by_k < by_side or not by_side
+
+
+def repack(product: ir.Matmul, tf32: bool, make: Callable[..., Node]) -> Node | None:
+    """The product, of aligned copies of the operands that the fast main loops cannot address."""
+    stored = [stored_base(operand).dtype for operand in product.operands]
+    dtype = tensor_type(product.dtype, stored, tf32)
+    if dtype is None or stored[0] != stored[1] or product.size * product.depth < WORTHWHILE_TERMS:
+        return None
+    operands = list(product.operands)
+
+    def orders(alignment: int) -> list[bool | None]:
+        return [_awkward(x, x.ndim - 1 - k, dtype, alignment) for k, x in enumerate(operands)]
+
+    straddling = min(product.shape[-2:]) >= REUSE_OF_STRADDLING and None not in orders(SECTOR)
+    for which, along_k in enumerate(orders(SECTOR if straddling else 16)):
+        if along_k is None:
+            continue
+        if product.shape[-1 - which] < WORTHWHILE_REUSE:
+            return None
+        operands[which] = _aligned_copy(operands[which], along_k != (which == 0), make)
+    return None if tuple(operands) == product.operands else make(ir.Matmul, *operands)
+
+
+def _awkward(operand: Node, k_axis: int, dtype: DType, alignment: int) -> bool | None:
+    """None if the operand is fine as it lies; otherwise whether a copy should run along k."""
+    batch = Var("z", operand.size // (operand.shape[-2] * operand.shape[-1]))
+    last = [Var(name, n) for name, n in zip("yx", operand.shape[-2:], strict=True)]
+    k, side = last if k_axis == operand.ndim - 2 else last[::-1]
+    index = (*ix.unflatten(batch.index, operand.shape[:-2]), *(var.index for var in last))
+    base = stored_base(operand)
+    while operand is not base:
+        ((operand, index, _),) = operand.needs(index, ())
+    if isinstance(base, ir.Copy) and base.aligned:
+        return None
+    strides, misalignment = ix.dense_strides(base.shape), 0
+    if isinstance(base, ir.Input):
+        strides, misalignment = base.strides, base.misalignment
+    address = ix.dot(index, strides)
+    along_k = runs_along_k(address, side, k) or not is_half(dtype)  # only 16-bit types transpose
+    fast, slow = (k, side) if along_k else (side, k)
+    axes = as_boxes(address, misalignment, dtype.itemsize, fast, slow, 64, batch)
+    aligned = axes and axes[1].digit.stride * dtype.itemsize % alignment == 0
+    return None if aligned and address.stride(k) else along_k
+
+
+def _aligned_copy(operand: Node, transposed: bool, make: Callable[..., Node]) -> Node:
+    """The copy holds the stored type, and a broadcast batch once."""
+    views, node, copied = [], operand, stored_base(operand)
+    while node is not copied:
+        views += [node] if isinstance(node, ir.View) else []
+        node = node.operands[0]
+    if views and type(views[0]) is ir.Expand and views[0].source.shape[-2:] == operand.shape[-2:]:
+        views.pop(0)
+    for view in reversed(views):
+        copied = make(type(view), copied, *ir.arguments(view, lambda source: source)[1:])
+
+    def oriented(x: Node) -> Node:
+        swap = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+        return make(ir.Permute, x, swap) if transposed else x
+
+    copied = make(ir.Copy, oriented(copied), False, True)
+    copied = make(ir.Expand, oriented(copied), operand.shape)
+    if copied.dtype == operand.dtype:
+        return copied
+    return make(ir.Pointwise, "cast", (copied,), operand.dtype)

@@ -1,0 +1,65 @@
+"""NumPy's arrays."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refuse.runtime.arrays.base import Allocate, ArrayInfo, Library, check_subclass, checked
+
+
+class NumPy(Library):
+    def key_and_address(self, array: NDArray[Any]) -> tuple[Any, int]:
+        return (array.shape, array.strides, array.dtype, type(array)), array.ctypes.data
+
+    def info(self, array: NDArray[Any]) -> ArrayInfo:
+        dtype = checked(array.dtype)
+        return ArrayInfo(
+            array.shape, dtype, tuple(n // dtype.itemsize for n in array.strides), "cpu"
+        )
+
+    def allocator(self, info: ArrayInfo) -> Allocate:
+        if not info.is_dense:
+            return aligned_allocator(info)
+        shape, dtype = info.shape, info.dtype
+
+        def allocate() -> tuple[Any, int]:
+            array = np.empty(shape, dtype)
+            return array, array.ctypes.data
+
+        return allocate
+
+    def is_writable(self, array: NDArray[Any]) -> bool:
+        return array.flags.writeable
+
+    def check_argument(self, array: NDArray[Any], name: str) -> None:
+        check_subclass(type(array), (np.ndarray, np.memmap), name)
+
+
+NUMPY = NumPy()
+
+
+def aligned_allocator(info: ArrayInfo) -> Allocate:
+    """Makes NumPy arrays that start on a cache line."""
+    shape, dtype, strides, _ = info
+    nbytes, in_bytes = len(info.span) * dtype.itemsize, [n * dtype.itemsize for n in strides]
+
+    def allocate() -> tuple[Any, int]:
+        memory = np.empty(nbytes + 64, np.uint8)
+        start = memory.ctypes.data
+        return np.ndarray(shape, dtype, memory, -start % 64, in_bytes), start + -start % 64
+
+    return allocate
+
+
+def is_addressable(array: NDArray[Any]) -> bool:
+    """Whether kernels can read a host array where it lies."""
+    return array.flags.aligned and array.dtype.isnative
+
+
+def addressable_copy(array: NDArray[Any]) -> NDArray[Any]:
+    """Read-only, so that a function that would write into the original is refused."""
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    copy = np.array(array, dtype, subok=True)
+    copy.flags.writeable = False
+    return copy

@@ -1,0 +1,112 @@
+"""PyTorch's tensors. We allocate with its allocator and launch on its current stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from refuse import driver
+from refuse.dtypes import SHORT_NAMES
+from refuse.errors import DTypeError, OutOfMemoryError, UnsupportedError
+from refuse.runtime.arrays.base import Allocate, ArrayInfo, Library, check_subclass, checked
+
+TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in SHORT_NAMES}
+FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
+
+# What PyTorch's own generated code calls. The public spellings take as long as a launch.
+_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", lambda: -1)
+_empty_on_current_device = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+
+class PyTorch(Library):
+    def stream(self, ordinal: int) -> int:
+        if _raw_stream:
+            return _raw_stream(ordinal)
+        return torch.cuda.current_stream(ordinal).cuda_stream
+
+    def key_and_address(self, array: Any) -> tuple[Any, int]:
+        try:
+            strides, address, kind = array.stride(), array.data_ptr(), type(array)
+            may_be_tracked = array.requires_grad or forward_ad._current_level >= 0
+            is_unusable = array.is_neg() or (may_be_tracked and _is_tracked(array))
+            return (array.shape, strides, array.dtype, array.device, is_unusable, kind), address
+        except RuntimeError as error:
+            raise _no_memory() from error
+
+    def info(self, array: Any) -> ArrayInfo:
+        if array.layout != torch.strided or array.is_nested:
+            raise _no_memory()
+        if array.device.type not in ("cpu", "cuda"):
+            message = f"this tensor is on {array.device}, which is neither the CPU nor a CUDA GPU"
+            raise UnsupportedError(message)
+        if array.numel() and not self.key_and_address(array)[1]:
+            raise _no_memory()
+        if array.is_neg():
+            raise UnsupportedError("this tensor is negated lazily", hint="call resolve_neg()")
+        dtype = checked(FROM_TORCH.get(array.dtype, array.dtype))
+        return ArrayInfo(tuple(array.shape), dtype, array.stride(), str(array.device))
+
+    def allocator(self, info: ArrayInfo) -> Allocate:
+        shape, strides, dtype = info.shape, info.strides, TO_TORCH[info.dtype]
+        where = torch.device(info.device if info.device.startswith("cuda") else "cpu")
+        quick, ordinal = where.type == "cuda" and _empty_on_current_device, where.index
+
+        def allocate() -> tuple[Any, int]:
+            try:
+                if quick and _current_device() == ordinal:
+                    tensor = quick(shape, strides, dtype)
+                else:
+                    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=where)
+            except torch.OutOfMemoryError as error:
+                raise _OutOfMemory(str(error), hint=driver.USE_LESS) from None
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def adopt(self, array: Any) -> Any:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(TO_TORCH[array.dtype])
+
+    def check_argument(self, array: Any, name: str) -> None:
+        if _is_tracked(array):
+            raise UnsupportedError(
+                f"{name} requires grad, and refuse.jit would lose its gradient",
+                hint='use torch.no_grad() or detach(), or train by torch.compile(backend="refuse")',
+            )
+        check_subclass(type(array), (torch.Tensor, torch.nn.Parameter), name)
+
+    def check_copy(self, array: Any) -> None:
+        if array.requires_grad or _is_tracked(array):
+            raise UnsupportedError(
+                "a tensor requires grad, and a copy would miss its gradient and its updates",
+                hint="pass it as an argument, or detach() it",
+            )
+
+    def version(self, array: Any) -> Hashable | None:
+        return None if array.is_inference() else (array._version, array.data_ptr())
+
+    def mutated(self, array: Any) -> None:
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
+
+
+def _is_tracked(tensor: Any) -> bool:
+    """Whether autograd is now recording what is done with the tensor, in either direction."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _no_memory() -> DTypeError:
+    hint = "pass a dense tensor, outside torch.compile and torch.func"
+    return DTypeError("this tensor has no strided memory of its own", hint=hint)
+
+
+class _OutOfMemory(OutOfMemoryError, torch.OutOfMemoryError):
+    """Caught by code that expects either library's error."""
+
+
+LIBRARY = PyTorch()

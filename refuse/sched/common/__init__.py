@@ -1,0 +1,1 @@
+"""What all schedulers build kernels with."""

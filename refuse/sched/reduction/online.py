@@ -1,0 +1,65 @@
+"""Turning a reduction that waits for another into a running statistic of their common operand.
+
+A variance waits for the mean, and a softmax's sum for the maximum. If the row is not at hand in
+registers, that wait costs a second trip to memory or a second exchange between blocks.
+"""
+
+from __future__ import annotations
+
+from refuse import ir
+from refuse.dtypes import F32, is_half
+from refuse.fusion.placement import Frame, Member, Role
+from refuse.ir import Element, is_op
+from refuse.sched.reduction.accumulators import Accumulator, Deviations, Exponentials
+from refuse.sched.view import Context
+
+
+def recognise(context: Context, frame: Frame, member: Member) -> tuple[Accumulator, Element] | None:
+    """The running form of `member`, and the element that it folds, if it has one."""
+
+    def plain(element: Element) -> Element:
+        """The element behind the views and casts that leave its value as it is."""
+        while computed(element) and _keeps_value(element.node):
+            (element,) = context.needs(element)
+        return element
+
+    def computed(element: Element) -> bool:
+        node = element.node
+        return not (context.is_loaded(node) or (is_half(node.dtype) and context.is_rounded(node)))
+
+    def operands(element: Element | None, op: str) -> list[Element] | list[None]:
+        if element and computed(element) and is_op(element.node, op):
+            return [plain(needed) for needed in context.needs(element)]
+        return [None, None]
+
+    def folds(result: Element | None, op: str, x: Element | None) -> bool:
+        other = frame.members.get(result.node) if result and computed(result) else None
+        if other is None or other.role is not Role.ROW:
+            return False
+        return _op(other.node) == op and plain(other.source) == x
+
+    if _op(member.node) != "add" or member.role is not Role.ROW:
+        return None
+    term = plain(member.source)
+    x, peak = operands(operands(term, "exp")[0], "subtract")
+    if x and folds(peak, "maximum", x):
+        return Exponentials("add", member.node.dtype, wide=context.target.wide_sums), x
+    deviation, again = operands(term, "multiply")
+    x, mean = operands(deviation, "subtract")
+    total, count = operands(mean, "divide")
+    divisor = count.node if count else None
+    width = frame.col.extent
+    whole = isinstance(divisor, ir.Constant) and divisor.value == divisor.dtype.type(width)
+    if x and deviation == again and whole and folds(total, "add", x):
+        return Deviations("add", member.node.dtype, wide=context.target.wide_sums), x
+    return None
+
+
+def _op(node: ir.Node) -> str | None:
+    return node.op if isinstance(node, ir.Reduce) else None
+
+
+def _keeps_value(node: ir.Node) -> bool:
+    """Whether the node is the same f32 register as its operand."""
+    widens = is_op(node, "cast") and is_half(node.operands[0].dtype) and node.dtype == F32
+    return widens or is_op(node, "demote") or isinstance(node, ir.View | ir.Copy)

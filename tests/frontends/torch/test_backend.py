@@ -1,0 +1,381 @@
+"""What `torch.compile(backend="refuse")` promises besides the right values of single ops."""
+
+import weakref
+
+import pytest
+
+import refuse
+from tests.support.pytorch import (
+    PLACES,
+    assert_close,
+    compiled,
+    gradients,
+    kernels,
+    left_to_pytorch,
+    recorded,
+    torch,
+    twins,
+)
+
+nn, F = torch.nn, torch.nn.functional
+
+
+@pytest.fixture(params=PLACES)
+def place(request):
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield request.param
+
+
+def check(function, *args, tolerance=1e-4, **options):
+    """The results, their strides and the arguments afterwards are eager's. Returns the report."""
+    theirs, ours = ([x.clone() for x in args] for _ in range(2))
+    actual, report = recorded(compiled(function, **options), *ours)
+    assert_close((actual, ours), (function(*theirs), theirs), tolerance, check_stride=True)
+    return report
+
+
+def check_training(model, x, tolerance=1e-4, **options):
+    def step(run, model):
+        torch.manual_seed(1)
+        source = x.clone().requires_grad_()
+        y = run(source)
+        y.backward(torch.linspace(-1, 1, y.numel()).view(y.shape).to(y))
+        return y, y.stride(), source.grad, gradients(model), dict(model.named_buffers())
+
+    eager, ours = twins(model.to(x.device))
+    actual, report = recorded(step, compiled(ours, **options), ours)
+    assert_close(actual, step(eager, eager), tolerance)
+    return report
+
+
+# What is ours, and what is PyTorch's
+
+
+def test_the_report_names_each_op_left_to_pytorch_and_why(place):
+    def function(x, w):
+        y = F.conv1d(x.sin(), w).softmax(-1)
+        return y.sort().values * 2
+
+    report = check(function, torch.randn(2, 3, 9, device=place), torch.randn(4, 3, 2, device=place))
+    assert report.fallbacks == {
+        ("aten.convolution.default", "refuse has no convolutions or pooling"): 1,
+        ("aten.sort.default", "refuse does not sort"): 1,
+    }
+    assert len(kernels(report)) == 3
+    assert "1 x aten.sort.default: refuse does not sort" in str(report)
+    assert "conv1d(x.sin(), w).softmax(-1)" in list(report.plans)[1].explain()
+
+
+def test_dropout_draws_the_same_numbers_as_in_eager(place):
+    model = nn.Sequential(nn.Tanh(), nn.Dropout(0.3), nn.GELU())
+    report = check_training(model, torch.randn(8, 16, device=place))
+    assert {reason for _, reason in report.fallbacks} <= {
+        "random numbers come from PyTorch's generator",
+        "it only allocates",
+    }
+
+
+def test_types_that_refuse_lacks_stay_with_pytorch(place):
+    report = check(lambda x: (torch.fft.fft(x * 2) * 3).abs() + 1, torch.randn(8, device=place))
+    assert ("aten.mul.Tensor", "refuse has no torch.complex64") in report.fallbacks
+    assert len(kernels(report)) == 2
+
+
+def test_control_flow_and_sizes_that_depend_on_data(place):
+    def function(x):
+        y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,))
+        return (y[y > 0.3] * 2).exp()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check(function, torch.randn(20, device=place))
+
+
+def test_a_custom_op_that_writes_into_its_argument(place):
+    @torch.library.custom_op(f"refuse_tests::double_{place}", mutates_args=["x"])
+    def double(x: torch.Tensor) -> None:
+        x.mul_(2)
+
+    def function(x):
+        before = x.sin()
+        double(x)
+        return before + x
+
+    check(function, torch.randn(9, device=place))
+
+
+def test_gradients_see_a_buffer_as_it_was_before_it_was_overwritten(place):
+    def function(w, u):
+        y = w * u.clone()
+        u.add_(1)
+        return y
+
+    w, u = torch.ones(3, device=place, requires_grad=True), torch.zeros(3, device=place)
+    compiled(function)(w, u).sum().backward()
+    assert (w.grad.tolist(), u.tolist()) == ([0] * 3, [1] * 3)
+    model = torch.nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+    check_training(model, torch.randn(2, 4, device=place))
+
+
+def test_regions_are_compiled_together_before_their_first_call(place, monkeypatch):
+    from refuse.frontends.torch.region import Region
+
+    ahead, original = [], Region.compile
+
+    def compile_region(region, glance, planned=None):
+        ahead.append(planned is not None)
+        return original(region, glance, planned)
+
+    monkeypatch.setattr(Region, "compile", compile_region)
+    model = nn.Sequential(nn.LayerNorm(23), nn.Linear(23, 29), nn.Softplus())
+    check_training(model, torch.randn(7, 23, device=place))
+    assert len(ahead) > 2 and all(ahead)
+
+
+def test_arguments_that_come_to_overlap(place):
+    def function(a, b):
+        a.copy_(b * 2)
+
+    fused, x = compiled(function), torch.ones(4001, device=place)
+    fused(torch.ones(4000, device=place), torch.ones(4000, device=place))
+    fused(x[1:], x[:-1])
+    assert x.tolist() == [1] + [2] * 4000
+
+
+def test_a_write_to_a_slice_leaves_the_rest_alone():
+    def function(cache, new):
+        cache[:, 5] = new
+
+    cache, new = torch.zeros(4, 500, 16), torch.ones(4, 16)
+    _, report = recorded(compiled(function), cache, new)
+    assert cache.sum() == cache[:, 5].sum() == new.sum()
+    assert sum(plan.bytes_moved for plan in report.plans) <= 3 * new.nbytes
+
+
+def test_activation_checkpoints(place):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+
+    model = Checkpointed(nn.Linear(8, 8), nn.Dropout(0.5), nn.SiLU())
+    check_training(model, torch.randn(4, 8, device=place))
+
+
+def test_products_fuse_with_what_follows_on_the_simulated_gpu():
+    a, b, bias = (torch.randn(*shape).bfloat16() for shape in [(64, 32), (64, 32), (64,)])
+
+    def function(a, b, bias):
+        return F.relu(F.linear(a, b, bias))
+
+    report = check(function, a, b, bias, tolerance=1e-2, products="all", device="sim")
+    assert [kernel.scheduler for kernel in kernels(report)] == ["matmul (wgmma)"]
+
+
+def test_products_share_one_aligned_copy_of_a_misaligned_argument():
+    def function(x, a, b):
+        return x @ a, x.T @ b
+
+    x, a, b = (torch.randn(shape).bfloat16() / 8 for shape in [(16, 601), (601, 16), (16, 16)])
+    report = check(function, x, a, b, tolerance=1e-2, products="all", device="sim")
+    assert [kernel.scheduler for kernel in kernels(report)][1:] == ["matmul (wgmma)"] * 2
+
+
+@pytest.mark.gpu
+def test_a_product_is_ours_if_it_fuses_or_is_misaligned():
+    def function(x, w, odd):
+        return x @ w, F.gelu(x @ w.T), x @ odd
+
+    shapes = [(256, 64), (64, 64), (64, 129)]
+    args = [torch.randn(shape, device="cuda").bfloat16() / 4 for shape in shapes]
+    report = check(function, *args, tolerance=1e-2)
+    assert report.fallbacks == {("aten.mm.default", "the product has nothing to fuse with"): 1}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("allowed", [False, True])
+def test_allow_tf32(allowed, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
+    a, b = torch.randn(2, 256, 256, device="cuda")
+    y, report = recorded(compiled(lambda a, b: (a @ b.T).relu(), products="all"), a, b)
+    exact = (a.double() @ b.double().T).relu()
+    error = (y - exact).norm() / exact.norm()
+    assert 1e-5 < error < 2e-3 if allowed else error < 1e-6
+    assert not report.fallbacks
+
+
+@pytest.mark.parametrize("settings", [{"mode": "max-autotune"}, {"options": {"products": "some"}}])
+def test_unknown_settings_are_refused(settings):
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="refuse has no mode|unknown option products='some'"):
+        torch.compile(lambda x: x + 1, backend="refuse", **settings)(torch.ones(1))
+
+
+def test_an_index_out_of_range_raises():
+    lookup = compiled(lambda index, table: F.embedding(index, table))
+    for index in (5, -1):
+        with pytest.raises(IndexError):
+            lookup(torch.tensor([index]), torch.ones(5, 2))
+
+
+# Layout, aliasing and mutation
+
+
+def test_results_have_eager_strides(place):
+    def function(x):
+        y = x.permute(2, 0, 1) * 2
+        return y, y.sum(1), y.contiguous(), (y + 1)[::2, None], y[:1].exp().expand(5, -1, -1)
+
+    check(function, torch.randn(2, 3, 4, device=place))
+
+
+def test_results_alias_what_they_alias_in_eager(place):
+    def function(x):
+        y = x + 1
+        return x[1:].T, y, y.view(-1), y.clone(), x + 1, x.clone()
+
+    x = torch.randn(3, 4, device=place)
+    owners = [y.untyped_storage().data_ptr() for y in (x, *compiled(function)(x))]
+    assert [owners.index(owner) for owner in owners] == [0, 0, 2, 2, 4, 5, 6]
+
+
+def shifted(x, y):
+    x[1:] += x[:-1].clone()
+    return x * y
+
+
+def transposed(x, y):
+    before = x.sum(0)
+    x.copy_(x.T * 2 + y)
+    return before
+
+
+def swapped(x, y):
+    kept = x.clone()
+    x.copy_(y)
+    y.copy_(kept)
+    return x[0]
+
+
+def read_by_pytorch(x, y):
+    ordered = x.T.sort().values
+    x.mul_(y)
+    y[0] = ordered[1]
+    return ordered + x
+
+
+@pytest.mark.parametrize("function", [shifted, transposed, swapped, read_by_pytorch])
+def test_writing_into_arguments(function, place):
+    check(function, *torch.randn(2, 40, 40, device=place))
+
+
+def test_writing_into_one_of_two_overlapping_arguments(place):
+    def function(a, b):
+        a.mul_(2)
+        return b + 1
+
+    eager, ours = twins(torch.randn(50, device=place))
+    actual = compiled(function)(ours[:40], ours[10:])
+    assert_close((actual, ours), (function(eager[:40], eager[10:]), eager))
+    assert ours._version > 0
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_norms_keep_their_running_statistics_and_layout(layout, place):
+    model = nn.Sequential(nn.BatchNorm2d(4), nn.InstanceNorm2d(4, track_running_stats=True))
+    x = torch.randn(3, 4, 5, 6, device=place).to(memory_format=layout)
+    assert not check_training(model, x).fallbacks
+
+
+def test_group_norm_returns_its_statistics(place):
+    def function(x, weight, bias):
+        return torch.native_group_norm(x, weight, bias, 2, 6, 5, 3, 1e-5)
+
+    report = check(function, torch.randn(2, 6, 5, device=place), *torch.randn(2, 6, device=place))
+    assert len(kernels(report)) == 1
+    assert not report.fallbacks
+
+
+@pytest.mark.gpu
+def test_tensors_on_two_devices():
+    def function(x, scale):
+        return (x * (scale + 1)).cpu().exp(), scale.cuda() + x
+
+    check(function, torch.randn(9, device="cuda"), torch.tensor(0.5))
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_and_other_streams():
+    function, x = compiled(lambda x: x.softmax(-1).cumsum(0)), torch.randn(64, 64, device="cuda")
+    function(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = function(x)
+    x.normal_()
+    graph.replay()
+    assert_close(y, x.softmax(-1).cumsum(0))
+
+
+# Training
+
+
+def test_autocast(place):
+    class Mixed(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast(place, torch.bfloat16):
+                return super().forward(x)
+
+    model = Mixed(nn.Linear(16, 16), nn.GELU(), nn.LayerNorm(16))
+    check_training(model, torch.randn(4, 16, device=place), tolerance=3e-2)
+
+
+def test_dynamic_sizes_share_one_graph_and_few_kernels(place):
+    def function(x, scale):
+        return F.layer_norm(x.flatten(0, 1)[1:], (8,)) * scale / x.shape[1]
+
+    dynamic, counts = compiled(function, dynamic=True), []
+    for n in range(33, 41):
+        x = torch.randn(3, n, 8, device=place, requires_grad=True)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            results = dynamic(x, n / 7), function(x, n / 7)
+        assert_close(*[(y, torch.autograd.grad(y, x, y.detach().cos())) for y in results])
+        counts.append(refuse.cache_info().compiles)
+    assert counts[-1] == counts[-4]
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_compiled_optimizer_step(foreach, place):
+    models = twins(nn.Linear(5, 3, device=place))
+    eager, ours = (torch.optim.AdamW(x.parameters(), lr=0.1, foreach=foreach) for x in models)
+    torch.compiler.reset()
+    step = torch.compile(ours.step, backend="refuse")
+    for _ in range(3):
+        for pair in zip(*(model.parameters() for model in models), strict=True):
+            pair[0].grad, pair[1].grad = twins(torch.randn_like(pair[0]))
+        eager.step()
+        _, report = recorded(step)
+    assert_close(*(model.state_dict() for model in models))
+    assert report.plans
+    assert not left_to_pytorch(report)
+
+
+def test_saved_tensors_are_freed_as_the_backward_pass_goes(place):
+    saved, alive = [], []
+
+    @torch.library.custom_op(f"refuse_tests::watch_{place}", mutates_args=[])
+    def watch(x: torch.Tensor) -> torch.Tensor:
+        alive.append(sum(each() is not None for each in saved))
+        return x.clone()
+
+    watch.register_fake(torch.empty_like)
+    watch.register_autograd(lambda context, grad: watch(grad))
+
+    def function(x):
+        for _ in range(4):
+            x = watch(x).sin()
+        return x.sum()
+
+    y = compiled(function)(torch.randn(99, device=place, requires_grad=True))
+    saved += [weakref.ref(x.untyped_storage()) for x in y.grad_fn.saved_tensors]
+    alive.clear()
+    y.backward()
+    assert alive == [3, 2, 1, 0]
