@@ -2,41 +2,35 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
-import os
 import sys
-import threading
 import types
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, overload
 
-import numpy as np
-
 from refuse import ir
-from refuse.compile import Schedule, schedule
 from refuse.errors import ArgumentError, DTypeError, UnsupportedError
 from refuse.explain import Plan
 from refuse.explain.profile import Profile, profile
+from refuse.frontends import as_input
 from refuse.frontends import numpy as tracing
 from refuse.frontends.numpy.frozen import Snapshot, Watch
 from refuse.frontends.numpy.recording import ACTIVE
-from refuse.jitting import backends
-from refuse.jitting.kernels import COUNTERS, LRUCache
-from refuse.jitting.tuning import Tuner
+from refuse.jitting.kernels import COUNTERS
+from refuse.jitting.plans import Entry, Options, PlanCache
 from refuse.kernel import Target
 from refuse.kernel.target import H100
 from refuse.runtime import arrays, call, devices, trees
 from refuse.runtime.arguments import FLOATS, Arguments
-from refuse.runtime.arrays.foreign import OTHER
 from refuse.runtime.arrays.host import NUMPY, addressable_copy, is_addressable
 from refuse.runtime.arrays.spec import Spec
-from refuse.sched.sizes import History
-
-MAX_PLANS = 512  # per function; an older one is planned again, which compiles nothing
+from refuse.runtime.executable import Executable
+from refuse.runtime.function import Convention, Function
+from refuse.sched.decisions import topic_of
 
 
 class CacheInfo(NamedTuple):
@@ -88,40 +82,15 @@ def jit(
 
 
 class _Traced(NamedTuple):
-    trace: tracing.Trace
-    rebuild: Callable[[list[Any]], Any]
+    graph: ir.Graph
+    captured: Sequence[Any]
+    convention: Convention
+    demanded: tuple[int, ...] = ()
 
 
-class _Compiled:
-    """A plan's program, and how to make the function's results of its outputs."""
-
-    def __init__(self, traced: _Traced, program: call.Call, state: Snapshot) -> None:
-        trace, self.state = traced.trace, state
-        self.program, self.rebuild, self.results = program, traced.rebuild, trace.results
-        self.scalars = trace.scalars if trace.graph.scalars else None
-        self.only_outputs = all(isinstance(x, tracing.FromOutput) for x in trace.results)
-        has_rank_0 = not all(output.node.shape for output in trace.graph.outputs)
-        self.gives_scalars = has_rank_0 and program.kind in (NUMPY, OTHER)
-
-    def run(self, given: Arguments) -> Any:
-        scalars = self.scalars(given.floats) if self.scalars else ()
-        outputs = self.program.run(given.arrays, given.addresses, scalars)
-        if self.gives_scalars:
-            outputs = [x[()] if type(x) is np.ndarray and not x.shape else x for x in outputs]
-        if self.only_outputs:
-            return self.rebuild(outputs)
-        return self.rebuild([_result(result, outputs, given) for result in self.results])
-
-
-def _result(result: Any, outputs: list[Any], given: Arguments) -> Any:
-    match result:
-        case tracing.FromOutput(index):
-            return outputs[index]
-        case tracing.FromArgument(index):
-            return given.arrays[index]
-        case tracing.FromHost(function):
-            return function(given.floats)
-    return result.value
+class _Loaded(NamedTuple):
+    function: Function
+    state: Snapshot  # what tracing has frozen
 
 
 class Jitted:
@@ -138,13 +107,10 @@ class Jitted:
         dynamic: bool = True,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._device, self._target, self._forced = fn, device, target, forced
-        self._autotune, self._tf32, self._dynamic = autotune, tf32, dynamic
+        self._fn, self._device, self._tf32 = fn, device, tf32
         self._name = getattr(fn, "__name__", "function")
-        self._plans: LRUCache[_Compiled] = LRUCache(MAX_PLANS)
+        self._plans: PlanCache[_Loaded] = PlanCache(Options(target, forced, autotune, dynamic))
         self._demands: list[tuple[int, ...]] = []  # each set of floats that a trace has read
-        self._locks: dict[int, Any] = {}  # by process, as a forked child might inherit one held
-        self._history = History() if dynamic and not autotune else None  # tuning is for one size
         self._watch = Watch(fn, self._name)
         # As a method it has a copy for each object, whose plans leave that object out of their key.
         self._by_object: dict[int, Jitted] = {}
@@ -154,40 +120,41 @@ class Jitted:
         if ACTIVE.get():  # called by a function that is being traced, so it joins that one's graph
             return self._fn(*args, **kwargs)
         given = Arguments(args[self._unkeyed :], kwargs)
-        compiled = self._find(given)
-        if compiled is None:
-            return self._compile(given, args, kwargs).run(given)
-        self._watch.check(compiled.state, self._roots(given, args))
-        return compiled.run(given)
+        entry = self._find(given)
+        if entry is None:
+            return self._compile(given, args, kwargs).loaded.function.run(given)
+        function, state = entry.loaded
+        self._watch.check(state, self._roots(given, args))
+        return function.run(given)
 
     def plan(self, /, *args: Any, arch: str | None = None, **kwargs: Any) -> Plan:
         """What a call with these arrays or Specs would launch now.
 
         With `arch`, it is what a first call would launch there, and needs no GPU.
         """
-        graph = self._trace(args, kwargs).trace.graph
-        given = [x for x in trees.leaves((args, kwargs)) if _is_array_or_spec(x)]
-        if arch is None:
-            device = self._choose_device(given, graph)
-            if self._device or device != "cpu" or not any(isinstance(x, Spec) for x in given):
-                return Plan(self._name, self._preview(graph, device))
-        target = backends.target_named(arch or H100.arch)
-        return Plan(self._name, schedule(graph, target, self._forced))
+        if arch is not None:
+            graph = self._trace(args, kwargs).graph
+            return Plan(self._name, self._plans.first_call(graph, arch))
+        traced, device = self._as_called(args, kwargs)
+        if device is None:
+            return Plan(self._name, self._plans.first_call(traced.graph, H100.arch))
+        return Plan(self._name, self._plans.preview(traced.graph, device))
 
     def force(self, /, **choices: Any) -> Jitted:
         """The same function with some of the scheduler's decisions fixed, as in `lanes=2`."""
-        topics = {name.replace("_", " "): value for name, value in choices.items()}
-        return Jitted(*self._options({**(self._forced or {}), **topics}))
+        named = ((name.replace("_", " "), value) for name, value in choices.items())
+        latest = {topic_of(name): (name, value) for name, value in (*self._forced.items(), *named)}
+        return Jitted(*self._options(dict(latest.values())))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Measure each kernel of a call. It runs on copies, so no argument changes."""
         given = Arguments(args[self._unkeyed :], kwargs)
         _check_has_data(given)
-        trace = self._trace(args, kwargs).trace
-        device = self._choose_device(given.arrays, trace.graph)
-        inputs, scalars = [*given.arrays, *trace.captured], trace.scalars(given.floats)
-        scheduled = self._preview(trace.graph, device)
-        return profile(self._name, scheduled, device, inputs, scalars, self._dynamic)
+        traced, device = self._as_called(args, kwargs)
+        assert device is not None
+        inputs, scalars = [*given.arrays, *traced.captured], traced.convention.scalars(given.floats)
+        plan = self._plans.preview(traced.graph, device)
+        return profile(self._name, plan, device, inputs, scalars, self._plans.options.dynamic)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
@@ -203,12 +170,12 @@ class Jitted:
         return name if found is self else (Jitted, self._options(self._forced))
 
     @property
-    def _lock(self) -> Any:
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+    def _forced(self) -> dict[str, Any]:
+        return dict(self._plans.options.forced or {})
 
-    def _options(self, forced: dict[str, Any] | None) -> tuple[Any, ...]:
-        options = self._autotune, self._tf32, self._dynamic
-        return self._fn, self._device, self._target, forced, *options
+    def _options(self, forced: dict[str, Any]) -> tuple[Any, ...]:
+        target, _, autotune, dynamic = self._plans.options
+        return self._fn, self._device, target, forced, autotune, self._tf32, dynamic
 
     def _copy_for(self, instance: object) -> Jitted:
         """Its plans go when the object does. One that is a value is an argument like any other."""
@@ -221,7 +188,7 @@ class Jitted:
         weakref.finalize(instance, self._by_object.pop, id(instance), None)
         return self._by_object.setdefault(id(instance), own)
 
-    def _find(self, given: Arguments) -> _Compiled | None:
+    def _find(self, given: Arguments) -> Entry[_Loaded] | None:
         key = tuple(given.key)
         try:
             found = self._plans.get(key)
@@ -239,9 +206,9 @@ class Jitted:
 
     def _compile(
         self, given: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> _Compiled:
+    ) -> Entry[_Loaded]:
         _check_has_data(given)
-        with self._lock:
+        with self._plans.lock:
             if found := self._find(given):  # another thread has just made it
                 return found
             leaves = self._leaves(args, kwargs)
@@ -254,52 +221,52 @@ class Jitted:
                 roots,
                 has_floats=bool(given.floats),
             )
-            trace, key = traced.trace, tuple(given.key)
-            emitter = backends.emitter(device, self._target)
-            scheduled = self._schedule(trace.graph, device, self._history)
-            examples = given.arrays, trace.captured
-            program = call.Call(scheduled, emitter, device, *examples, self._dynamic)
-            if demanded := tuple(sorted(trace.demanded)):
+            key: Any = tuple(given.key)
+            if demanded := traced.demanded:
                 self._demands = list(dict.fromkeys([*self._demands, demanded]))
                 key = (key, demanded, given.bits(demanded))
-            return self._plans.put(key, _Compiled(traced, program, state))
+
+            def load(executable: Executable) -> _Loaded:
+                loaded = call.Call(executable, device, given.arrays, traced.captured)
+                return _Loaded(Function(loaded, traced.convention), state)
+
+            return self._plans.add(key, traced.graph, device, load)
 
     def _roots(self, given: Arguments, args: tuple[Any, ...]) -> list[Any]:
         """All that the function's state can be reached from."""
         return [self._fn, *args[: self._unkeyed], *given.objects]
 
-    def _choose_device(self, given: Sequence[Any], graph: ir.Graph) -> str:
+    def _as_called(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[_Traced, str | None]:
+        """The trace that a call would run, and where: nowhere, if only Specs could say."""
+        with suppress(DTypeError):  # a constant that is no key can still be planned for
+            if entry := self._find(Arguments(args[self._unkeyed :], kwargs)):
+                function = entry.loaded.function
+                constants = function.call.program.constants
+                return _Traced(entry.graph, constants, function.convention), entry.device
+        traced = self._trace(args, kwargs)
+        given = [x for x in trees.leaves((args, kwargs)) if _is_array_or_spec(x)]
         real = [k for k, array in enumerate(given) if not isinstance(array, Spec)]
-        names = [graph.inputs[k].name for k in real]
-        return call.choose_device(self._device, [given[k] for k in real], names)
-
-    def _preview(self, graph: ir.Graph, device: str) -> Schedule:
-        """The schedule that a call would get. Later calls get theirs as if nobody had asked."""
-        with self._lock:
-            history = copy.deepcopy(self._history)
-        return self._schedule(graph, device, history)
-
-    def _schedule(self, graph: ir.Graph, device: str, history: History | None) -> Schedule:
-        emitter = backends.emitter(device, self._target)
-        tuner = Tuner(emitter, device) if self._autotune and device != "sim" else None
-        return schedule(graph, emitter.target, self._forced, tuner, history)
+        names = [traced.graph.inputs[k].name for k in real]
+        device = call.choose_device(self._device, [given[k] for k in real], names)
+        is_known = self._device or device != "cpu" or len(real) == len(given)
+        return traced, device if is_known else None
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Traced:
         leaves: list[ir.Input | float] = []
-        rebuilds, has_swapped_bytes = [], False
+        structures, has_swapped_bytes = [], False
         for name, value in self._leaves(args, kwargs):
             if type(value) in FLOATS:
                 leaves.append(value)
-            elif isinstance(value, Spec):
-                leaves.append(ir.Input(value.shape, value.dtype, value.strides, 0, name))
             elif arrays.find_library(value) is NUMPY and not is_addressable(value):
-                leaves.append(call.as_input(addressable_copy(value), name))
+                leaves.append(as_input(addressable_copy(value), name))
                 has_swapped_bytes |= not value.dtype.isnative
-            elif arrays.is_array(value):
-                leaves.append(call.as_input(value, name))
+            elif _is_array_or_spec(value):
+                leaves.append(as_input(value, name))
 
-        def run(stand_ins: list[Any]) -> list[Any]:
-            remaining = iter(stand_ins)
+        def run(tracers: list[Any]) -> list[Any]:
+            remaining = iter(tracers)
 
             def substitute(value: Any, _: str) -> Any:
                 is_leaf = type(value) in FLOATS or _is_array_or_spec(value)
@@ -313,12 +280,14 @@ class Jitted:
                     f"{self._name} changes a list or dict that it is given, which would be lost",
                     hint="return the new value, or write into the array: x[key][...] = value",
                 )
-            rebuilds.append(trees.rebuilder(returned))
+            structures.append(trees.Structure.of(returned))
             return trees.leaves(returned)
 
         COUNTERS.traces += 1
         trace = tracing.trace(run, leaves, has_swapped_bytes=has_swapped_bytes)
-        return _Traced(replace(trace, graph=replace(trace.graph, tf32=self._tf32)), *rebuilds)
+        graph = replace(trace.graph, tf32=self._tf32)
+        convention = Convention(trace.scalars, trace.results, *structures)
+        return _Traced(graph, trace.captured, convention, tuple(sorted(trace.demanded)))
 
     def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
         """Each leaf of the arguments, with the name by which the function knows it."""
@@ -329,7 +298,7 @@ class Jitted:
 
     def _names(self, count: int) -> list[str]:
         code = getattr(inspect.unwrap(self._fn), "__code__", None)
-        first = isinstance(self._fn, types.MethodType)
+        first = 1 if isinstance(self._fn, types.MethodType) else 0
         names = list(code.co_varnames[first : code.co_argcount]) if code else []
         return (names + [f"args[{k}]" for k in range(count - len(names))])[:count]
 

@@ -456,7 +456,7 @@ def tensor_map(
     strides: tuple[int, ...],
     box: tuple[int, ...],
 ) -> Any:
-    """Describe an array to the copy engine, with the 128-byte swizzle. It rounds f32 to TF32."""
+    """Describe an array to TMA, with the 128-byte swizzle. It rounds f32 to TF32."""
     cu = api()
     kind = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}[itemsize]
     room = ctypes.create_string_buffer(128 + 64)  # the bindings' own would not be aligned to 64 B

@@ -1,93 +1,30 @@
-"""The `cpu` back end: a block is one run of the kernel's body, and cores share the blocks."""
+"""The `cpu` back end's translation: kernel IR to object code. A block is one run of the body."""
 
 from __future__ import annotations
 
-import ctypes
-import itertools
-import os
 import sys
-import threading
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
-from refuse.concurrency import LLVM_LOCK, submit
+from refuse.concurrency import LLVM_LOCK
 from refuse.dtypes import BOOL, F16, I32, I64, U8, DType
 from refuse.errors import UnsupportedError
 from refuse.kernel import Buffer, Kernel
 from refuse.kernel import statements as st
-from refuse.kernel.emitter import Launch, argument_format
-from refuse.kernel.target import host
 from refuse.llvm import native, scalar
 from refuse.llvm.builder import Machine, Value, Variable, type_name
 from refuse.llvm.lower import Lowering
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-PARALLEL_BYTES = 1 << 19  # per thread: less would take it longer to wake than to work
-PORTION_SECONDS = 0.1  # the longest that Ctrl-C should wait
-GROWTH = 64  # from a quick portion of blocks to the next
 
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int32, ctypes.c_int32)
-_libraries = itertools.count()
-
-
-class CpuEmitter:
-    def __init__(self) -> None:
-        self.target = host(CORES)
-
-    @property
-    def version(self) -> str | None:
-        return f"{native.VERSION} {_features()}"
-
-    def translate(self, kernel: Kernel) -> bytes:
-        if sys.platform == "win32":  # llvmlite has no JITLink there
-            hint = 'use WSL, or device="sim" or "cuda"'
-            raise UnsupportedError("refuse cannot compile for the CPU on Windows", hint=hint)
-        text = to_llvm(kernel)
-        with LLVM_LOCK:
-            module = native.parse(text, _machine())
-            native.optimise(module, _machine())
-            return _machine().emit_object(module)
-
-    def load(self, kernel: Kernel, code: bytes) -> Launch:
-        with LLVM_LOCK:
-            builder = native.binding().JITLibraryBuilder().add_object_img(code)
-            builder.add_current_process().export_symbol("kernel")
-            library = builder.link(_jit(), f"kernel{next(_libraries)}")
-        entry, pack = _Entry(library["kernel"]), argument_format(kernel).pack
-
-        def launch(kernel: Kernel, arguments: Sequence[Any], stream: int) -> None:
-            packed, grid = pack(*arguments), kernel.grid
-            threads = min(CORES, grid, kernel.nbytes // PARALLEL_BYTES)
-            if threads <= 1:
-                return _in_portions(entry, packed, lambda: False, 0, grid)
-            ends = [grid * k // threads for k in range(threads + 1)]
-            others, stop = [], threading.Event()
-            share = partial(_in_portions, entry, packed, stop.is_set)
-            try:
-                for k in range(1, threads):
-                    others.append(submit(_pool(), share, *ends[k : k + 2]))
-                share(0, ends[1])
-                wait(others)
-            finally:  # after Ctrl-C, the arrays must outlive the portions that are under way
-                stop.set()
-                wait(others)
-            return None
-
-        launch.keeps_code_alive = library  # type: ignore[attr-defined]
-        return launch
-
-
-def _in_portions(entry: Any, packed: bytes, stop: Callable[[], bool], start: int, end: int) -> None:
-    """Run some blocks, coming back to Python now and then: it sees Ctrl-C only there."""
-    count = 1
-    while start < end and not stop():
-        began, last = time.perf_counter(), min(start + count, end)
-        entry(packed, start, last)
-        is_quick = time.perf_counter() - began < PORTION_SECONDS / GROWTH
-        start, count = last, count * GROWTH if is_quick else count
+def to_object(kernel: Kernel) -> bytes:
+    if sys.platform == "win32":  # llvmlite has no JITLink there
+        hint = 'use WSL, or device="sim" or "cuda"'
+        raise UnsupportedError("refuse cannot compile for the CPU on Windows", hint=hint)
+    text = to_llvm(kernel)
+    with LLVM_LOCK:
+        module = native.parse(text, _machine())
+        native.optimise(module, _machine())
+        return _machine().emit_object(module)
 
 
 def to_llvm(kernel: Kernel) -> str:
@@ -96,7 +33,7 @@ def to_llvm(kernel: Kernel) -> str:
 
 class _Host(Machine):
     def has_conversion(self, half: DType) -> bool:
-        return half == F16 and ("+f16c" in _features() or "+neon" in _features())
+        return half == F16 and ("+f16c" in features() or "+neon" in features())
 
 
 class _CpuLowering(Lowering):
@@ -181,7 +118,7 @@ def _lane(mask: Value | None, k: int) -> Value | None:
 
 
 @cache
-def _features() -> str:
+def features() -> str:
     return f"{native.binding().get_host_cpu_features().flatten()}"
 
 
@@ -190,19 +127,5 @@ def _machine() -> Any:
     llvm = native.binding()
     processor = llvm.Target.from_triple(llvm.get_process_triple())
     return processor.create_target_machine(
-        llvm.get_host_cpu_name(), _features(), opt=2, reloc="pic", codemodel="small"
+        llvm.get_host_cpu_name(), features(), opt=2, reloc="pic", codemodel="small"
     )
-
-
-@cache
-def _jit() -> Any:
-    return native.binding().create_lljit_compiler(use_jit_link=True)
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(1, CORES - 1), "refuse")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the pool's threads

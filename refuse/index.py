@@ -52,6 +52,9 @@ class Var(Atom):
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> Any:  # each process hashes in its own way
+        return Var, self._key
+
 
 class Div(Atom):
     """`numerator // divisor`, rounded down."""
@@ -68,6 +71,9 @@ class Div(Atom):
     def __repr__(self) -> str:
         numerator = repr(self.numerator)
         return f"({numerator if numerator.isidentifier() else f'({numerator})'} // {self.divisor})"
+
+    def __reduce__(self) -> Any:
+        return Div, self._key
 
 
 class Lookup(Atom):
@@ -109,6 +115,9 @@ class Index:
         if self.const or not parts:
             parts.append(str(self.const))
         return " + ".join(parts).replace("+ -", "- ")
+
+    def __reduce__(self) -> Any:
+        return Index, (self.terms, self.const)
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, Index):
@@ -377,6 +386,12 @@ def unflatten(position: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     return tuple(index)
 
 
+def step_of(address: Index, var: Var) -> int:
+    """What a typical step of `var` adds. Two are tried, since one may be where a roll wraps."""
+    values = [address.at({var: n}) for n in range(min(3, var.extent))]
+    return min((b - a for a, b in zip(values, values[1:], strict=False)), key=abs, default=0)
+
+
 class Digit(NamedTuple):
     """`(var // place) % extent`, and what one step of it adds to some expression."""
 
@@ -451,6 +466,15 @@ def require(mask: Mask, *conditions: Index) -> Mask:
             return NEVER
         mask = (*(c for c in mask if c.terms != condition.terms), condition)
     return mask
+
+
+def is_zero(*indices: Index) -> Mask:
+    """For indices that are never negative."""
+    return require((), *(index * -1 for index in indices))
+
+
+def below(index: Index, limit: Index | int) -> Mask:
+    return require((), limit - 1 - index)
 
 
 def within(mask: Mask, index: Index, extent: int) -> Mask:

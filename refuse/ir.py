@@ -515,6 +515,20 @@ class Graph:
         """All that the outputs are made from, operands before their users."""
         return ancestors(output.node for output in self.outputs)
 
+    @cached_property
+    def results(self) -> set[Node]:
+        """The outputs that have elements."""
+        return {output.node for output in self.outputs if output.node.size}
+
+    @cached_property
+    def live(self) -> list[Node]:
+        """The nodes that those need."""
+        return ancestors(self.results)
+
+    @cached_property
+    def users(self) -> dict[Node, list[Node]]:
+        return users_of(self.live)
+
 
 def rewrite(graph: Graph, rule: Callable[[Node, Callable[[Node], Node]], Node]) -> Graph:
     """The graph with `rule(node, new)` for each node. `new` gives what an operand has become."""

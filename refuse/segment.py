@@ -10,39 +10,41 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from refuse import ir
 from refuse.fusion import placement
-from refuse.fusion.buffers import Storage
-from refuse.fusion.placement import Frame, Refusal, Role
-from refuse.fusion.stages import LOOP_NAMES, MAX_INLINED_OPS, Stage, footprint, stored_base
+from refuse.fusion.buffers import Bindings, memory_order, overwritten_buffers, reuse_arguments
+from refuse.fusion.choose import MAX_INLINED_OPS
+from refuse.fusion.placement import IterationSpace, Refusal, Role
+from refuse.fusion.stages import LOOP_NAMES, Stage, StagedGraph, footprint
 from refuse.ir import LOOPS, Element, Node
 from refuse.kernel import Target
+from refuse.passes.matmul_operands import stored_base
 
 MAX_OPS = 2 * MAX_INLINED_OPS
 MAX_STAGES = 64
 MAX_ARGUMENTS = 256
 MAX_PASSES = 8  # over a row: each computes again what those before it did
-MAX_FRAMES = 32  # each frame is more code to compile
+MAX_SPACES = 32  # in one launch: each is more code to compile
 RECENT_READERS = 4  # how many kernels that read an operand are asked, which keeps planning linear
 
 
 @dataclass(eq=False)
 class Segment:
-    """One kernel's work. Only pointwise work may have several frames, which share a launch."""
+    """One kernel's work. It has several iteration spaces only after horizontal fusion."""
 
-    frames: list[Frame]
+    spaces: list[IterationSpace]
     time: int  # kernels run in this order
     readers: set[Segment] = field(default_factory=set)
 
     @property
     def stages(self) -> list[Stage]:
-        return [stage for frame in self.frames for stage in frame.stages]
+        return [stage for space in self.spaces for stage in space.stages]
 
     @property
-    def anchor(self) -> Node:
-        return self.frames[0].anchor.node
+    def root(self) -> Node:
+        return self.spaces[0].root.node
 
 
 @dataclass(frozen=True)
@@ -58,34 +60,48 @@ class Cut:
 class Segmentation:
     segments: list[Segment]
     cuts: list[Cut]
+    results: tuple[Node, ...]  # the stage that stores each output
+    crossing: set[Node]  # the stages that another kernel reads
+    stored: set[Node]  # all that go to memory
 
 
-def segment(storage: Storage, target: Target, most_stages: Mapping[Node, int]) -> Segmentation:
+def segment(
+    staged: StagedGraph, bindings: Bindings, target: Target, most_stages: Mapping[Node, int]
+) -> Segmentation:
     """`most_stages` limits the kernels of those stages that were found to need too much."""
-    return _Segmenter(storage, target, most_stages).run()
+    return _Segmenter(staged, bindings, target, most_stages).run()
 
 
+@dataclass
 class _Segmenter:
-    def __init__(self, storage: Storage, target: Target, most_stages: Mapping[Node, int]) -> None:
-        self.storage, self.target, self.most_stages = storage, target, most_stages
+    staged: StagedGraph
+    bindings: Bindings
+    target: Target
+    most_stages: Mapping[Node, int]
+
+    def __post_init__(self) -> None:
         self.clock = itertools.count()
         self.owner: dict[Node, Segment] = {}
         self.users: dict[Node, list[Stage]] = defaultdict(list)
         self.reasons: dict[tuple[Node, Node], str] = {}
 
     def run(self) -> Segmentation:
-        for stage in self.storage.stages.values():
-            self.add(stage)
-        self.overwrite_inputs()
-        self.share_launches()
+        staged, write_backs = self.staged, set(self.staged.write_backs.values())
+        for stage in staged.stages.values():
+            if stage.node not in write_backs:
+                self.add(stage)
+        results = tuple(map(self.finish, staged.results, staged.graph.outputs))
+        self.fuse_horizontally(reuse_arguments(staged.graph, results, self.bindings))
         cuts = [
             Cut(value, user.node, self.reasons.get((value, user.node), "it is stored part by part"))
             for value, users in self.users.items()
             for user in users
-            if not isinstance(value, ir.Input | ir.Scalar) or value in self.owner
+            if not isinstance(value, ir.Input | ir.Scalar)
             if self.owner.get(value) is not self.owner[user.node]
         ]
-        return Segmentation(self.in_order(), cuts)
+        crossing = {cut.value for cut in cuts}
+        stored = crossing.union(results, *staged.parts.values())
+        return Segmentation(self.in_order(), cuts, results, crossing, stored)
 
     def in_order(self) -> list[Segment]:
         return sorted(set(self.owner.values()), key=lambda segment: segment.time)
@@ -93,7 +109,7 @@ class _Segmenter:
     def producers(self, stages: Sequence[Stage]) -> list[Segment]:
         """The kernels that make what these stages read, latest first."""
         values = {read.node for stage in stages for read in stage.reads}
-        parts = (part for value in values for part in self.storage.parts.get(value, [value]))
+        parts = (part for value in values for part in self.staged.parts.get(value, [value]))
         found = {self.owner[part] for part in parts if part in self.owner}
         return sorted(found, key=lambda segment: -segment.time)
 
@@ -132,47 +148,49 @@ class _Segmenter:
             time = late.time
         else:
             raise Refusal("another kernel has to run between the two")
-        frame = self.place(early.frames[0], late.frames[0])
-        return self.unite(early, late, [frame], time)
+        space = self.place(early.spaces[0], late.spaces[0])
+        return self.unite(early, late, [space], time)
 
-    def unite(self, early: Segment, late: Segment, frames: list[Frame], time: int) -> Segment:
+    def unite(
+        self, early: Segment, late: Segment, spaces: list[IterationSpace], time: int
+    ) -> Segment:
         for producer in self.producers(late.stages):
             producer.readers = producer.readers - {late} | {early}
         self.owner.update((stage.node, early) for stage in late.stages)
-        early.frames, early.time = frames, time
+        early.spaces, early.time = spaces, time
         early.readers = (early.readers | late.readers) - {early, late}
         return early
 
-    def place(self, first: Frame, second: Frame) -> Frame:
+    def place(self, first: IterationSpace, second: IterationSpace) -> IterationSpace:
         stages = first.stages + second.stages
         self.check_size(stages)
         self.check_loops(stages)
-        host = max(first, second, key=lambda frame: self.rank(frame.anchor))
-        frame = placement.extend(host, stages)
-        members = frame.members.values()
+        host = max(first, second, key=lambda space: self.rank(space.root))
+        space = placement.extend(host, stages)
+        members = space.members.values()
         columns = sum(m.role is Role.COLUMN and isinstance(m.node, ir.Reduce) for m in members)
-        if columns and not self.runs_along_memory(frame.anchor):
+        if columns and not self.runs_along_memory(space.root):
             raise Refusal("neither reduction runs along memory")
-        held, room = max(columns, 2) * frame.col.extent, self.target.column_results
+        held, room = max(columns, 2) * space.col.extent, self.target.column_results
         if columns and held > room:
             raise Refusal(f"{held:,} running column sums exceed the {room:,} that fit")
-        return frame
+        return space
 
-    def rank(self, anchor: Stage) -> tuple[bool, bool, int]:
-        """The stage with the highest rank gives a kernel its frame."""
-        looping = isinstance(anchor.node, LOOPS)
-        return looping, self.runs_along_memory(anchor), anchor.size
+    def rank(self, root: Stage) -> tuple[bool, bool, int]:
+        """The stage with the highest rank gives a kernel its iteration space."""
+        looping = isinstance(root.node, LOOPS)
+        return looping, self.runs_along_memory(root), root.size
 
     def runs_along_memory(self, stage: Stage) -> bool:
         if not isinstance(stage.node, ir.Reduce):
             return False
-        order = [axis for axis in self.storage.memory_order(stage) if stage.shape[axis] > 1]
+        order = [axis for axis in memory_order(stage, self.bindings) if stage.shape[axis] > 1]
         return order[-1] in stage.node.axes
 
     def check_size(self, stages: Sequence[Stage]) -> None:
         nodes = {stage.node for stage in stages}
         reads = {read.node for stage in stages for read in stage.reads}
-        if any(nodes.intersection(self.storage.parts.get(value, ())) for value in reads):
+        if any(nodes.intersection(self.staged.parts.get(value, ())) for value in reads):
             raise Refusal("a concatenation is complete only when all its parts are stored")
         ops, arrays = sum(len(stage.inlined) for stage in stages), len(nodes | reads)
         if ops > MAX_OPS or len(stages) > MAX_STAGES or arrays > MAX_ARGUMENTS:
@@ -185,11 +203,11 @@ class _Segmenter:
         kinds = sorted({LOOP_NAMES[type(node)] for node in loops})
         if len(kinds) > 1:
             raise Refusal(f"a {kinds[0]} and a {kinds[1]} spread their threads in different ways")
-        if len(loops) > MAX_PASSES and (passes := _passes(stages, self.storage)) > MAX_PASSES:
+        if len(loops) > MAX_PASSES and (passes := _passes(stages, self.staged)) > MAX_PASSES:
             raise Refusal(f"each of {passes} reductions in a row would redo the work before it")
         if kinds != ["matmul"]:
             return
-        if not self.target.is_gpu:
+        if self.target.has.library_matmul:
             raise Refusal("on the CPU, NumPy's BLAS computes the product")
         if len(loops) > 1:
             taken = {read.node for stage in stages for read in stage.reads}
@@ -200,35 +218,28 @@ class _Segmenter:
             if len(loops) > 2 or len(lefts) > 1 or len(types) > 1 or not taken >= set(loops):
                 raise Refusal("only two products of one left operand, which meet, share a tile")
 
-    def overwrite_inputs(self) -> None:
-        """Store over an input where no thread can still want the old value; else copy last."""
-        storage = self.storage
-        for k, output in enumerate(storage.graph.outputs):
-            value, old = storage.results[k], output.overwrites
-            if old is None or not value.size:
-                continue
-            if not self.is_last_use(old, value, output.corner):
-                stage = Stage(ir.Copy(value, origin=value.origin), "it overwrites an argument")
-                stage.reads, stage.inlined = stage.operands(), [stage.node]
-                self.users[value].append(stage)
-                self.reasons[value, stage.node] = "the argument it overwrites is still being read"
-                self.owner[stage.node] = Segment([placement.start(stage)], next(self.clock))
-                value = storage.results[k] = stage.node
-            home = storage.homes[old]
-            start = sum(i * stride for i, stride in zip(output.corner, home.strides, strict=False))
-            storage.homes[value] = replace(home, offset=start)
+    def finish(self, value: Node, output: ir.Output) -> Node:
+        """Store over an argument in place, if no thread can still want it; else copy last."""
+        old = output.overwrites
+        if old is None or not value.size or self.is_last_use(old, value, output.corner):
+            return value
+        stage = self.staged.stages[self.staged.write_backs[value]]
+        self.users[value].append(stage)
+        self.reasons[value, stage.node] = "the argument it overwrites is still being read"
+        self.owner[stage.node] = Segment([placement.start(stage)], next(self.clock))
+        return stage.node
 
     def is_last_use(self, old: Node, new: Node, corner: tuple[int, ...]) -> bool:
         writer = self.owner[new]
-        frame = writer.frames[0]
-        member = frame.members[new]
-        if member.role is not Role.ELEMENT or member.mask or member.col != frame.col:
+        space = writer.spaces[0]
+        member = space.members[new]
+        if member.role is not Role.ELEMENT or member.mask or member.col != space.col:
             return False
         shifts = zip(member.stage.result.index, corner or (0,) * old.ndim, strict=True)
         written = member.position(Element(old, tuple(i + start for i, start in shifts)))
         for user in self.users[old]:
             if self.owner[user.node] is writer:
-                reader = frame.members[user.node]
+                reader = space.members[user.node]
                 reads = (read for read in user.reads if read.node is old)
                 if reader.role is Role.COLUMN or any(reader.position(r) != written for r in reads):
                     return False
@@ -236,31 +247,31 @@ class _Segmenter:
                 return False
         return not any(isinstance(u.node, ir.Matmul) for u in self.users[old] if u in writer.stages)
 
-    def share_launches(self) -> None:
+    def fuse_horizontally(self, bindings: Bindings) -> None:
         """Pointwise kernels of different shapes share a launch if they share an array."""
-        homes, overwritten = self.storage.homes, self.storage.overwritten
+        overwritten = overwritten_buffers(self.staged.graph, bindings)
         latest: dict[object, Segment] = {}
         for late in self.in_order():
             nodes = [x.node for stage in late.stages for x in (stage.result, *stage.reads)]
-            buffers = dict.fromkeys(homes[node].buffer for node in nodes if node in homes)
-            if isinstance(late.anchor, LOOPS) or overwritten.intersection(buffers):
+            buffers = dict.fromkeys(bindings[node].buffer for node in nodes if node in bindings)
+            if isinstance(late.root, LOOPS) or overwritten.intersection(buffers):
                 continue
             ready = max((producer.time for producer in self.producers(late.stages)), default=-1)
             for early in (latest[buffer] for buffer in buffers if buffer in latest):
-                if early.time > ready and len(early.frames) < MAX_FRAMES:
+                if early.time > ready and len(early.spaces) < MAX_SPACES:
                     try:
                         self.check_size(early.stages + late.stages)
                     except Refusal:
                         continue
-                    late = self.unite(early, late, early.frames + late.frames, early.time)
+                    late = self.unite(early, late, early.spaces + late.spaces, early.time)
                     break
             latest.update(dict.fromkeys(buffers, late))
 
 
-def _passes(stages: Sequence[Stage], storage: Storage) -> int:
+def _passes(stages: Sequence[Stage], staged: StagedGraph) -> int:
     """The longest chain of loops among these stages, each of which waits for the one before."""
     depths: dict[Node, int] = {}
-    for stage in sorted(stages, key=lambda stage: storage.order[stage.node]):
+    for stage in sorted(stages, key=lambda stage: staged.order[stage.node]):
         before = max((depths.get(read.node, 0) for read in stage.reads), default=0)
-        depths[stage.node] = before + isinstance(stage.node, LOOPS)
+        depths[stage.node] = before + 1 if isinstance(stage.node, LOOPS) else before
     return max(depths.values())

@@ -44,7 +44,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def cu(monkeypatch):
-    """Puts a stand-in with two GPUs in the driver's place."""
+    """Puts a fake with two GPUs in the driver's place."""
     from tests.support.fake_driver import FakeDriver
 
     fake = FakeDriver()

@@ -110,15 +110,15 @@ class _Run:
         return _tidy(re.sub(r"[\w.-]+, block at line \d+/", "", printed.getvalue()))
 
     def graph(self, name: str, plan: refuse.Plan) -> None:
-        self.save(name, [([], graph.draw(plan._review))])
+        self.save(name, [([], graph.draw(plan._report))])
 
     def threads(self, name: str, *plans: refuse.Plan, about: str = "") -> None:
         """For each plan, the first picture of its first kernel that has `about` in its title."""
         figures = []
         for plan in plans:
-            drawn = threads.pictures(plan._review.launches[0])
+            drawn = threads.pictures(plan._report.launches[0])
             title, caption, picture = next(each for each in drawn if about in each.title)
-            figures.append(([f"{plan._review.name}: h{title[1:]}", caption], picture))
+            figures.append(([f"{plan._report.name}: h{title[1:]}", caption], picture))
         self.save(name, figures)
 
     def save(self, name: str, figures: list[tuple[list[str], Markup]]) -> None:

@@ -7,9 +7,8 @@ from typing import Any
 from refuse.concurrency import LLVM_LOCK
 from refuse.emit_ptx.tensor import TensorLowering
 from refuse.kernel import Kernel, Target
+from refuse.kernel.emitter import ENTRY
 from refuse.llvm import native
-
-ENTRY = "refuse_"  # starts every kernel's symbol, so that none collides with a word of PTX
 
 # The oldest PTX that knows each architecture and all that we use on it, so old drivers load it.
 _ISA = {75: 65, 80: 71, 86: 71, 87: 74, 89: 78, 90: 80, 100: 86}
@@ -30,7 +29,7 @@ def to_llvm(kernel: Kernel, target: Target) -> str:
 def to_ptx(kernel: Kernel, target: Target) -> str:
     text = to_llvm(kernel, target)
     with LLVM_LOCK:
-        machine = _machine(target.arch, _ISA.get(target.capability, 87))
+        machine = _machine(target.arch, _ISA.get(target.has.compute_capability, 87))
         ptx = machine.emit_assembly(native.parse(text, machine))
     return _PACKED.sub(_UNPACKED, ptx) if "16x2" in ptx else ptx
 

@@ -27,7 +27,7 @@ _BARRIERS = {
 
 class PtxLowering(Lowering):
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        super().__init__(kernel, Gpu(target.capability))
+        super().__init__(kernel, Gpu(target.has.compute_capability))
         self.target = target
         self.pointers = {x: Value(self.code, f"%p{k}", I64) for k, x in enumerate(kernel.buffers)}
         for k, value in enumerate(kernel.scalars):
@@ -42,7 +42,7 @@ class PtxLowering(Lowering):
         self.code.emit("ret void")
         attributes = {
             "reqntid": kernel.block,
-            "minctasm": kernel.resident,
+            "minctasm": kernel.min_blocks_per_sm,
             "cluster_dim": kernel.cluster * (kernel.cluster > 1),
         }
         listed = " ".join(f'"nvvm.{name}"="{value}"' for name, value in attributes.items() if value)
@@ -78,7 +78,7 @@ class PtxLowering(Lowering):
                 else:
                     ptx(code, text + ", $2;", *ends, value(mask).select(code.int32(size), 0))
             case st.AwaitCopies(pending, close):
-                if self.target.capability >= 80:
+                if self.target.has.async_copy:
                     ptx(code, "cp.async.commit_group; " * close + f"cp.async.wait_group {pending};")
             case st.Prefetch(buffer, index, mask):
                 address = self.address(buffer, value(index))

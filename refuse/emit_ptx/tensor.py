@@ -84,7 +84,7 @@ class TensorLowering(PtxLowering):
 class Pipeline:
     """A ring of stages in shared memory, each with a `full` and an `empty` barrier.
 
-    One producer thread waits for a stage to be empty, and has the copy engine fill it. Each
+    One producer thread waits for a stage to be empty, and has TMA fill it. Each
     consumer warp waits for it to be full, multiplies, and then counts towards its being empty.
     """
 

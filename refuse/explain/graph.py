@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from refuse import ir
 from refuse.explain import words
 from refuse.explain.markup import CHARACTER, Markup, clipped, colour, svg, tag
-from refuse.explain.model import Launch, Review, is_literal, source_line
+from refuse.explain.model import KernelReport, Report, is_literal, source_line
 from refuse.ir import LOOPS, Node
 from refuse.kernel import Buffer
 
@@ -34,16 +34,16 @@ class _Row:
     y: float = 0
 
 
-def draw(review: Review) -> Markup:
+def draw(report: Report) -> Markup:
     stores: dict[Buffer, list[_Row]] = {}
-    kernels = {launch: list(_rows(launch, stores)) for launch in review.launches}
+    kernels = {launch: list(_rows(launch, stores)) for launch in report.launches}
     rows = [row for each in kernels.values() for row in each]
-    return _Drawing(rows).draw(review, kernels)
+    return _Drawing(rows).draw(report, kernels)
 
 
-def _rows(launch: Launch, stores: dict[Buffer, list[_Row]]) -> Iterator[_Row]:
+def _rows(launch: KernelReport, stores: dict[Buffer, list[_Row]]) -> Iterator[_Row]:
     """A load comes just before its first use. `stores` has the rows that wrote each buffer."""
-    homes, kernel = launch.review.schedule.storage.homes, launch.step.kernel
+    bindings, kernel = launch.report.schedule.bindings, launch.scheduled.kernel
     rows: dict[Node, _Row] = {}
 
     def load(buffer: Buffer, node: Node | None) -> _Row:
@@ -56,25 +56,25 @@ def _rows(launch: Launch, stores: dict[Buffer, list[_Row]]) -> Iterator[_Row]:
             stores.setdefault(buffer, []).append(row)
         return row
 
-    resumed = [load(buffer, None) for buffer in launch.partials(written=False)[:1]]
+    resumed = [load(buffer, None) for buffer in launch.scheduled.workspace(written=False)[:1]]
     yield from resumed
     for node in launch.nodes:
         is_loop = isinstance(node, LOOPS)
-        operands = dict.fromkeys(() if is_loop and launch.only_finishes else node.operands)
+        operands = dict.fromkeys(() if is_loop and launch.scheduled.is_final else node.operands)
         for x in operands:
-            if x not in rows and x in homes and homes[x].buffer in kernel.buffers:
-                rows[x] = load(homes[x].buffer, x)
+            if x not in rows and x in bindings and bindings[x].buffer in kernel.buffers:
+                rows[x] = load(bindings[x].buffer, x)
                 yield rows[x]
-        taken = [rows[x] for x in operands if x in rows] + resumed * is_loop
+        taken = [rows[x] for x in operands if x in rows] + (resumed if is_loop else [])
         if taken and words.is_plumbing(node):
             rows[node] = taken[0]
         else:
             kind = "loop" if is_loop else "view" if _moves(node) else "op"
             rows[node] = _Row(kind, _label(node), node, taken)
             yield rows[node]
-        if node in launch.stored:
-            yield store([homes[node].buffer], node, [rows[node]])
-    if unfinished := launch.partials(written=True):
+        if node in launch.scheduled.stored:
+            yield store([bindings[node].buffer], node, [rows[node]])
+    if unfinished := launch.scheduled.workspace(written=True):
         used = {operand for row in rows.values() for operand in row.operands}
         loops = (row for row in rows.values() if row.kind == "loop")
         yield store(unfinished, None, [row for row in loops if row not in used])
@@ -122,14 +122,14 @@ class _Drawing:
         self.source_x = self.type_x + _column(types, TYPE)
         self.width = max(720, self.source_x + _column(sources, SOURCE))
 
-    def draw(self, review: Review, kernels: dict[Launch, list[_Row]]) -> Markup:
+    def draw(self, report: Report, kernels: dict[KernelReport, list[_Row]]) -> Markup:
         parts, y = [], 1.0
         for launch, rows in kernels.items():
             lines = list(self.cut_lines(launch))
             for line in lines:
                 y += ROW * 0.85
                 parts.append(tag("text.cut", line, x=self.label_x, y=y))
-            y += 12 * bool(lines)
+            y += 12 if lines else 0
             for k, row in enumerate(rows):
                 row.y = y + ROW * (k + 2)
             height = ROW * (len(rows) + 2) - 4
@@ -137,17 +137,17 @@ class _Drawing:
             y += height + 8
         rails = [self.rail(operand, row) for row in self.rows for operand in row.operands]
         dots = [self.dot(row, launch) for launch, rows in kernels.items() for row in rows]
-        return svg(self.width, y - 6, f"The graph of {review.name}", parts, rails, dots)
+        return svg(self.width, y - 6, f"The graph of {report.name}", parts, rails, dots)
 
-    def cut_lines(self, launch: Launch) -> Iterator[str]:
+    def cut_lines(self, launch: KernelReport) -> Iterator[str]:
         room = int((self.width - self.label_x - MARGIN) / 6.9)
         for crossing in launch.cuts:
             yield from textwrap.wrap(f"Cut at {crossing.name}. {crossing.why}", room)
 
-    def box(self, launch: Launch, rows: list[_Row], y: float, height: float) -> Markup:
-        step = launch.step
+    def box(self, launch: KernelReport, rows: list[_Row], y: float, height: float) -> Markup:
+        scheduled = launch.scheduled
         title = tag("tspan.title", f"Kernel {launch.number}, {launch.name}")
-        costs = f"{step.scheduler} · {words.amount(step.bytes_moved)}"
+        costs = f"{scheduled.scheduler} · {words.amount(scheduled.bytes_moved)}"
         parts = [
             tag("rect.box", x=1, y=y, width=self.width - 2, height=height, rx=9),
             tag("text", title, tag("tspan.soft", costs, dx=12), x=self.label_x, y=y + ROW),
@@ -176,9 +176,9 @@ class _Drawing:
         """Straight down the operand's rail, and then one bend into its user."""
         x, to, bend = self.x(operand), self.x(user), user.y - ROW * 0.7
         path = f"M{x:g} {operand.y:g}V{bend:g}Q{x:g} {user.y:g} {to:g} {user.y:g}"
-        return tag("path.rail" + ".memory" * (operand.kind == "store"), d=path)
+        return tag("path.rail.memory" if operand.kind == "store" else "path.rail", d=path)
 
-    def dot(self, row: _Row, launch: Launch) -> Markup:
+    def dot(self, row: _Row, launch: KernelReport) -> Markup:
         classes, x = f"dot.{row.kind}.{colour(launch.number - 1)}", self.x(row)
         if row.kind in ("load", "store"):
             return tag(f"rect.{classes}", x=x - 4.5, y=row.y - 4.5, width=9, height=9, rx=1.5)

@@ -5,7 +5,7 @@ from refuse.kernel import Kernel, Target
 
 
 def llvm(kernel: Kernel, target: Target) -> str:
-    return emit_ptx.to_llvm(kernel, target) if target.is_gpu else emit_cpu.to_llvm(kernel)
+    return emit_cpu.to_llvm(kernel) if target.is_serial else emit_ptx.to_llvm(kernel, target)
 
 
 def ptx(kernel: Kernel, target: Target) -> str:

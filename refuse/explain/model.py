@@ -14,14 +14,17 @@ from refuse.errors import Origin
 from refuse.explain import words
 from refuse.explain.roofline import roofline
 from refuse.explain.words import amount, duration, listed, printable
+from refuse.fusion.buffers import overwritten_buffers
 from refuse.fusion.stages import footprint, loop_reason
 from refuse.ir import LOOPS, Node
 from refuse.kernel import Buffer
 from refuse.phrases import counted
+from refuse.sched.common.accesses import traffic
 from refuse.sched.common.memory import Access
-from refuse.sched.view import Decision, Step, traffic
+from refuse.sched.decisions import Decision
+from refuse.sched.view import ScheduledKernel
 
-NEXT_PART = "For its work of another shape:"
+NEXT_PART = "For work of another shape, by horizontal fusion:"
 NEAR = 1.005  # so small an excess of bytes is not worth a figure
 
 
@@ -44,47 +47,25 @@ class Crossing(NamedTuple):
 
 
 @dataclass(eq=False)
-class Launch:
-    """One kernel of a review. They are numbered from 1."""
+class KernelReport:
+    """One kernel of a report. They are numbered from 1."""
 
     number: int
-    step: Step
-    review: Review
+    scheduled: ScheduledKernel
+    report: Report
 
     @property
     def name(self) -> str:
-        return self.step.kernel.name
+        return self.scheduled.kernel.name
 
     @property
     def arrays(self) -> list[Buffer]:
-        return [buffer for buffer in self.step.kernel.buffers if not buffer.flag]
-
-    def partials(self, written: bool) -> list[Buffer]:
-        """The partial results that it leaves to a later launch, or takes from an earlier one."""
-        found = (x for x in self.arrays if x not in self.review.values)
-        return [x for x in found if (x in self.step.kernel.written) == written]
-
-    @cached_property
-    def stored(self) -> set[Node]:
-        homes, written = self.review.schedule.storage.homes, self.step.kernel.written
-        candidates = self.review.stored.intersection(self.step.nodes)
-        return {node for node in candidates if homes[node].buffer in written}
-
-    @property
-    def only_finishes(self) -> bool:
-        """Whether earlier launches have run all of its loops."""
-        return bool(self.partials(written=False)) and not self.partials(written=True)
+        return [buffer for buffer in self.scheduled.kernel.buffers if not buffer.flag]
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """What it computes: only part of its segment, if that takes several launches."""
-        starts, finishes = self.partials(written=True), self.only_finishes
-        needed = self.stored | {x for x in self.step.nodes if starts and isinstance(x, LOOPS)}
-        for node in reversed(self.step.nodes):
-            if node in needed and not (finishes and isinstance(node, LOOPS)):
-                needed.update(node.operands)
-        shown = {node for node in needed if not is_literal(node)} | self.stored
-        return [node for node in self.step.nodes if node in shown]
+        """What it computes, less the literals."""
+        return [x for x in self.scheduled.nodes if x in self.scheduled.stored or not is_literal(x)]
 
     @cached_property
     def origins(self) -> list[Origin]:
@@ -93,44 +74,38 @@ class Launch:
 
     @property
     def cuts(self) -> list[Crossing]:
-        return [crossing for crossing in self.review.crossings if crossing.reader == self.number]
+        return [crossing for crossing in self.report.crossings if crossing.reader == self.number]
 
     @property
     def shape(self) -> str:
-        kernel = self.step.kernel
-        if kernel.library:
+        kernel = self.scheduled.kernel
+        if self.scheduled.library:
             return "one library call"
-        clusters = f", in clusters of {kernel.cluster}" * (kernel.cluster > 1)
-        shared = f", each with {amount(kernel.shared_bytes)} of shared memory"
-        launch = f"{counted(kernel.grid, 'block')} of {counted(kernel.block, 'thread')}"
-        return launch + shared * (kernel.shared_bytes >= 1000) + clusters
+        text = f"{counted(kernel.grid, 'block')} of {counted(kernel.block, 'thread')}"
+        if kernel.shared_bytes >= 1000:
+            text += f", each with {amount(kernel.shared_bytes)} of shared memory"
+        return f"{text}, in clusters of {kernel.cluster}" if kernel.cluster > 1 else text
 
     @cached_property
-    def choices(self) -> list[Choice]:
-        return [_in_words(decision) for decision in self.step.decisions]
-
-    @property
-    def parts(self) -> list[list[Choice]]:
-        """Work of several shapes can share a launch. A topic that comes again starts the next."""
-        parts: list[dict[str, Choice]] = [{}]
-        for choice in self.choices:
-            if choice.topic in parts[-1]:
-                parts.append({})
-            parts[-1][choice.topic] = choice
-        return [list(part) for part in dict.fromkeys(tuple(part.values()) for part in parts)]
+    def parts(self) -> list[tuple[Choice, ...]]:
+        """Its decisions. Horizontal fusion adds a part for each other way of working."""
+        own, *spaces = (tuple(map(_in_words, each)) for each in self.scheduled.config.sections)
+        first, *others = dict.fromkeys(spaces) or [()]
+        return [own + first, *others]
 
     @cached_property
     def seconds(self) -> float:
-        return roofline(self.step, self.review.target).seconds
+        return roofline(self.scheduled, self.report.target).seconds
 
     @property
     def traffic(self) -> str:
         """Its bytes, against touching each of the graph's arrays once."""
-        kernel, storage = self.step.kernel, self.review.schedule.storage
+        kernel, schedule = self.scheduled.kernel, self.report.schedule
+        overwritten = overwritten_buffers(schedule.graph, schedule.bindings)
         written = [x for x in self.arrays if x in kernel.written]
-        read = [x for x in self.arrays if x not in written or x in storage.overwritten]
-        moved, once = self.step.bytes_moved, sum(x.nbytes for x in read + written)
-        partial = sum(x.nbytes for x in self.arrays if x not in self.review.values)
+        read = [x for x in self.arrays if x not in written or x in overwritten]
+        moved, once = self.scheduled.bytes_moved, sum(x.nbytes for x in read + written)
+        partial = sum(x.nbytes for x in self.arrays if x.workspace)
         verdict = "each byte once"
         if moved > once * NEAR:
             verdict = f"of which {amount(moved - once)} is read again"
@@ -141,44 +116,43 @@ class Launch:
 
     @property
     def bound(self) -> str:
-        target = self.review.target
-        memory, arithmetic = roofline(self.step, target)
+        target = self.report.target
+        memory, arithmetic = roofline(self.scheduled, target)
         bytes_take = f"At {amount(target.bandwidth)}/s that takes {duration(memory)}"
         if not arithmetic:
             return f"{bytes_take}."
         winner = "arithmetic" if arithmetic > memory else "memory"
-        flops_take = f"its {words.work(self.step.flops)} take {duration(arithmetic)}"
+        flops_take = f"its {words.work(self.scheduled.flops)} take {duration(arithmetic)}"
         return f"{bytes_take}, and {flops_take}, so {winner} sets the pace."
 
 
-class Review:
+class Report:
     def __init__(self, name: str, schedule: Schedule) -> None:
         self.name, self.schedule, self.target = printable(name), schedule, schedule.target
-        self.launches = [Launch(k, step, self) for k, step in enumerate(schedule.steps, 1)]
-        self.bytes_moved = sum(step.bytes_moved for step in schedule.steps)
+        self.launches = [
+            KernelReport(k, scheduled, self) for k, scheduled in enumerate(schedule.kernels, 1)
+        ]
+        self.bytes_moved = sum(scheduled.bytes_moved for scheduled in schedule.kernels)
 
     @cached_property
     def min_bytes(self) -> int:
         """What is used of each input, and each output, once."""
-        storage, graph = self.schedule.storage, self.schedule.graph
+        staged, graph = self.schedule.staged, self.schedule.graph
         reads: dict[Node, list[Access]] = {node: [] for node in graph.inputs}
-        for read in (read for stage in storage.stages.values() for read in stage.reads):
+        for read in (read for stage in staged.stages.values() for read in stage.reads):
             if read.node in reads:
-                home = storage.homes[read.node]
-                reads[read.node].append(Access(home.buffer, home.address(read.index)))
+                binding = self.schedule.bindings[read.node]
+                reads[read.node].append(Access(binding.buffer, binding.address(read.index)))
         inputs = (min(footprint(node), traffic(accesses)) for node, accesses in reads.items())
         return sum(inputs) + sum(output.node.nbytes for output in graph.outputs)
 
     @cached_property
     def values(self) -> dict[Buffer, Node]:
         """The value that fills each buffer. Partial results are none of the graph's values."""
-        homes = self.schedule.storage.homes
-        return {homes[node].buffer: node for node in sorted(homes, key=lambda node: node.size)}
-
-    @cached_property
-    def stored(self) -> set[Node]:
-        """The values that go to memory."""
-        return self.schedule.storage.stored | {cut.value for cut in self.schedule.cuts}
+        bindings = self.schedule.bindings
+        return {
+            bindings[node].buffer: node for node in sorted(bindings, key=lambda node: node.size)
+        }
 
     @cached_property
     def seconds(self) -> float:
@@ -192,40 +166,41 @@ class Review:
         verdict = "which is the minimum" if moved <= least else "within 0.5% of the minimum"
         if moved > least * NEAR:
             verdict = f"{moved / least:.2f} times the minimum of {amount(least)}"
-        kernels = counted(len(self.launches), "kernel") + " move" + "s" * (len(self.launches) == 1)
+        kernels = (
+            "1 kernel moves" if len(self.launches) == 1 else f"{len(self.launches):,} kernels move"
+        )
         return f"{kernels} {amount(moved)}, {verdict}. The roofline is {duration(self.seconds)}."
 
     @cached_property
-    def repeats(self) -> dict[Launch, Launch]:
+    def repeats(self) -> dict[KernelReport, KernelReport]:
         """For a kernel that runs the same lines in the same way as an earlier one, that one."""
-        first: dict[object, Launch] = {}
+        first: dict[object, KernelReport] = {}
         found = {}
         for launch in self.launches:
             spans = [(x.dtype, x.span) for x in launch.arrays]
             written = (node for node in launch.nodes if not words.is_plumbing(node))
             ops = sorted((ir.op_name(node), node.shape) for node in written)
-            decided = [choice[:2] for choice in launch.choices]
+            decided = [decision[:2] for decision in launch.scheduled.decisions]
             key = (launch.shape, *launch.origins, *decided, *spans, *ops)
             if first.setdefault(key, launch) is not launch:
                 found[launch] = first[key]
         return found
 
     @cached_property
-    def kinds(self) -> dict[Launch, int]:
+    def kinds(self) -> dict[KernelReport, int]:
         """The kernels that repeat no earlier one, and how often the likes of each run."""
         return Counter(self.repeats.get(launch, launch) for launch in self.launches)
 
     @cached_property
     def crossings(self) -> list[Crossing]:
         """One for each array and each later kernel that reads it, in the order of the readers."""
-        storage = self.schedule.storage
         cuts = defaultdict(list)
-        for cut in self.schedule.cuts:
-            cuts[storage.homes[cut.value].buffer].append(cut)
+        for cut in self.schedule.segmentation.cuts:
+            cuts[self.schedule.bindings[cut.value].buffer].append(cut)
         writers: dict[Buffer, list[int]] = defaultdict(list)
         found = []
         for launch in self.launches:
-            nodes, written = set(launch.step.nodes), launch.step.kernel.written
+            nodes, written = set(launch.scheduled.segment_nodes), launch.scheduled.kernel.written
             for buffer in launch.arrays:
                 own = [cut for cut in cuts[buffer] if cut.user in nodes]
                 route = f"from kernel {listed(writers[buffer])} to kernel {launch.number}"
@@ -234,8 +209,8 @@ class Review:
                     what = f"{words.mention(value)}, {words.array_type(value)}"
                     why = f"It cannot share a kernel with {words.mention(user)}: {own[0].reason}."
                     why += self._why_a_stage(value)
-                elif writers[buffer] and buffer not in self.values:
-                    what = amount(sum(x.nbytes for x in launch.partials(written=False)))
+                elif writers[buffer] and buffer.workspace:
+                    what = amount(sum(x.nbytes for x in launch.scheduled.workspace(written=False)))
                     why = "Several blocks each make part of a result, and cannot wait for the rest."
                 else:
                     continue
@@ -247,7 +222,7 @@ class Review:
         return list(dict.fromkeys(found))
 
     def _why_a_stage(self, value: Node) -> str:
-        stage = self.schedule.storage.stages.get(value)
+        stage = self.schedule.staged.stages.get(value)
         if stage is None or (isinstance(value, LOOPS) and stage.reason == loop_reason(value)):
             return ""
         return f" This value is the one stored, because {stage.reason}."
@@ -275,9 +250,6 @@ def _in_words(decision: Decision) -> Choice:
             return "yes" if value else "no"
         return f"{value:,}" if isinstance(value, int) else str(value)
 
-    value = decision.value
-    others = [other for other in decision.others if other != value]
-    if all(type(x) is int for x in (value, *others)):
-        others.sort(key=lambda other: (abs(other - value), other))
-    reason = words.shortened(printable(decision.reason))
-    return Choice(decision.topic, printable(spelled(value)), tuple(map(spelled, others)), reason)
+    topic, value, reason, others = decision
+    reason = words.shortened(printable(reason))
+    return Choice(topic, printable(spelled(value)), tuple(map(spelled, others)), reason)

@@ -1,4 +1,4 @@
-"""A review as one page, which has no script and fetches nothing."""
+"""A report as one page, which has no script and fetches nothing."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from refuse.errors import Origin
 from refuse.explain import graph, listings, threads
 from refuse.explain.markup import Content, Markup, colour, style, tag
-from refuse.explain.model import NEXT_PART, Launch, Review, source_line
+from refuse.explain.model import NEXT_PART, KernelReport, Report, source_line
 from refuse.explain.text import MANY_KERNELS
 from refuse.explain.words import amount, duration, listed, place
 from refuse.kernel.text import as_text
@@ -33,16 +33,16 @@ _MEMORY = re.compile(r"\b(ld|st)\.global|cp\.async\.(ca|cg|bulk\.tensor)|copy_as
 _WAITS = re.compile(r"barrier|\bbar\.|shfl|shuffle\(")
 
 
-def document(review: Review) -> str:
+def document(report: Report) -> str:
     head = [
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("meta", http_equiv="Content-Security-Policy", content=POLICY),
-        tag("title", f"{review.name} · refuse"),
+        tag("title", f"{report.name} · refuse"),
         style("picture.css"),
         style("page.css"),
     ]
-    body = tag("body", _opening(review), map(_kernel, review.launches))
+    body = tag("body", _opening(report), map(_kernel, report.launches))
     return "<!doctype html>\n" + tag("html", tag("head", head), body, lang="en")
 
 
@@ -53,35 +53,37 @@ def framed(page: str) -> str:
     return str(tag("iframe", srcdoc=page, sandbox="", style=size, title="A plan of refuse"))
 
 
-def _opening(review: Review) -> Iterator[Content]:
-    name = tag("h1", tag("code", review.name), tag("span.soft", f" on {review.target.arch}"))
-    yield tag("header", name, tag("p.lead", review.headline))
-    if len(review.launches) > 1:
-        yield tag("div.scrolls", _summary(review))
-    if review.launches:
-        is_long = sum(len(launch.nodes) for launch in review.launches) > MANY_OPS
-        drawing = tag("div.scrolls" + ".long" * is_long, graph.draw(review), tabindex=0)
+def _opening(report: Report) -> Iterator[Content]:
+    name = tag("h1", tag("code", report.name), tag("span.soft", f" on {report.target.arch}"))
+    yield tag("header", name, tag("p.lead", report.headline))
+    if len(report.launches) > 1:
+        yield tag("div.scrolls", _summary(report))
+    if report.launches:
+        is_long = sum(len(launch.nodes) for launch in report.launches) > MANY_OPS
+        drawing = tag(
+            "div.scrolls.long" if is_long else "div.scrolls", graph.draw(report), tabindex=0
+        )
         yield tag("h2", "The graph"), tag("p.soft", GRAPH_KEY), drawing
 
 
-def _badge(launch: Launch) -> Markup:
+def _badge(launch: KernelReport) -> Markup:
     return tag(f"span.badge.{colour(launch.number - 1)}", str(launch.number))
 
 
-def _link(launch: Launch, *content: Content) -> Markup:
+def _link(launch: KernelReport, *content: Content) -> Markup:
     return tag("a", *content, href=f"#kernel-{launch.number}")
 
 
-def _summary(review: Review) -> Markup:
-    longest = max(runs * launch.seconds for launch, runs in review.kinds.items())
+def _summary(report: Report) -> Markup:
+    longest = max(runs * launch.seconds for launch, runs in report.kinds.items())
     titles = ("Kernel", "Scheduler", "Moves", "Roofline", "Runs", "Share of the time")
     rows = [tag("tr", (tag("th", title) for title in titles))]
-    for launch, runs in review.kinds.items():
+    for launch, runs in report.kinds.items():
         share = f"width: {runs * launch.seconds / longest:.1%}"
         cells = (
             _link(launch, _badge(launch), tag("code", launch.name)),
-            launch.step.scheduler,
-            amount(launch.step.bytes_moved),
+            launch.scheduled.scheduler,
+            amount(launch.scheduled.bytes_moved),
             duration(launch.seconds),
             str(runs),
             tag(f"div.bar.{colour(launch.number - 1)}", style=share),
@@ -90,29 +92,30 @@ def _summary(review: Review) -> Markup:
     return tag("table.summary", rows)
 
 
-def _kernel(launch: Launch) -> Markup:
+def _kernel(launch: KernelReport) -> Markup:
     title = tag("h2", _badge(launch), tag("code", launch.name))
     cuts = [tag("p.cut", f"{x.what} {x.why}") for x in launch.cuts]
     body: Content = _details(launch)
-    if earlier := launch.review.repeats.get(launch):
+    if earlier := launch.report.repeats.get(launch):
         body = tag("p", "It is like ", _link(earlier, f"kernel {earlier.number}"), ".")
     section = f"section.{colour(launch.number - 1)}"
     return tag(section, title, cuts, body, id=f"kernel-{launch.number}")
 
 
-def _details(launch: Launch) -> Iterator[Content]:
-    yield tag("p", f"The {launch.step.scheduler} scheduler launches {launch.shape}.")
+def _details(launch: KernelReport) -> Iterator[Content]:
+    yield tag("p", f"The {launch.scheduled.scheduler} scheduler launches {launch.shape}.")
     rows = [tag("tr", (tag("th", x) for x in ("Decision", "Choice", "Or", "Because")))]
     for k, part in enumerate(launch.parts):
-        rows += [tag("tr", tag("th", NEXT_PART, colspan=4))] * (k > 0)
+        if k > 0:
+            rows.append(tag("tr", tag("th", NEXT_PART, colspan=4)))
         for topic, value, others, reason in part:
             cells = topic, value, listed(others, "or"), reason
             rows.append(tag("tr", (tag("td", cell) for cell in cells)))
     yield tag("div.scrolls", tag("table.decisions", rows))
     yield tag("p", f"{launch.traffic} {launch.bound}")
 
-    unfolded = {"open": ""} if len(launch.review.kinds) < MANY_KERNELS else {}
-    if launch.review.target.is_gpu:
+    unfolded = {"open": ""} if len(launch.report.kinds) < MANY_KERNELS else {}
+    if not launch.report.target.is_serial:
         figures = [
             tag("figure", tag("figcaption", tag("b", f"{title}. "), caption), tag("div.scrolls", x))
             for title, caption, x in threads.pictures(launch)
@@ -124,16 +127,16 @@ def _details(launch: Launch) -> Iterator[Content]:
     yield tag("details", title, tag("p.soft", CODE_KEY), tag("div.panes", panes), **unfolded)
 
 
-def _code(launch: Launch) -> Iterator[tuple[str, Content]]:
-    kernel, target = launch.step.kernel, launch.review.target
+def _code(launch: KernelReport) -> Iterator[tuple[str, Content]]:
+    kernel, target = launch.scheduled.as_compiled, launch.report.target
     yield "Source", _source(launch.origins)
-    if kernel.library:
+    if launch.scheduled.library:
         return
     arrays = (re.escape(x.name) for x in kernel.buffers if x.name.isidentifier())
     accesses = re.compile("|".join([_MEMORY.pattern, *(rf"^ .*\b{name}\[" for name in arrays)]))
     yield "Kernel IR", _listing(as_text(kernel), accesses)
     yield "LLVM IR", _listing(listings.llvm(kernel, target), _MEMORY)
-    if target.is_gpu:
+    if target.has.compute_capability:
         yield "PTX", _listing(listings.ptx(kernel, target), _MEMORY)
 
 
@@ -141,7 +144,7 @@ def _source(origins: list[Origin]) -> Iterator[Content]:
     covered, last = set(origins), None
     for origin in sorted({near for each in origins for near in _around(each)}):
         if last != (origin.file, origin.line - 1):
-            yield tag("span.soft", "\n" * bool(last) + f"# {place(origin)}\n")
+            yield tag("span.soft", f"\n# {place(origin)}\n" if last else f"# {place(origin)}\n")
         yield tag("mark" if origin in covered else "span.soft", source_line(origin)), "\n"
         last = origin
 

@@ -6,37 +6,37 @@ from refuse.compile import Schedule
 from refuse.concurrency import cached_property
 from refuse.errors import UnsupportedError
 from refuse.explain import listings, page, text
-from refuse.explain.model import Review
+from refuse.explain.model import Report
 from refuse.kernel import Target
 from refuse.kernel.text import as_text
-from refuse.sched.view import Step
+from refuse.sched.view import ScheduledKernel
 
 
 class PlannedKernel:
     """One launch: `grid` blocks of `block` threads, laid out by `scheduler`."""
 
-    def __init__(self, step: Step, target: Target) -> None:
-        self._step, self._target = step, target
-        self.name, self.scheduler = step.kernel.name, step.scheduler
-        self.grid, self.block = (step.kernel.grid, 1, 1), (step.kernel.block, 1, 1)
-        self.shared_bytes = step.kernel.shared_bytes
+    def __init__(self, scheduled: ScheduledKernel, target: Target) -> None:
+        self._scheduled, self._target = scheduled, target
+        self.name, self.scheduler = scheduled.kernel.name, scheduled.scheduler
+        self.grid, self.block = (scheduled.kernel.grid, 1, 1), (scheduled.kernel.block, 1, 1)
+        self.shared_bytes, self.decisions = scheduled.kernel.shared_bytes, scheduled.decisions
 
     @cached_property
     def ir(self) -> str:
         """The program that each thread runs, printed as something close to Python."""
-        return as_text(self._step.kernel)
+        return as_text(self._scheduled.as_compiled)
 
     @cached_property
     def llvm(self) -> str:
-        return listings.llvm(self._step.kernel, self._target)
+        return listings.llvm(self._scheduled.as_compiled, self._target)
 
     @cached_property
     def ptx(self) -> str:
-        if not self._target.is_gpu:
-            raise UnsupportedError(
-                "this plan is for the CPU, and has no PTX", hint='pass arch="sm_90a" to plan()'
-            )
-        return listings.ptx(self._step.kernel, self._target)
+        if not self._target.has.compute_capability:
+            device = "the CPU" if self._target.is_serial else self._target.arch
+            hint = 'pass arch="sm_90a" to plan()'
+            raise UnsupportedError(f"this plan is for {device}, and has no PTX", hint=hint)
+        return listings.ptx(self._scheduled.as_compiled, self._target)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}: {self.scheduler}, {self.grid[0]} blocks of {self.block[0]}>"
@@ -47,22 +47,22 @@ class Plan:
 
     def __init__(self, name: str, schedule: Schedule) -> None:
         self._name, self._schedule = name, schedule
-        self._review = Review(name, schedule)
-        self.kernels = [PlannedKernel(step, schedule.target) for step in schedule.steps]
-        self.bytes_moved = self._review.bytes_moved
+        self._report = Report(name, schedule)
+        self.kernels = [PlannedKernel(scheduled, schedule.target) for scheduled in schedule.kernels]
+        self.bytes_moved = self._report.bytes_moved
 
     @property
     def min_bytes(self) -> int:
         """What is used of each input, and each output, once."""
-        return self._review.min_bytes
+        return self._report.min_bytes
 
     def explain(self) -> str:
         """Every decision, with its reason."""
-        return text.report(self._review)
+        return text.as_report(self._report)
 
     def to_html(self) -> str:
         """One self-contained page: the graph, and each kernel's decisions, threads and code."""
-        return page.document(self._review)
+        return page.document(self._report)
 
     def _repr_html_(self) -> str:
         return page.framed(self.to_html())

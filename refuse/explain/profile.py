@@ -68,9 +68,12 @@ def profile(
     dynamic: bool,
 ) -> Profile:
     """Run the kernels one by one, on copies of the arrays that are `given` for the inputs."""
-    target, steps = schedule.target, schedule.steps
+    target, kernels = schedule.target, schedule.kernels
     simulator = Simulator(target, counting=True) if device == "sim" else None
-    inputs = dict(zip(schedule.inputs, given, strict=True))
+    inputs = {
+        schedule.bindings[x].buffer: array
+        for x, array in zip(schedule.graph.inputs, given, strict=True)
+    }
     numbers = zip(schedule.graph.scalars, scalars, strict=True)
     bench = Harness(
         simulator or backends.emitter(device, target),
@@ -81,9 +84,11 @@ def profile(
         {node: rounder(node.dtype)(number) for node, number in numbers},
     )
     records = []
-    for k, step in enumerate(steps):
-        work = bench.prepare([step], dynamic)
-        record = KernelProfile(step.kernel.name, step.bytes_moved, roofline(step, target).seconds)
+    for k, scheduled in enumerate(kernels):
+        work = bench.prepare([scheduled], dynamic)
+        record = KernelProfile(
+            scheduled.kernel.name, scheduled.bytes_moved, roofline(scheduled, target).seconds
+        )
         if simulator:
             work(0)
             counts = simulator.counts[-1]
@@ -91,5 +96,5 @@ def profile(
         else:
             record = replace(record, seconds=bench.seconds(work))
         records.append(record)
-        bench.keep_only(buffer for later in steps[k + 1 :] for buffer in later.kernel.buffers)
+        bench.keep_only(buffer for later in kernels[k + 1 :] for buffer in later.kernel.buffers)
     return Profile(name, device, records)

@@ -2,11 +2,8 @@
 
 from typing import NamedTuple
 
-from refuse.kernel import Kernel, Target, tensor
-from refuse.kernel.statements import walk
-from refuse.sched.view import Step
-
-SM_FLOPS = 128 * 2 * 1.75e9  # without tensor cores: 128 fused multiply-adds per cycle
+from refuse.kernel import Target
+from refuse.sched.view import ScheduledKernel
 
 
 class Roofline(NamedTuple):
@@ -18,16 +15,8 @@ class Roofline(NamedTuple):
         return max(self)
 
 
-def roofline(step: Step, target: Target) -> Roofline:
-    arithmetic = step.flops / _flop_rate(step.kernel, target) if step.flops else 0.0
-    return Roofline(step.bytes_moved / target.bandwidth, arithmetic)
-
-
-def _flop_rate(kernel: Kernel, target: Target) -> float:
-    """Tensor cores take the same number of bytes per cycle, whatever their type."""
-    for statement in walk(kernel.body):
-        if isinstance(statement, tensor.Mma):
-            return target.tensor_flops * 2 / statement.dtype.itemsize
-        if isinstance(statement, tensor.Multiply):
-            return target.tensor_flops * 2 / statement.a[0].map.buffer.dtype.itemsize
-    return target.processors * SM_FLOPS if target.is_gpu else target.tensor_flops
+def roofline(scheduled: ScheduledKernel, target: Target) -> Roofline:
+    rate = target.processors * target.sm_flops
+    if scheduled.tensor_dtype is not None:  # they take as many bytes per cycle, whatever the type
+        rate = target.tensor_flops * 2 / scheduled.tensor_dtype.itemsize
+    return Roofline(scheduled.bytes_moved / target.bandwidth, scheduled.flops / rate)

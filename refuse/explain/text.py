@@ -1,4 +1,4 @@
-"""A review as plain text."""
+"""A report as plain text."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from refuse.explain.model import NEXT_PART, Launch, Review, source_line
+from refuse.explain.model import NEXT_PART, KernelReport, Report, source_line
 from refuse.explain.words import amount, duration, place
 
 WIDTH = 100
@@ -14,8 +14,8 @@ MANY_KERNELS = 4  # from here on, a table comes first
 MAX_SOURCE_LINES = 12
 
 
-def report(review: Review) -> str:
-    return "\n".join(_lines(review))
+def as_report(report: Report) -> str:
+    return "\n".join(_lines(report))
 
 
 def table(rows: Sequence[Sequence[str]], alignment: str) -> Iterator[str]:
@@ -33,48 +33,50 @@ def _wrapped(text: str, lead: str = "") -> str:
     return lines.replace("\0", " ")
 
 
-def _lines(review: Review) -> Iterator[str]:
-    yield f"{review.name} on {review.target.arch}"
-    yield _wrapped(review.headline)
-    if len(review.launches) >= MANY_KERNELS:
+def _lines(report: Report) -> Iterator[str]:
+    yield f"{report.name} on {report.target.arch}"
+    yield _wrapped(report.headline)
+    if len(report.launches) >= MANY_KERNELS:
         yield ""
-        yield from _summary(review)
-    for launch in review.launches:
+        yield from _summary(report)
+    for launch in report.launches:
         crossings = launch.cuts
         yield ""
-        if earlier := review.repeats.get(launch):
+        if earlier := report.repeats.get(launch):
             yield f"Kernel {launch.number}, {launch.name}, is like kernel {earlier.number}."
             yield from (_wrapped(crossing.what, "  Cut: ") for crossing in crossings)
             continue
         for crossing in crossings:
             yield _wrapped(f"{crossing.what} {crossing.why}", "Cut: ")
-        yield from [""] * bool(crossings)
+        if crossings:
+            yield ""
         yield from _kernel(launch)
 
 
-def _summary(review: Review) -> Iterator[str]:
+def _summary(report: Report) -> Iterator[str]:
     rows = [("", "kernel", "scheduler", "moves", "roofline", "runs", "share")]
-    for launch, runs in review.kinds.items():
-        step, share = launch.step, runs * launch.seconds / review.seconds
-        costs = amount(step.bytes_moved), duration(launch.seconds), str(runs), f"{share:.0%}"
-        rows.append((str(launch.number), launch.name, step.scheduler, *costs))
+    for launch, runs in report.kinds.items():
+        scheduled, share = launch.scheduled, runs * launch.seconds / report.seconds
+        costs = amount(scheduled.bytes_moved), duration(launch.seconds), str(runs), f"{share:.0%}"
+        rows.append((str(launch.number), launch.name, scheduled.scheduler, *costs))
     return table(rows, "><<>>>>")
 
 
-def _kernel(launch: Launch) -> Iterator[str]:
+def _kernel(launch: KernelReport) -> Iterator[str]:
     yield f"Kernel {launch.number}, {launch.name}"
     yield from _source(launch)
-    yield _wrapped(f"The {launch.step.scheduler} scheduler launches {launch.shape}.", "  ")
-    width = max((len(choice.topic) for choice in launch.choices), default=0)
+    yield _wrapped(f"The {launch.scheduled.scheduler} scheduler launches {launch.shape}.", "  ")
+    width = max((len(choice.topic) for choice in launch.scheduled.decisions), default=0)
     for k, part in enumerate(launch.parts):
-        yield from [f"  {NEXT_PART}"] * (k > 0)
+        if k > 0:
+            yield f"  {NEXT_PART}"
         for topic, value, others, reason in part:
             rather = f", not {others[0]}" if others and value not in ("yes", "no") else ""
             yield _wrapped(f"{value}{rather}: {reason}", f"    {topic:{width}}  ")
     yield _wrapped(f"{launch.traffic} {launch.bound}", "  ")
 
 
-def _source(launch: Launch) -> Iterator[str]:
+def _source(launch: KernelReport) -> Iterator[str]:
     shown = launch.origins[:MAX_SOURCE_LINES]
     rows = [(place(origin), source_line(origin).strip()) for origin in shown]
     for line in table(rows, "<<"):

@@ -15,11 +15,11 @@ import numpy as np
 from refuse import ir
 from refuse.explain import words
 from refuse.explain.markup import CHARACTER, Markup, clipped, colour, svg, tag
-from refuse.explain.model import Launch
+from refuse.explain.model import KernelReport
 from refuse.kernel import Buffer
 from refuse.kernel.target import SECTOR
 from refuse.phrases import counted
-from refuse.simulator.addresses import COPY_ENGINE, Request, requests
+from refuse.simulator.addresses import TMA, Request, requests
 from refuse.simulator.memory import WARP
 
 LINES, CELLS = 12, 32  # the most in a picture, and in each of its lines
@@ -48,7 +48,7 @@ class Picture(NamedTuple):
     svg: Markup
 
 
-def pictures(launch: Launch) -> list[Picture]:
+def pictures(launch: KernelReport) -> list[Picture]:
     """One for each large array, except that those which are touched alike share one."""
     alike: dict[object, list[_Pattern]] = {}
     for pattern in _patterns(launch):
@@ -62,7 +62,7 @@ def pictures(launch: Launch) -> list[Picture]:
 
 
 def _title(group: list[_Pattern]) -> str:
-    first, written = group[0], group[0].launch.step.kernel.written
+    first, written = group[0], group[0].launch.scheduled.kernel.written
     names: dict[str, dict[str, None]] = {}
     for each in group:
         verb = "fills" if each.buffer.shared else "writes" if each.buffer in written else "reads"
@@ -71,9 +71,9 @@ def _title(group: list[_Pattern]) -> str:
     return f"How block {first.block} {deeds}" + ", in shared memory" * first.buffer.shared
 
 
-def _patterns(launch: Launch) -> list[_Pattern]:
+def _patterns(launch: KernelReport) -> list[_Pattern]:
     """Block 0 shows most arrays. A later one shows those that only part of the grid touches."""
-    kernel = launch.step.kernel
+    kernel = launch.scheduled.kernel
     largest = max(buffer.nbytes for buffer in launch.arrays)
     wanted = {buffer for buffer in launch.arrays if buffer.nbytes * MINOR > largest}
     found: dict[Buffer, _Pattern] = {}
@@ -90,13 +90,15 @@ def _patterns(launch: Launch) -> list[_Pattern]:
 class _Pattern:
     """What one block does to one array."""
 
-    def __init__(self, launch: Launch, block: int, buffer: Buffer, made: list[Request]) -> None:
+    def __init__(
+        self, launch: KernelReport, block: int, buffer: Buffer, made: list[Request]
+    ) -> None:
         self.launch, self.block, self.buffer, self.requests = launch, block, buffer, made
         self.name = clipped(words.printable(buffer.name), 24)
-        self.node = launch.review.values.get(buffer)
+        self.node = launch.report.values.get(buffer)
         self.width = max(request.width for request in made)
-        self.by_engine = made[0].threads[0] == COPY_ENGINE
-        self.span = self.width * (4 if self.by_engine else CELLS)  # of a line, in elements
+        self.by_tma = made[0].threads[0] == TMA
+        self.span = self.width * (4 if self.by_tma else CELLS)  # of a line, in elements
         if buffer.shared:
             self.span = min(self.span, BANK_ROW // buffer.dtype.itemsize)
         self.lines = list(self._lines())
@@ -127,7 +129,7 @@ class _Pattern:
         return runs
 
     def _lines(self) -> Iterator[Line]:
-        most = LINES // 4 if self.by_engine else LINES
+        most = LINES // 4 if self.by_tma else LINES
         runs = self._runs()[:most]
         for run in runs:
             lines: list[tuple[int, list[Cell]]] = []
@@ -152,7 +154,7 @@ class _Pattern:
         return index if inside and index and not address else None
 
     def strides(self, node: ir.Node) -> tuple[int, ...]:
-        return self.launch.review.schedule.storage.homes[node].strides
+        return self.launch.report.schedule.bindings[node].strides
 
     def row_of(self, address: int) -> int:
         steps = self.strides(self.node) if self.node else ()
@@ -166,9 +168,9 @@ class _Pattern:
     def caption(self) -> str:
         size = self.buffer.dtype.itemsize
         cell = f"A cell is {counted(self.width, 'element')}, or {self.width * size} B"
-        if self.by_engine:
+        if self.by_tma:
             rows = len(self.requests[0].starts)
-            return f"{cell}. No thread touches it: the copy engine moves {rows} rows at a time."
+            return f"{cell}. No thread touches it: TMA moves {rows} rows at a time."
         if self.buffer.shared:
             return f"{cell}. A column of cells lies in the same banks."
         threads, starts, width = next(x for x in self.requests if x.width == self.width)
@@ -184,7 +186,7 @@ class _Pattern:
     def draw(self, title: str) -> Markup:
         labels = [self.label(line.start) for line in self.lines]
         left = round(max(map(len, labels)) * CHARACTER + 12)
-        unit = (8 * CELL if self.by_engine else CELL) / self.width
+        unit = (8 * CELL if self.by_tma else CELL) / self.width
         if self.buffer.shared:
             unit = CELLS * CELL / self.span
         rows = []
@@ -202,8 +204,8 @@ def _cell(cell: Cell, unit: float) -> Markup:
     x, width = round(cell.offset * unit, 1), round(cell.width * unit, 1)
     classes = colour(cell.thread // WARP) + ".again" * (not cell.is_first)
     text = str(cell.thread)
-    if cell.thread == COPY_ENGINE:
-        classes, text = "engine", "copy engine"
+    if cell.thread == TMA:
+        classes, text = "engine", "TMA"
     box = tag(f"rect.cell.{classes}", x=x, width=max(1.0, width - 1), height=HEIGHT - 1)
     fits = width >= 6 * len(text) + 2
     return Markup(box + (tag("text.n", text, x=x + (width - 1) / 2, y=13) if fits else ""))

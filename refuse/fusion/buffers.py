@@ -1,27 +1,26 @@
-"""Where values live in memory: which are stages, with what strides, and in which buffer."""
+"""Where each value lies in memory if it is stored: in which buffer, and with what strides."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from refuse import index as ix
 from refuse import ir
-from refuse.concurrency import cached_property
-from refuse.dtypes import BOOL, U8, DType, is_half, widened
+from refuse.dtypes import BOOL, U8, DType, widened
 from refuse.errors import ShapeError
-from refuse.fusion import stages
-from refuse.fusion.stages import Stage
+from refuse.fusion.stages import Stage, StagedGraph, footprint
 from refuse.index import Index
 from refuse.ir import Indices, Node
 from refuse.kernel import Buffer
-from refuse.passes import precision
+from refuse.kernel.target import LINE
+from refuse.passes.matmul_operands import stored_base
 
-LINE = 128  # bytes in a GPU's cache line
 MAX_ELEMENTS = 1 << 48
 
 
 @dataclass(frozen=True)
-class Home:
+class Binding:
     """Element `i` of a value is `buffer[offset + sum(i * strides)]`."""
 
     buffer: Buffer
@@ -32,118 +31,76 @@ class Home:
         return ix.dot(index, self.strides) + self.offset
 
 
-def new_home(
-    name: str, dtype: DType, shape: ir.Shape, strides: tuple[int, ...], misalignment: int = 0
-) -> Home:
-    span = ix.span(shape, strides)
-    if span.stop - span.start > MAX_ELEMENTS:
-        raise ShapeError(f"an array of shape {shape} would pass the limit of 2**48 elements")
-    stored = U8 if dtype == BOOL else dtype
-    return Home(Buffer(name, stored, span, misalignment), strides)
+Bindings = Mapping[Node, Binding]
 
 
-@dataclass
-class Storage:
-    """The stages of a graph, in order, and a home for each in case it must be stored."""
-
-    graph: ir.Graph
-    precision: precision.Precision
-    stages: dict[Node, Stage] = field(default_factory=dict)
-    homes: dict[Node, Home] = field(default_factory=dict)
-    results: list[Node] = field(default_factory=list)  # the stage behind each output
-    # A concatenation that is a stage has no kernel: each part is a stage with its home inside.
-    parts: dict[Node, list[Node]] = field(default_factory=dict)
-
-    @cached_property
-    def order(self) -> dict[Node, int]:
-        return {node: k for k, node in enumerate(self.stages)}
-
-    @cached_property
-    def stored(self) -> set[Node]:
-        """The stages that go to memory whoever reads them."""
-        return {*self.results, *(part for parts in self.parts.values() for part in parts)}
-
-    @cached_property
-    def overwritten(self) -> set[Buffer]:
-        return {self.homes[o.overwrites].buffer for o in self.graph.outputs if o.overwrites}
-
-    def memory_order(self, stage: Stage) -> list[int]:
-        """The stage's axes, slowest first, as they lie in the largest array that it reads."""
-        axes = range(len(stage.shape))
-        reads = [read for read in stage.reads if read.node in self.homes]
-        if not reads or isinstance(stage.node, ir.Matmul):
-            return list(axes)
-        read = max(reads, key=lambda read: stages.footprint(read.node))
-        address = self.homes[read.node].address(read.index)
-        steps = [abs(step_of(address, var)) for var in stage.axes]
-        moving = [axis for axis in axes if steps[axis]]  # broadcast axes keep their places
-        by_step = iter(sorted(moving, key=lambda axis: -steps[axis]))
-        return [next(by_step) if axis in moving else axis for axis in axes]
-
-
-def step_of(address: Index, var: ix.Var) -> int:
-    """What a typical step of `var` adds. Two are tried, since one may be where a roll wraps."""
-    values = [address.at({var: n}) for n in range(min(3, var.extent))]
-    return min((b - a for a, b in zip(values, values[1:], strict=False)), key=abs, default=0)
-
-
-def lay_out(graph: ir.Graph) -> Storage:
-    wanted = {output.node for output in graph.outputs if output.node.size}
-    nodes = ir.ancestors(wanted)
-    storage = Storage(graph, precision.decide(nodes, wanted))
-    chosen = stages.choose(nodes, wanted)
-    homes = storage.homes
+def bind_buffers(staged: StagedGraph) -> Bindings:
+    """A buffer for each input and each stage. Only those that a kernel uses are ever allocated."""
+    graph = staged.graph
+    bindings: dict[Node, Binding] = {}
     for k, given in enumerate(graph.inputs):
         name = given.name or f"in{k}"
-        homes[given] = new_home(name, given.dtype, given.shape, given.strides, given.misalignment)
-
-    copies: dict[Node, list[Node]] = {node: [] for node in nodes}
-
-    def copy_of(node: Node, reason: str) -> Node:
-        copy = ir.Copy(node, origin=node.origin)
-        if node.size:
-            copies[node].append(copy)
-            chosen[copy] = reason
-        return copy
-
-    for k, output in enumerate(graph.outputs):
-        node = output.node
-        keeps_f32 = node in storage.precision.statistics and is_half(node.dtype)
-        if node not in chosen or node in homes or keeps_f32 or output.overwrites:
-            node = copy_of(node, "it is a result")
+        bindings[given] = _new(name, given.dtype, given.shape, given.strides, given.misalignment)
+    for k, (output, node) in enumerate(zip(graph.outputs, staged.results, strict=True)):
         strides = ix.dense_strides(node.shape) if output.strides is None else output.strides
-        homes[node] = new_home(f"out{k}", node.dtype, node.shape, strides)
-        storage.results.append(node)
-    for node in nodes:
-        if isinstance(node, ir.Concat) and node in chosen:
-            storage.parts[node] = [copy_of(p, "it is part of a concatenation") for p in node.parts]
+        bindings[node] = _new(f"out{k}", node.dtype, node.shape, strides)
+    products = [node for node in staged.stages if isinstance(node, ir.Matmul)]
+    operands = {stored_base(x) for product in products for x in product.operands}
 
-    ordered = [each for node in nodes for each in (node, *copies[node])]
-    storage.stages = stages.trace_reads(ordered, chosen, set(storage.parts))
-    _house_intermediates(storage, nodes)
-    return storage
-
-
-def _house_intermediates(storage: Storage, nodes: list[Node]) -> None:
-    homes = storage.homes
-    products = [node for node in nodes if isinstance(node, ir.Matmul)]
-    operands = {stages.stored_base(x) for product in products for x in product.operands}
-
-    def house(node: Node, order: list[int] | None) -> None:
-        if node not in homes:
-            in_f32 = node in storage.precision.statistics and node not in operands
+    def bind(node: Node, order: list[int] | None) -> Binding:
+        if node not in bindings:
+            in_f32 = node in staged.precision.kept_in_f32 and node not in operands
             shape, line = node.shape, LINE // node.dtype.itemsize
             if isinstance(node, ir.Copy) and node.aligned:
                 shape = (*shape[:-1], ix.ceil_div(shape[-1], line) * line)
             strides = ix.dense_strides(shape, None if node in operands else order)
             dtype = widened(node.dtype) if in_f32 else node.dtype
-            homes[node] = new_home(f"tmp{len(homes)}", dtype, node.shape, strides)
+            bindings[node] = _new(f"tmp{len(bindings)}", dtype, node.shape, strides)
+        return bindings[node]
 
-    for whole, parts in storage.parts.items():
+    for whole, parts in staged.parts.items():
         assert isinstance(whole, ir.Concat)
-        house(whole, None)
-        home = homes[whole]
+        binding = bind(whole, None)
         for part, start in zip(parts, whole.starts, strict=True):
-            homes[part] = Home(home.buffer, home.strides, start * home.strides[whole.axis])
-    for node, stage in storage.stages.items():
-        house(node, storage.memory_order(stage))
+            bindings[part] = replace(binding, offset=start * binding.strides[whole.axis])
+    for node, stage in staged.stages.items():
+        bind(node, memory_order(stage, bindings))
+    return bindings
+
+
+def reuse_arguments(graph: ir.Graph, results: Sequence[Node], bindings: Bindings) -> Bindings:
+    """The bindings, with each result that overwrites an argument moved into that one's buffer."""
+    moved = {}
+    for output, node in zip(graph.outputs, results, strict=True):
+        if output.overwrites and node.size:
+            binding = bindings[output.overwrites]
+            start = sum(i * n for i, n in zip(output.corner, binding.strides, strict=False))
+            moved[node] = replace(binding, offset=start)
+    return {**bindings, **moved}
+
+
+def overwritten_buffers(graph: ir.Graph, bindings: Bindings) -> set[Buffer]:
+    return {bindings[output.overwrites].buffer for output in graph.outputs if output.overwrites}
+
+
+def memory_order(stage: Stage, bindings: Bindings) -> list[int]:
+    """The stage's axes, slowest first, as they lie in the largest array that it reads."""
+    axes = range(len(stage.shape))
+    reads = [read for read in stage.reads if read.node in bindings]
+    if not reads or isinstance(stage.node, ir.Matmul):
+        return list(axes)
+    read = max(reads, key=lambda read: footprint(read.node))
+    address = bindings[read.node].address(read.index)
+    steps = [abs(ix.step_of(address, var)) for var in stage.axes]
+    moving = [axis for axis in axes if steps[axis]]  # broadcast axes keep their places
+    by_step = iter(sorted(moving, key=lambda axis: -steps[axis]))
+    return [next(by_step) if axis in moving else axis for axis in axes]
+
+
+def _new(
+    name: str, dtype: DType, shape: ir.Shape, strides: tuple[int, ...], misalignment: int = 0
+) -> Binding:
+    span = ix.span(shape, strides)
+    if span.stop - span.start > MAX_ELEMENTS:
+        raise ShapeError(f"an array of shape {shape} would pass the limit of 2**48 elements")
+    return Binding(Buffer(name, U8 if dtype == BOOL else dtype, span, misalignment), strides)

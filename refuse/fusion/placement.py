@@ -1,12 +1,13 @@
 """Placing stages in one loop nest, so that each finds its operands where they are made.
 
-A kernel loops over a frame of rows and columns. A stage is placed by writing its index in terms
-of `row` and `col`. Candidates are guessed and then checked: every value that the stage takes from
-inside the kernel must be wanted at exactly the position at which it is made.
+A kernel loops over an iteration space of rows and columns, whose shape comes from one stage, its
+root. Another stage becomes a member by having its index written in terms of `row` and `col`.
+Candidates are guessed and then checked by one rule: every value that the stage takes from inside
+the kernel must be wanted at exactly the position at which it is made.
 
-The frame must also visit each point of the stage exactly once. It visits the anchor's so, and a
+The kernel must also visit each point of the stage exactly once. It visits the root's so, and a
 guess is made only where that carries over: it takes the order of a member that has as many points,
-or it inverts a view whose points all want different elements, of an array that the frame is proved
+or it inverts a view whose points all want different elements, of an array that the kernel is proved
 to visit whole and once.
 """
 
@@ -24,8 +25,8 @@ from refuse.fusion.stages import MAX_INDEX_SIZE, Stage, position
 from refuse.index import Index, Mask, Var
 from refuse.ir import LOOPS, Element, Indices, Node
 
-MAX_WIDENING = 4  # how much wider than the frame a stage may be, before its threads are too few
-SMALL_ROW = 4096  # a width that is cheap whatever the frame's
+MAX_WIDENING = 4  # how much wider than the root a stage may be, before its threads are too few
+SMALL_ROW = 4096  # a width that is cheap whatever the root's
 
 
 class Role(Enum):
@@ -39,8 +40,8 @@ class Refusal(Exception):
 
 
 @dataclass(frozen=True)
-class Member:
-    """A stage in a frame. It runs where `mask` holds, over columns `col` that may be its own."""
+class ScheduledStage:
+    """A member of a kernel. It runs where `mask` holds, over columns `col` that may be its own."""
 
     stage: Stage
     index: Indices
@@ -58,11 +59,11 @@ class Member:
 
     @property
     def source(self) -> Element:
-        """What a reduction or a scan folds."""
+        """What a reduction or a scan runs over."""
         return Element(self.node.operands[0], self.index)
 
     def move(self, index: Indices) -> Indices:
-        """An index in the stage's axes, in the frame's."""
+        """An index in the stage's axes, in the space's."""
         axes = dict(zip(self.stage.axes, self.index, strict=True))
         return tuple(i.substitute(axes) for i in index)
 
@@ -71,11 +72,11 @@ class Member:
 
 
 @dataclass
-class Frame:
+class IterationSpace:
     row: Var
     col: Var
-    anchor: Stage  # the stage that gave the frame its shape
-    members: dict[Node, Member] = field(default_factory=dict)
+    root: Stage  # the stage that gave the space its shape
+    members: dict[Node, ScheduledStage] = field(default_factory=dict)
     # The positions at which the kernel reads or makes each value.
     touched: dict[Node, dict[Index, None]] = field(default_factory=dict)
 
@@ -88,7 +89,7 @@ class Frame:
         maker = self.members.get(element.node)
         return element if maker is None else maker.result
 
-    def substitute(self, values: Mapping[Var, Index], row: Var, col: Var) -> Frame:
+    def substitute(self, values: Mapping[Var, Index], row: Var, col: Var) -> IterationSpace:
         """The same members, visited in another order or under other names."""
         members = {
             node: replace(
@@ -99,13 +100,13 @@ class Frame:
             )
             for node, member in self.members.items()
         }
-        return Frame(row, col, self.anchor, members)
+        return IterationSpace(row, col, self.root, members)
 
 
-def start(anchor: Stage) -> Frame:
-    """A frame whose columns are the axes that `anchor` folds, or all of them if it folds none."""
-    shape = anchor.shape
-    match anchor.node:
+def start(root: Stage) -> IterationSpace:
+    """A space whose columns are the axes that `root` reduces, or all of them if it has no loop."""
+    shape = root.shape
+    match root.node:
         case ir.Reduce(axes=axes):
             along = list(axes)
         case ir.Scan(axis=axis):
@@ -120,64 +121,68 @@ def start(anchor: Stage) -> Frame:
     index: dict[int, Index] = {}
     for var, group in ((row, across), (col, along)):
         index.update(zip(group, ix.unflatten(var.index, [shape[a] for a in group]), strict=True))
-    role = Role.ROW if isinstance(anchor.node, ir.Reduce) else Role.ELEMENT
-    frame = Frame(row, col, anchor)
-    _add(frame, Member(anchor, tuple(index[axis] for axis in sorted(index)), (), role, col))
-    return frame
+    role = Role.ROW if isinstance(root.node, ir.Reduce) else Role.ELEMENT
+    space = IterationSpace(row, col, root)
+    _add(space, ScheduledStage(root, tuple(index[axis] for axis in sorted(index)), (), role, col))
+    return space
 
 
-def extend(frame: Frame, stages: Sequence[Stage]) -> Frame:
-    """A copy of `frame` with more stages in it. Raises Refusal if one has no place."""
-    touched = {node: dict(positions) for node, positions in frame.touched.items()}
-    frame = replace(frame, members=dict(frame.members), touched=touched)
-    waiting = [stage for stage in stages if stage.node not in frame.members]
+def extend(space: IterationSpace, stages: Sequence[Stage]) -> IterationSpace:
+    """A copy of `space` with more stages in it. Raises Refusal if one has no place."""
+    touched = {node: dict(positions) for node, positions in space.touched.items()}
+    space = replace(space, members=dict(space.members), touched=touched)
+    waiting = [stage for stage in stages if stage.node not in space.members]
     while waiting:  # one stage may find its place only through another
         refusals = {}
         for stage in waiting:
             try:
-                _add(frame, _place(frame, stage))
+                _add(space, _place(space, stage))
             except Refusal as refusal:
                 refusals[stage] = refusal
         if len(refusals) == len(waiting):
             raise refusals[waiting[-1]]
         waiting = list(refusals)
-    return frame
+    return space
 
 
-def _add(frame: Frame, member: Member) -> None:
-    frame.members[member.node] = member
-    if not member.mask and member.col == frame.col:
+def _add(space: IterationSpace, member: ScheduledStage) -> None:
+    space.members[member.node] = member
+    if not member.mask and member.col == space.col:
         reads = [] if isinstance(member.node, ir.Matmul) else member.stage.reads
         for element in (*reads, member.stage.result):
-            frame.touched.setdefault(element.node, {})[member.position(element)] = None
+            space.touched.setdefault(element.node, {})[member.position(element)] = None
 
 
-def _place(frame: Frame, stage: Stage) -> Member:
+def _place(space: IterationSpace, stage: Stage) -> ScheduledStage:
     reason = f"no order of its {list(stage.shape)} elements lines up with the kernel's loops"
-    for member, solved in _guesses(frame, stage):
+    for member, solved in _guesses(space, stage):
         try:
-            _check_values(frame, member, solved)
-            return replace(member, role=_role(frame, member))
+            _check_values(space, member, solved)
+            return replace(member, role=_role(space, member))
         except Refusal as refusal:
             reason = str(refusal)
     raise Refusal(reason)
 
 
-def _guesses(frame: Frame, stage: Stage) -> Iterator[tuple[Member, tuple[Index, Index] | None]]:
+def _guesses(
+    space: IterationSpace, stage: Stage
+) -> Iterator[tuple[ScheduledStage, tuple[Index, Index] | None]]:
     """Places to try, each with the pair of positions that it makes equal by construction."""
-    alike = (m for m in frame.members.values() if m.stage.size == stage.size and not m.mask)
+    alike = (m for m in space.members.values() if m.stage.size == stage.size and not m.mask)
     for index, shape, col in dict.fromkeys((m.index, m.stage.shape, m.col) for m in alike):
         if shape != stage.shape:
             index = ix.unflatten(ix.flatten(index, shape), stage.shape)
-        yield Member(stage, index, (), Role.ELEMENT, col), None
+        yield ScheduledStage(stage, index, (), Role.ELEMENT, col), None
     for element in sorted((*stage.reads, stage.result), key=lambda e: -e.node.size):
-        for known in frame.touched.get(element.node, ()):
+        for known in space.touched.get(element.node, ()):
             once = ix.is_permutation(known, element.node.size)
-            if once and (member := _solve(frame, stage, element, known)):
+            if once and (member := _solve(space, stage, element, known)):
                 yield member, (position(element), known)
 
 
-def _solve(frame: Frame, stage: Stage, element: Element, known: Index) -> Member | None:
+def _solve(
+    space: IterationSpace, stage: Stage, element: Element, known: Index
+) -> ScheduledStage | None:
     """Invert a strided view: find the point of `stage` that wants `element` at position `known`.
 
     Digits of the stage that the position does not depend on become its columns.
@@ -190,9 +195,9 @@ def _solve(frame: Frame, stage: Stage, element: Element, known: Index) -> Member
         return None
     free = [digit for digit in digits if not digit.stride]
     width = math.prod(digit.extent for digit in free)
-    if free and known.uses(frame.col):
+    if free and known.uses(space.col):
         return None
-    col = Var("col", width) if free else frame.col
+    col = Var("col", width) if free else space.col
     values = dict(zip(free, ix.unflatten(col.index, [d.extent for d in free]), strict=True))
 
     moving = sorted(set(digits) - set(free), key=lambda digit: -abs(digit.stride))
@@ -215,24 +220,26 @@ def _solve(frame: Frame, stage: Stage, element: Element, known: Index) -> Member
     total = ix.dot([var.index for var in names.values()], [digit.place for digit in names])
     filled = {names[digit]: value for digit, value in values.items()}
     index = tuple(i.substitute(filled) for i in ix.unflatten(total, stage.shape))
-    member = Member(stage, index, mask, Role.ELEMENT, col)
-    if free and free[-1].place > 1 and not _shares_elements(frame, member):
+    member = ScheduledStage(stage, index, mask, Role.ELEMENT, col)
+    if free and free[-1].place > 1 and not _shares_elements(space, member):
         return None  # its columns would run across memory
     return member
 
 
-def _shares_elements(frame: Frame, member: Member) -> bool:
+def _shares_elements(space: IterationSpace, member: ScheduledStage) -> bool:
     positions = ((e.node, member.position(e)) for e in member.stage.reads)
-    return any(at.uses(frame.col) and at in frame.touched.get(node, ()) for node, at in positions)
+    return any(at.uses(space.col) and at in space.touched.get(node, ()) for node, at in positions)
 
 
-def _check_values(frame: Frame, member: Member, solved: tuple[Index, Index] | None) -> None:
+def _check_values(
+    space: IterationSpace, member: ScheduledStage, solved: tuple[Index, Index] | None
+) -> None:
     """Every value that passes between `member` and the others must do so inside one thread."""
     stage = member.stage
     if sum(i.size for i in member.index) - len(member.index) > MAX_INDEX_SIZE:
         raise Refusal("its index would be too intricate")
-    inside = [(member, x, frame.members[x.node]) for x in stage.reads if x.node in frame.members]
-    for other in frame.members.values():
+    inside = [(member, x, space.members[x.node]) for x in stage.reads if x.node in space.members]
+    for other in space.members.values():
         inside += [(other, read, member) for read in other.stage.reads if read.node is stage.node]
     for user, read, maker in inside:
         made = maker.position(maker.stage.result)
@@ -245,30 +252,30 @@ def _check_values(frame: Frame, member: Member, solved: tuple[Index, Index] | No
         if maker.mask or wanted != made:
             raise Refusal(f"a thread that makes element [{made}] would need [{wanted}]")
     elements = (*stage.reads, stage.result)
-    common = (member.position(e) in frame.touched.get(e.node, ()) for e in elements)
+    common = (member.position(e) in space.touched.get(e.node, ()) for e in elements)
     if not (inside or solved or any(common)):
         raise Refusal("they read no element in common")
 
 
-def _role(frame: Frame, member: Member) -> Role:
+def _role(space: IterationSpace, member: ScheduledStage) -> Role:
     """Whether the member works per element, row or column, if this kind of kernel can hold it."""
-    node, anchor = member.node, frame.anchor.node
-    rows, cols = frame.row.extent, frame.col.extent
+    node, root = member.node, space.root.node
+    rows, cols = space.row.extent, space.col.extent
 
     def spans(var: Var, index: Indices) -> bool:
         return var.extent == 1 or any(i.uses(var) for i in index)
 
     everywhere = member.index + member.mask
-    per_element = spans(frame.row, everywhere) and spans(member.col, everywhere)
-    whole = per_element and member.col == frame.col and not member.mask
-    if isinstance(node, LOOPS) and not (whole and type(node) is type(anchor)):
+    per_element = spans(space.row, everywhere) and spans(member.col, everywhere)
+    whole = per_element and member.col == space.col and not member.mask
+    if isinstance(node, LOOPS) and not (whole and type(node) is type(root)):
         raise Refusal(f"its loop is not the kernel's {rows:,} rows of {cols:,}")
     if isinstance(node, ir.Scan):
         raise Refusal("a kernel has one scan")
-    if isinstance(node, ir.Matmul) and member.index != frame.members[anchor].index:
+    if isinstance(node, ir.Matmul) and member.index != space.members[root].index:
         raise Refusal("the products have different tiles")
-    if not isinstance(anchor, ir.Reduce):
-        if per_element and member.col == frame.col:
+    if not isinstance(root, ir.Reduce):
+        if per_element and member.col == space.col:
             return Role.ELEMENT
         raise Refusal("it has other elements than the kernel makes")
     if member.col.extent > max(MAX_WIDENING * cols, SMALL_ROW):
@@ -277,21 +284,34 @@ def _role(frame: Frame, member: Member) -> Role:
     at = member.result.index + member.mask
     if per_element and not isinstance(node, ir.Reduce):
         role = Role.ELEMENT
-    elif spans(frame.row, at) and not spans(member.col, at):
+    elif spans(space.row, at) and not spans(member.col, at):
         role = Role.ROW
-    elif not any(i.uses(frame.row) for i in at) and spans(frame.col, at):
+    elif not any(i.uses(space.row) for i in at) and spans(space.col, at):
         role = Role.COLUMN
     else:
-        raise Refusal("it folds neither the kernel's rows nor its columns")
+        raise Refusal("it reduces neither the kernel's rows nor its columns")
     if isinstance(node, ir.Reduce) and node.size != (rows if role is Role.ROW else cols):
-        raise Refusal("it folds only part of the kernel's rows or columns")
+        raise Refusal("it reduces only part of the kernel's rows or columns")
 
-    # A column result exists only after the last row, when nothing else does any more.
-    late = role is Role.COLUMN and not isinstance(node, ir.Reduce)
-    inside = [frame.members[r.node].role for r in member.stage.reads if r.node in frame.members]
-    users = [m for m in frame.members.values() if any(r.node is node for r in m.stage.reads)]
-    mixed = any((taken is Role.COLUMN) != late for taken in inside) or (late and not inside)
-    early = any(m.role is not Role.COLUMN or isinstance(m.node, ir.Reduce) for m in users)
-    if mixed or (role is Role.COLUMN and early):
-        raise Refusal("a column's result is complete only when every block has finished")
+    _check_phase(space, replace(member, role=role))
     return role
+
+
+def _check_phase(space: IterationSpace, member: ScheduledStage) -> None:
+    """Column sums are complete only in the kernel that adds up their parts, after all the rest."""
+
+    def in_final_kernel(each: ScheduledStage) -> bool:
+        return each.role is Role.COLUMN and not isinstance(each.node, ir.Reduce)
+
+    operands = (space.members[x.node] for x in member.stage.reads if x.node in space.members)
+    from_columns = [operand.role is Role.COLUMN for operand in operands]
+    if in_final_kernel(member):
+        legal = bool(from_columns) and all(from_columns)
+    else:
+        legal = not any(from_columns)
+    if member.role is Role.COLUMN:
+        others = space.members.values()
+        users = (m for m in others if any(x.node is member.node for x in m.stage.reads))
+        legal = legal and all(map(in_final_kernel, users))
+    if not legal:
+        raise Refusal("a column's result is complete only when every block has finished")

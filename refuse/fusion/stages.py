@@ -1,4 +1,4 @@
-"""Which values are stages: computed in one place, rather than again wherever they are used.
+"""Stages: the values that are computed in one place, and not again wherever they are used.
 
 Everything between stages is inlined. Being a stage costs nothing by itself: a stage goes to
 memory only if it is a result, or if the segmenter puts one of its users in another kernel.
@@ -6,27 +6,28 @@ memory only if it is a result, or if the segmenter puts one of its users in anot
 
 from __future__ import annotations
 
-import heapq
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from refuse import index as ix
 from refuse import ir
+from refuse.concurrency import cached_property
+from refuse.dtypes import is_half
 from refuse.index import ZERO, Index, Var
-from refuse.ir import LOOPS, Element, Node, is_widening, users_of
-from refuse.ops import OPS
+from refuse.ir import Element, Node
+from refuse.passes.precision import Precision
 
-MAX_INLINED_OPS = 512  # compile time grows faster than a kernel's length
-MAX_INLINED_OPERANDS = 48  # a launch has room for 4 KB of arguments
-MAX_INLINED_PARTS = 4  # an inlined concatenation tests every part for every element
 MAX_INDEX_MAPS = 8  # or stacked stencils grow exponentially
 MAX_INDEX_SIZE = 48  # likewise long chains of reshapes and transposes
-COSTLY = 48  # instructions per element that take as long as storing and rereading it
-LARGE = 1 << 20  # elements from which a second launch costs little
 
 LOOP_NAMES: dict[type, str] = {ir.Reduce: "reduction", ir.Scan: "scan", ir.Matmul: "matmul"}
+
+
+def loop_reason(node: Node) -> str:
+    """Why a reduction, scan or matmul is a stage, unless there is more to say."""
+    return f"it is a {LOOP_NAMES[type(node)]}"
 
 
 @dataclass(eq=False)
@@ -59,166 +60,53 @@ class Stage:
         return self.node.needs(self.index, ())
 
 
-def stored_base(operand: Node) -> Node:
-    """What a matmul reads from memory: its operand, less the views and the exact casts."""
-    while is_widening(operand) or isinstance(operand, ir.View):
-        operand = operand.operands[0]
-    return operand
+@dataclass(frozen=True)
+class StagedGraph:
+    graph: ir.Graph
+    precision: Precision
+    stages: dict[Node, Stage]  # operands before their users
+    results: tuple[Node, ...]  # the stage that computes each output
+    # A concatenation that is a stage has no kernel: each part is a stage that is stored inside it.
+    parts: dict[Node, list[Node]]
+    # For a result that overwrites an argument, a last copy. It runs only if the result cannot be
+    # stored there at once.
+    write_backs: dict[Node, Node]
+
+    @cached_property
+    def order(self) -> dict[Node, int]:
+        return {node: k for k, node in enumerate(self.stages)}
 
 
-def choose(nodes: Sequence[Node], outputs: set[Node]) -> dict[Node, str]:
-    """The values that should be stages, each with its reason."""
-    users = users_of(nodes)
-    chosen: dict[Node, str] = {}
-    for node in nodes:
-        if isinstance(node, LOOPS):
-            chosen[node] = loop_reason(node)
-        elif isinstance(node, ir.Copy):
-            chosen[node] = f"a {'cut' if node.boundary else 'copy'} is asked for here"
-        if isinstance(node, ir.Matmul):
-            for base in map(stored_base, node.operands):
-                if not isinstance(base, ir.Input):
-                    chosen.setdefault(base, "a matmul reads its operands many times over")
-    for node in nodes:
-        if isinstance(node, ir.Matmul):
-            _end_epilogue(node, users, chosen, outputs)
-    _limit_recomputation(nodes, users, chosen, outputs)
-    return chosen
+def make_stages(graph: ir.Graph, chosen: Mapping[Node, str], precision: Precision) -> StagedGraph:
+    """Stages for the `chosen` values, each with its reason, and the copies that storing needs."""
+    reasons = dict(chosen)
+    copies: dict[Node, list[Node]] = defaultdict(list)
 
+    def copy_of(node: Node, reason: str) -> Node:
+        copy = ir.Copy(node, origin=node.origin)
+        if node.size:
+            copies[node].append(copy)
+            reasons[copy] = reason
+        return copy
 
-def loop_reason(node: Node) -> str:
-    """Why a reduction, scan or matmul is a stage, unless there is more to say."""
-    return f"it is a {LOOP_NAMES[type(node)]}"
+    results: dict[Node, ir.Output] = {}
+    for output in graph.outputs:
+        node = output.node
+        keeps_f32 = node in precision.kept_in_f32 and is_half(node.dtype)
+        if node not in chosen or node in results or keeps_f32 or output.overwrites:
+            node = copy_of(node, "it is a result")
+        results[node] = output
+    joined = (node for node in graph.live if isinstance(node, ir.Concat) and node in chosen)
+    parts: dict[Node, list[Node]] = {
+        whole: [copy_of(part, "it is part of a concatenation") for part in whole.parts]
+        for whole in joined
+    }
+    overwriting = (node for node, output in results.items() if output.overwrites and node.size)
+    write_backs = {node: copy_of(node, "it overwrites an argument") for node in overwriting}
 
-
-def _end_epilogue(
-    product: Node, users: dict[Node, list[Node]], chosen: dict[Node, str], outputs: set[Node]
-) -> None:
-    """Follow the pointwise work after a matmul, and cut it where the fewest bytes cross."""
-    best = product
-    waiting = [(product.serial, product)]
-    seen = {product}
-    while waiting:
-        _, node = heapq.heappop(waiting)
-        if not waiting and node.nbytes <= best.nbytes and isinstance(node, ir.Pointwise):
-            best = node  # all that comes later passes through this one value
-        if node in outputs or (node in chosen and node is not product):
-            break
-        if not all(_follows_elementwise(user, node) for user in users[node]):
-            break
-        for user in set(users[node]) - seen:
-            seen.add(user)
-            heapq.heappush(waiting, (user.serial, user))
-    if best is not product:
-        sizes = f"{best.nbytes:,} B are no more than the product's {product.nbytes:,} B"
-        chosen.setdefault(best, f"it ends a matmul's epilogue: its {sizes}")
-    elif len(seen) > 1:
-        chosen[product] = f"no epilogue would store less than the product's {product.nbytes:,} B"
-
-
-def _follows_elementwise(user: Node, node: Node) -> bool:
-    return isinstance(user, ir.Pointwise | ir.Reshape | ir.Permute) and user.size == node.size
-
-
-def _limit_recomputation(
-    nodes: Sequence[Node],
-    users: dict[Node, list[Node]],
-    chosen: dict[Node, str],
-    outputs: set[Node],
-) -> None:
-    """Make a stage of each value that is dearer to compute again than to store and reread."""
-    owners: dict[Node, set[object]] = {}  # up to two of the stages that would inline each node
-    forks: dict[Node, bool] = {}  # whether the paths to those stages part here
-    for node in reversed(nodes):
-        direct = set(users[node])
-        found = set().union(*({user} if user in chosen else owners[user] for user in direct))
-        found |= {("result", node)} if node in outputs else set()
-        owners[node] = {found.pop() for _ in range(min(2, len(found)))}
-        views = [user for user in direct if isinstance(user, ir.View) and user not in chosen]
-        forks[node] = len(direct) + (node in outputs) > 1 or any(forks[view] for view in views)
-
-    too_large: set[Node] = set()
-    for node, ops, leaves in _pieces(nodes, chosen, too_large):
-        shared = forks[node] and len(owners[node]) > 1
-        if reason := _why_not_inline(node, ops, leaves, users[node], shared, outputs):
-            chosen[node] = reason
-        elif reason := _why_too_large(ops, leaves):
-            too_large.add(node)
-            if len(owners[node]) > 1:
-                chosen[node] = reason
-    if too_large:
-        _limit_size(nodes, chosen, outputs)
-
-
-def _limit_size(nodes: Sequence[Node], chosen: dict[Node, str], outputs: set[Node]) -> None:
-    """Cut what is still too large once it is cut for its indices, as a stencil is between steps."""
-    results = dict.fromkeys((node for node in outputs if node.operands), "it is a result")
-    stages = trace_reads(nodes, results | chosen, set())
-    anyway = {node: stage.reason for node, stage in stages.items() if node not in outputs}
-    cuts: dict[Node, str] = {}
-    for node, ops, leaves in _pieces(nodes, chosen, anyway, cuts):
-        if reason := _why_too_large(ops, leaves):
-            cuts[node] = reason
-    if cuts:  # which might spare some of the others, and so join two pieces again
-        chosen |= anyway | cuts
-
-
-def _pieces(
-    nodes: Sequence[Node], *cuts: Collection[Node]
-) -> Iterator[tuple[Node, frozenset[Node], frozenset[Node]]]:
-    """Each op that could be cut, with the ops that it would inline and the arrays it would read.
-
-    The caller may add the op to `cuts` before it asks for the next.
-    """
-    ops: dict[Node, frozenset[Node]] = {}
-    leaves: dict[Node, frozenset[Node]] = {}
-
-    def is_leaf(node: Node) -> bool:
-        return isinstance(node, ir.Input | ir.Scalar) or any(node in each for each in cuts)
-
-    for node in nodes:
-        if isinstance(node, ir.View):
-            ops[node], leaves[node] = ops[node.source], leaves[node.source]
-        else:
-            ops[node] = frozenset({node}).union(*(ops[x] for x in node.operands))
-            leaves[node] = frozenset().union(*(leaves[x] for x in node.operands))
-            if node.operands and not is_leaf(node):
-                yield node, ops[node], leaves[node]
-        if is_leaf(node):
-            ops[node], leaves[node] = frozenset(), frozenset({node})
-
-
-def _why_too_large(ops: frozenset[Node], leaves: frozenset[Node]) -> str | None:
-    if len(ops) > MAX_INLINED_OPS or len(leaves) > MAX_INLINED_OPERANDS:
-        return f"{len(ops)} ops on {len(leaves)} operands are enough for one piece"
-    return None
-
-
-def _why_not_inline(
-    node: Node,
-    ops: frozenset[Node],
-    leaves: frozenset[Node],
-    users: list[Node],
-    shared: bool,
-    outputs: set[Node],
-) -> str | None:
-    if isinstance(node, ir.Concat):
-        if len(node.parts) > MAX_INLINED_PARTS:
-            return f"each of its {len(node.parts)} parts is stored straight into its slice"
-        if node in outputs and any(leaf.operands for leaf in leaves):
-            return "each of its parts is stored straight into its slice"
-    repeats = max((u.size // node.size for u in users if isinstance(u, ir.Expand)), default=1)
-    repeated = repeats >= 8 and repeats * node.size >= LARGE
-    if not (shared or repeated):
-        return None
-    cost = sum(OPS[x.op].cost for x in ops if isinstance(x, ir.Pointwise))
-    if cost > COSTLY:
-        return f"it is used several times, and takes about {cost} instructions per element"
-    # Two users read the operands twice, or read them once and then write and read the value.
-    reread = sum(min(footprint(leaf), node.size * leaf.dtype.itemsize) for leaf in leaves)
-    if shared and reread > (1.25 if node in outputs else 2.5) * node.nbytes:
-        return f"computing it again would read {reread:,} B, and it has {node.nbytes:,} B"
-    return None
+    nodes = [each for node in graph.live for each in (node, *copies[node])]
+    stages = trace_reads([*nodes, *write_backs.values()], reasons, parts)
+    return StagedGraph(graph, precision, stages, tuple(results), parts, write_backs)
 
 
 def footprint(node: Node) -> int:
@@ -230,7 +118,7 @@ def footprint(node: Node) -> int:
 
 
 def trace_reads(
-    nodes: Sequence[Node], chosen: dict[Node, str], assembled: set[Node]
+    nodes: Sequence[Node], chosen: dict[Node, str], assembled: Collection[Node]
 ) -> dict[Node, Stage]:
     """Push every stage's index back through what it inlines, until it meets a stage or an input.
 

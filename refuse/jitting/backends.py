@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from refuse import driver, emit_ptx
-from refuse.emit_cpu import CpuEmitter
+from refuse import driver, emit_cpu, emit_ptx
 from refuse.errors import ArgumentError, DTypeError
 from refuse.index import floor_power
 from refuse.kernel import Emitter, Kernel, Target
-from refuse.kernel.emitter import Launch, argument_format
-from refuse.kernel.target import GPUS, named
-from refuse.kernel.tensor import TensorMap
+from refuse.kernel.emitter import Launch
+from refuse.kernel.target import GPUS, host, named
 from refuse.llvm import native
-from refuse.runtime.devices import OUTSIDE, gpu_of, is_built_in
+from refuse.runtime import cpu
+from refuse.runtime.devices import OUTSIDE, CudaLoader, gpu_of, is_built_in
 from refuse.simulator import Simulator
 
 
@@ -79,8 +78,9 @@ def _made(kind: Callable[..., Emitter], *args: Any) -> Emitter:
 @cache
 def describe(gpu: driver.Device) -> Target:
     """The newest architecture we know that the GPU runs, with this card's own sizes."""
-    known = [target for target in GPUS.values() if target.capability <= gpu.capability]
+    known = [target for target in GPUS.values() if target.has.compute_capability <= gpu.capability]
     clock, width = gpu.attribute("MEMORY_CLOCK_RATE"), gpu.attribute("GLOBAL_MEMORY_BUS_WIDTH")
+    pins = 2e3 * clock * width / 8  # bytes per second
     cluster = known[-1].max_cluster
     if cluster > 1:  # a part of a GPU, or a small one, runs fewer blocks together
         cluster = floor_power(min(cluster, gpu.largest_cluster()))
@@ -91,32 +91,25 @@ def describe(gpu: driver.Device) -> Target:
         resident_threads=gpu.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
         shared_bytes=gpu.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         cache_bytes=gpu.attribute("L2_CACHE_SIZE"),
-        bandwidth=0.9 * 2e3 * clock * width / 8
-        or known[-1].bandwidth,  # a copy gets 90% of the pins
+        bandwidth=0.9 * pins or known[-1].bandwidth,  # a copy gets 90% of it
     )
 
 
 class CudaEmitter:
+    loads_ir = False
+
     def __init__(self, gpu: driver.Device, target: Target) -> None:
-        self.gpu, self.target = gpu, target
+        self.target, self.load = target, CudaLoader(gpu)
         self.version: str | None = f"{native.VERSION} {target.arch} CUDA {driver.version()}"
 
     def translate(self, kernel: Kernel) -> bytes:
         return emit_ptx.to_ptx(kernel, self.target).encode()
 
-    def load(self, kernel: Kernel, code: bytes) -> Launch:
-        symbol, arguments = emit_ptx.ENTRY + kernel.name, argument_format(kernel)
-        start = self.gpu.load(code, symbol, kernel.cluster, arguments, len(kernel.maps)).launch
 
-        def launch(kernel: Kernel, arguments: Sequence[Any], stream: int) -> None:
-            maps = kernel.maps and [
-                _encoded(x, arguments[kernel.buffers.index(x.buffer)]) for x in kernel.maps
-            ]
-            start(kernel.grid, kernel.block, kernel.shared_bytes, arguments, stream, maps)
+class CpuEmitter:
+    loads_ir = False
 
-        return launch
-
-
-def _encoded(view: TensorMap, address: int) -> Any:
-    size = view.buffer.dtype.itemsize
-    return driver.tensor_map(address + view.offset * size, size, view.sizes, view.strides, view.box)
+    def __init__(self) -> None:
+        self.target = host(cpu.CORES)
+        self.version: str | None = f"{native.VERSION} {emit_cpu.features()}"
+        self.translate, self.load = emit_cpu.to_object, cpu.load

@@ -1,4 +1,4 @@
-"""Timing launches on scratch memory, so that no array of the user's can be harmed."""
+"""A benchmark harness. It times launches on scratch memory, so no array of the user's is harmed."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 
 from refuse.dtypes import U8
 from refuse.ir import Node
-from refuse.jitting.kernels import compile_all
+from refuse.jitting.kernels import emit_all
 from refuse.kernel import Buffer, Emitter
 from refuse.kernel.emitter import Launch
 from refuse.runtime import devices
 from refuse.runtime.arrays.base import ArrayInfo
 from refuse.runtime.arrays.device import DeviceArray
 from refuse.runtime.arrays.host import NUMPY
-from refuse.sched.view import Step
+from refuse.runtime.devices import launcher
+from refuse.sched.view import ScheduledKernel
 
 Work = Callable[[int], None]
 """Launches some kernels on the stream that it is given."""
@@ -44,15 +45,20 @@ class Harness:
         self.contents, self.scalars = contents, scalars
         self.memory: dict[Buffer, tuple[Any, int]] = {}
 
-    def prepare(self, steps: Sequence[Step], dynamic: bool) -> Work:
-        return self.bind(steps, compile_all(self.emitter, [step.kernel for step in steps], dynamic))
+    def prepare(self, kernels: Sequence[ScheduledKernel], dynamic: bool) -> Work:
+        emitted = emit_all(self.emitter, dynamic, kernels)
+        return self.bind(
+            kernels, [(launcher(x.code, self.emitter.load), x.constants) for x in emitted]
+        )
 
-    def bind(self, steps: Sequence[Step], compiled: Sequence[tuple[Launch, list[Any]]]) -> Work:
+    def bind(
+        self, kernels: Sequence[ScheduledKernel], compiled: Sequence[tuple[Launch, Sequence[Any]]]
+    ) -> Work:
         launches = []
-        for step, (launch, extra) in zip(steps, compiled, strict=True):
-            addresses = map(self._address, step.kernel.buffers)
-            scalars = (self.scalars[node] for node in step.scalars)
-            launches.append((launch, step.kernel, (*addresses, *scalars, *extra)))
+        for scheduled, (launch, extra) in zip(kernels, compiled, strict=True):
+            addresses = map(self._address, scheduled.kernel.buffers)
+            scalars = (self.scalars[node] for node in scheduled.scalars)
+            launches.append((launch, scheduled.kernel, (*addresses, *scalars, *extra)))
 
         def work(stream: int) -> None:
             for launch, kernel, arguments in launches:

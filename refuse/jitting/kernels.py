@@ -1,20 +1,23 @@
-"""Compiling kernels, as few as possible: in memory, on disk, and one for many shapes."""
+"""The kernel cache. It compiles as few as possible: in memory, on disk, and one for many shapes."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from refuse.concurrency import COMPILER_LOCK, at_once, submit
 from refuse.dtypes import exact_text
 from refuse.kernel import Emitter, Kernel
-from refuse.kernel.emitter import NOT_COMPILED, Launch
-from refuse.kernel.specialize import Supply, generalise, restless, signature
+from refuse.kernel.emitter import NOT_COMPILED
+from refuse.kernel.specialize import Supply, likely_dynamic, parameterize, signature
 from refuse.runtime import disk
+from refuse.runtime.devices import launcher
+from refuse.runtime.executable import Code, Emitted
+from refuse.sched.view import ScheduledKernel
 
 T = TypeVar("T")
 
@@ -56,69 +59,99 @@ class LRUCache(Generic[T]):
 
 @dataclass
 class _Version:
-    """A compiled kernel. It serves any numbers that match `fixed` where it is not `varying`."""
+    """A kernel's code. It serves any numbers that match `fixed` where they are no `parameters`."""
 
     fixed: list[str]
-    varying: set[int]
-    supply: Supply
-    launch: Future[Launch] = field(default_factory=Future)
+    parameters: frozenset[int]
+    compiled: tuple[Code, Supply] | None = None
 
-    def misfits(self, numbers: list[str]) -> set[int]:
-        return {
-            k for k, (a, b) in enumerate(zip(self.fixed, numbers, strict=True)) if a != b
-        } - self.varying
+    def misfits(self, numbers: list[str]) -> frozenset[int]:
+        pairs = enumerate(zip(self.fixed, numbers, strict=True))
+        return frozenset(k for k, (a, b) in pairs if a != b) - self.parameters
+
+
+class _Match(NamedTuple):
+    key: Hashable
+    structure: str
+    numbers: list[Any]
+    version: _Version  # the one to use, which may be yet to compile
+    versions: list[_Version]  # all that the cache should then hold for the key
 
 
 _versions: LRUCache[list[_Version]] = LRUCache(MAX_STRUCTURES)
 
 
-def compile_all(
-    emitter: Emitter, kernels: Sequence[Kernel], dynamic: bool = True
-) -> list[tuple[Launch, list[Any]]]:
-    """For each kernel, a launcher and the further arguments that it takes: none unless `dynamic`.
+def emit_all(emitter: Emitter, dynamic: bool, kernels: Sequence[ScheduledKernel]) -> list[Emitted]:
+    """The code of each kernel, loaded. Unless `dynamic`, none takes a constant as a parameter.
 
     Loading runs in other threads, so the driver's JIT overlaps with the next translation.
     """
     with COMPILER_LOCK, ThreadPoolExecutor(8) as pool:
         start = partial(submit, pool) if len(kernels) > 1 else at_once
-        pending = [_find(emitter, kernel, dynamic, start) for kernel in kernels]
-        return [(launch.result(), extra) for launch, extra in pending]
+        emitted, loading = [], {}
+        for each in kernels:
+            emitted.append(_emit(emitter, dynamic, each))
+            if (code := emitted[-1].code) not in loading:
+                loading[code] = start(launcher, code, emitter.load)
+        for future in loading.values():
+            future.result()
+        return emitted
 
 
-def as_launch(library: Callable[[Sequence[Any]], None]) -> Launch:
-    """A kernel that a library runs, such as a CPU's matmul, needs no compiling."""
-    return lambda kernel, arguments, stream: library(arguments)
+def foresee(
+    emitter: Emitter, dynamic: bool, kernels: Sequence[ScheduledKernel]
+) -> list[ScheduledKernel]:
+    """The kernels with the `parameters` that `emit_all` would give them. It changes no cache."""
+    pending: dict[Hashable, list[_Version]] = {}
+    found = []
+    for each in kernels:
+        if emitter.version is not None and not each.library:
+            match = _match(
+                emitter, dynamic, each.kernel, lambda x: pending.get(x) or _versions.get(x)
+            )
+            pending[match.key] = match.versions
+            each = replace(each, parameters=match.version.parameters)
+        found.append(each)
+    return found
 
 
-def _find(
-    emitter: Emitter, kernel: Kernel, dynamic: bool, start: Callable[..., Future[Launch]]
-) -> tuple[Future[Launch], list[Any]]:
-    if kernel.library:
-        return at_once(as_launch, kernel.library), []
-    if emitter.version is None:
-        return start(emitter.load, kernel, emitter.translate(kernel)), []
-
+def _match(
+    emitter: Emitter,
+    dynamic: bool,
+    kernel: Kernel,
+    known: Callable[[Hashable], list[_Version] | None],
+) -> _Match:
     structure, numbers = signature(kernel)
     texts = list(map(exact_text, numbers))
     key: Any = (emitter, disk.digest(structure if dynamic else f"{structure}\n{texts}"))
-    versions = [
-        v for v in _versions.get(key) or () if not (v.launch.done() and v.launch.exception())
-    ]
-    version = next((v for v in versions if not v.misfits(texts)), None)
-    if version is None:
-        # Its parameters are the numbers that have differed, and those that are expected to.
-        needed = versions[-1].varying | versions[-1].misfits(texts) if versions else set()
-        choices = [needed | restless(kernel), needed]
-        room = (emitter.target.parameter_bytes - kernel.parameter_bytes) // 16  # a divisor takes 16
-        most = min(MAX_PARAMETERS, room)
-        varying = next((choice for choice in choices if len(choice) <= most), set())
-        general, supply = generalise(kernel, varying) if varying else (kernel, lambda _: [])
-        fixed = ["?" if k in varying else text for k, text in enumerate(texts)]
-        code = _translate(emitter, general, f"{emitter.version}\n{structure}\n{fixed}")
-        version = _Version(fixed, varying, supply, start(emitter.load, general, code))
-        versions = [*versions[:1], *versions[1:][-7:], version]
+    versions = known(key) or []
+    if version := next((v for v in versions if not v.misfits(texts)), None):
+        return _Match(key, structure, numbers, version, versions)
+    # Its parameters are the numbers that have differed, and those that are expected to.
+    needed = versions[-1].parameters | versions[-1].misfits(texts) if versions else frozenset()
+    room = (emitter.target.parameter_bytes - kernel.parameter_bytes) // 16  # a divisor takes 16
+    choices = [needed | likely_dynamic(kernel), needed]
+    parameters = next((x for x in choices if len(x) <= min(MAX_PARAMETERS, room)), frozenset())
+    version = _Version(["?" if k in parameters else x for k, x in enumerate(texts)], parameters)
+    return _Match(key, structure, numbers, version, [*versions[:1], *versions[1:][-7:], version])
+
+
+def _emit(emitter: Emitter, dynamic: bool, scheduled: ScheduledKernel) -> Emitted:
+    kernel = scheduled.kernel
+    if scheduled.library:
+        return Emitted(scheduled.library, kernel)
+    if emitter.version is None:
+        return Emitted(Code(kernel, emitter.translate(kernel)), kernel)
+    key, structure, numbers, version, versions = _match(emitter, dynamic, kernel, _versions.get)
+    if version.compiled is None:
+        general, supply = parameterize(kernel, version.parameters)
+        text = _translate(emitter, general, f"{emitter.version}\n{structure}\n{version.fixed}")
+        loaded = general if getattr(emitter, "loads_ir", True) else replace(general, body=[])
+        version.compiled = Code(loaded, text), supply
     _versions.put(key, versions)
-    return version.launch, version.supply(numbers)
+    code, supply = version.compiled
+    # A launch needs only the sizes, and a function may keep thousands of shapes.
+    return Emitted(code, replace(kernel, body=[]), tuple(supply(numbers)))
 
 
 def _translate(emitter: Emitter, kernel: Kernel, key: str) -> bytes:

@@ -21,11 +21,15 @@ from refuse.concurrency import submit
 from refuse.dtypes import is_float
 from refuse.errors import ArgumentError
 from refuse.jitting.harness import Harness
-from refuse.jitting.kernels import COUNTERS, LRUCache, as_launch
-from refuse.kernel import Buffer, Emitter, Kernel
+from refuse.jitting.kernels import COUNTERS, LRUCache
+from refuse.kernel import Buffer, Emitter
+from refuse.kernel.library import LibraryCall
 from refuse.kernel.specialize import signature
 from refuse.runtime import disk
-from refuse.sched.view import Build, Step, alternatives, credit
+from refuse.runtime.devices import launcher
+from refuse.runtime.executable import Code
+from refuse.sched.limits import Build, alternatives
+from refuse.sched.view import ScheduledKernel
 
 MOST_CANDIDATES = 12  # per segment, besides the scheduler's own plan and the last one
 MARGIN = 0.98  # a smaller gain may be noise
@@ -37,42 +41,43 @@ _winners: LRUCache[bytes] = LRUCache(4096)  # for when the disk cannot keep them
 @dataclass
 class _Candidate:
     choices: dict[str, Any]
-    steps: list[Step]
+    kernels: list[ScheduledKernel]
     seconds: float = 0.0
 
 
-class Tuner:
-    """Picks the launches for each segment of one graph: the `tuner` of `schedule`."""
+class Autotuner:
+    """Picks the kernels for each segment of one graph: the `tuner` of `schedule`."""
 
     def __init__(self, emitter: Emitter, device: str) -> None:
         self.emitter, self.device, self.start = emitter, device, time.monotonic()
 
-    def __call__(self, build: Build) -> list[Step]:
+    def __call__(self, build: Build) -> list[ScheduledKernel]:
         usual = _Candidate({}, build({}))
-        changes = alternatives(usual.steps)
+        changes = alternatives(usual.kernels)
         if not changes:
-            return usual.steps
-        key = self._key(usual.steps)
+            return usual.kernels
+        key = self._key(usual.kernels)
         record = _winners.get(key) or disk.read(key)
         if record is None:
             try:
                 record = json.dumps(self._search(build, usual, changes)).encode()
             except MemoryError:  # there is no room for scratch copies of the arrays
-                return usual.steps
+                return usual.kernels
             disk.write(key, record)
         choices, reason = json.loads(_winners.put(key, record))
-        winner = _attempt(build, {t: v for t, v in changes if choices.get(t) == repr(v)})
-        if winner is None:
-            return usual.steps
-        credit(winner.steps, winner.choices, reason)
-        return winner.steps
+        winner = _attempt(build, {t: v for t, v in changes if choices.get(t) == repr(v)}, reason)
+        return (winner or usual).kernels
 
-    def _key(self, steps: Sequence[Step]) -> str:
+    def _key(self, kernels: Sequence[ScheduledKernel]) -> str:
         """Sizes count by their bit length, so a growing input is tuned once per doubling."""
         parts = [f"tuning {self.emitter.version} {self.emitter.target}"]
-        for step in steps:
-            structure, numbers = signature(step.kernel)
-            sizes = [step.kernel.grid, step.bytes_moved, *(n for n in numbers if type(n) is int)]
+        for scheduled in kernels:
+            structure, numbers = signature(scheduled.kernel)
+            sizes = [
+                scheduled.kernel.grid,
+                scheduled.bytes_moved,
+                *(n for n in numbers if type(n) is int),
+            ]
             parts += structure, str([n.bit_length() for n in sizes])
         return disk.digest("\n".join(parts))
 
@@ -80,15 +85,17 @@ class Tuner:
         self, build: Build, usual: _Candidate, changes: list[tuple[str, Any]]
     ) -> tuple[dict[str, str], str]:
         """The best choices, as text, and the reason to give for them."""
-        distinct = {_fingerprint(usual.steps): usual}
+        distinct = {_fingerprint(usual.kernels): usual}
         for topic, value in changes:
             if len(distinct) <= MOST_CANDIDATES and (other := _attempt(build, {topic: value})):
-                distinct.setdefault(_fingerprint(other.steps), other)
+                distinct.setdefault(_fingerprint(other.kernels), other)
         candidates = list(distinct.values())
         if len(candidates) == 1:
             return {}, ""
 
-        nodes = {node for each in candidates for step in each.steps for node in step.scalars}
+        nodes = {
+            node for each in candidates for scheduled in each.kernels for node in scheduled.scalars
+        }
         bench = Harness(self.emitter, self.device, _contents, dict.fromkeys(nodes, 1))
         self._time(bench, candidates)
         together: dict[str, Any] = {}
@@ -110,35 +117,43 @@ class Tuner:
             loading = []
             for number, each in enumerate(candidates, 1):
                 self._show(each, f"compiling plan {number} of {len(candidates)}")
-                loading.append([submit(pool, *self._loader(step.kernel)) for step in each.steps])
-        shared = [buffer for step in candidates[0].steps for buffer in step.kernel.buffers]
+                loading.append(
+                    [submit(pool, launcher, self._code(x), self.emitter.load) for x in each.kernels]
+                )
+        shared = [
+            buffer for scheduled in candidates[0].kernels for buffer in scheduled.kernel.buffers
+        ]
         for each, futures in zip(candidates, loading, strict=True):
-            work = bench.bind(each.steps, [(future.result(), []) for future in futures])
+            work = bench.bind(each.kernels, [(future.result(), ()) for future in futures])
             each.seconds = bench.seconds(work)
             bench.keep_only(shared)
 
-    def _loader(self, kernel: Kernel) -> tuple[Any, ...]:
-        if kernel.library:
-            return as_launch, kernel.library
+    def _code(self, scheduled: ScheduledKernel) -> Code | LibraryCall:
+        if scheduled.library:
+            return scheduled.library
         COUNTERS.compiles += 1
-        return self.emitter.load, kernel, self.emitter.translate(kernel)
+        return Code(scheduled.kernel, self.emitter.translate(scheduled.kernel))
 
     def _show(self, candidate: _Candidate, doing: str) -> None:
         if time.monotonic() - self.start > QUIET_SECONDS:
             self.start = time.monotonic()
             with suppress(OSError):
-                print(f"refuse: tuning {candidate.steps[0].kernel.name}, {doing}", file=sys.stderr)
+                print(
+                    f"refuse: tuning {candidate.kernels[0].kernel.name}, {doing}", file=sys.stderr
+                )
 
 
-def _attempt(build: Build, choices: dict[str, Any]) -> _Candidate | None:
+def _attempt(build: Build, choices: dict[str, Any], reason: str = "") -> _Candidate | None:
     try:
-        return _Candidate(choices, build(choices))
+        return _Candidate(choices, build(choices, reason))
     except ArgumentError:  # these choices do not go together
         return None
 
 
-def _fingerprint(steps: Sequence[Step]) -> str:
-    return disk.digest(repr([(step.kernel.grid, signature(step.kernel)) for step in steps]))
+def _fingerprint(kernels: Sequence[ScheduledKernel]) -> str:
+    return disk.digest(
+        repr([(scheduled.kernel.grid, signature(scheduled.kernel)) for scheduled in kernels])
+    )
 
 
 def _contents(buffer: Buffer) -> NDArray[Any]:

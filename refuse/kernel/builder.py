@@ -34,7 +34,7 @@ class Builder:
         self.parameters: dict[Any, Value] = {}
         self._scopes = [_Scope(0, self.kernel.body)]
         self._known: dict[Hashable, Value] = {}
-        self._promises: set[Hashable] = set()
+        self.stored: set[Any] = set()  # the keys of its promises
         self._unrolled: set[Atom] = set()
         self._limits: dict[tuple[int, int], Index] = {}
         self._names = 0
@@ -83,7 +83,7 @@ class Builder:
         if count == 1:
             yield ZERO
             return
-        unrolled = unrolled and self.target.is_gpu
+        unrolled = unrolled and self.target.has.unrolling
         with self.scope() as body:
             counter = self.fresh(I32 if count < 2**31 else I64)
             index = self.bind(name, count, counter)
@@ -122,7 +122,7 @@ class Builder:
         no_wrap: bool = False,
     ) -> Value:
         if dtype is None:
-            dtype = BOOL if op in PREDICATES else args[op == "where"].dtype
+            dtype = BOOL if op in PREDICATES else args[1 if op == "where" else 0].dtype
         depth = 0
         for arg in args:
             lanes, depth = max(lanes, arg.lanes), max(depth, arg.depth)
@@ -260,8 +260,8 @@ class Builder:
 
     def promise(self, buffer: Buffer, key: Hashable, elements: int) -> None:
         """Note, once per `key`, that the launch as a whole stores so many elements."""
-        if key not in self._promises:
-            self._promises.add(key)
+        if key not in self.stored:
+            self.stored.add(key)
             self.kernel.promised[buffer] = self.kernel.promised.get(buffer, 0) + elements
 
     def parameter(self, key: Hashable, dtype: DType) -> Value:

@@ -17,6 +17,8 @@ Launch = Callable[[Kernel, Sequence[Any], int], None]
 One launcher serves all kernels that differ only in their grid and the sizes of their buffers.
 """
 
+ENTRY = "refuse_"  # starts every kernel's symbol, so that none collides with a word of PTX
+
 NOT_COMPILED = "not compiled"
 """The `version` of a back end that runs kernel IR itself, and so has nothing to keep on disk."""
 

@@ -1,7 +1,8 @@
-"""Telling when one compiled kernel can do another's work.
+"""Specialised constants: telling when one compiled kernel can do another's work.
 
-A kernel's *structure* is its IR with the sizes, strides and scale factors blanked. Kernels of one
-structure differ only in those numbers, so a version that takes them as parameters serves them all.
+A kernel's *structure*, its cache key, is its IR with the sizes, strides and scale factors blanked.
+Kernels of one structure differ only in those numbers, so a version that takes them as parameters
+serves them all.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ def signature(kernel: Kernel) -> tuple[str, list[Any]]:
     return structure, [const.number for const in blanked]
 
 
-def restless(kernel: Kernel) -> set[int]:
+def likely_dynamic(kernel: Kernel) -> set[int]:
     """In a kernel made for a size that varies, which numbers will likely vary with it.
 
     Small powers of two count threads and lanes, and are worth keeping as constants.
@@ -78,7 +79,7 @@ def _describe(kernel: Kernel) -> tuple[str, list[Const]]:
         else:
             parts.append(str(thing))
 
-    describe((kernel.name, kernel.block, kernel.cluster, kernel.resident))
+    describe((kernel.name, kernel.block, kernel.cluster, kernel.min_blocks_per_sm))
     describe((kernel.buffers, kernel.scalars, kernel.body))
     return " ".join(parts), numbers
 
@@ -87,8 +88,10 @@ Supply = Callable[[Sequence[Any]], list[Any]]
 """From a kernel's blanked numbers, the further arguments of its general version."""
 
 
-def generalise(kernel: Kernel, varying: Collection[int]) -> tuple[Kernel, Supply]:
+def parameterize(kernel: Kernel, varying: Collection[int]) -> tuple[Kernel, Supply]:
     """The kernel with parameters in place of the blanked numbers at the `varying` positions."""
+    if not varying:
+        return kernel, lambda numbers: []
     scalars = list(kernel.scalars)
     supplies: list[tuple[int, Callable[[Any], Any]]] = []
     position = -1
@@ -101,7 +104,8 @@ def generalise(kernel: Kernel, varying: Collection[int]) -> tuple[Kernel, Supply
     def varies(thing: Any) -> bool:
         nonlocal position
         blanked = type(thing) is Const and thing.size
-        position += blanked
+        if blanked:
+            position += 1
         return blanked and position in varying
 
     def rewrite(thing: Any) -> Any:

@@ -6,7 +6,7 @@ spread over the lanes. Bools live in memory as uint8.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -45,6 +45,7 @@ class Buffer:
     shared: bool = False
     offset: int = 0
     flag: bool = False  # all who write it write the same, so that is no race
+    workspace: bool = False  # it holds the partial results of a split reduction
 
     @property
     def nbytes(self) -> int:
@@ -203,11 +204,13 @@ class Kernel:
     maps: list[Any] = field(default_factory=list)  # tensor maps, which the back end passes last
     shared_bytes: int = 0
     cluster: int = 1
-    resident: int = 0  # blocks that must fit on an SM at once, which caps registers; 0 for any
+    min_blocks_per_sm: int = 0  # the occupancy of its launch bounds, which caps registers
     # How many elements of each buffer the kernel owes. The simulator holds it to that.
     promised: dict[Buffer, int] = field(default_factory=dict)
-    # If set, this function of the arguments does the work, and the body is empty.
-    library: Callable[[Sequence[Any]], None] | None = None
+
+    # Emitters may read these too: an older name, and that no kernel is a library's call.
+    resident = property(lambda self: self.min_blocks_per_sm)
+    library = None
 
     @cached_property
     def nbytes(self) -> int:

@@ -1,20 +1,61 @@
-"""A device's limits, as data. Schedulers take every threshold from here."""
+"""A device as data: what it can do, its limits, and the thresholds that suit it."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from refuse.concurrency import cached_property
 from refuse.errors import ArgumentError
 
 KB = 1024
 SECTOR = 32  # bytes: the least that a GPU's memory reads or writes
+LINE = 128  # bytes in a GPU's cache line
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """The defaults describe the plainest GPU."""
+
+    unrolling: bool = True  # short loops unroll, so that arrays stay in registers
+    unaligned_vectors: bool = False  # a vector may start anywhere, and be masked lane by lane
+    launch_bounds: bool = False  # a kernel can trade registers for occupancy
+    fast_exp: bool = False  # one instruction gives 2**x
+    library_matmul: bool = False  # products go to the host's BLAS
+    async_copy: bool = False  # from global to shared memory
+    mma: bool = False  # tensor cores that a warp drives
+    wgmma: bool = False  # tensor cores that a warpgroup drives, and TMA to feed them
+    compute_capability: int = 0  # times ten, if it runs PTX
+
+
+def _nvidia(number: int, wgmma: bool = False) -> Capabilities:
+    since_ampere = {"async_copy": number >= 80, "mma": number >= 80}
+    always = {"launch_bounds": True, "fast_exp": True}
+    return Capabilities(**always, **since_ampere, wgmma=wgmma, compute_capability=number)
+
+
+_CPU = Capabilities(unrolling=False, unaligned_vectors=True, library_matmul=True)
+_BY_ARCH = {f"sm_{number}": _nvidia(number) for number in (75, 80, 86, 87, 89, 90, 100, 120)}
+_BY_ARCH["sm_90a"] = _nvidia(90, wgmma=True)
+
+
+class Rates(NamedTuple):
+    """What an SM does in one cycle, for the model that picks the tile of a `wgmma` kernel."""
+
+    products: int = 2048  # of 16-bit floats
+    instructions: int = 128
+    from_cache: int = 56  # bytes, from L2
+    from_memory: int = 14  # bytes, when all SMs ask
+    from_idle_memory: int = 20  # when few do
+    stored_by_tma: int = 48  # bytes of results
+    stored_by_threads: int = 12  # bytes of partial sums, a sector at a time
 
 
 @dataclass(frozen=True)
 class Target:
-    """The defaults describe an H100."""
+    """The default numbers are an H100's."""
 
     arch: str = "sm_90a"
     processors: int = 132  # SMs, or cores
-    warp: int = 32
+    warp: int = 32  # threads that can shuffle values among themselves
     resident_threads: int = 2048  # per SM
     shared_bytes: int = 227 * KB  # the most that one block may have
     max_cluster: int = 16  # blocks that can write each other's shared memory
@@ -48,15 +89,29 @@ class Target:
     max_grid: int = 2**31 - 1  # blocks
     parameter_bytes: int = 4 * KB
     spare_shared_bytes: int = 0  # beyond `shared_bytes`, where schedulers are to plan for less
+    max_blocks_per_sm: int = 16
+    portable_cluster: int = 8  # larger clusters leave more SMs of a GPU's partitions unused
+    register_file: int = 1 << 16  # per SM
+    reserved_shared_bytes: int = KB  # of an SM's, which the driver takes for each block
+
+    bytes_in_flight: int = 32  # per thread: with every SM full, they cover the latency of memory
+    sm_flops: float = 128 * 2 * 1.75e9  # without tensor cores: 128 FMAs per cycle
+    rates: Rates = Rates()
+    capabilities: Capabilities | None = None  # left out, those of `arch`, or else the plainest
+
+    @cached_property
+    def has(self) -> Capabilities:
+        usual = _CPU if self.is_serial else _BY_ARCH.get(self.arch, Capabilities())
+        return self.capabilities or usual
 
     @property
-    def is_gpu(self) -> bool:
-        return self.warp > 1
+    def is_serial(self) -> bool:
+        """Whether a block is a single thread, as on a CPU."""
+        return self.threads == 1
 
-    @property
-    def capability(self) -> int:
-        """The compute capability times ten, or 0 for a CPU."""
-        return int(self.arch[3:].rstrip("af")) if self.is_gpu else 0
+    # Emitters may read these two. The compiler asks for the capability that it needs.
+    is_gpu = property(lambda self: not self.is_serial)
+    capability = property(lambda self: self.has.compute_capability)
 
     @property
     def max_shared_bytes(self) -> int:
@@ -78,21 +133,22 @@ class Target:
         return self.max_threads * self.register_elements * min(2 * self.max_cluster, 8)
 
 
-def _gpu(arch: str, sms: int, threads: int, shared: int, cache: int, **more: float) -> Target:
-    cluster = {"sm_90": 16, "sm_10": 16, "sm_12": 8}.get(arch[:5], 1)
+def _gpu(
+    arch: str, sms: int, threads: int, shared: int, cluster: int, cache: int, **more: float
+) -> Target:
     return Target(arch, sms, 32, threads, shared * KB, cluster, cache * 10**6, **more)  # type: ignore[arg-type]
 
 
 # One well-known card per architecture, for planning without a GPU.
 _GPUS = (
-    _gpu("sm_75", 40, 1024, 64, 4, bandwidth=2.7e11, tensor_flops=4e13),
-    _gpu("sm_80", 108, 2048, 163, 40, bandwidth=1.7e12, tensor_flops=2.6e14),
-    _gpu("sm_86", 82, 1536, 99, 6, bandwidth=8.4e11, tensor_flops=7e13),
-    _gpu("sm_89", 128, 1536, 99, 72, bandwidth=9.2e11, tensor_flops=1.6e14),
-    _gpu("sm_90", 132, 2048, 227, 50),
-    _gpu("sm_90a", 132, 2048, 227, 50),
-    _gpu("sm_100", 148, 2048, 227, 126, bandwidth=6.5e12),
-    _gpu("sm_120", 170, 1536, 99, 96, bandwidth=1.5e12, tensor_flops=2e14),
+    _gpu("sm_75", 40, 1024, 64, 1, 4, bandwidth=2.7e11, tensor_flops=4e13),
+    _gpu("sm_80", 108, 2048, 163, 1, 40, bandwidth=1.7e12, tensor_flops=2.6e14),
+    _gpu("sm_86", 82, 1536, 99, 1, 6, bandwidth=8.4e11, tensor_flops=7e13),
+    _gpu("sm_89", 128, 1536, 99, 1, 72, bandwidth=9.2e11, tensor_flops=1.6e14),
+    _gpu("sm_90", 132, 2048, 227, 16, 50),
+    _gpu("sm_90a", 132, 2048, 227, 16, 50),
+    _gpu("sm_100", 148, 2048, 227, 16, 126, bandwidth=6.5e12),
+    _gpu("sm_120", 170, 1536, 99, 8, 96, bandwidth=1.5e12, tensor_flops=2e14),
 )
 GPUS = {target.arch: target for target in _GPUS}
 H100 = GPUS["sm_90a"]
@@ -129,6 +185,7 @@ def host(cores: int) -> Target:
         cache_bytes=1024 * KB,
         bandwidth=1e10 * cores,
         tensor_flops=5e10 * cores,
+        sm_flops=5e10,
         vector_bytes=64,
         threads=1,
         max_threads=1,

@@ -52,7 +52,7 @@ class Mma(Statement):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class TensorMap:
-    """How the copy engine sees part of a buffer. Axes come fastest first, and strides count items.
+    """How TMA sees part of a buffer. Axes come fastest first, and strides count items.
 
     It moves boxes of `rows` rows of ROW_BYTES. In shared memory, the 16-byte chunk `c` of row `r`
     lies at `c ^ (r % 8)`. Outside `sizes`, it reads zeros and writes nothing.

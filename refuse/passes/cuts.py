@@ -1,16 +1,15 @@
 """Cuts that the user forces, to see what a fusion is worth."""
 
-from dataclasses import replace
+from collections.abc import Callable
 
 from refuse import ir
 from refuse.errors import ArgumentError
-from refuse.ir import Node, users_of
+from refuse.ir import Node
 
 
 def cut_after(graph: ir.Graph, where: object) -> ir.Graph:
     """End a kernel after each op or `nn` function that is named `where`, or after that line."""
-    nodes = ir.ancestors(output.node for output in graph.outputs)
-    users = users_of(nodes)
+    nodes, users = graph.nodes, ir.users_of(graph.nodes)
     named = {node for node in nodes if where in _names(node)}
     inside = set(named)  # and the views between them
     for node in reversed(nodes):
@@ -23,13 +22,14 @@ def cut_after(graph: ir.Graph, where: object) -> ir.Graph:
             f"cannot force a cut after {where!r}: no later work reads a value made there",
             hint=f"name an op or a line, out of {', '.join(sorted(map(repr, known))) or 'none'}",
         )
-    plain: dict[Node, Node] = {}  # for users on the same side of the cut
-    stored: dict[Node, Node] = {}
-    for node in nodes:
-        seen = plain if node in inside else stored
-        new = plain[node] = ir.rebuilt(node, seen.__getitem__) if node.operands else node
-        stored[node] = ir.Copy(new, boundary=True, origin=node.origin) if node in ends else new
-    return replace(graph, outputs=tuple(replace(o, node=plain[o.node]) for o in graph.outputs))
+    stored: dict[Node, Node] = {}  # for users on the other side of the cut
+
+    def rule(node: Node, new: Callable[[Node], Node]) -> Node:
+        rebuilt = ir.rebuilt(node, new if node in inside else stored.__getitem__)
+        stored[node] = ir.Copy(rebuilt, boundary=True) if node in ends else rebuilt
+        return rebuilt
+
+    return ir.rewrite(graph, rule)
 
 
 def _names(node: Node) -> list[object]:

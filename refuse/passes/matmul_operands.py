@@ -1,4 +1,8 @@
-"""What tensor cores need of a matmul's operands, and copying those that fall short."""
+"""Legalising products for a target.
+
+A thin product becomes a sum. An operand that TMA, the engine that copies tiles for tensor cores,
+cannot address is copied first.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +11,66 @@ from typing import NamedTuple
 
 from refuse import index as ix
 from refuse import ir
-from refuse.dtypes import F32, I8, U8, DType, is_float, is_half
-from refuse.fusion.buffers import step_of
-from refuse.fusion.stages import stored_base
-from refuse.index import Digit, Index, Var
-from refuse.ir import Node
+from refuse.dtypes import F32, I8, U8, DType, is_float, is_half, widened
+from refuse.index import Digit, Index, Var, step_of
+from refuse.ir import Node, is_widening
+from refuse.kernel import Target
 from refuse.kernel.target import SECTOR
 from refuse.kernel.tensor import ROW_BYTES
+from refuse.passes.simplify import simplify
 
+FEW_RESULTS = 64  # a product with so few results per batch would leave nearly all of a tile idle
 # A copy pays once each element is used this often, in a product large enough to hide a launch.
 WORTHWHILE_REUSE = 128
 WORTHWHILE_TERMS = 1 << 28
-# Rows that straddle sectors halve the copy engine's speed. If both operands' do, copies pay at:
+# Rows that straddle sectors halve TMA's speed. If both operands' do, copies pay at:
 REUSE_OF_STRADDLING = 2048
+
+
+def legalize_matmuls(graph: ir.Graph, target: Target) -> ir.Graph:
+    if not any(isinstance(node, ir.Matmul) for node in graph.nodes):
+        return graph
+
+    def rule(old: Node, new: Callable[[Node], Node]) -> Node:
+        node = ir.rebuilt(old, new)
+        if not (isinstance(node, ir.Matmul) and node.size):
+            return node
+        if _is_thin(node, target):
+            return _as_sum(node)
+        return _with_aligned_operands(node, graph.tf32) if target.has.mma else node
+
+    return simplify(ir.rewrite(graph, rule))
+
+
+def _is_thin(node: ir.Matmul, target: Target) -> bool:
+    """Whether tiles would be mostly idle. BLAS is quick on all but inner products."""
+    *_, m, n = node.shape
+    if target.has.library_matmul:
+        return m == n == 1
+    return min(m, n) == 1 or m * n <= FEW_RESULTS
+
+
+def _as_sum(node: ir.Matmul) -> Node:
+    """A product as a reduction, which fuses with its operands and runs at the speed of memory."""
+    *batch, m, n = node.shape
+    wide, depth = widened(node.dtype), node.depth
+
+    def spread(operand: Node, shape: tuple[int, ...]) -> Node:
+        if wide != node.dtype:
+            rounded = ir.Pointwise("cast", (operand,), node.dtype)
+            operand = ir.Pointwise("cast", (rounded,), wide)
+        return ir.Expand(ir.Reshape(operand, (*batch, *shape)), (*batch, m, depth, n))
+
+    terms = spread(node.a, (m, depth, 1)) * spread(node.b, (1, depth, n))
+    total = ir.Reshape(ir.Reduce("add", terms, (len(batch) + 1,)), node.shape)
+    return total if wide == node.dtype else ir.Pointwise("demote", (total,), node.dtype)
+
+
+def stored_base(operand: Node) -> Node:
+    """What a matmul reads from memory: its operand, less the views and the exact casts."""
+    while is_widening(operand) or isinstance(operand, ir.View):
+        operand = operand.operands[0]
+    return operand
 
 
 def tensor_type(result: DType, stored: Sequence[DType], tf32: bool) -> DType | None:
@@ -42,10 +93,10 @@ class Axis(NamedTuple):
     digit: Digit
 
 
-def as_boxes(
+def tma_axes(
     address: Index, misalignment: int, size: int, fast: Var, slow: Var, rows: int, batch: Var
 ) -> list[Axis] | None:
-    """The axes under which the copy engine can move boxes of this view, if there are any."""
+    """The axes under which TMA can move boxes of this view, if there are any."""
     found = [ix.digits(address, var) for var in (fast, slow, batch)]
     if address.has_lookup or None in found or not (found[0] and found[1]):
         return None
@@ -67,12 +118,12 @@ def runs_along_k(address: Index, side: Var, k: Var) -> bool:
     return 0 < by_k < by_side or not by_side
 
 
-def repack(product: ir.Matmul, tf32: bool, make: Callable[..., Node]) -> Node | None:
+def _with_aligned_operands(product: ir.Matmul, tf32: bool) -> Node:
     """The product, of aligned copies of the operands that the fast main loops cannot address."""
     stored = [stored_base(operand).dtype for operand in product.operands]
     dtype = tensor_type(product.dtype, stored, tf32)
     if dtype is None or stored[0] != stored[1] or product.size * product.depth < WORTHWHILE_TERMS:
-        return None
+        return product
     operands = list(product.operands)
 
     def orders(alignment: int) -> list[bool | None]:
@@ -83,9 +134,9 @@ def repack(product: ir.Matmul, tf32: bool, make: Callable[..., Node]) -> Node | 
         if along_k is None:
             continue
         if product.shape[-1 - which] < WORTHWHILE_REUSE:
-            return None
-        operands[which] = _aligned_copy(operands[which], along_k != (which == 0), make)
-    return None if tuple(operands) == product.operands else make(ir.Matmul, *operands)
+            return product
+        operands[which] = _aligned_copy(operands[which], along_k != (which == 0))
+    return ir.Matmul(*operands)
 
 
 def _awkward(operand: Node, k_axis: int, dtype: DType, alignment: int) -> bool | None:
@@ -105,28 +156,29 @@ def _awkward(operand: Node, k_axis: int, dtype: DType, alignment: int) -> bool |
     address = ix.dot(index, strides)
     along_k = runs_along_k(address, side, k) or not is_half(dtype)  # only 16-bit types transpose
     fast, slow = (k, side) if along_k else (side, k)
-    axes = as_boxes(address, misalignment, dtype.itemsize, fast, slow, 64, batch)
+    axes = tma_axes(address, misalignment, dtype.itemsize, fast, slow, 64, batch)
     aligned = axes and axes[1].digit.stride * dtype.itemsize % alignment == 0
     return None if aligned and address.stride(k) else along_k
 
 
-def _aligned_copy(operand: Node, transposed: bool, make: Callable[..., Node]) -> Node:
+def _aligned_copy(operand: Node, transposed: bool) -> Node:
     """The copy holds the stored type, and a broadcast batch once."""
     views, node, copied = [], operand, stored_base(operand)
     while node is not copied:
-        views += [node] if isinstance(node, ir.View) else []
+        if isinstance(node, ir.View):
+            views.append(node)
         node = node.operands[0]
     if views and type(views[0]) is ir.Expand and views[0].source.shape[-2:] == operand.shape[-2:]:
         views.pop(0)
     for view in reversed(views):
-        copied = make(type(view), copied, *ir.arguments(view, lambda source: source)[1:])
+        copied = type(view)(copied, *ir.arguments(view, lambda source: source)[1:])
 
     def oriented(x: Node) -> Node:
         swap = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
-        return make(ir.Permute, x, swap) if transposed else x
+        return ir.Permute(x, swap) if transposed else x
 
-    copied = make(ir.Copy, oriented(copied), False, True)
-    copied = make(ir.Expand, oriented(copied), operand.shape)
+    copied = ir.Copy(oriented(copied), aligned=True)
+    copied = ir.Expand(oriented(copied), operand.shape)
     if copied.dtype == operand.dtype:
         return copied
-    return make(ir.Pointwise, "cast", (copied,), operand.dtype)
+    return ir.Pointwise("cast", (copied,), operand.dtype)

@@ -1,46 +1,32 @@
-"""Merge equal nodes, and remove the empty and trivial cases, so that later passes meet neither."""
+"""Common subexpression elimination, and the empty and trivial cases: later passes meet neither."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from refuse import ir
-from refuse.dtypes import exact_text, is_float, widened
+from refuse.dtypes import exact_text, is_float
 from refuse.ir import Node
-from refuse.kernel import Target
 from refuse.ops import COMMUTATIVE, OPS, Trait, identity
-from refuse.passes.matmul_operands import repack
 
 Make = Callable[..., Node]
 
-FEW_RESULTS = 64  # a product with so few results per batch would leave nearly all of a tile idle
 
-
-def simplify(graph: ir.Graph, target: Target) -> ir.Graph:
+def simplify(graph: ir.Graph) -> ir.Graph:
     known: dict[tuple[Any, ...], Node] = {}
-    renamed: dict[Node, Node] = {}
 
     def make(kind: type[Node], *fields: Any) -> Node:
         """Build a node, unless an equal one exists or a rule offers something simpler."""
         key = _key(kind, fields)
         if key not in known:
-            built = kind(*fields, origin=node.origin)
-            known[key] = _simpler(built, make) or for_target(built) or built
+            built = kind(*fields)
+            known[key] = _simpler(built, make) or built
         return known[key]
 
-    def for_target(built: Node) -> Node | None:
-        if not (isinstance(built, ir.Matmul) and built.size):
-            return None
-        if _is_thin(built, target):
-            return _untiled(built, make)
-        return repack(built, graph.tf32, make) if target.capability >= 80 else None
+    def rule(node: Node, new: Callable[[Node], Node]) -> Node:
+        is_argument = isinstance(node, ir.Input | ir.Scalar)
+        return node if is_argument else make(type(node), *ir.arguments(node, new))
 
-    for node in ir.ancestors(output.node for output in graph.outputs):
-        if isinstance(node, ir.Input | ir.Scalar):
-            renamed[node] = node
-        else:
-            renamed[node] = make(type(node), *ir.arguments(node, renamed.__getitem__))
-    return replace(graph, outputs=tuple(replace(o, node=renamed[o.node]) for o in graph.outputs))
+    return ir.rewrite(graph, rule)
 
 
 def _key(kind: type[Node], fields: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -88,25 +74,3 @@ def _simpler(node: Node, make: Make) -> Node | None:
             parts = tuple(make(ir.Pointwise, node.op, (p,), node.dtype) for p in whole.parts)
             return make(ir.Concat, parts, whole.axis)
     return None
-
-
-def _is_thin(node: ir.Matmul, target: Target) -> bool:
-    """Whether tiles would be mostly idle. A CPU's BLAS is quick on all but inner products."""
-    *_, m, n = node.shape
-    return min(m, n) == 1 or m * n <= FEW_RESULTS if target.is_gpu else m == n == 1
-
-
-def _untiled(node: ir.Matmul, make: Make) -> Node:
-    """A product as a reduction, which fuses with its operands and runs at the speed of memory."""
-    *batch, m, n = node.shape
-    wide, depth = widened(node.dtype), node.depth
-
-    def spread(operand: Node, shape: tuple[int, ...]) -> Node:
-        for dtype in (node.dtype, wide) if wide != node.dtype else ():  # rounded, then widened
-            operand = make(ir.Pointwise, "cast", (operand,), dtype)
-        return make(ir.Expand, make(ir.Reshape, operand, (*batch, *shape)), (*batch, m, depth, n))
-
-    factors = spread(node.a, (m, depth, 1)), spread(node.b, (1, depth, n))
-    terms = make(ir.Pointwise, "multiply", factors, wide)
-    total = make(ir.Reshape, make(ir.Reduce, "add", terms, (len(batch) + 1,)), node.shape)
-    return total if wide == node.dtype else make(ir.Pointwise, "demote", (total,), node.dtype)

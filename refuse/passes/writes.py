@@ -8,7 +8,7 @@ from refuse.ir import Node
 Box = tuple[range, ...]
 
 
-def trim(graph: ir.Graph) -> ir.Graph:
+def trim_writes(graph: ir.Graph) -> ir.Graph:
     """Each write into an argument becomes a write of the smallest box that holds all changes."""
     return replace(graph, outputs=tuple(map(_trimmed, graph.outputs)))
 
@@ -47,7 +47,7 @@ def _as_update(node: Node) -> tuple[Node, Box] | None:
 def _stays(whole: ir.Concat, k: int) -> bool:
     """Whether part `k` is a slice that lands where it was taken from."""
     part = whole.parts[k]
-    place = tuple(whole.starts[k] * (axis == whole.axis) for axis in range(whole.ndim))
+    place = tuple(whole.starts[k] if axis == whole.axis else 0 for axis in range(whole.ndim))
     if not isinstance(part, ir.Slice) or part.source.shape != whole.shape:
         return False
     return part.starts == place and all(step == 1 for step in part.steps)

@@ -1,4 +1,4 @@
-"""Running a graph on users' arrays: choosing the device, and moving only what must move."""
+"""Running an executable on users' arrays: choosing the device, and moving only what must move."""
 
 from __future__ import annotations
 
@@ -10,10 +10,8 @@ from typing import Any, cast
 
 from numpy.typing import NDArray
 
-from refuse import driver, ir
-from refuse.compile import Schedule
+from refuse import driver
 from refuse.errors import ArgumentError
-from refuse.kernel import Emitter
 from refuse.runtime import arrays
 from refuse.runtime.arrays import library_of
 from refuse.runtime.arrays.base import UNKNOWN, BorrowedPointer, Library, on_host
@@ -21,16 +19,9 @@ from refuse.runtime.arrays.device import OURS, dense_copy, kept_for_a_graph, upl
 from refuse.runtime.arrays.foreign import CUPY
 from refuse.runtime.arrays.host import NUMPY
 from refuse.runtime.arrays.overlap import Overlaps
+from refuse.runtime.devices import Load
+from refuse.runtime.executable import Executable
 from refuse.runtime.program import Program
-
-
-def as_input(array: Any, name: str = "") -> ir.Input:
-    shape, dtype, strides, _ = arrays.info_of(array)
-    _, address = library_of(array).key_and_address(array)
-    size = dtype.itemsize
-    if address % size and all(shape):
-        raise ArgumentError(f"{name or 'an array'} is not aligned to its {size}-byte elements")
-    return ir.Input(shape, dtype, strides, address % 16 // size, name)
 
 
 def choose_device(asked: str | None, given: Sequence[Any], names: Sequence[str]) -> str:
@@ -44,7 +35,8 @@ def choose_device(asked: str | None, given: Sequence[Any], names: Sequence[str])
         message = f"{homes[first]} is on {first} and {homes[second]} is on {second}"
         raise ArgumentError(message, hint="move the arrays to one device")
     if asked is None or asked == "cuda":
-        return gpus[0] if gpus else "cpu" if asked is None else "cuda:0"
+        without_gpu_arrays = "cpu" if asked is None else "cuda:0"
+        return gpus[0] if gpus else without_gpu_arrays
     if gpus and gpus[0] != asked:
         message = f"{homes[gpus[0]]} is on {gpus[0]}, and device={asked!r} was asked for"
         raise ArgumentError(message, hint="move the array, or leave out device=")
@@ -72,15 +64,14 @@ class Call:
 
     def __init__(
         self,
-        schedule: Schedule,
-        emitter: Emitter,
+        executable: Executable,
         device: str,
         examples: Sequence[Any],
         captured: Sequence[Any] = (),
-        dynamic: bool = True,
+        load: Load | None = None,
     ) -> None:
-        self.device, graph, on_gpu = device, schedule.graph, device.startswith("cuda")
-        self.names = [node.name or "an array" for node in graph.inputs]
+        self.device, inputs, on_gpu = device, executable.inputs, device.startswith("cuda")
+        self.names = [x.name or "an array" for x in inputs]
         self.libraries = libraries = list(map(library_of, examples))
         self.info = [lib.info(array) for lib, array in zip(libraries, examples, strict=True)]
         for library, array, name in zip(libraries, examples, self.names, strict=False):
@@ -93,14 +84,13 @@ class Call:
         self.downloads = on_gpu and not resident
         owner = OURS if self.downloads else self.kind
         constants = [_constant(array, device) for array in captured]
-        self.program = Program(schedule, emitter, device, owner, constants, dynamic)
+        self.program = Program(executable, device, owner, constants, load)
         self.gpu, self.stream = self.program.gpu, owner.stream
         # Our own arrays have no current stream, so they join whichever capture is under way.
         self.follows_captures = on_gpu and (owner is OURS or owner.lends)
-        self.others = {*resident, *[OURS] * bool(self.uploaded)} - {owner}
+        self.others = ({*resident, OURS} if self.uploaded else set(resident)) - {owner}
 
-        positions = {node: k for k, node in enumerate(graph.inputs)}
-        self.mutated = {positions[o.overwrites] for o in graph.outputs if o.overwrites}
+        self.mutated = {k for k, x in enumerate(inputs) if x.kind == "updated"}
         self.overlaps = Overlaps(self.info, self.mutated)
         self.is_mixed = bool(self.others or self.uploaded or self.downloads or self.kind.lends)
         self.is_plain = not (self.is_mixed or self.mutated)

@@ -1,13 +1,25 @@
-"""Devices, by name."""
+"""Devices by name, and loading code on each."""
 
 import re
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from refuse import driver
 from refuse.errors import ArgumentError
-from refuse.kernel import Emitter
+from refuse.kernel import Emitter, Kernel
+from refuse.kernel.emitter import ENTRY, Launch, argument_format
+from refuse.kernel.library import LibraryCall
+from refuse.kernel.tensor import TensorMap
+from refuse.runtime.executable import Code
 
 _BUILT_IN = re.compile(r"cpu|sim|cuda(:\d+)?")
 OUTSIDE: dict[str, Emitter] = {}  # the emitters that users have registered
+
+Load = Callable[[Kernel, bytes], Launch]
+_loaded: weakref.WeakKeyDictionary[Code, dict[Load, Launch]] = weakref.WeakKeyDictionary()
 
 
 def is_built_in(device: str) -> bool:
@@ -22,3 +34,53 @@ def check_name(device: object) -> None:
 
 def gpu_of(device: str) -> driver.Device | None:
     return driver.device(int(device[5:])) if device.startswith("cuda:") else None
+
+
+def loader(device: str) -> Load:
+    if gpu := gpu_of(device):
+        return CudaLoader(gpu)
+    return _built_in(device) if is_built_in(device) else OUTSIDE[device].load
+
+
+@cache
+def _built_in(device: str) -> Load:
+    """These two are imported only if they are used."""
+    if device == "cpu":
+        from refuse.runtime.cpu import load
+
+        return load
+    from refuse.simulator import Simulator
+
+    return Simulator().load
+
+
+def launcher(code: Code | LibraryCall, load: Load) -> Launch:
+    """Code is loaded once, and stays so for as long as an executable or a cache holds it."""
+    if isinstance(code, LibraryCall):
+        return code.launch
+    loaded = _loaded.setdefault(code, {})
+    if load not in loaded:
+        loaded[load] = load(code.kernel, code.text)
+    return loaded[load]
+
+
+@dataclass(frozen=True)
+class CudaLoader:
+    gpu: driver.Device
+
+    def __call__(self, kernel: Kernel, code: bytes) -> Launch:
+        symbol, arguments = ENTRY + kernel.name, argument_format(kernel)
+        start = self.gpu.load(code, symbol, kernel.cluster, arguments, len(kernel.maps)).launch
+
+        def launch(kernel: Kernel, arguments: Sequence[Any], stream: int) -> None:
+            maps = kernel.maps and [
+                _encoded(x, arguments[kernel.buffers.index(x.buffer)]) for x in kernel.maps
+            ]
+            start(kernel.grid, kernel.block, kernel.shared_bytes, arguments, stream, maps)
+
+        return launch
+
+
+def _encoded(view: TensorMap, address: int) -> Any:
+    size = view.buffer.dtype.itemsize
+    return driver.tensor_map(address + view.offset * size, size, view.sizes, view.strides, view.box)

@@ -1,30 +1,23 @@
-"""A compiled graph, ready to run: which buffers to allocate, what to launch, and when to free."""
+"""An executable, loaded on a device: it allocates buffers, launches kernels, and frees."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from refuse import index as ix
-from refuse.compile import Schedule
 from refuse.dtypes import F64, U8, DType, is_float
 from refuse.errors import BoundsError
-from refuse.jitting.kernels import compile_all
-from refuse.kernel import Buffer, Emitter, Kernel
+from refuse.kernel import Kernel
 from refuse.kernel.emitter import Launch
-from refuse.runtime import devices
 from refuse.runtime.arrays import library_of
 from refuse.runtime.arrays.base import Allocate, ArrayInfo, Library
-from refuse.sched.view import INDEX_ERROR
-
-# An allocation takes the host half as long as a launch, so small intermediates share one.
-SCRATCH_BYTES = 4 << 20
-ALIGNMENT = 256
+from refuse.runtime.devices import Load, gpu_of, launcher, loader
+from refuse.runtime.executable import Executable
 
 # A CUDA graph points at a program's code and constants, and nothing tells us when it is gone.
 _in_graphs: set[Program] = set()
@@ -41,59 +34,55 @@ class _Step(NamedTuple):
 class Program:
     """A run fills a table of slots: the inputs' addresses, the scalars, then all else it passes.
 
-    The graph's last inputs are the `constants`, which are arrays on the device.
+    The last inputs are the `constants`, which are arrays on the device.
     """
 
     def __init__(
         self,
-        schedule: Schedule,
-        emitter: Emitter,
+        executable: Executable,
         device: str,
         library: Library,
         constants: Sequence[Any] = (),
-        dynamic: bool = True,
+        load: Load | None = None,  # if not the device's own
     ) -> None:
-        graph, steps = schedule.graph, schedule.steps
-        self.gpu, self.constants = devices.gpu_of(device), constants
-        self.rounding = [rounder(scalar.dtype) for scalar in graph.scalars]
-        passed = schedule.inputs[: len(schedule.inputs) - len(constants)]
-        slots: dict[Any, int] = {x: k for k, x in enumerate([*passed, *graph.scalars])}
-        self.rest: list[Any] = []
+        self.executable, self.gpu, self.constants = executable, gpu_of(device), constants
+        self.rounding = list(map(rounder, executable.scalars))
+        passed, scalars = len(executable.inputs) - len(constants), len(executable.scalars)
+        slots = [k if k < passed else k + scalars for k in range(len(executable.buffers))]
+        self.rest = [library_of(x).key_and_address(x)[1] for x in constants]
 
-        def new_slot(key: Any, value: Any = 0) -> int:
-            self.rest.append(value)
-            return slots.setdefault(key, len(slots))
+        def allocator(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> Allocate:
+            return library.allocator(ArrayInfo(shape, dtype, strides, device))
 
-        def memory(nbytes: int) -> Allocate:
-            return library.allocator(ArrayInfo((nbytes,), U8, (1,), device))
-
-        for buffer, constant in zip(schedule.inputs[len(passed) :], constants, strict=True):
-            new_slot(buffer, library_of(constant).key_and_address(constant)[1])
-        allocators = _output_allocators(schedule, device, library)
-        self.results = [new_slot(buffer) for buffer in allocators]
-        last_use = {buffer: step for step in steps for buffer in step.kernel.buffers}
-        self.checks_on_host = INDEX_ERROR in last_use and not self.gpu
-        self.error_slot = new_slot(INDEX_ERROR, self.gpu.error_address if self.gpu else 0)
-
-        offsets, total = _pack(buffer for buffer in last_use if buffer not in slots)
-        self.scratch = [(new_slot(buffer), offset) for buffer, offset in offsets.items()]
-        self.allocate_scratch = memory(total)
-        large = {buffer: memory(buffer.nbytes) for buffer in last_use if buffer not in slots}
-        allocators |= large
-        for buffer in large:
-            new_slot(buffer)
+        self.allocate_scratch = allocator((executable.scratch_bytes,), U8, (1,))
+        self.scratch: list[tuple[int, int]] = []
+        self.results: list[int] = []
+        self.host_error_slot = None
+        allocations, finished = defaultdict(list), defaultdict(list)  # by launch; None for empty
+        for slot, x in zip(slots, executable.buffers, strict=True):
+            if not x.is_input:
+                self.rest.append(self.gpu.error_address if self.gpu and x.kind == "error" else 0)
+            if x.kind in ("output", "intermediate"):
+                first = x.lifetime[0] if x.lifetime else None
+                allocations[first].append((slot, allocator(x.shape, x.dtype, x.strides)))
+            if x.kind == "output":
+                self.results.append(slot)
+            elif x.kind == "intermediate":
+                finished[x.lifetime[-1]].append(slot)
+            elif x.kind == "scratch":
+                self.scratch.append((slot, x.offset))
+            elif x.kind == "error" and not self.gpu:
+                self.host_error_slot = slot
+        self.empty = allocations[None]
 
         self.steps = []
-        compiled = compile_all(emitter, [step.kernel for step in steps], dynamic)
-        for step, (launch, extra) in zip(steps, compiled, strict=True):
-            buffers = step.kernel.buffers
-            arguments = [slots[x] for x in (*buffers, *step.scalars)]
-            arguments += [new_slot(object(), number) for number in extra]
-            allocations = [(slots[x], allocators.pop(x)) for x in buffers if x in allocators]
-            finished = [slots[x] for x in buffers if x in large and last_use[x] is step]
-            kernel = _without_body(step.kernel, emitter)
-            self.steps.append(_Step(allocations, launch, kernel, _picker(arguments), finished))
-        self.empty = [(slots[buffer], allocate) for buffer, allocate in allocators.items()]
+        for k, each in enumerate(executable.launches):
+            start = passed + scalars + len(self.rest)
+            self.rest += each.constants
+            arguments = [*(slots[x] for x in each.buffers), *(passed + x for x in each.scalars)]
+            picker = _picker([*arguments, *range(start, start + len(each.constants))])
+            launch = launcher(each.code, load or loader(device))
+            self.steps.append(_Step(allocations[k], launch, each.sizes, picker, finished[k]))
 
     def run(self, addresses: list[int], scalars: Sequence[Any], stream: int) -> list[Any]:
         """Returns the fresh outputs."""
@@ -101,9 +90,9 @@ class Program:
             addresses = addresses + [f(x) for f, x in zip(self.rounding, scalars, strict=True)]
         slots = addresses + self.rest
         arrays: dict[int, Any] = {}
-        if self.checks_on_host:
+        if self.host_error_slot is not None:
             error = ctypes.c_int32()
-            slots[self.error_slot] = ctypes.addressof(error)
+            slots[self.host_error_slot] = ctypes.addressof(error)
         gpu = self.gpu
         entered = gpu and gpu.enter()
         try:
@@ -126,32 +115,9 @@ class Program:
         finally:
             if entered and gpu:
                 gpu.leave()
-        if self.checks_on_host and error.value:
+        if self.host_error_slot is not None and error.value:
             raise BoundsError("an index array is out of bounds")
         return [arrays[slot] for slot in self.results]
-
-
-def _output_allocators(schedule: Schedule, device: str, library: Library) -> dict[Buffer, Allocate]:
-    allocators = {}
-    for output, buffer in zip(schedule.graph.outputs, schedule.outputs, strict=True):
-        if output.overwrites is None:
-            shape = output.node.shape
-            strides = ix.dense_strides(shape) if output.strides is None else output.strides
-            allocators[buffer] = library.allocator(
-                ArrayInfo(shape, output.node.dtype, strides, device)
-            )
-    return allocators
-
-
-def _pack(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Offsets for the smallest buffers, as many as fit in the scratch memory, and their total."""
-    offsets, total = {}, 0
-    for buffer in sorted(buffers, key=lambda buffer: buffer.nbytes):
-        if total + buffer.nbytes > SCRATCH_BYTES:
-            break
-        offsets[buffer] = total
-        total += buffer.nbytes + -buffer.nbytes % ALIGNMENT
-    return offsets, total
 
 
 def _picker(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
@@ -170,8 +136,3 @@ def rounder(dtype: DType) -> Callable[[Any], Any]:
             return float(dtype.type(number))
 
     return rounded
-
-
-def _without_body(kernel: Kernel, emitter: Emitter) -> Kernel:
-    """Compiled code needs only the launch's sizes, and a function may keep thousands of shapes."""
-    return kernel if emitter.version is None else replace(kernel, body=[])

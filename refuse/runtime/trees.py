@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
@@ -42,16 +43,24 @@ def outline(tree: Any) -> list[tuple[str, int]]:
     return found
 
 
-def rebuilder(tree: Any) -> Callable[[list[Any]], Any]:
-    """A function that puts new leaves in a nest like `tree`. It keeps none of the old ones."""
-    skeleton = map_leaves(lambda leaf, _: None, tree)
-    if skeleton is None:
-        return itemgetter(0)
-    if type(skeleton) in (tuple, list) and all(item is None for item in skeleton):
-        return type(skeleton)
+@dataclass(frozen=True)
+class Structure:
+    """A nest without its leaves."""
 
-    def rebuild(new: list[Any]) -> Any:
+    skeleton: Any
+
+    @classmethod
+    def of(cls, tree: Any) -> "Structure":
+        return cls(map_leaves(lambda leaf, _: None, tree))
+
+    def rebuilder(self) -> Callable[[list[Any]], Any]:
+        """The quickest function that puts new leaves in."""
+        skeleton = self.skeleton
+        if skeleton is None:
+            return itemgetter(0)
+        is_flat = type(skeleton) in (tuple, list) and all(item is None for item in skeleton)
+        return type(skeleton) if is_flat else self._rebuild
+
+    def _rebuild(self, new: list[Any]) -> Any:
         remaining = iter(new)
-        return map_leaves(lambda leaf, _: next(remaining), skeleton)
-
-    return rebuild
+        return map_leaves(lambda leaf, _: next(remaining), self.skeleton)

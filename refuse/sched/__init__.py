@@ -1,0 +1,74 @@
+"""Scheduling one segment: its scheduler chooses a configuration, and builds kernels from that."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from refuse import ir
+from refuse.errors import ArgumentError
+from refuse.sched.decisions import Choices, Chooser, Config, topic_of
+from refuse.sched.limits import Build, excess, fitted
+from refuse.sched.matmul.build import build_matmul
+from refuse.sched.matmul.choose import choose_matmul
+from refuse.sched.pointwise.build import build_pointwise
+from refuse.sched.pointwise.choose import choose_pointwise
+from refuse.sched.reduction.build import build_reduction
+from refuse.sched.reduction.choose import choose_reduction, choose_scan
+from refuse.sched.reduction.scan import build_scan
+from refuse.sched.view import ScheduledKernel, SegmentView
+
+Tuner = Callable[[Build], list[ScheduledKernel]]
+"""Picks a segment's kernels, given a function that builds them under any choices."""
+
+
+class Scheduler(NamedTuple):
+    choose: Callable[[SegmentView, Chooser], Config]
+    build: Callable[[SegmentView, Any], list[ScheduledKernel]]
+
+
+SCHEDULERS: dict[type, Scheduler] = {  # by the kind of the segment's root
+    ir.Pointwise: Scheduler(choose_pointwise, build_pointwise),
+    ir.Reduce: Scheduler(choose_reduction, build_reduction),
+    ir.Scan: Scheduler(choose_scan, build_scan),
+    ir.Matmul: Scheduler(choose_matmul, build_matmul),
+}
+
+
+def schedule_segment(
+    view: SegmentView, chooser: Chooser, tuner: Tuner | None
+) -> list[ScheduledKernel]:
+    """A segment's kernels, or none if the device could not run them and it should be cut."""
+    scheduler = SCHEDULERS.get(type(view.spaces[0].root.node), SCHEDULERS[ir.Pointwise])
+    target, forced = view.target, chooser.forced
+
+    def build(
+        choices: Choices, reason: str = "", by_user: Choices = forced
+    ) -> list[ScheduledKernel]:
+        taken = set(map(topic_of, by_user))
+        ours = {topic: value for topic, value in choices.items() if topic not in taken}
+        reasons = dict.fromkeys(ours, reason) if reason else {}
+        own = Chooser({**ours, **by_user}, chooser.history, chooser.key, reasons)
+        return scheduler.build(view, scheduler.choose(view, own))
+
+    def checked(choices: Choices, reason: str = "") -> list[ScheduledKernel]:
+        kernels = build(choices, reason) if choices else usual
+        if found := excess(kernels, target):
+            raise ArgumentError(f"cannot force { {**choices, **forced} }: a kernel {found.message}")
+        return kernels
+
+    usual = build({})
+    if not excess(usual, target):
+        return tuner(checked) if tuner else usual
+    if forced and not excess(build({}, by_user={}), target):
+        return checked({})  # which refuses
+    return fitted(build, target) if len(view.inside) == 1 else []
+
+
+def check_topics(forced: Choices, kernels: Sequence[ScheduledKernel]) -> None:
+    decisions = [decision for kernel in kernels for decision in kernel.decisions]
+    for name in forced:
+        if all(decision.topic != topic_of(name) for decision in decisions):
+            topics = sorted({d.topic.replace(" ", "_") for d in decisions if d.others} | {"cut"})
+            raise ArgumentError(
+                f"cannot force {name!r}: no kernel of this plan makes such a choice",
+                hint=f"it can be given {', '.join(topics)}",
+            )

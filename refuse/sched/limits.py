@@ -1,12 +1,27 @@
 """Holding every launch to the limits of its device, whichever scheduler made it."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from itertools import chain, zip_longest
+from typing import Any, NamedTuple, Protocol
 
 from refuse.errors import ArgumentError, ShapeError
 from refuse.kernel import Target
-from refuse.sched.view import Build, Choices, Step, alternatives, credit
+from refuse.sched.decisions import Choices
+from refuse.sched.view import ScheduledKernel
+
+
+class Build(Protocol):
+    def __call__(self, choices: Choices, reason: str = "") -> list[ScheduledKernel]:
+        """A segment's kernels, under choices of our own for which there is this `reason`."""
+
+
+def alternatives(kernels: Sequence[ScheduledKernel]) -> list[tuple[str, Any]]:
+    """Every other choice: first the nearest of each decision, then the next nearest, and so on."""
+    queues = [[(d.topic, other) for other in d.others] for k in kernels for d in k.decisions]
+    return list(dict.fromkeys(filter(None, chain.from_iterable(zip_longest(*queues)))))
 
 
 class Excess(NamedTuple):
@@ -16,11 +31,11 @@ class Excess(NamedTuple):
     message: str
 
 
-def excess(steps: Sequence[Step], target: Target) -> Excess | None:
+def excess(kernels: Sequence[ScheduledKernel], target: Target) -> Excess | None:
     """The limit that these launches pass furthest, if they pass any."""
     found = [
         Excess(needed / max(most, 1), f"would need {needed:,} {what}, and may have {most:,}")
-        for kernel in (step.kernel for step in steps)
+        for kernel in (each.kernel for each in kernels)
         for needed, most, what in (
             (kernel.block, target.max_block, "threads in a block"),
             (kernel.shared_bytes, target.max_shared_bytes, "B of shared memory"),
@@ -33,29 +48,20 @@ def excess(steps: Sequence[Step], target: Target) -> Excess | None:
     return max(found, default=None)
 
 
-def checked(build: Build, choices: Choices, target: Target) -> list[Step]:
-    """The launches under choices that the user or the autotuner has made."""
-    steps = build(choices)
-    if found := excess(steps, target):
-        raise ArgumentError(f"cannot force {dict(choices)}: a kernel {found.message}")
-    return steps
-
-
-def fitted(build: Build, choices: Choices, target: Target) -> list[Step]:
-    """The launches of a segment that cannot be cut, with its decisions changed until they fit."""
+def fitted(build: Build, target: Target) -> list[ScheduledKernel]:
+    """The kernels of a segment that cannot be cut, with its decisions changed until they fit."""
     ours: dict[str, Any] = {}
-    steps = build(choices)
-    first = excess(steps, target)
-    while first and (worst := excess(steps, target)):
-        for topic, value in alternatives(steps):
+    kernels = build(ours)
+    first = excess(kernels, target)
+    while first and (worst := excess(kernels, target)):
+        for topic, value in alternatives(kernels):
             with suppress(ArgumentError):  # these choices do not go together
-                other = build({**ours, topic: value, **choices})
+                other = build({**ours, topic: value}, f"left alone, the kernel {first.message}")
                 left = excess(other, target)
                 if left is None or left.ratio < worst.ratio:
-                    steps, ours[topic] = other, value
+                    kernels, ours[topic] = other, value
                     break
         else:
             hint = "work on the arrays in parts"
             raise ShapeError(f"on {target.arch}, a kernel {first.message}", hint=hint)
-        credit(steps, ours, f"left alone, the kernel {first.message}")
-    return steps
+    return kernels

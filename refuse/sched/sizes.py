@@ -1,8 +1,8 @@
-"""Noticing that a size changes from call to call, so that one kernel can serve many sizes.
+"""Automatic dynamic shapes: noticing that a size changes, so that one kernel can serve many.
 
 A kernel for a fixed size drops every test that the size makes needless, so the next size would
-need another kernel. Once a size has changed, the schedulers decide for a *stand-in* of about that
-size, and the kernel tests against the true one, which the compiler makes a parameter.
+need another kernel. Once a size has changed, the schedulers decide for a hint, the size's
+*bucket*, and the kernel tests against the true one, which the compiler makes a parameter.
 """
 
 from collections.abc import Hashable
@@ -19,7 +19,7 @@ MAX_KEYS = 4096
 
 
 @dataclass
-class History:
+class SizeHistory:
     """The sizes that the kernels of one function had first. Those stay fixed for good."""
 
     first: dict[Hashable, list[int]] = field(default_factory=dict)
@@ -34,11 +34,11 @@ class History:
         return size not in fixed
 
     def rows(self, key: Hashable, rows: int) -> int | None:
-        """The stand-in for a number of rows, if it varies."""
+        """The bucket of a number of rows, if it varies."""
         return max(n for n in ROW_COUNTS if n <= rows) if self.varies(key, rows) else None
 
     def width(self, key: Hashable, width: int, rows: int) -> int | None:
-        """The stand-in for a width, if it varies. A row's place on the ladder depends on it."""
+        """The bucket of a width, if it varies. A reduction's strategy depends on it."""
         upper = ceil_power(width)
         if rows * upper <= SMALL:
             return upper if self.varies(key, width) else None

@@ -17,7 +17,7 @@ from refuse.kernel import statements as st
 from refuse.simulator.memory import WARP, Array
 from refuse.simulator.tensor import TensorBlocks
 
-COPY_ENGINE = -1  # stands where a thread's number would
+TMA = -1  # stands where a thread's number would
 
 
 class Request(NamedTuple):
@@ -104,5 +104,5 @@ class _Probe(TensorBlocks):
         at, inside = self.locate_box(box.map, corner, (width, rows))
         if inside.any():
             starts = at[inside[:, 0], 0] + box.map.buffer.span.start
-            engine = np.full(len(starts), COPY_ENGINE)
+            engine = np.full(len(starts), TMA)
             self.requests[box.map.buffer].append(Request(engine, starts, int(inside[0].sum())))

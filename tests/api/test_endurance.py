@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import refuse
-from refuse import api, nn
+from refuse import nn
 from refuse.dtypes import F32
+from refuse.jitting import plans
 from refuse.runtime import call
 from tests.support import assert_same, examples
 
@@ -47,7 +48,7 @@ def test_memory_stays_flat_over_many_calls():
 
 
 def test_memory_stays_flat_over_many_shapes(monkeypatch):
-    monkeypatch.setattr(api, "MAX_PLANS", 16)
+    monkeypatch.setattr(plans, "MAX_PLANS", 16)
     fused, count = refuse.jit(lambda x: x - x.max(-1, keepdims=True)), examples(200)
 
     def shapes(start):

@@ -52,14 +52,14 @@ def test_a_small_function_fits_a_screen_and_hides_no_decision():
     first = softmax.__code__.co_firstlineno
     assert f"test_explain.py:{first + 1} weights = np.exp(x - x.max(-1, keepdims=True))" in text
     assert f"{kernel.grid[0]:,} blocks of {kernel.block[0]} threads" in text
-    for decision in kernel._step.decisions:
+    for decision in kernel.decisions:
         assert decision.topic in text
         assert words.shortened(decision.reason) in text
 
 
 def test_a_cut_names_its_value_and_its_reason():
     plan = refuse.jit(classifier).plan(f16(4096, 512), f16(512, 1024))
-    text, (cut, *_) = unwrapped(plan), plan._schedule.cuts
+    text, (cut, *_) = unwrapped(plan), plan._schedule.segmentation.cuts
     line = classifier.__code__.co_firstlineno + 1
     assert f"(the matmul at test_explain.py:{line}, f16[4096,1024]) goes from kernel 1" in text
     assert words.shortened(cut.reason) in text
@@ -90,7 +90,7 @@ def test_a_large_plan_opens_with_a_summary_and_folds_its_repeats():
 def test_the_roofline_knows_which_multipliers_run():
     def seconds(dtype):
         operand = Spec((8192, 8192), dtype)
-        return refuse.jit(np.matmul).plan(operand, operand)._review.seconds
+        return refuse.jit(np.matmul).plan(operand, operand)._report.seconds
 
     assert seconds("float16") == pytest.approx(2 * 8192**3 / 7e14)
     assert seconds("float32") > 10 * seconds("float16")
@@ -99,7 +99,7 @@ def test_the_roofline_knows_which_multipliers_run():
 def test_a_profile_has_the_roofline_of_the_report():
     fused, x = refuse.jit(np.matmul, "sim"), np.ones((128, 128), np.float32)
     profiled = sum(kernel.roofline_seconds for kernel in fused.profile(x, x).kernels)
-    assert profiled == fused.plan(x, x)._review.seconds
+    assert profiled == fused.plan(x, x)._report.seconds
 
 
 @pytest.mark.parametrize("arch", ["cpu", "sm_75", "sm_90a"])
@@ -135,12 +135,12 @@ def test_quantities():
 
 def check_report(plan):
     """Everything but the listings, which take LLVM's time."""
-    review = plan._review
+    report = plan._report
     assert plan.explain().count("\nKernel ") == len(plan.kernels)
     assert all(kernel.ir.startswith(f"# {kernel.grid[0]:,} block") for kernel in plan.kernels)
     if plan.kernels:
-        assert graph.draw(review).count('class="box"') == len(plan.kernels)
-    for launch in review.launches:
+        assert graph.draw(report).count('class="box"') == len(plan.kernels)
+    for launch in report.launches:
         assert launch.nodes
         assert all("<rect" in picture.svg for picture in threads.pictures(launch))
 
@@ -150,7 +150,7 @@ def test_every_workload_is_reported_and_drawn(name):
     case = WORKLOADS[name].case("other")
     plan = refuse.jit(case.function).plan(*(operand.spec() for operand in case.operands))
     check_report(plan)
-    assert threads.pictures(plan._review.launches[0])
+    assert threads.pictures(plan._report.launches[0])
 
 
 @pytest.mark.parametrize("theme", THEMES)
@@ -187,7 +187,7 @@ def test_printed_ir_means_what_python_takes_it_to_mean():
 
 @pytest.mark.parametrize("fn", [softmax, np.transpose, lambda x: x[:, 1:] + 1, lambda x: x.sum(1)])
 def test_the_addresses_of_all_blocks_cover_the_result_once(fn):
-    (step,) = refuse.jit(fn).plan(Spec((70, 132), "float32"))._schedule.steps
+    (step,) = refuse.jit(fn).plan(Spec((70, 132), "float32"))._schedule.kernels
     (result,) = step.kernel.written
     elements = [
         start + lane
@@ -201,6 +201,6 @@ def test_the_addresses_of_all_blocks_cover_the_result_once(fn):
 
 def test_a_picture_shows_the_sectors_that_a_stride_wastes():
     plan = refuse.jit(lambda x: x[:, ::8] + 1).force(lanes=1).plan(Spec((4096, 8192), "float32"))
-    captions = {x.title: x.caption for x in threads.pictures(plan._review.launches[0])}
+    captions = {x.title: x.caption for x in threads.pictures(plan._report.launches[0])}
     assert "32 sectors of 32 B, and uses 12%" in captions["How block 0 reads x"]
     assert "4 sectors of 32 B, and uses 100%" in captions["How block 0 writes out0"]

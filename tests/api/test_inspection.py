@@ -30,9 +30,9 @@ def test_force_gives_a_new_function():
 
 
 def test_underscores_stand_for_spaces():
-    fused = refuse.jit(lambda x: x / x.sum(1, keepdims=True)).force(row_home="shared")
-    (step,) = fused.plan(refuse.Spec((4096, 4096), "float32"))._schedule.steps
-    assert ("row home", "shared") in [decision[:2] for decision in step.decisions]
+    fused = refuse.jit(lambda x: x / x.sum(1, keepdims=True)).force(memory_space="shared")
+    (step,) = fused.plan(refuse.Spec((4096, 4096), "float32"))._schedule.kernels
+    assert ("memory space", "shared") in [decision[:2] for decision in step.decisions]
 
 
 def test_a_profile_has_a_record_per_kernel_and_changes_nothing(device):

@@ -27,7 +27,7 @@ def network(x, weights):
 @pytest.fixture(scope="module")
 def large():
     plan = refuse.jit(network).plan(Spec((512, 256), "float16"), [Spec((256, 256), "float16")] * 16)
-    assert sum(len(launch.nodes) for launch in plan._review.launches) > 300
+    assert sum(len(launch.nodes) for launch in plan._report.launches) > 300
     return plan
 
 

@@ -11,16 +11,16 @@ from benchmarks.workloads import WORKLOADS
 from refuse.compile import schedule
 from refuse.kernel import builder
 from refuse.kernel.target import H100
-from refuse.sched.sizes import History
+from refuse.sched.sizes import SizeHistory
 from tests.support import check, examples
 from tests.support.gpu_addresses import AddressChecker
 from tests.support.tangles import LARGE, shapes, tangles
 
 
 def check_addresses(fn, *calls):
-    checker, history, jitted = AddressChecker(H100), History(), refuse.jit(fn)
+    checker, history, jitted = AddressChecker(H100), SizeHistory(), refuse.jit(fn)
     for specs in calls:
-        checker.check(schedule(jitted._trace(specs, {}).trace.graph, H100, history=history))
+        checker.check(schedule(jitted._trace(specs, {}).graph, H100, history=history))
     return checker.checks
 
 

@@ -1,14 +1,15 @@
 """The sweeps of `test_maths`, with a real GPU's approximate instructions."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
 
 from refuse import ir
-from refuse.compile import schedule
 from refuse.dtypes import BOOL, F32, F64, U8
-from refuse.jitting import backends
+from refuse.frontends import as_input
+from refuse.jitting.plans import PlanCache
 from refuse.ops import PREDICATES
 from refuse.runtime import call
 from tests.support import maths_cases as cases
@@ -19,10 +20,10 @@ pytestmark = pytest.mark.gpu
 def on_gpu(op, result):
     def compute(*arrays):
         arrays = [np.ascontiguousarray(x) for x in arrays]
-        inputs = tuple(call.as_input(x) for x in arrays)
+        inputs = tuple(as_input(x) for x in arrays)
         graph = ir.Graph(inputs, (ir.Output(ir.Pointwise(op, inputs, result)),))
-        emitter = backends.emitter("cuda:0")
-        launches = call.Call(schedule(graph, emitter.target), emitter, "cuda:0", arrays)
+        load = partial(call.Call, device="cuda:0", examples=arrays)
+        launches = PlanCache().add(op, graph, "cuda:0", load).loaded
         return launches.run(arrays, [x.ctypes.data for x in arrays], ())[0]
 
     return compute

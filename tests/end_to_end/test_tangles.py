@@ -15,13 +15,10 @@ from hypothesis import strategies as st
 import refuse
 from refuse import index as ix
 from refuse.api import Jitted
-from refuse.fusion.buffers import lay_out
+from refuse.compile import schedule
 from refuse.fusion.placement import Role
 from refuse.kernel import TINY
 from refuse.kernel.target import H100
-from refuse.passes.simplify import simplify
-from refuse.passes.writes import trim
-from refuse.segment import segment
 from tests.support import ROOT, assert_same, check, examples
 from tests.support.tangles import LARGE, SMALL, shapes, tangle, tangles
 
@@ -51,14 +48,14 @@ def test_one_function_at_a_run_of_sizes(device, target, lengths, count):
 
 @settings(max_examples=examples(300))
 @given(tangles(), shapes(SMALL[:6]))
-def test_a_frame_visits_every_point_of_its_stages_once(tangle, shape):
-    graph = refuse.jit(tangle.function())._trace(tangle.specs(shape), {}).trace.graph
-    segments = segment(lay_out(simplify(trim(graph), H100)), H100, {}).segments
-    for frame in itertools.chain.from_iterable(each.frames for each in segments):
-        for member in frame.members.values():
-            folds = member.stage.size > member.node.size
-            loops = {Role.ROW: [frame.row], Role.COLUMN: [frame.col]}.get(member.role)
-            loops = loops if loops and not folds else [frame.row, member.col]
+def test_a_kernel_visits_every_point_of_its_stages_once(tangle, shape):
+    graph = refuse.jit(tangle.function())._trace(tangle.specs(shape), {}).graph
+    segments = schedule(graph, H100).segmentation.segments
+    for space in itertools.chain.from_iterable(each.spaces for each in segments):
+        for member in space.members.values():
+            reduces = member.stage.size > member.node.size
+            loops = {Role.ROW: [space.row], Role.COLUMN: [space.col]}.get(member.role)
+            loops = loops if loops and not reduces else [space.row, member.col]
             grid = dict(zip(loops, np.indices([var.extent for var in loops]), strict=True))
             wanted = np.ones([var.extent for var in loops], bool)
             for condition in member.mask:

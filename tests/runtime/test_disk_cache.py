@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 import refuse
-from refuse.jitting import backends
-from refuse.jitting import kernels as compiler
+from refuse.jitting import backends, kernels
 from refuse.llvm import native
 from refuse.runtime import disk
 from tests.support import check
@@ -39,7 +38,7 @@ def folder(tmp_path, monkeypatch):
 
 def work(device="cpu"):
     """Run as if in a new process. Returns how many compiles and disk hits that took."""
-    compiler._versions.entries.clear()
+    kernels._versions.entries.clear()
     before = refuse.cache_info()
     check(lambda x: x * 3, X, device=device)
     after = refuse.cache_info()

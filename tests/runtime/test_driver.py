@@ -1,4 +1,4 @@
-"""The driver and the runtime above it, against a stand-in with two GPUs."""
+"""The driver and the runtime above it, against a fake with two GPUs."""
 
 import copy
 import ctypes
@@ -304,7 +304,7 @@ def test_one_module_serves_several_shapes(cu):
 def test_large_shared_memory_and_clusters_are_asked_for(cu):
     x = np.random.default_rng(0).standard_normal((1, 1 << 18)).astype(F32)
     (kernel,) = refuse.jit(nn.softmax, device="cuda").plan(x).kernels
-    assert kernel._step.kernel.cluster > 8 and kernel._step.kernel.shared_bytes > 48 * 1024
+    assert kernel._scheduled.kernel.cluster > 8 and kernel._scheduled.kernel.shared_bytes > 48 * 1024
     check(nn.softmax, x, device="cuda")
 
 
@@ -313,7 +313,7 @@ def test_clusters_are_no_larger_than_the_card_runs(cu, most):
     cu.gpus[0].largest_cluster = most
     x = np.random.default_rng(0).standard_normal((1, 1 << 18)).astype(F32)
     plan = refuse.jit(nn.softmax, device="cuda").plan(x)
-    assert max(kernel._step.kernel.cluster for kernel in plan.kernels) <= most
+    assert max(kernel._scheduled.kernel.cluster for kernel in plan.kernels) <= most
     check(nn.softmax, x, device="cuda")
 
 

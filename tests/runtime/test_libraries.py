@@ -12,7 +12,7 @@ import pytest
 import refuse
 from refuse import driver, nn
 from refuse.dtypes import BF16, F32
-from refuse.jitting import kernels as compiler
+from refuse.jitting import kernels
 from refuse.runtime import program
 from refuse.runtime.arrays import device as device_array
 from refuse.runtime.arrays import foreign
@@ -249,7 +249,7 @@ def test_a_graph_outlives_the_function_that_was_captured_at_its_first_call(cu, c
         return refuse.jit(lambda x: x * X)(x)
 
     y, graph = capture(first_call)
-    compiler._versions.entries.clear()
+    kernels._versions.entries.clear()
     gc.collect()
     driver.device(0).synchronize()
     refuse.jit(double_in_place)(x)

@@ -80,7 +80,7 @@ def test_ctrl_c_does_not_wait_for_a_whole_kernel(cores, monkeypatch):
     monkeypatch.setattr(emit_cpu, "CORES", cores)
 
     def interrupt_once_it_runs():
-        while not pairs._plans.entries:
+        while not pairs._plans._entries.entries:
             time.sleep(0.01)
         time.sleep(0.2)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

@@ -6,9 +6,7 @@ import pytest
 import refuse
 from refuse import driver, nn
 from refuse.errors import OutOfMemoryError
-from refuse.jitting import harness as workbench
-from refuse.jitting import kernels as compiler
-from refuse.jitting import tuning
+from refuse.jitting import harness, kernels, tuning
 from tests.support import assert_same
 
 X = np.random.default_rng(0).standard_normal((128, 256)).astype(np.float32)
@@ -26,7 +24,7 @@ CASES = {
 
 def new_process():
     tuning._winners.entries.clear()
-    compiler._versions.entries.clear()
+    kernels._versions.entries.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +45,7 @@ def timed(cu, monkeypatch):
         seen.append(work)
         return 1e-3 / len(seen)
 
-    monkeypatch.setattr(workbench.Harness, "seconds", seconds)
+    monkeypatch.setattr(harness.Harness, "seconds", seconds)
     monkeypatch.setattr(tuning, "MOST_CANDIDATES", 2)
     return seen
 
@@ -100,7 +98,7 @@ def test_arguments_are_written_once_and_forced_choices_hold(timed):
 
 def test_a_small_gain_changes_nothing(timed, monkeypatch):
     times = iter([1.0, 0.99, 0.995])
-    monkeypatch.setattr(workbench.Harness, "seconds", lambda *_: next(times))
+    monkeypatch.setattr(harness.Harness, "seconds", lambda *_: next(times))
     report = tuned(np.exp).plan(X).explain()
     assert "the fastest of" not in report
     assert next(times, None) is None
@@ -111,7 +109,7 @@ def test_without_room_for_scratch_arrays_it_runs_untuned(timed, monkeypatch):
         raise OutOfMemoryError("no room")
 
     with monkeypatch.context() as patch:
-        patch.setattr(workbench.Harness, "_allocate", no_room)
+        patch.setattr(harness.Harness, "_allocate", no_room)
         assert_same(tuned(np.exp)(X), np.exp(X))
     assert not timed
     tuned(np.exp)(X)

@@ -8,10 +8,10 @@ from refuse import nn
 from refuse.api import Jitted
 from refuse.compile import schedule
 from refuse.dtypes import BF16, F16, F32
-from refuse.jitting import kernels as compiler
-from refuse.jitting.kernels import compile_all
+from refuse.jitting import kernels, plans
+from refuse.jitting.kernels import emit_all
 from refuse.kernel.target import H100, TINY
-from refuse.sched.sizes import History
+from refuse.sched.sizes import SizeHistory
 from refuse.simulator import Simulator
 from tests.support import assert_same, widen
 
@@ -32,11 +32,10 @@ class CountingEmitter:
 
 
 def compiles(fn, calls):
-    emitter, history, jitted = CountingEmitter(), History(), refuse.jit(fn)
+    emitter, history, jitted = CountingEmitter(), SizeHistory(), refuse.jit(fn)
     for specs in calls:
-        graph = jitted._trace(specs, {}).trace.graph
-        steps = schedule(graph, H100, history=history).steps
-        compile_all(emitter, [step.kernel for step in steps])
+        graph = jitted._trace(specs, {}).graph
+        emit_all(emitter, True, schedule(graph, H100, history=history).kernels)
     return len(emitter.loaded)
 
 
@@ -150,7 +149,7 @@ def launches(monkeypatch):
         launch(self, kernel, sizes, *rest)
 
     monkeypatch.setattr(Simulator, "launch", noting)
-    compiler._versions.entries.clear()
+    kernels._versions.entries.clear()
     return seen
 
 
@@ -177,7 +176,7 @@ def test_a_plan_shows_what_runs_and_changes_nothing(launches):
 
 
 def test_the_plan_in_use_is_the_last_to_go(monkeypatch):
-    monkeypatch.setattr(refuse.api, "MAX_PLANS", 4)
+    monkeypatch.setattr(plans, "MAX_PLANS", 4)
     jitted, traces = refuse.jit(np.negative, "sim"), refuse.cache_info().traces
     for n in range(2, 12):
         jitted(X), jitted(X[0, :n])

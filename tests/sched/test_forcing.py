@@ -19,7 +19,7 @@ def test_the_nearest_alternative_of_each_decision_is_right(name, device):
     case = CASES[name]
     jitted = Jitted(case.fn, device, case.target)
     usual = outcome(jitted, case.arguments())
-    for decision in jitted.plan(*case.arguments()).kernels[0]._step.decisions:
+    for decision in jitted.plan(*case.arguments()).kernels[0].decisions:
         if not decision.others or (decision.topic, device) == ("registers", "sim"):
             continue
         try:
@@ -37,7 +37,7 @@ def test_the_nearest_alternative_of_each_decision_is_right(name, device):
     [
         ({"threads": 100}, "power of two"),
         ({"lanes": 3}, "lanes"),
-        ({"row_home": "disk"}, "here it can be 'registers'"),
+        ({"memory_space": "disk"}, "here it can be 'registers'"),
         ({"tile": "64x64"}, "no kernel of this plan makes such a choice"),
         ({"cut": "tanh"}, "no later work reads a value made there"),
     ],

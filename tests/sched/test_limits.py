@@ -34,7 +34,7 @@ def plan_for_every_arch(fn, *args):
     for arch in GPUS:
         shared_kb, cluster = LIMITS[arch]
         for planned in refuse.jit(fn).plan(*args, arch=arch).kernels:
-            kernel = planned._step.kernel
+            kernel = planned._scheduled.kernel
             assert planned.shared_bytes <= shared_kb * KB, arch
             assert 0 < kernel.block <= 1024 and 0 < kernel.grid < 2**31, arch
             assert kernel.cluster <= cluster and kernel.grid % kernel.cluster == 0, arch

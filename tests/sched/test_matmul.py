@@ -41,7 +41,7 @@ def exactly(fn, *args):
 
 
 def decisions(plan, topic):
-    return [d.value for k in plan.kernels for d in k._step.decisions if d.topic == topic]
+    return [d.value for k in plan.kernels for d in k.decisions if d.topic == topic]
 
 
 EPILOGUES = {
@@ -125,7 +125,7 @@ def test_unaligned_rows_leave_through_shared_memory(device, tile):
         return ((a @ b).astype(a.dtype),)
 
     jitted = Jitted(fn, device, TINY, {"tile": tile})
-    assert decisions(jitted.plan(a, b), "stores") == ["0 of 1 by the copy engine"]
+    assert decisions(jitted.plan(a, b), "stores") == ["0 of 1 by TMA"]
     assert_same(jitted(a, b), exactly(fn, a, b), rtol=0)
 
 
@@ -183,7 +183,7 @@ def test_deep_products_are_split_and_sum_in_f32(device, loop):
     jitted = Jitted(fn, device, forced={"main loop": loop})
     plan = jitted.plan(a, b)
     assert len(plan.kernels) == 2
-    assert decisions(plan, "splits")[0] > 1
+    assert decisions(plan, "split k")[0] > 1
     assert_same(jitted(a, b), exactly(fn, a, b), rtol=1e-3)
     assert jitted(a, b)[0].tobytes() == jitted(a, b)[0].tobytes()
 
@@ -259,7 +259,7 @@ def test_equal_products_share_a_compiled_kernel():
         return np.maximum(np.maximum(x @ w, 0) @ v, 0)
 
     plan = refuse.jit(fn).plan(*[Spec((512, 512), "float16")] * 3, arch="sm_90a")
-    first, second = (signature(k._step.kernel) for k in plan.kernels)
+    first, second = (signature(k._scheduled.kernel) for k in plan.kernels)
     assert first == second
 
 

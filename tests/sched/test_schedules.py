@@ -1,11 +1,15 @@
 """Each path through the schedulers is taken when it should be, and gives NumPy's result."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import refuse
 from refuse.api import Jitted
+from refuse.compile import assemble
 from refuse.dtypes import is_half
+from refuse.jitting.kernels import emit_all
 from refuse.kernel.target import H100
 from refuse.runtime import call
 from refuse.simulator import Simulator
@@ -34,7 +38,7 @@ def test_the_path_is_taken(name):
     assert len(kernels) == case.kernels
     if case.scheduler != "reduction":
         assert kernels[0].scheduler == case.scheduler
-    decisions = {decision.topic: decision for decision in kernels[0]._step.decisions[::-1]}
+    decisions = {decision.topic: decision for decision in kernels[0].decisions[::-1]}
     for topic, wanted in case.decisions.items():
         _, value, reason, _ = decisions[topic]
         assert wanted in f"{value} {reason}" if isinstance(wanted, str) else value == wanted
@@ -57,7 +61,8 @@ def simulated(case):
     """The plan, and what the simulator counts in each of its launches."""
     plan, arguments = plan_of(case), case.arguments()
     simulator = Simulator(case.target or H100, counting=True)
-    launches = call.Call(plan._schedule, simulator, "sim", arguments)
+    executable = assemble(plan._schedule, partial(emit_all, simulator, True))
+    launches = call.Call(executable, "sim", arguments, load=simulator.load)
     launches.run(arguments, [x.ctypes.data for x in arguments], ())
     return plan, simulator.counts
 
@@ -68,8 +73,8 @@ def test_bytes_moved_is_what_the_simulator_counts(name):
     case = CASES[name]
     plan, counts = simulated(case)
     counted = sum(count.bytes for count in counts)
-    homes = {d.value for d in plan.kernels[0]._step.decisions if d.topic == "row home"}
-    if homes == {"global"} and plan.kernels[0].scheduler == "norm" and len(counts) == 1:
+    spaces = {d.value for d in plan.kernels[0].decisions if d.topic == "memory space"}
+    if spaces == {"global"} and plan.kernels[0].scheduler == "norm" and len(counts) == 1:
         counted += case.arguments()[0].nbytes
     assert plan.bytes_moved == pytest.approx(counted, rel=0.02)
     assert plan.bytes_moved >= plan.min_bytes
@@ -103,14 +108,14 @@ def test_a_cpu_reduces_columns_row_by_row(shape):
     x = np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32)
     x[..., 5], x[-2, ..., 7] = -np.inf, np.nan
     jitted, scale = refuse.jit(fn, device="cpu"), np.arange(1, shape[-1] + 1, dtype=np.float32)
-    assert "by rows" in [d.value for d in jitted.plan(x, scale).kernels[0]._step.decisions]
+    assert "by rows" in [d.value for d in jitted.plan(x, scale).kernels[0].decisions]
     assert_same(jitted(x, scale), fn(x, scale))
 
 
 def test_an_index_is_64_bits_only_where_it_must_be():
     def kernel(length):
         plan = refuse.jit(np.negative).plan(refuse.Spec(length, "int8"), arch="sm_90a")
-        return plan.kernels[0]._step.kernel
+        return plan.kernels[0]._scheduled.kernel
 
     def widest(kernel):
         return max(s.result.dtype.itemsize for s in kernel.body if hasattr(s, "result"))

@@ -98,7 +98,7 @@ def long_chain_of_views(x, steps):
 def statements_and_calls(fn, *specs):
     with cProfile.Profile() as profile:
         kernels = refuse.jit(fn).plan(*specs, arch="sm_90a").kernels
-    statements = sum(len(list(walk(kernel._step.kernel.body))) for kernel in kernels)
+    statements = sum(len(list(walk(kernel._scheduled.kernel.body))) for kernel in kernels)
     return np.array([statements, pstats.Stats(profile).total_calls])
 
 
@@ -161,4 +161,4 @@ def life(x):
 def test_equal_steps_of_a_padded_stencil_share_a_kernel(step):
     fused = refuse.jit(lambda x: reduce(lambda y, _: step(y), range(60), x))
     kernels = fused.plan(refuse.Spec((64, 64), "float32"), arch="sm_90a").kernels
-    assert len({str(signature(kernel._step.kernel)) for kernel in kernels}) == 1
+    assert len({str(signature(kernel._scheduled.kernel)) for kernel in kernels}) == 1

@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 
 from refuse import driver
-from refuse.jitting import backends
 from refuse.kernel.emitter import argument_format
+from refuse.runtime.devices import CudaLoader
 from refuse.simulator import Simulator
 from tests.support import has_gpu
 
@@ -135,19 +135,19 @@ class FakeDriver:
 
     def __getattr__(self, name):
         if re.match("cu[A-Z]", name):
-            raise AttributeError(f"the stand-in has no {name}")
+            raise AttributeError(f"the fake driver has no {name}")
         return getattr(real, name)
 
     def install(self, monkeypatch):
         monkeypatch.setattr(bindings, "driver", self)
         monkeypatch.setattr(driver, "api", functools.cache(driver.api.__wrapped__))
         monkeypatch.setattr(driver, "_devices", {})
-        load = backends.CudaEmitter.load
+        load = CudaLoader.__call__
 
-        def load_and_tell(emitter, compiled, code):
+        def load_and_tell(loader, compiled, code):
             """PTX cannot run here, so note which kernel it stands for, and on what buffers."""
             self.kernels[code] = compiled
-            launch = load(emitter, compiled, code)
+            launch = load(loader, compiled, code)
 
             def launch_and_tell(kernel, *rest):
                 self._thread.kernel = kernel
@@ -155,7 +155,7 @@ class FakeDriver:
 
             return launch_and_tell
 
-        monkeypatch.setattr(backends.CudaEmitter, "load", load_and_tell)
+        monkeypatch.setattr(CudaLoader, "__call__", load_and_tell)
 
     def vet(self, name, args):
         """The real bindings convert their arguments before they find that there is no driver."""

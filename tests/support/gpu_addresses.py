@@ -14,10 +14,12 @@ import numpy as np
 
 from refuse import emit_cpu, emit_ptx
 from refuse.concurrency import LLVM_LOCK
-from refuse.jitting.kernels import compile_all
+from refuse.jitting.kernels import emit_all
 from refuse.kernel import tensor
 from refuse.kernel.emitter import NOT_COMPILED, argument_format
 from refuse.llvm import native
+from refuse.runtime import cpu
+from refuse.runtime.devices import launcher
 
 SPACING = 56  # buffer k has its element 0 in the middle of the 2**56 bytes from k * 2**56
 MOST_CHECKS = 2_000_000  # accesses of one launch
@@ -138,7 +140,7 @@ class AddressChecker:
         with LLVM_LOCK:
             builder = native.binding().JITLibraryBuilder().add_object_img(code)
             builder.add_current_process().export_symbol("run")
-            library = builder.link(emit_cpu._jit(), f"check{next(emit_cpu._libraries)}")
+            library = builder.link(cpu._jit(), f"check{next(cpu._libraries)}")
         pointer, pack = ctypes.c_void_p, argument_format(kernel).pack
         signature = ctypes.CFUNCTYPE(ctypes.c_uint64, pointer, pointer, ctypes.c_int32, pointer)
 
@@ -161,11 +163,11 @@ class AddressChecker:
         return launch
 
     def check(self, schedule):
-        steps = schedule.steps
-        compiled = compile_all(self, [step.kernel for step in steps])
-        for step, (launch, extra) in zip(steps, compiled, strict=True):
+        for each, (code, sizes, constants) in zip(
+            schedule.kernels, emit_all(self, True, schedule.kernels), strict=True
+        ):
             addresses = [
                 (2 * k + 1 << SPACING - 1) + buffer.misalignment * buffer.dtype.itemsize
-                for k, buffer in enumerate(step.kernel.buffers)
+                for k, buffer in enumerate(sizes.buffers)
             ]
-            launch(step.kernel, [*addresses, *[0] * len(step.scalars), *extra], 0)
+            launcher(code, self.load)(sizes, [*addresses, *[0] * len(each.scalars), *constants], 0)

@@ -4,7 +4,7 @@ import numpy as np
 
 from refuse import ir
 from refuse.dtypes import is_float
-from refuse.frontends.numpy import Fixed, FromArgument, FromHost, FromOutput, trace
+from refuse.frontends.numpy import trace
 from refuse.graph import interpret
 from refuse.graph.verify import verify
 
@@ -51,18 +51,7 @@ class Interpreted:
             if output.overwrites is not None:
                 arrays[graph.inputs.index(output.overwrites)][...] = value
 
-        def resolve(result):
-            match result:
-                case FromOutput(index):
-                    return values[index]
-                case FromArgument(index):
-                    return arrays[index]
-                case FromHost(function):
-                    return function(floats)
-                case Fixed(value):
-                    return value
-
-        results = tuple(map(resolve, self.trace.results))
+        results = tuple(result.find(values, arrays, floats) for result in self.trace.results)
         return results if self.is_sequence else results[0]
 
 

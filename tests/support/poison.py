@@ -26,7 +26,7 @@ class Poisoned:
 
         def allocate_and_fill():
             array, address = allocate()
-            is_real = gpu and isinstance(driver.api(), ModuleType)  # the stand-in fills its own
+            is_real = gpu and isinstance(driver.api(), ModuleType)  # the fake driver fills its own
             if nbytes and not gpu:
                 ctypes.memset(address, byte, nbytes)
             elif nbytes and is_real and not _for_a_graph.get():
@@ -40,7 +40,7 @@ def install():
     """Every front end and back end runs through `Program`."""
     plain = program.Program.__init__
 
-    def poisoned(self, schedule, emitter, device, library, *rest):
-        plain(self, schedule, emitter, device, Poisoned(library), *rest)
+    def poisoned(self, executable, device, library, *rest):
+        plain(self, executable, device, Poisoned(library), *rest)
 
     program.Program.__init__ = poisoned

@@ -112,36 +112,36 @@ def shift_in_place(x):
     x[1:] += x[:-1]
 
 
-def home(where, **more):
-    return {"row home": where, **more}
+def kept_in(where, **more):
+    return {"memory space": where} | {name.replace("_", " "): value for name, value in more.items()}
 
 
 ROWS = {
-    "several rows per warp": Case(softmax, [array(70, 16)], home("registers", team=4)),
-    "a warp per row": Case(norm, [array(9, 256)], home("registers", team=32)),
-    "a block per row": Case(softmax, [array(5, 512)], home("registers", team=64)),
+    "several rows per warp": Case(softmax, [array(70, 16)], kept_in("registers", threads_per_row=4)),
+    "a warp per row": Case(norm, [array(9, 256)], kept_in("registers", threads_per_row=32)),
+    "a block per row": Case(softmax, [array(5, 512)], kept_in("registers", threads_per_row=64)),
     "a full-size block per row": Case(
-        norm, [array(3, 16384, dtype=BF16)], home("registers", team=512), target=REAL
+        norm, [array(3, 16384, dtype=BF16)], kept_in("registers", threads_per_row=512), target=REAL
     ),
-    "shared memory": Case(norm, [array(5, 1024, dtype=F16)], home("shared", cluster=1, passes=2)),
-    "shared memory of a cluster": Case(softmax, [array(3, 1000)], home("shared", cluster=2)),
+    "shared memory": Case(norm, [array(5, 1024, dtype=F16)], kept_in("shared", cluster=1, passes=2)),
+    "shared memory of a cluster": Case(softmax, [array(3, 1000)], kept_in("shared", cluster=2)),
     "a full-size cluster": Case(
-        softmax, [array(2, 65537, dtype=BF16)], home("shared"), target=REAL
+        softmax, [array(2, 65537, dtype=BF16)], kept_in("shared"), target=REAL
     ),
     "no cluster on sm_80": Case(
-        softmax, [array(3, 1000)], home("global"), target=TINY_WITHOUT_CLUSTERS
+        softmax, [array(3, 1000)], kept_in("global"), target=TINY_WITHOUT_CLUSTERS
     ),
     "reloaded, running softmax": Case(
-        softmax, [array(3, 3000)], home("global", passes=2, split=False)
+        softmax, [array(3, 3000)], kept_in("global", passes=2, split=False)
     ),
-    "reloaded, Welford": Case(norm, [array(3, 3001)], home("global", passes=2, split=False)),
+    "reloaded, Welford": Case(norm, [array(3, 3001)], kept_in("global", passes=2, split=False)),
     "split, running softmax": Case(
-        softmax, [array(2, 20001)], home("global", passes=2, split=True), kernels=2
+        softmax, [array(2, 20001)], kept_in("global", passes=2, split=True), kernels=2
     ),
-    "split, Welford": Case(norm, [array(2, 20000)], home("global", passes=2, split=True), 2),
-    "streamed once": Case(row_sum, [array(40, 600)], home("global")),
-    "split sum": Case(np.sum, [array(30001, dtype=I32)], home("global", split=True), 2),
-    "split argmax": Case(np.argmax, [array(70000, dtype=I8)], home("global", split=True), 2),
+    "split, Welford": Case(norm, [array(2, 20000)], kept_in("global", passes=2, split=True), 2),
+    "streamed once": Case(row_sum, [array(40, 600)], kept_in("global")),
+    "split sum": Case(np.sum, [array(30001, dtype=I32)], kept_in("global", split=True), 2),
+    "split argmax": Case(np.argmax, [array(70000, dtype=I8)], kept_in("global", split=True), 2),
     "packed softmax": Case(softmax, [array(101, 7, dtype=F16)], {"packed": True}),
     "packed sum": Case(row_sum, [array(300, 99)], {"packed": True}, target=REAL),
     "peeled ends": Case(norm, [array(9, 333, dtype=BF16)], {"lanes": "ends are peeled"}),
@@ -152,8 +152,8 @@ ROWS = {
 }
 
 PIECES = {
-    "batch norm": Case(batch_norm, [array(6, 5, 8, 8)], home("registers")),
-    "large batch norm": Case(batch_norm, [array(5, 3, 17, 19)], home("global"), sample=False),
+    "batch norm": Case(batch_norm, [array(6, 5, 8, 8)], kept_in("registers")),
+    "large batch norm": Case(batch_norm, [array(5, 3, 17, 19)], kept_in("global"), sample=False),
     "channels-last group norm": Case(
         group_norm, [channels_last(2, 32, 5, 5), array(32), array(32)], {"direction": "slabs"}
     ),
@@ -166,7 +166,7 @@ PIECES = {
     "the same, in a cluster": Case(
         group_norm,
         [channels_last(1, 40, 60, 61), array(40), array(40)],
-        home("shared", direction="slabs"),
+        kept_in("shared", direction="slabs"),
         target=REAL,
     ),
     "channels-last instance norm": Case(
@@ -190,13 +190,13 @@ COLUMNS = {
         sample=False,
     ),
     "layer norm backward": Case(
-        layer_norm_backward, backward(50, 128, 2), {"row home": "column sums"}, 2
+        layer_norm_backward, backward(50, 128, 2), {"memory space": "column sums"}, 2
     ),
     "layer norm backward, odd width": Case(
-        layer_norm_backward, backward(50, 77, 2), {"row home": "column sums"}, 2, sample=False
+        layer_norm_backward, backward(50, 77, 2), {"memory space": "column sums"}, 2, sample=False
     ),
     "RMS norm backward, odd width": Case(
-        rms_norm_backward, backward(50, 99, 1), {"row home": "column sums"}, 2
+        rms_norm_backward, backward(50, 99, 1), {"memory space": "column sums"}, 2
     ),
     "RMS norm backward, cluster": Case(
         rms_norm_backward, backward(11, 512, 1), {"layout": "2 blocks of 64 threads"}, 2

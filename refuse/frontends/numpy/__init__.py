@@ -1,4 +1,4 @@
-"""Runs NumPy code on stand-ins for its arguments, and records the graph that it computes."""
+"""Runs NumPy code on tracers for its arguments, and records the graph that it computes."""
 
 # Importing a module of operations registers them with the tracer.
 from refuse.frontends.numpy import (  # noqa: F401
@@ -12,23 +12,6 @@ from refuse.frontends.numpy import (  # noqa: F401
     views,
 )
 from refuse.frontends.numpy.tracer import Tracer
-from refuse.frontends.numpy.tracing import (
-    Fixed,
-    FromArgument,
-    FromHost,
-    FromOutput,
-    Trace,
-    is_traced,
-    trace,
-)
+from refuse.frontends.numpy.tracing import Trace, is_traced, trace
 
-__all__ = [
-    "Fixed",
-    "FromArgument",
-    "FromHost",
-    "FromOutput",
-    "Trace",
-    "Tracer",
-    "is_traced",
-    "trace",
-]
+__all__ = ["Trace", "Tracer", "is_traced", "trace"]

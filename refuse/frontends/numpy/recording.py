@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,19 +13,12 @@ from refuse.dtypes import I64, DType
 from refuse.errors import UnsupportedError, user_line
 from refuse.frontends.numpy.aliasing import contiguous_strides
 from refuse.graph import build
+from refuse.runtime.function import HostProgram, HostStep
 
 ALIGNMENT = 16
 
 # NumPy passes its hooks nothing but the operands, and a plain array does not know the trace.
 ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)
-
-
-class HostStep(NamedTuple):
-    """slots[result] = function(*(slots[k] for k in operands))."""
-
-    result: int
-    function: Callable[..., Any]
-    operands: tuple[int, ...]
 
 
 class Recording:
@@ -53,24 +46,15 @@ class Recording:
         self.slots.append(value)
         return len(self.slots) - 1
 
-    def host_program(self, wanted: Sequence[int]) -> Callable[[Sequence[float]], list[Any]]:
-        """A function from the float arguments to the values of the `wanted` slots."""
+    def host_program(self, wanted: Sequence[int]) -> HostProgram:
+        """From the float arguments to the values of the `wanted` slots."""
         needed = set(wanted)
         steps = []
         for step in reversed(self.steps):
             if step.result in needed:
                 needed.update(step.operands)
                 steps.append(step)
-        steps.reverse()
-        rest = self.slots[self.float_count :]
-
-        def run(floats: Sequence[float]) -> list[Any]:
-            slots = [*floats, *rest]
-            for result, function, operands in steps:
-                slots[result] = function(*[slots[k] for k in operands])
-            return [slots[k] for k in wanted]
-
-        return run
+        return HostProgram(tuple(self.slots[self.float_count :]), tuple(steps[::-1]), tuple(wanted))
 
     def capture(self, array: np.ndarray) -> ir.Node:
         """A node with the array's present values. It is stored only if no formula gives them."""

@@ -1,4 +1,4 @@
-"""The stand-in for a Python float argument, whose value may change from call to call."""
+"""The tracer for a Python float argument, whose value may change from call to call."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import F64, DType, is_float
 from refuse.errors import UnsupportedError, user_line
-from refuse.frontends.numpy.recording import HostStep, active
+from refuse.frontends.numpy.recording import active
 from refuse.frontends.numpy.tracer import Tracer, dispatch_ufunc, is_really
 from refuse.graph import build
+from refuse.runtime.function import HostStep
 
 
 def demand(value: Any) -> Any:
-    """`value` with each stand-in replaced by its number, on which the plan then depends."""
+    """`value` with each tracer replaced by its number, on which the plan then depends."""
     if type(value) in (list, tuple):
         return type(value)(map(demand, value))
     if not isinstance(value, HostScalar):

@@ -1,4 +1,4 @@
-"""Calls a function on stand-ins, and gathers the graph that it built."""
+"""Calls a function on tracers, and gathers the graph that it built."""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -15,39 +15,9 @@ from refuse.frontends.numpy.operands import as_node, is_foreign
 from refuse.frontends.numpy.recording import ACTIVE, Recording
 from refuse.frontends.numpy.scalars import HostScalar
 from refuse.frontends.numpy.tracer import Tracer
+from refuse.runtime.function import HostProgram, Result
 
-MOST_LEVELS = 4  # of an unknown result that are searched for stand-ins
-
-
-@dataclass(frozen=True)
-class FromOutput:
-    """The result is `graph.outputs[index]`."""
-
-    index: int
-
-
-@dataclass(frozen=True)
-class FromArgument:
-    """The result is the mutated argument `graph.inputs[index]` itself."""
-
-    index: int
-
-
-@dataclass(frozen=True)
-class FromHost:
-    """The result is a function of the list of float arguments."""
-
-    function: Callable[[Sequence[float]], Any]
-
-
-@dataclass(frozen=True)
-class Fixed:
-    """The result is no array, and the same in every call."""
-
-    value: Any
-
-
-Result = FromOutput | FromArgument | FromHost | Fixed
+MOST_LEVELS = 4  # of an unknown result that are searched for tracers
 
 
 @dataclass(frozen=True)
@@ -61,7 +31,7 @@ class Trace:
 
     graph: ir.Graph
     captured: tuple[np.ndarray, ...]
-    scalars: Callable[[Sequence[float]], list[Any]]
+    scalars: HostProgram
     demanded: frozenset[int]
     results: tuple[Result, ...]
 
@@ -75,7 +45,7 @@ def trace(
     leaves: Sequence[ir.Input | float],
     has_swapped_bytes: bool = False,
 ) -> Trace:
-    """Calls `fn` with a stand-in for each leaf."""
+    """Calls `fn` with a tracer for each leaf."""
     recording = Recording([leaf for leaf in leaves if not isinstance(leaf, ir.Input)])
     recording.has_swapped_bytes = has_swapped_bytes
     token = ACTIVE.set(recording)
@@ -83,8 +53,8 @@ def trace(
         inputs = [leaf for leaf in leaves if isinstance(leaf, ir.Input)]
         arrays = {leaf: _argument(leaf) for leaf in inputs}
         floats = (HostScalar(k, frozenset({k})) for k in range(recording.float_count))
-        stand_ins = [arrays[x] if isinstance(x, ir.Input) else next(floats) for x in leaves]
-        return _gather(recording, arrays, fn(stand_ins))
+        tracers = [arrays[x] if isinstance(x, ir.Input) else next(floats) for x in leaves]
+        return _gather(recording, arrays, fn(tracers))
     except ValueError as error:
         if type(error) is ValueError and isinstance(error.__cause__, UnsupportedError):
             raise error.__cause__ from None  # which NumPy hides, as it sets an array's element
@@ -106,12 +76,12 @@ def _gather(recording: Recording, arrays: dict[ir.Input, Tracer], returned: list
     results: list[Result] = []
     for value in returned:
         if id(value) in positions:
-            results.append(FromArgument(positions[id(value)]))
+            results.append(Result("argument", positions[id(value)]))
         elif isinstance(value, HostScalar):
             value.recording.check_active()
-            results.append(_from_host(recording, value.slot))
+            results.append(Result("host", recording.host_program([value.slot])))
         elif _is_array(value):
-            results.append(FromOutput(len(outputs)))
+            results.append(Result("output", len(outputs)))
             outputs.append(ir.Output(as_node(value)))
         elif _holds_traced(value):
             raise UnsupportedError(
@@ -119,16 +89,17 @@ def _gather(recording: Recording, arrays: dict[ir.Input, Tracer], returned: list
                 hint="return them in tuples, named tuples, lists or dicts",
             )
         else:
-            results.append(Fixed(value))
+            results.append(Result("fixed", value))
     outputs += [ir.Output(tracer.node, overwrites=leaf) for leaf, tracer in mutated.items()]
 
     used = set(ir.ancestors(output.node for output in outputs))
     captured = {node: array for node, array in recording.captured.items() if node in used}
     slots = {node: slot for (slot, _), node in recording.scalars.items() if node in used}
+    unboxes = any(isinstance(recording.slots[slot], np.generic) for slot in slots.values())
     return Trace(
         graph=ir.Graph((*arrays, *captured), tuple(outputs), tuple(slots)),
         captured=tuple(captured.values()),
-        scalars=_as_python_numbers(recording, list(slots.values())),
+        scalars=recording.host_program(list(slots.values()))._replace(unboxes=unboxes),
         demanded=frozenset(recording.demanded),
         results=tuple(results),
     )
@@ -141,24 +112,10 @@ def _is_array(value: Any) -> bool:
 
 
 def _holds_traced(value: Any) -> bool:
-    """Whether a stand-in hides within a few levels of some object."""
+    """Whether a tracer hides within a few levels of some object."""
     level = [value]
     for _ in range(MOST_LEVELS):
         level = gc.get_referents(*(x for x in level if not isinstance(x, type | ModuleType)))
         if any(map(is_traced, level)):
             return True
     return False
-
-
-def _from_host(recording: Recording, slot: int) -> FromHost:
-    program = recording.host_program([slot])
-    return FromHost(lambda floats: program(floats)[0])
-
-
-def _as_python_numbers(
-    recording: Recording, slots: list[int]
-) -> Callable[[Sequence[float]], list[Any]]:
-    program = recording.host_program(slots)
-    if not any(isinstance(recording.slots[slot], np.generic) for slot in slots):
-        return program
-    return lambda floats: [x.item() if isinstance(x, np.generic) else x for x in program(floats)]

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 import numbers
 import operator
 import sys
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from refuse import ir
-from refuse.compile import schedule
 from refuse.errors import ArgumentError, DTypeError, RefuseError
 from refuse.explain import Plan
+from refuse.frontends import as_input
 from refuse.frontends.nvfuser import random, scripts, validation
 from refuse.frontends.nvfuser.inputs import Inputs
 from refuse.frontends.nvfuser.layout import Promise, compute_tensor_descriptor
@@ -25,13 +25,10 @@ from refuse.frontends.nvfuser.program import Program, Scalar, Tensor, Vector, pl
 from refuse.frontends.nvfuser.promotion import DataType, data_type, our_dtype
 from refuse.frontends.nvfuser.translate import translate
 from refuse.graph import interpret
-from refuse.jitting import backends
-from refuse.jitting.kernels import COUNTERS, LRUCache
+from refuse.jitting.kernels import COUNTERS
+from refuse.jitting.plans import Entry, PlanCache
 from refuse.kernel.target import H100
 from refuse.runtime import arrays, call, devices
-from refuse.sched.sizes import History
-
-MAX_PLANS = 512
 
 # These steer nvFuser's own compiler, and are accepted so that scripts need no change.
 _IGNORED_OPTIONS = frozenset(
@@ -46,8 +43,7 @@ class FusionDefinition:
     def __init__(self, id: int | None = None, max_length: int | None = None) -> None:
         self._program = Program()
         self.ops = Operators(self._program)
-        self._calls: LRUCache[tuple[ir.Graph, call.Call]] = LRUCache(MAX_PLANS)
-        self._history = History()
+        self._plans: PlanCache[call.Call] = PlanCache()
         self._lock = threading.RLock()
         self._script: str | None = None
 
@@ -180,16 +176,11 @@ class FusionDefinition:
         """
         given = Inputs(self._defined(), inputs)
         graph = translate(self._program, given.leaves())
-        if arch is not None:
-            return Plan("nvfuser_fusion", schedule(graph, backends.target_named(arch)))
         tensors = list(given.arrays.values()) or [_nothing_on(None)]
-        target = H100
-        if all(map(arrays.is_array, tensors)):
-            names = [node.name for node in graph.inputs] or [""]
-            target = backends.emitter(call.choose_device(None, tensors, names)).target
-        with self._lock:
-            history = copy.deepcopy(self._history)  # planning is no call, so it leaves no trace
-        return Plan("nvfuser_fusion", schedule(graph, target, history=history))
+        if arch is not None or not all(map(arrays.is_array, tensors)):
+            return Plan("nvfuser_fusion", self._plans.first_call(graph, arch or H100.arch))
+        device = call.choose_device(None, tensors, [node.name for node in graph.inputs] or [""])
+        return Plan("nvfuser_fusion", self._plans.preview(graph, device))
 
     @entry_point
     def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
@@ -228,31 +219,30 @@ class FusionDefinition:
         if not all(map(arrays.is_array, tensors)):
             given.leaves()  # which refuses all but a Spec
             raise ArgumentError("a Spec holds no data to compute with", hint="pass it to .plan()")
-        glances = [arrays.library_of(x).key_and_address(x) for x in tensors]
-        layouts = ((glance, address & 15) for glance, address in glances)
+        found = [arrays.library_of(x).key_and_address(x) for x in tensors]
+        layouts = ((own, address & 15) for own, address in found)
         key = (len(program.statements), device, *layouts, *map(source, given.sizes.values()))
-        graph, launches = self._calls.get(key) or self._compile(key, given, tensors, device)
+        entry = self._plans.get(key) or self._compile(key, given, tensors, device)
 
         scalars = list(given.scalars.values())
         if program.draws:
-            scalars += random.next_state(launches.device, program.draws)
-        return launches.run(tensors, [address for _, address in glances], scalars), graph, scalars
+            scalars += random.next_state(entry.device, program.draws)
+        addresses = [address for _, address in found]
+        return entry.loaded.run(tensors, addresses, scalars), entry.graph, scalars
 
     def _compile(
         self, key: tuple[Any, ...], given: Inputs, tensors: list[Any], device: str | None
-    ) -> tuple[ir.Graph, call.Call]:
+    ) -> Entry[call.Call]:
         devices.check_name(device)
         leaves = given.leaves()
         graph = translate(self._program, leaves)
         COUNTERS.traces += 1
         if not graph.inputs:
-            graph = ir.Graph((call.as_input(tensors[0]),), graph.outputs, graph.scalars)
+            graph = ir.Graph((as_input(tensors[0]),), graph.outputs, graph.scalars)
         device = call.choose_device(device, tensors, [node.name for node in graph.inputs])
-        emitter = backends.emitter(device)
-        with self._lock:
-            scheduled = schedule(graph, emitter.target, history=self._history)
-            launches = call.Call(scheduled, emitter, device, tensors)
-            return self._calls.put(key, (graph, launches))
+        return self._plans.add(
+            key, graph, device, partial(call.Call, device=device, examples=tensors)
+        )
 
 
 def _by_strides(

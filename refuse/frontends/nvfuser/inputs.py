@@ -9,11 +9,12 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import I64, DType, limits
 from refuse.errors import ArgumentError, DTypeError, RangeError, RefuseError
+from refuse.frontends import as_input
 from refuse.frontends.nvfuser.layout import Promise
 from refuse.frontends.nvfuser.program import Handle, Program, Statement, plain
 from refuse.frontends.nvfuser.promotion import category, our_dtype
 from refuse.ir import Node
-from refuse.runtime import arrays, call
+from refuse.runtime import arrays
 from refuse.runtime.arrays.host import addressable_copy, is_addressable
 from refuse.runtime.arrays.spec import Spec
 
@@ -101,11 +102,9 @@ def _dtype(statement: Statement) -> DType:
 
 
 def _leaf(value: Any, name: str) -> ir.Input:
-    if arrays.is_array(value):
-        return call.as_input(value, name)
-    if not isinstance(value, Spec):
+    if not (isinstance(value, Spec) or arrays.is_array(value)):
         raise DTypeError(f"expected a tensor, not {type(value).__name__}")
-    return ir.Input(value.shape, value.dtype, value.strides, 0, name)
+    return as_input(value, name)
 
 
 def _check(statement: Statement, leaf: ir.Input) -> None:

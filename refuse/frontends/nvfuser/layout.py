@@ -14,7 +14,7 @@ from refuse.dtypes import DType
 from refuse.errors import ArgumentError, DTypeError, ShapeError
 from refuse.frontends.nvfuser.mistakes import entry_point
 from refuse.frontends.nvfuser.promotion import DataType, our_dtype
-from refuse.fusion.buffers import step_of
+from refuse.index import step_of
 from refuse.ir import Node, Shape
 
 Strides = tuple[int, ...]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from refuse import index as ix
 from refuse.frontends.nvfuser.program import Program, plain, source
-from refuse.fusion.buffers import new_home
 from refuse.runtime import arrays
 
 
@@ -28,6 +28,6 @@ def _like(value: Any) -> str:
     if not arrays.is_array(value):
         return source(plain(value))
     shape, dtype, strides, device = arrays.info_of(value)
-    length = len(new_home("", dtype, shape, strides).buffer.span)
+    length = len(ix.span(shape, strides))
     options = f"dtype=torch.{dtype}, device={device!r}" + ", low=0, high=1" * (dtype.kind in "iu")
     return f"torch.testing.make_tensor(({length},), {options}).as_strided({shape}, {strides})"

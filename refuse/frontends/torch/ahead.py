@@ -12,24 +12,27 @@ from torch import Tensor, fx
 from refuse.errors import RefuseError
 from refuse.frontends.torch import nodes
 from refuse.frontends.torch.region import Region, may_be_padded
-from refuse.fusion.buffers import LINE
 from refuse.jitting import backends
-from refuse.jitting.kernels import compile_all
+from refuse.jitting.kernels import emit_all
+from refuse.kernel.target import LINE
 
 
 def compile_ahead(calls: Sequence[tuple[Region, list[fx.Node]]], ours: set[fx.Node]) -> None:
     expected = dict.fromkeys((region, _foresee(region, given, ours)) for region, given in calls)
     for device in {region.device for region, _ in expected}:
         with suppress(RefuseError):  # it is raised again by the call that needs the region
-            emitter = backends.emitter(device)
-            plans = {
-                (region, glance): region.schedule(glance, emitter.target)
-                for region, glance in expected
-                if glance and region.device == device and not region.programs.get(glance)
+            graphs = {
+                (region, key): region.translate(*key)
+                for region, key in expected
+                if key and region.device == device and not region.plans.get(key)
             }
-            compile_all(emitter, [step.kernel for plan in plans.values() for step in plan.steps])
-            for (region, glance), plan in plans.items():
-                region.compile(glance, plan)
+            plans = {
+                (x, key): x.plans.schedule(graph, device) for (x, key), graph in graphs.items()
+            }
+            kernels = [kernel for plan in plans.values() for kernel in plan.kernels]
+            emit_all(backends.emitter(device), True, kernels)
+            for (region, key), plan in plans.items():
+                region.compile(key, graphs[region, key], plan)
 
 
 def _foresee(region: Region, given: list[fx.Node], ours: set[fx.Node]) -> tuple[Any, ...] | None:
@@ -38,7 +41,7 @@ def _foresee(region: Region, given: list[fx.Node], ours: set[fx.Node]) -> tuple[
         return None
     if any(may_be_padded(nodes.base(node), ours) and _is_ragged(node) for node in given):
         return None
-    return region.glance(fakes, [x.storage_offset() * x.itemsize for x in fakes[: region.tensors]])
+    return region.key_of(fakes, [x.storage_offset() * x.itemsize for x in fakes[: region.tensors]])
 
 
 def _is_fixed(fake: Tensor) -> bool:

@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from refuse import ir
-from refuse.compile import Schedule, schedule
+from refuse.compile import Schedule
 from refuse.dtypes import DType
 from refuse.errors import Origin, located
 from refuse.frontends.torch import nodes, table
 from refuse.frontends.torch.nodes import example
 from refuse.frontends.torch.partition import Group
 from refuse.frontends.torch.signs import signed
-from refuse.fusion.buffers import LINE
 from refuse.index import dense_strides
-from refuse.jitting import backends
 from refuse.jitting.kernels import COUNTERS, LRUCache
-from refuse.kernel import Target
+from refuse.jitting.plans import Entry, PlanCache
+from refuse.kernel.target import LINE
 from refuse.runtime.arrays.base import ArrayInfo
 from refuse.runtime.arrays.overlap import Overlaps
 from refuse.runtime.arrays.pytorch import FROM_TORCH, LIBRARY
+from refuse.runtime.executable import Executable
 from refuse.runtime.program import Program
-from refuse.sched.sizes import History
 
 MAX_REGIONS = 4096
-MAX_PLANS = 256  # per region
 MIN_PADDED_ROW = 8 * LINE  # bytes: padding a shorter row would waste too much
 
 # Keywords that only describe an op's result, as its fake tensor does too.
@@ -69,9 +67,9 @@ class Compiled(NamedTuple):
     overlaps: Overlaps
 
 
-Watcher = Callable[["Region", tuple[Any, ...]], None]
+Watcher = Callable[["Region", Entry[Compiled]], None]
 WATCHERS: list[Watcher] = []
-"""Each is told of every region that runs, and the `glance` at its arguments."""
+"""Each is told of every region that runs, and the plan that it runs."""
 
 
 @dataclass(eq=False)
@@ -84,25 +82,28 @@ class Region:
     scalars: int
     instructions: list[Instruction]
     results: list[Result]
-    history: History | None  # if its sizes are symbolic, and so may change from call to call
-    programs: LRUCache[Compiled] = field(default_factory=lambda: LRUCache(MAX_PLANS), repr=False)
+    symbolic: bool  # whether its sizes may change from call to call
+
+    def __post_init__(self) -> None:
+        self.plans: PlanCache[Compiled] = PlanCache(sizes_may_vary=self.symbolic)
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         addresses = [x.data_ptr() for x in args[: self.tensors]]
-        glance = self.glance(args, addresses)
-        program, overlaps = self.programs.get(glance) or self.compile(glance)
+        key = self.key_of(args, addresses)
+        entry = self.plans.get(key) or self.compile(key, self.translate(*key))
+        program, overlaps = entry.loaded
         if overlaps.written:  # Dynamo does not notice when arguments come to share memory
             read = {k for pair in overlaps.among(addresses) for k in pair} - set(overlaps.written)
             if read:
                 return self(*(x.clone() if k in read else x for k, x in enumerate(args)))
         for watcher in WATCHERS:
-            watcher(self, glance)
+            watcher(self, entry)
         scalars = [x.item() for x in args[self.tensors : self.tensors + self.scalars]]
         if gpu := program.gpu:
             gpu.check_indices()
         return program.run(addresses, scalars, LIBRARY.stream(gpu.ordinal) if gpu else 0)
 
-    def glance(self, args: Sequence[Any], addresses: list[int]) -> tuple[Any, ...]:
+    def key_of(self, args: Sequence[Any], addresses: list[int]) -> tuple[Any, ...]:
         """All that a plan depends on. Numbers go by their text, which tells 1 from 1.0."""
         pairs = zip(args, addresses, strict=False)
         tensors = [(x.shape, x.dtype, x.stride(), address % 16) for x, address in pairs]
@@ -110,17 +111,17 @@ class Region:
         numbers = [(signed(x), repr(x)) for x in args[self.tensors + self.scalars :]]
         return tuple(tensors), tuple(scalars), tuple(numbers)
 
-    def compile(self, glance: tuple[Any, ...], planned: Schedule | None = None) -> Compiled:
-        COUNTERS.traces += 1
-        emitter = backends.emitter(self.device)
-        planned = planned or self.schedule(glance, emitter.target)
-        program = Program(planned, emitter, self.device, LIBRARY)
-        written = {result.overwrites.number for result in self.results if result.overwrites}
-        facts = [ArrayInfo(x.shape, x.dtype, x.strides, self.device) for x in planned.graph.inputs]
-        return self.programs.put(glance, Compiled(program, Overlaps(facts, written)))
+    def compile(
+        self, key: Hashable, graph: ir.Graph, plan: Schedule | None = None
+    ) -> Entry[Compiled]:
+        def load(executable: Executable) -> Compiled:
+            inputs = executable.inputs
+            written = {k for k, x in enumerate(inputs) if x.kind == "updated"}
+            info = [ArrayInfo(x.shape, x.dtype, x.strides, self.device) for x in inputs]
+            return Compiled(Program(executable, self.device, LIBRARY), Overlaps(info, written))
 
-    def schedule(self, glance: tuple[Any, ...], target: Target) -> Schedule:
-        return schedule(self.translate(*glance), target, history=self.history)
+        COUNTERS.traces += 1
+        return self.plans.add(key, graph, self.device, load, plan)
 
     def translate(self, tensors: Any, scalars: Any, numbers: Any) -> ir.Graph:
         inputs = tuple(
@@ -187,7 +188,6 @@ def region_of(
     instructions, results = list(map(instruction, group.members)), list(map(result, group.outputs))
     device = device if device and home == torch.device("cpu") else str(home)
     symbolic = any(isinstance(n, torch.SymInt) for x in tensors for n in example(x).shape)
-    history = History() if symbolic else None
-    region = Region(device, tf32, len(tensors), len(scalars), instructions, results, history)
+    region = Region(device, tf32, len(tensors), len(scalars), instructions, results, symbolic)
     key = repr(region)
     return _regions.get(key) or _regions.put(key, region), arguments

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from refuse.explain import Plan
-from refuse.frontends.torch.region import WATCHERS, Region
-from refuse.jitting import backends
+from refuse.frontends.torch.region import WATCHERS, Compiled, Region
+from refuse.jitting.plans import Entry
 
 OPEN: list[Report] = []
 
@@ -17,8 +16,8 @@ class Report:
 
     def __init__(self) -> None:
         self._fallbacks: Counter[tuple[str, str]] = Counter()
-        self._calls: Counter[tuple[Region, tuple[Any, ...]]] = Counter()
-        self._plans: dict[tuple[Region, tuple[Any, ...]], Plan] = {}
+        self._calls: Counter[tuple[Region, Entry[Compiled]]] = Counter()
+        self._plans: dict[tuple[Region, Entry[Compiled]], Plan] = {}
 
     def __enter__(self) -> Report:
         OPEN.append(self)
@@ -29,8 +28,8 @@ class Report:
         OPEN.remove(self)
         WATCHERS.remove(self._watch)
 
-    def _watch(self, region: Region, glance: tuple[Any, ...]) -> None:
-        self._calls[region, glance] += 1
+    def _watch(self, region: Region, entry: Entry[Compiled]) -> None:
+        self._calls[region, entry] += 1
 
     @property
     def fallbacks(self) -> dict[tuple[str, str], int]:
@@ -42,8 +41,8 @@ class Report:
         """How often each of our plans ran, in the order of their first runs."""
         for call in self._calls:
             if call not in self._plans:
-                region, glance = call
-                schedule = region.schedule(glance, backends.emitter(region.device).target)
+                region, entry = call
+                schedule = region.plans.preview(entry.graph, entry.device)
                 self._plans[call] = Plan(f"region {len(self._plans) + 1}", schedule)
         return {self._plans[call]: count for call, count in self._calls.items()}
 

@@ -12,16 +12,20 @@ from dataclasses import dataclass, field
 from refuse import index as ix
 from refuse import ir
 from refuse.dtypes import BOOL, I32, I64, U8, U64, is_float, is_half, widened
-from refuse.fusion.placement import Frame, Member
+from refuse.fusion.placement import IterationSpace, ScheduledStage
 from refuse.index import Atom, Index, Mask, Var
 from refuse.ir import Element, Node
+from refuse.kernel import Buffer
 from refuse.kernel import statements as st
 from refuse.kernel.builder import SCALAR, Builder
 from refuse.kernel.statements import Value
 from refuse.ops import APPROXIMATE, DISCONTINUOUS
 from refuse.sched.common import memory
 from refuse.sched.common.memory import Access
-from refuse.sched.view import INDEX_ERROR, Context
+from refuse.sched.view import SegmentView
+
+# Kernels set this word when an index array points out of range. The runtime provides it.
+INDEX_ERROR = Buffer("index_error", I32, range(1), flag=True)
 
 # A computation that yields the elements it needs and is sent their values. Written so, it reads
 # like recursion and takes no stack, however deep the graph.
@@ -29,15 +33,17 @@ Computation = Generator[Element, Value, Value]
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a thread is: a value for each variable of the frame, valid where its guard holds."""
+class Coordinates:
+    """Where a thread is: a value for each loop variable, valid where its guard holds."""
 
     values: Mapping[Atom, Index]
     guards: Mapping[Var, Mask] = field(default_factory=dict)
     lane: Var = SCALAR
 
-    def moved(self, var: Var, value: Index, guard: Mask, lane: Var | None = None) -> Place:
-        return Place({**self.values, var: value}, {**self.guards, var: guard}, lane or self.lane)
+    def moved(self, var: Var, value: Index, guard: Mask, lane: Var | None = None) -> Coordinates:
+        return Coordinates(
+            {**self.values, var: value}, {**self.guards, var: guard}, lane or self.lane
+        )
 
     @property
     def valid(self) -> Mask:
@@ -62,9 +68,9 @@ class Place:
 @dataclass
 class Evaluator:
     b: Builder
-    context: Context
-    frame: Frame
-    place: Place
+    view: SegmentView
+    space: IterationSpace
+    coords: Coordinates
     results: Mapping[Node, Value] = field(default_factory=dict)  # of the kernel's own loops
     # Loads and stores that the scheduler serves itself, from registers or shared memory.
     sources: Mapping[Access, Callable[[], Value]] = field(default_factory=dict)
@@ -73,7 +79,7 @@ class Evaluator:
 
     def evaluate(self, wanted: Element) -> Value:
         """The element's value, with 16-bit floats as f32."""
-        return self._as_read(wanted, self._exact(self.frame.source_of(wanted)))
+        return self._as_read(wanted, self._exact(self.space.source_of(wanted)))
 
     def _exact(self, wanted: Element) -> Value:
         stack = [] if wanted in self._known else [(wanted, self._compute(wanted))]
@@ -82,7 +88,7 @@ class Evaluator:
             element, computation = stack[-1]
             answer = answered and self._as_read(answered, self._known[answered])
             try:
-                needed = self.frame.source_of(computation.send(answer))  # type: ignore[arg-type]
+                needed = self.space.source_of(computation.send(answer))  # type: ignore[arg-type]
             except StopIteration as done:
                 self._known[element] = done.value
                 answered = stack.pop()[0]
@@ -93,22 +99,22 @@ class Evaluator:
         return self._known[wanted]
 
     def _as_read(self, element: Element, value: Value) -> Value:
-        rounds = self.context.is_rounded(element.node) and not self.context.is_loaded(element.node)
-        return self.rounded(value, element.node) if rounds else value
+        iterations = self.view.is_rounded(element.node) and not self.view.is_loaded(element.node)
+        return self.rounded(value, element.node) if iterations else value
 
-    def write(self, members: Iterable[Member], only: Mask = ()) -> None:
+    def write(self, members: Iterable[ScheduledStage], only: Mask = ()) -> None:
         """Store members. All are computed first, as one may overwrite what another reads."""
         for member, value in [(member, self.stored_form(member)) for member in members]:
-            access = self.context.destination(member)
+            access = self.view.destination(member)
             self.b.promise(access.buffer, member.node, member.node.size)
             if access in self.sinks:
                 self.sinks[access](value)
             else:
-                memory.store(self.b, self.place.writing(access, only), value, self.place.lane)
+                memory.store(self.b, self.coords.writing(access, only), value, self.coords.lane)
 
-    def stored_form(self, member: Member) -> Value:
+    def stored_form(self, member: ScheduledStage) -> Value:
         value = self._exact(member.result)
-        return self.b.cast(value, self.context.storage.homes[member.node].buffer.dtype)
+        return self.b.cast(value, self.view.bindings[member.node].buffer.dtype)
 
     def rounded(self, value: Value, node: Node) -> Value:
         """A 16-bit value as NumPy would hold it."""
@@ -116,7 +122,7 @@ class Evaluator:
 
     def _compute(self, element: Element) -> Computation:
         node, b = element.node, self.b
-        if self.context.is_loaded(node):
+        if self.view.is_loaded(node):
             return self._load(element)
         if node in self.results:
             value = self.results[node]
@@ -125,7 +131,7 @@ class Evaluator:
         elif isinstance(node, ir.Scalar):
             value = b.parameter(node, widened(node.dtype))
         elif isinstance(node, ir.Iota):
-            value = b.cast(b.index(element.index[0].substitute(self.place.values)), I64)
+            value = b.cast(b.index(element.index[0].substitute(self.coords.values)), I64)
         elif isinstance(node, ir.Pointwise):
             value = yield from self._pointwise(node, element)
         elif isinstance(node, ir.Gather):
@@ -135,32 +141,32 @@ class Evaluator:
         return value
 
     def _load(self, element: Element) -> Value:
-        access = self.context.access(element)
+        access = self.view.access(element)
         if access in self.sources:
             raw = self.sources[access]()
         else:
-            raw = memory.load(self.b, self.place.reading(access), self.place.lane)
+            raw = memory.load(self.b, self.coords.reading(access), self.coords.lane)
         if element.node.dtype == BOOL:
             return self.b.let("not_equal", raw, self.b.const(0, U8))
         return self.b.widen(raw)
 
     def _rearranged(self, element: Element) -> Computation:
         """A view passes its operand on. A pad or a concatenation picks by the operands' masks."""
-        needs = self.context.needs(element)
+        needs = self.view.needs(element)
         if not needs:  # a part that no thread wants
             return self.b.const(0, widened(element.node.dtype))
         value = yield needs[0]
         for needed in needs[1:]:
             own = tuple(condition for condition in needed.mask if condition not in element.mask)
-            inside = self.b.mask(memory.merge_lanes(self.place.mask(own), self.place.lane))
+            inside = self.b.mask(memory.merge_lanes(self.coords.mask(own), self.coords.lane))
             value = self.b.select(inside, (yield needed), value)
         return value
 
     def _pointwise(self, node: ir.Pointwise, element: Element) -> Computation:
-        b, op, needs = self.b, node.op, self.context.needs(element)
-        storage = self.context.storage
+        b, op, needs = self.b, node.op, self.view.needs(element)
+        staged = self.view.staged
         for side, needed in enumerate(needs):
-            if needed.node in storage.precision.contracted and needed.node not in storage.stages:
+            if needed.node in staged.precision.contracted and needed.node not in staged.stages:
                 return (yield from self._fused(op, side, needs))
         args = []
         for needed in needs:
@@ -172,26 +178,26 @@ class Evaluator:
             return b.widen(b.let(op, *bits, dtype=node.dtype))
         if op in ("cast", "demote"):
             return b.widen(b.cast(args[0], node.dtype)) if op == "cast" else args[0]
-        if op in APPROXIMATE and node in storage.precision.approximate:
+        if op in APPROXIMATE and node in staged.precision.approximate:
             by_large = op == "divide" and _at_least_one(node.args[1])
             op = "divide_by_large" if by_large else APPROXIMATE[op]
         return b.let(op, *args, dtype=widened(node.dtype))
 
     def _fused(self, op: str, side: int, needs: list[Element]) -> Computation:
         """x * y + z, x * y - z or z - x * y, rounded once."""
-        first, second = self.context.needs(needs[side])
+        first, second = self.view.needs(needs[side])
         x, y, z = (yield first), (yield second), (yield needs[1 - side])
         if op == "subtract":
             x, z = (self.b.let("negative", x), z) if side else (x, self.b.let("negative", z))
         return self.b.let("fma", x, y, z)
 
     def _gather(self, node: ir.Gather, element: Element) -> Computation:
-        *entries, source = self.context.needs(element)
+        *entries, source = self.view.needs(element)
         lookups = [i for i in node.lookups(element.index, element.mask) if isinstance(i, ix.Lookup)]
         for entry, lookup in zip(entries, lookups, strict=True):
             checked = self._checked((yield entry), lookup.high + 1, element.mask)
-            values = {**self.place.values, lookup: self.b.bind("entry", lookup.high + 1, checked)}
-            self.place = Place(values, self.place.guards, self.place.lane)
+            values = {**self.coords.values, lookup: self.b.bind("entry", lookup.high + 1, checked)}
+            self.coords = Coordinates(values, self.coords.guards, self.coords.lane)
         return (yield source)
 
     def _checked(self, entry: Value, extent: int, mask: Mask) -> Value:
@@ -201,8 +207,8 @@ class Evaluator:
         if entry.dtype.kind == "i":
             wide = b.let("where", b.let("less", wide, zero), b.let("add", wide, size), wide)
         outside = b.let("greater_equal", b.cast(wide, U64), b.cast(size, U64))
-        wanted = ix.require(self.place.mask(mask), *self.place.valid)
-        report = b.both(outside, b.mask(memory.merge_lanes(wanted, self.place.lane)))
+        wanted = ix.require(self.coords.mask(mask), *self.coords.valid)
+        report = b.both(outside, b.mask(memory.merge_lanes(wanted, self.coords.lane)))
         assert report is not None
         first, one = (b.spread(b.const(n, I32), report.lanes) for n in (0, 1))
         b.emit(st.Store(b.use(INDEX_ERROR, write=True), first, one, report))

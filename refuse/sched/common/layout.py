@@ -1,9 +1,9 @@
-"""Which thread visits which element of a frame. Pointwise work, reductions and scans all use this.
+"""Which thread visits which element, for pointwise work, reductions and scans alike.
 
-The threads that share a row are its *team*. A thread's number is `(outer, beside, inner)`: `inner`
-and `outer` count through the team, and `beside` through the block's rows. Keeping the team in
-`inner` makes a warp run along a row; keeping it in `outer` makes it run across rows, down columns.
-A row that is too long for a block is shared by a `cluster` of blocks, or cut into `splits`.
+A thread's number is `(slow, thread_row, fast)`: `fast` and `slow` count through the threads of one
+row, and `thread_row` through the block's rows. Keeping a row's threads in `fast` makes a warp run
+along the row; keeping them in `slow` makes it run across rows, as an outer reduction needs. A row
+that is too long for a block is shared by a `cluster` of blocks, or cut into `splits`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from refuse.kernel.builder import SCALAR, Builder, lane_variable
 from refuse.kernel.statements import Registers, Value
 from refuse.phrases import counted
 from refuse.sched.common import memory
-from refuse.sched.common.evaluate import Place
+from refuse.sched.common.evaluate import Coordinates
 from refuse.sched.common.memory import Access
 
 
@@ -28,67 +28,70 @@ class Layout:
     row: Var
     col: Var
     lanes: int = 1
-    across: bool = False  # whether a vector's lanes are different rows, not different columns
+    outer: bool = False  # whether a vector's lanes are different rows, not different columns
     head: Index | None = None  # columns peeled off a row's start, in terms of `row`, to align it
-    inner: int = 1
-    beside: int = 1
-    outer: int = 1
+    fast: int = 1
+    thread_rows: int = 1
+    slow: int = 1
     cluster: int = 1
     splits: int = 1
-    steps: int = 1  # vectors that a thread takes at once, unrolled
-    max_groups: int | None = None  # if fewer blocks than this cover the rows, they take turns
+    unroll: int = 1  # vectors that a thread takes in one iteration
+    max_groups: int | None = None  # if set, so many cover the rows, in a grid-stride loop
     varying: tuple[Var, ...] = ()  # those of `row` and `col` whose extents change between calls
 
     def fitted(self, row: Var, col: Var) -> Layout:
-        """A layout that was decided for stand-ins, with the true variables in their place."""
+        """A layout that was decided for size hints, with the true variables in their place."""
         varying = tuple(true for true, own in ((row, self.row), (col, self.col)) if true != own)
         return replace(self, row=row, col=col, varying=varying)
 
     @property
-    def team(self) -> int:
-        return self.inner * self.outer
+    def threads_per_row(self) -> int:
+        return self.fast * self.slow
 
     @property
     def block(self) -> int:
-        return self.team * self.beside
+        return self.threads_per_row * self.thread_rows
 
     @property
-    def block_rows(self) -> int:
-        return self.beside * (self.lanes if self.across else 1)
+    def rows_per_block(self) -> int:
+        return self.thread_rows * (self.lanes if self.outer else 1)
 
     @property
     def groups(self) -> int:
-        return self.max_groups or self._enough_for_rows(self.block_rows)
+        return self.max_groups or self._enough_for_rows(self.rows_per_block)
 
     @property
-    def turns(self) -> int:
-        return self._enough_for_rows(self.block_rows * self.max_groups) if self.max_groups else 1
+    def grid_iterations(self) -> int:
+        each = self.rows_per_block * (self.max_groups or 0)
+        return self._enough_for_rows(each) if each else 1
 
     def _enough_for_rows(self, each: int) -> int:
         """A count of 1 would vanish from the kernel, which then could serve no more rows."""
-        return max(ceil_div(self.row.extent, each), 1 + (self.row in self.varying))
+        return max(ceil_div(self.row.extent, each), 2 if self.row in self.varying else 1)
 
     @property
     def vectors(self) -> int:
         """How many vectors a row has, not counting what is peeled."""
-        if self.across:
+        if self.outer:
             return self.col.extent
-        whole, rest = divmod(self.col.extent, self.lanes)
-        return whole + (rest > 0 and self.head is None)
+        if self.head is None:
+            return ceil_div(self.col.extent, self.lanes)
+        return self.col.extent // self.lanes
 
     @property
-    def rounds(self) -> int:
-        return ceil_div(self.vectors, self.team * self.cluster * self.splits * self.steps)
+    def iterations(self) -> int:
+        threads = self.threads_per_row * self.cluster * self.splits
+        return ceil_div(self.vectors, threads * self.unroll)
 
     @property
     def grid(self) -> int:
         return self.groups * self.splits * self.cluster
 
     def describe(self) -> str:
-        team, blocks = counted(self.team, "thread"), self.cluster * self.splits
-        spread = f"{blocks} blocks of {team}" if blocks > 1 else team
-        each = counted(self.rounds * self.steps, "vector")
-        return f"{counted(self.block_rows, 'row')} per block, {spread} per row, {each} each"
+        threads, blocks = counted(self.threads_per_row, "thread"), self.cluster * self.splits
+        spread = f"{blocks} blocks of {threads}" if blocks > 1 else threads
+        each = counted(self.iterations * self.unroll, "vector")
+        return f"{counted(self.rows_per_block, 'row')} per block, {spread} per row, {each} each"
 
 
 class Threads:
@@ -97,21 +100,22 @@ class Threads:
     def __init__(self, b: Builder, layout: Layout, block: Index | None = None) -> None:
         self.b, self.layout = b, layout
         block = b.block if block is None else block
-        shape = (layout.outer, layout.beside, layout.inner)
-        self.outer, self.beside, self.inner = ix.unflatten(b.thread, shape)
-        self.member = self.outer * layout.inner + self.inner
+        shape = (layout.slow, layout.thread_rows, layout.fast)
+        self.slow, self.thread_row, self.fast = ix.unflatten(b.thread, shape)
+        self.in_row = self.slow * layout.fast + self.fast
         groups, splits, cluster = layout.groups, layout.splits, layout.cluster
-        if layout.across:  # either way, neighbouring blocks take neighbouring memory
-            self.split, group, self.rank = ix.unflatten(block, (splits, groups, cluster))
+        if layout.outer:  # either way, neighbouring blocks take neighbouring memory
+            self.split, group, self.cluster_rank = ix.unflatten(block, (splits, groups, cluster))
         else:
-            group, self.split, self.rank = ix.unflatten(block, (groups, splits, cluster))
+            group, self.split, self.cluster_rank = ix.unflatten(block, (groups, splits, cluster))
         self.lane = lane_variable(layout.lanes)
-        self.first_row = group * layout.beside + self.beside
+        self.first_row = group * layout.thread_rows + self.thread_row
         if layout.col in layout.varying:  # or else some widths would merge with it, and some not
-            self.first_row = b.bind("row", groups * layout.beside, b.index(self.first_row))
-        self.rows = self._extent(layout.row, layout.lanes if layout.across else 1)
+            self.first_row = b.bind("row", groups * layout.thread_rows, b.index(self.first_row))
+        self.rows = self._extent(layout.row, layout.lanes if layout.outer else 1)
         # A CPU masks single lanes cheaply, so there one kernel serves every width.
-        whole_vectors = not layout.across and (b.target.is_gpu or layout.head is not None)
+        masks_lanes = b.target.has.unaligned_vectors and layout.head is None
+        whole_vectors = not (layout.outer or masks_lanes)
         self.cols = self._extent(layout.col, layout.lanes if whole_vectors else 1)
 
     def _extent(self, var: Var, lanes: int) -> Index:
@@ -120,45 +124,48 @@ class Threads:
     @property
     def leader(self) -> ix.Mask:
         """Holds in one thread of each row."""
-        return ix.require((), self.member * -1, self.rank * -1, self.split * -1)
+        return ix.is_zero(self.in_row, self.cluster_rank, self.split)
 
-    def at_row(self, turn: Index = ZERO) -> Place:
+    def at_row(self, wave: Index = ZERO) -> Coordinates:
         layout = self.layout
-        row = turn * (layout.groups * layout.beside) + self.first_row
-        if layout.across:
+        row = wave * (layout.groups * layout.thread_rows) + self.first_row
+        if layout.outer:
             row = row * layout.lanes + self.lane.index
         guard = memory.merge_lanes((self.rows - 1 - row,), self.lane)
-        return Place({layout.row: row}, {layout.row: guard}, self.lane if layout.across else SCALAR)
+        lane = self.lane if layout.outer else SCALAR
+        return Coordinates({layout.row: row}, {layout.row: guard}, lane)
 
-    def pieces(self, row: Place) -> list[Piece]:
+    def parts(self, row: Coordinates) -> list[RowPart]:
         """The aligned body of a row, and then its peeled ends if it has any."""
         layout, col, cols = self.layout, self.layout.col, self.cols
-        team = layout.team * layout.cluster
-        member = self.rank * layout.team + self.member
+        stride = layout.threads_per_row * layout.cluster
+        start = self.cluster_rank * layout.threads_per_row + self.in_row
         head = ZERO if layout.head is None else layout.head.substitute(row.values)
-        lanes = 1 if layout.across else layout.lanes
+        lanes = 1 if layout.outer else layout.lanes
 
-        def body(slot: Index) -> Place:
-            vector = (self.split * (layout.rounds * layout.steps) + slot) * team + member
+        def body(slot: Index) -> Coordinates:
+            vector = (self.split * (layout.iterations * layout.unroll) + slot) * stride + start
             first = head + vector * lanes
-            here = first if layout.across else first + self.lane.index
+            here = first if layout.outer else first + self.lane.index
             last = here if layout.head is None else first + (lanes - 1)
             guard = memory.merge_lanes((cols - 1 - last,), self.lane)
             return row.moved(col, here, guard, self.lane)
 
-        pieces = [Piece(self.b, layout.rounds, layout.steps, body, col in layout.varying)]
+        parts = [RowPart(self.b, layout.iterations, layout.unroll, body, col in layout.varying)]
         if layout.head is None:
-            return pieces
+            return parts
         # The tail and then the head, one element each, as if the row were a ring.
         tail = (cols - head) % lanes
         most = min((head + tail).bounds[1], 2 * (lanes - 1))  # bounds may be far from tight
 
-        def ends(slot: Index) -> Place:
-            k = slot * team + member
+        def ends(slot: Index) -> Coordinates:
+            k = slot * stride + start
             here = cols - tail + k if head == ZERO else (k - tail + col.extent) % col.extent
-            return row.moved(col, here, ix.require((), head + tail - 1 - k, self.split * -1))
+            return row.moved(
+                col, here, ix.require(ix.below(k, head + tail), *ix.is_zero(self.split))
+            )
 
-        return pieces + [Piece(self.b, 1, ceil_div(most, team), ends)] * (most > 0)
+        return [*parts, RowPart(self.b, 1, ceil_div(most, stride), ends)] if most > 0 else parts
 
 
 Loaded = dict[Access, Callable[[], Value]]
@@ -167,33 +174,35 @@ Sources = Mapping[Access, Callable[[Index], Value]]
 
 
 @dataclass(eq=False)
-class Piece:
-    """A thread's share of part of a row: `rounds * steps` slots, each at some place."""
+class RowPart:
+    """A thread's share of a row's body or ends: `iterations * unroll` slots."""
 
     b: Builder
-    rounds: int
-    steps: int
-    at: Callable[[Index], Place]
-    varies: bool = False  # whether the same kernel may run with fewer or more rounds
-    arriving: bool = False  # whether copies to shared memory are under way, a group per round
+    iterations: int
+    unroll: int
+    at: Callable[[Index], Coordinates]
+    varies: bool = False  # whether the same kernel may run with fewer or more iterations
+    arriving: bool = False  # whether copies to shared memory are under way, a group per iteration
 
     def slots(self, early: Sequence[Access] = ()) -> Iterator[tuple[Index, Loaded]]:
-        """Loop over the slots. Each round first issues all of its `early` loads."""
-        with self.b.loop("round", self.rounds) as round_:
+        """Loop over the slots. Each iteration first issues all of its `early` loads."""
+        with self.b.loop("loop", self.iterations) as iteration:
             if self.arriving:  # closing an empty group makes the oldest one due
-                self.b.emit(st.AwaitCopies(self.rounds))
-            first = round_ * self.steps
-            ahead = self.to_registers(early, first) if self.steps > 1 else {}
-            for step in self._steps():
+                self.b.emit(st.AwaitCopies(self.iterations))
+            first = iteration * self.unroll
+            ahead = self.to_registers(early, first) if self.unroll > 1 else {}
+            for step in self._unrolled():
                 yield first + step, {access: partial(get, step) for access, get in ahead.items()}
         self.arriving = False
 
-    def _steps(self) -> Iterator[Index]:
+    def _unrolled(self) -> Iterator[Index]:
         """If only the last step can pass the end of the row, the others are spared the test."""
-        last = self.steps - 1
-        apart = last > 0 and self.rounds == 1 and self.b.target.is_gpu
-        apart = apart and len(self.at(ZERO + last - 1).valid) < len(self.at(ZERO + last).valid)
-        with self.b.loop("step", self.steps - apart, unrolled=True) as step:
+        last = self.unroll - 1
+        is_straight = last > 0 and self.iterations == 1 and self.b.target.has.unrolling
+        apart = is_straight and len(self.at(ZERO + last - 1).valid) < len(
+            self.at(ZERO + last).valid
+        )
+        with self.b.loop("step", last if apart else self.unroll, unrolled=True) as step:
             yield step
         if apart:
             yield ZERO + last
@@ -202,26 +211,26 @@ class Piece:
         self,
         accesses: Sequence[Access],
         first: Index = ZERO,
-        via: Callable[[Access, Place], Access] | None = None,
+        via: Callable[[Access, Coordinates], Access] | None = None,
     ) -> Sources:
-        """Load one round's worth of each access, from global memory unless `via` redirects it."""
+        """Load one iteration of each access, from global memory unless `via` redirects it."""
         b = self.b
-        if not accesses or not b.target.is_gpu:
+        if not accesses or not b.target.has.unrolling:
             return {}
         lane = self.at(ZERO).lane
-        held = {a: Registers(a.buffer.dtype, lane.extent, self.steps) for a in accesses}
-        for step in self._steps():
-            place = self.at(first + step)
+        held = {a: Registers(a.buffer.dtype, lane.extent, self.unroll) for a in accesses}
+        for step in self._unrolled():
+            coords = self.at(first + step)
             for access, registers in held.items():
-                source = via(access, place) if via else place.reading(access)
+                source = via(access, coords) if via else coords.reading(access)
                 b.set(registers, memory.load(b, source, lane), step)
         return {access: partial(b.get, registers) for access, registers in held.items()}
 
     def to_shared(self, accesses: Sequence[Access]) -> Sources:
         """Copy every slot of each access. A thread reads back only its own, so needs no barrier."""
         b, lane, block = self.b, self.at(ZERO).lane, self.b.kernel.block
-        room = ceil_power(self.rounds) if self.varies else self.rounds
-        length = room * self.steps * block * lane.extent
+        room = ceil_power(self.iterations) if self.varies else self.iterations
+        length = room * self.unroll * block * lane.extent
         copies = {access: b.shared("row", access.buffer.dtype, length) for access in accesses}
 
         def spot(access: Access, slot: Index) -> Access:
@@ -231,13 +240,13 @@ class Piece:
             return memory.load(b, spot(access, slot), lane)
 
         self.arriving = not self.varies
-        with b.loop("round", self.rounds) as round_:
-            for step in self._steps():
-                slot = round_ * self.steps + step
+        with b.loop("loop", self.iterations) as iteration:
+            for step in self._unrolled():
+                slot = iteration * self.unroll + step
                 for access in accesses:
                     memory.copy(b, spot(access, slot), self.at(slot).reading(access), lane)
             if self.arriving:
-                b.emit(st.AwaitCopies(self.rounds))
+                b.emit(st.AwaitCopies(self.iterations))
         if not self.arriving:
             b.emit(st.AwaitCopies())
         return {access: partial(read, access) for access in accesses}

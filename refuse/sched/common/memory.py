@@ -43,7 +43,7 @@ def classify(buffer: Buffer, address: Index, lane: Var, target: Target) -> Form:
     first = address.substitute({lane: ix.ZERO + (lane.high if stride < 0 else 0)})
     per_vector = target.vector_bytes // buffer.dtype.itemsize
     aligned = (first + buffer.misalignment).is_multiple_of(min(lane.extent, per_vector))
-    if aligned or not target.is_gpu:
+    if aligned or target.has.unaligned_vectors:
         return Form.VECTOR
     return Form.SHIFTED if lane.extent <= per_vector else Form.PER_LANE
 
@@ -60,7 +60,7 @@ def load(b: Builder, access: Access, lane: Var = SCALAR) -> Value:
         mask = mask if exact else _touches(_any_lane(mask, lane), buffer, address, 1)
         return _load(b, buffer, address, 1, mask)
     first = address - lane.index
-    if form is Form.VECTOR and (exact or not b.target.is_gpu):
+    if form is Form.VECTOR and (exact or b.target.has.unaligned_vectors):
         return _load(b, buffer, first, lanes, mask)
     # What follows reads unwanted lanes too, which is harmless only if no thread writes them.
     narrow = lanes * buffer.dtype.itemsize <= b.target.vector_bytes
@@ -91,7 +91,7 @@ def store(
         b.use(buffer, write=True)
         b.emit(st.Store(buffer, index, b.spread(value, lane.extent), condition, to))
 
-    if lane.extent == 1 or (form is Form.VECTOR and (exact or not b.target.is_gpu)):
+    if lane.extent == 1 or (form is Form.VECTOR and (exact or b.target.has.unaligned_vectors)):
         return emit(b.index(address - lane.index), b.mask(mask))
     ragged = None
     if form is Form.VECTOR and (whole := _all_lanes(mask, lane)) is not None:
@@ -110,7 +110,7 @@ def copy(b: Builder, to: Access, access: Access, lane: Var) -> None:
     forward = classify(buffer, address, lane, b.target) is Form.VECTOR and address.stride(lane) == 1
     whole = (forward or lane.extent == 1) and not any(condition.per_lane for condition in mask)
     size = lane.extent * buffer.dtype.itemsize
-    if b.target.capability < 80 or not whole or size not in (4, 8, 16):
+    if not b.target.has.async_copy or not whole or size not in (4, 8, 16):
         store(b, to, load(b, access, lane), lane)
         return
     with b.when(to.mask):

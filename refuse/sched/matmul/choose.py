@@ -1,100 +1,244 @@
-"""Choosing a tile for `wgmma`, and how many blocks share it, from a model of their time."""
+"""Choosing a matmul's main loop, its tile, its split-K and the stages of its pipeline."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import replace
 
 from refuse import ir
-from refuse.dtypes import DType
+from refuse.dtypes import DType, is_half
 from refuse.index import ceil_div
-from refuse.kernel.target import H100
+from refuse.kernel.target import H100, KB
 from refuse.kernel.tensor import ROW_BYTES
-from refuse.sched.matmul.problem import MANY_ROWS, Problem
+from refuse.ops import OPS, Trait
+from refuse.passes.matmul_operands import tensor_type
+from refuse.sched.common.choose import decide_occupancy, even_parts
+from refuse.sched.decisions import Chooser, Config
+from refuse.sched.matmul.fma import DEPTH, PATCH, THREADS
+from refuse.sched.matmul.mma import mma_threads
+from refuse.sched.matmul.problem import MatmulConfig, Problem, StagedStores, Tile
+from refuse.sched.matmul.stores import SLAB
+from refuse.sched.matmul.tma import axes_of, operand_axes
+from refuse.sched.matmul.wgmma import stage_bytes
+from refuse.sched.reduction.accumulators import working_type
+from refuse.sched.reduction.choose import choose_final
+from refuse.sched.view import SegmentView
 
-# Costs, in cycles of one SM.
-PRODUCTS_PER_CYCLE = 2048  # of 16-bit floats
-INSTRUCTIONS_PER_CYCLE = 128
-LOADED_PER_CYCLE = 56  # bytes, from the L2 cache
-FETCHED_PER_CYCLE = 14  # bytes, from memory, when all SMs ask
-MOST_FETCHED = 20  # when few do
-SENT_PER_CYCLE = 48  # bytes of results, by the copy engine
-STORED_PER_CYCLE = 12  # bytes of partial sums, a sector at a time
+FEW_ROWS, MANY_ROWS = 64, 2048  # the two buckets of an m that changes from call to call
+
+LARGE, PAIRED = Tile(128, 128, 64, warp_rows=64), Tile(128, 64, 64, warp_rows=32)  # of `mma`
+SMALL, SKINNY = Tile(64, 64, 128, warp_rows=32), Tile(16, 128, 128, warp_rows=16)
+
+WGMMA_SHARED_BYTES = 227 * KB  # that its tiles are made for
+MAX_STAGES = 8
+MOST_STAGED = 2  # results
 TILE_CYCLES = 700  # to drain the tensor cores and fill them again
-LAUNCH_CYCLES = 5000
-FUNCTIONS = {"exp", "log", "tanh", "erf", "erfc", "sin", "cos", "power"}
-FUNCTION_INSTRUCTIONS = 12
-SHARED_PACE = 0.9  # of two blocks on an SM, whose rings are short
+LAUNCH_CYCLES = 5000  # of an H100
+FUNCTION_INSTRUCTIONS = 12  # of a transcendental op, as an epilogue approximates it
+SHARED_PACE = 0.9  # of two blocks on an SM, whose pipelines are short
 
 
-class Tile(NamedTuple):
-    """With two `blocks` on an SM, one multiplies while the other runs its epilogue."""
+def choose_matmul(view: SegmentView, chooser: Chooser) -> Config:
+    """The fastest main loop that the operands and the device allow."""
+    (space,), target = view.spaces, view.target
+    if target.has.library_matmul:
+        chooser.decide("main loop", "BLAS", "on the CPU, NumPy's own is the fastest at hand")
+        return Config(decisions=chooser.take())
+    m = space.root.node.shape[-2]
+    problem = Problem(view, chooser.history.varies((chooser.key, "m"), m))
+    if problem.varies:
+        m = FEW_ROWS if m <= 128 else MANY_ROWS
+    stored = [operand.stored for operand in problem.operands]
+    dtype = tensor_type(problem.products[0].dtype, stored, view.staged.graph.tf32)
+    if dtype is None:
+        names = " by ".join(dict.fromkeys(map(str, stored)))
+        loops, reason = ["fma"], f"tensor cores cannot multiply {names} in full precision"
+    elif not target.has.mma:
+        loops, reason = ["fma"], f"{target.arch} lacks the tensor cores that we use"
+    elif obstacle := _obstacle(problem, dtype):
+        loops, reason = ["mma", "fma"], obstacle
+    else:
+        loops, reason = ["wgmma", "mma", "fma"], "TMA can address every operand"
+    loop = chooser.decide("main loop", loops[0], reason, loops)
+    if loop == "fma" or dtype is None:
+        config = _choose_fma(chooser, problem, m)
+    else:
+        config = (_choose_wgmma if loop == "wgmma" else _choose_mma)(chooser, problem, m, dtype)
+    config = replace(config, decisions=chooser.take())
+    if config.split_k == 1:
+        return config
+    at = space.row.index * space.col.extent + space.col.index
+    final = choose_final(view, chooser, space, space.members.values(), at, config.split_k)
+    return replace(config, final=final)
 
-    rows: int
-    cols: int  # of each product
-    blocks: int = 1
 
-    def __str__(self) -> str:
-        return f"{self.rows}x{self.cols}" + " twice" * (self.blocks - 1)
+def _obstacle(problem: Problem, dtype: DType) -> str | None:
+    """Why `wgmma` cannot be used, if it cannot."""
+    if not problem.view.target.has.wgmma:
+        return f"{problem.view.target.arch} has no wgmma"
+    if problem.view.target.max_shared_bytes < WGMMA_SHARED_BYTES:
+        return f"the tiles of wgmma are made for {WGMMA_SHARED_BYTES:,} B of shared memory"
+    for operand in problem.operands:
+        name = operand.access.buffer.name
+        if operand.stored != dtype:
+            return f"{name} must be converted from {operand.stored} on its way"
+        if not operand_axes(problem, operand):
+            return f"TMA needs rows of {name} to be contiguous and aligned to 16 B"
+        if not (operand.along_k or is_half(dtype)):
+            return f"wgmma transposes only 16-bit floats, and {name} does not run along k"
+    if len({operand.along_k for operand in problem.bs}) > 1:
+        return "the right operands lie in different orders"
+    return None
 
 
-def choose_tile(problem: Problem, dtype: DType) -> tuple[Tile, int]:
-    sms, m = problem.context.target.processors, problem.usual_rows
+def _choose_fma(chooser: Chooser, problem: Problem, m: int) -> MatmulConfig:
+    target, dtype = problem.view.target, working_type(problem.sum_type)
+    if dtype.itemsize > 4 or len(problem.bs) > 1:
+        side = chooser.decide("tile", PATCH, "the sums take twice the registers")
+    else:
+        large = problem.tiles(2 * PATCH, 2 * PATCH, m)
+        wide = 4 * large >= 3 * target.processors and min(m, problem.n.extent) > PATCH
+        verdict = "load least, and make" if wide else "would be partly idle, or too few:"
+        reason = f"tiles of {2 * PATCH} {verdict} {large:,} blocks for {target.processors} SMs"
+        side = chooser.decide("tile", 2 * PATCH if wide else PATCH, reason, [PATCH, 2 * PATCH])
+    tile = Tile(side, side, DEPTH * dtype.itemsize)
+    split_k = _split_to_fill(chooser, problem, m, tile, DEPTH, 2 * target.processors)
+    min_blocks = decide_occupancy(chooser, target, THREADS, 128)
+    return MatmulConfig(problem, "fma", dtype, tile, split_k, min_blocks)
+
+
+def _choose_mma(chooser: Chooser, problem: Problem, m: int, dtype: DType) -> MatmulConfig:
+    target, large = problem.view.target, LARGE if len(problem.bs) == 1 else PAIRED
+    count = problem.tiles(large.rows, large.cols, m)
+    if problem.m.extent <= 32:
+        tile, reason = SKINNY, "with so few rows, the time goes to reading the right operand"
+    elif m > 64 and (2 * count >= target.processors or problem.k.extent >= 8192):
+        tile, reason = large, "the largest tile loads least per product"
+    else:
+        tile, reason = SMALL, f"{count} tiles of {large} would leave most of the GPU idle"
+    options = {str(option): option for option in (large, SMALL, SKINNY)}
+    tile = options[chooser.decide("tile", str(tile), reason, options, "this loop has three")]
+
+    depth, blocks = tile.depth_bytes // dtype.itemsize, 512 // mma_threads(tile)
+    split_k = _split_to_fill(chooser, problem, m, tile, depth, blocks * target.processors)
+    steps = ceil_div(problem.k.extent, depth * split_k)
+    each = (tile.rows + tile.cols * len(problem.bs)) * (tile.depth_bytes + 16)
+    least = 3 if tile is SKINNY else 2  # few rows do too little work to hide a load
+    stages = min(4, max(least, target.shared_bytes // blocks // each), steps + 1)
+    stages = min(stages, max(2, target.max_shared_bytes // each))
+    reason = f"each takes {each:,} B, and several blocks should share an SM"
+    stages = chooser.decide("stages", stages, reason, range(2, 7), "a pipeline has 2 to 6 stages")
+    min_blocks = decide_occupancy(chooser, target, mma_threads(tile), 128)
+    return MatmulConfig(problem, "mma", dtype, tile, split_k, min_blocks, stages)
+
+
+def _split_to_fill(
+    chooser: Chooser, problem: Problem, m: int, tile: Tile, depth: int, slots: int
+) -> int:
+    """Split k if the tiles alone would fill too few of the GPU's `slots` for blocks."""
+    tiles, steps = problem.tiles(tile.rows, tile.cols, m), ceil_div(problem.k.extent, depth)
+    splits = max(1, min(slots // tiles, steps // 4))
+    worthwhile = steps - steps // splits >= problem.view.target.split_steps
+    reason = f"{tiles:,} tiles of {steps:,} steps each have {slots} slots to fill"
+    return _decide_split_k(chooser, splits if worthwhile else 1, steps, reason)
+
+
+def _decide_split_k(chooser: Chooser, splits: int, steps: int, reason: str) -> int:
+    near = [splits // 2, splits * 3 // 4, splits * 3 // 2, 2 * splits, 1, 2, 3, 4, 8]
+    options = (even_parts(steps, n) for n in near)
+    limit = f"other numbers would not share out {steps:,} steps evenly, or are far off"
+    return chooser.decide("split k", even_parts(steps, splits), reason, options, limit)
+
+
+def _choose_wgmma(chooser: Chooser, problem: Problem, m: int, dtype: DType) -> MatmulConfig:
+    tile, split_k = _wgmma_tile(chooser, problem, m, dtype)
+    config = MatmulConfig(problem, "wgmma", dtype, tile, split_k, tile.blocks)
+    target, steps, each = problem.view.target, config.steps, stage_bytes(problem, tile)
+    reserved = target.reserved_shared_bytes
+    room = (target.max_shared_bytes + reserved) // tile.blocks - reserved
+
+    stores = problem.pattern.stores if split_k == 1 else []
+    narrow = [access for access in stores if access.buffer.dtype.itemsize == 2]
+    axes = {access: axes_of(problem, access, problem.n, problem.m, 16) for access in narrow}
+    staged = [a for a in narrow if axes[a] or a.address.stride(problem.n) == 1][:MOST_STAGED]
+    by_tma, slab_bytes = (
+        sum(bool(axes[a]) for a in staged),
+        2 * tile.rows // 16 * SLAB * len(staged),
+    )
+    most = (room - (4 if steps > 4 else 3) * each) // slab_bytes if by_tma else 1
+    slabs = max(n for n in range(1, 5) if tile.cols // 64 % n == 0 and n <= max(1, most))
+    if stores:
+        reason = "it takes up to two 16-bit results whose rows are aligned"
+        chooser.decide("stores", f"{by_tma} of {len(stores)} by TMA", reason)
+
+    most = min((room - slabs * slab_bytes) // each, MAX_STAGES)
+    stages, reason = most, f"each takes {each:,} B of shared memory"
+    if steps < most:
+        stages, reason = max(2, steps), "loads that run further ahead than a tile delay its stores"
+    elif split_k > 1 and most > 4 and any(operand.lines > 1 for operand in problem.operands):
+        stages, reason = 4, "where deep rows straddle sectors, a longer pipeline is slower"
+    stages = chooser.decide("stages", stages, reason, range(2, most + 1))
+    return replace(config, stages=stages, stores=StagedStores({a: axes[a] for a in staged}, slabs))
+
+
+def _wgmma_tile(chooser: Chooser, problem: Problem, m: int, dtype: DType) -> tuple[Tile, int]:
+    """A tile and its split-K, from a model of their time."""
+    sms = problem.view.target.processors
     steps = ceil_div(problem.k.extent * dtype.itemsize, ROW_BYTES)
     widths = [n for n in (256, 192, 128, 64) if n * len(problem.bs) <= 256]
-    tiles = [Tile(rows, cols) for rows in (128, 64) for cols in widths]
-    if len(problem.epilogue.stores) == 1:  # half an SM has no room to stage a second result
-        tiles.append(Tile(128, 128 // len(problem.bs), 2))
+    tiles = [Tile(rows, cols, ROW_BYTES) for rows in (128, 64) for cols in widths]
+    if len(problem.pattern.stores) == 1:  # half an SM has no room to stage a second result
+        tiles.append(Tile(128, 128 // len(problem.bs), ROW_BYTES, blocks=2))
     work = _instructions(problem)
 
-    def estimate(tile: Tile, splits: int) -> float:
-        return _cycles(problem, m, steps, work, tile, splits)
-
     def best_splits(tile: Tile) -> int:
-        filling = (max(1, waves * sms // problem.tiles(*tile[:2], m)) for waves in (1, 2, 3))
-        options = sorted({1, *(ceil_div(steps, ceil_div(steps, n)) for n in filling)})
-        return min(options, key=lambda splits: estimate(tile, splits))
+        filling = (waves * sms // problem.tiles(tile.rows, tile.cols, m) for waves in (1, 2, 3))
+        options = sorted({1, *(even_parts(steps, n) for n in filling)})
+        return min(options, key=lambda splits: _cycles(problem, m, steps, work, tile, splits))
 
     splits = {tile: best_splits(tile) for tile in tiles}
     candidates = [tile for tile in tiles if tile.rows < 2 * max(m, 64)]
     candidates = [tile for tile in candidates if tile.blocks == 1 or work >= FUNCTION_INSTRUCTIONS]
+    rows = m
     if problem.varies and m == MANY_ROWS:  # two kernels then serve all, each where it is better
-        candidates, m = [Tile(128, widths[0]), Tile(128, widths[0] // 2)], problem.m.extent
-    cycles = {tile: estimate(tile, splits[tile]) for tile in tiles}
+        candidates = [Tile(128, cols, ROW_BYTES) for cols in (widths[0], widths[0] // 2)]
+        rows = problem.m.extent
+    cycles = {tile: _cycles(problem, rows, steps, work, tile, splits[tile]) for tile in tiles}
     best, second, *_ = sorted(candidates, key=cycles.__getitem__)
     reason = f"it should take {cycles[best]:,.0f} cycles, and {second} {cycles[second]:,.0f}"
     options = {str(tile): tile for tile in (best, second, *sorted(tiles, key=cycles.__getitem__))}
     limit = "a tile has 64 or 128 rows, and its products up to 256 columns in all"
-    tile = options[problem.context.decide("tile", str(best), reason, options, limit)]
-    reason = f"there are {problem.tiles(*tile[:2]):,} tiles for {sms} SMs"
-    return tile, problem.split(splits[tile], steps, reason)
+    tile = options[chooser.decide("tile", str(best), reason, options, limit)]
+    reason = f"there are {problem.tiles(tile.rows, tile.cols):,} tiles for {sms} SMs"
+    return tile, _decide_split_k(chooser, splits[tile], steps, reason)
 
 
 def _instructions(problem: Problem) -> int:
     """About how many the epilogue takes for each element."""
-    nodes = {node for stage in problem.original.stages for node in stage.inlined}
-    ops = [node.op for node in nodes if isinstance(node, ir.Pointwise) and node.op != "cast"]
-    return sum(FUNCTION_INSTRUCTIONS if op in FUNCTIONS else 1 for op in ops)
+    nodes = {node for stage in problem.space.stages for node in stage.inlined}
+    ops = [OPS[node.op] for node in nodes if isinstance(node, ir.Pointwise) and node.op != "cast"]
+    return sum(FUNCTION_INSTRUCTIONS if Trait.TRANSCENDENTAL in op.traits else 1 for op in ops)
 
 
 def _cycles(problem: Problem, m: int, steps: int, work: int, tile: Tile, splits: int) -> float:
-    sms, width = problem.context.target.processors, tile.cols * len(problem.bs)
-    count = problem.tiles(*tile[:2], m) * splits
-    multiplying = tile.rows * width * 64 / PRODUCTS_PER_CYCLE
+    target, n, products = problem.view.target, problem.n.extent, len(problem.bs)
+    sms, rate = target.processors, target.rates
+    count = problem.tiles(tile.rows, tile.cols, m) * splits
+    multiplying = tile.rows * tile.cols * products * 64 / rate.products
     lines = tile.rows * problem.a.lines + tile.cols * sum(each.lines for each in problem.bs)
-    loading = lines * ROW_BYTES / LOADED_PER_CYCLE
+    loading = lines * ROW_BYTES / rate.from_cache
     # Memory serves an SM more slowly, which matters for whatever only one tile reads.
-    rows, cols = min(tile.rows, m), min(tile.cols, problem.n.extent)
-    fresh = cols * len(problem.bs) * (rows == m) + rows * (cols == problem.n.extent)
-    fetching = fresh * ROW_BYTES / min(MOST_FETCHED, FETCHED_PER_CYCLE * sms / min(sms, count))
-    loop = ceil_div(steps, splits) * max(multiplying, loading, fetching)
+    rows, cols = min(tile.rows, m), min(tile.cols, n)
+    read_once = (cols * products if rows == m else 0) + (rows if cols == n else 0)
+    from_memory = min(rate.from_idle_memory, rate.from_memory * sms / min(sms, count))
+    loop = ceil_div(steps, splits) * max(multiplying, loading, read_once * ROW_BYTES / from_memory)
     waves, elements = ceil_div(count, sms), rows * tile.cols
     if splits > 1:
-        partial = 4 * elements * len(problem.bs)
+        partial = 4 * elements * products
         finishing = LAUNCH_CYCLES * sms / H100.processors + partial * count / (sms * 8)
-        operands = problem.z.extent * (m + problem.n.extent * len(problem.bs)) * steps * ROW_BYTES
-        loops = max(waves * loop * tile.blocks, operands / (sms * FETCHED_PER_CYCLE))
-        return loops + waves * (partial / STORED_PER_CYCLE + TILE_CYCLES) + finishing
-    epilogue = elements * (2 / SENT_PER_CYCLE + work / INSTRUCTIONS_PER_CYCLE) + TILE_CYCLES
+        operands = problem.z.extent * (m + n * products) * steps * ROW_BYTES
+        loops = max(waves * loop * tile.blocks, operands / (sms * rate.from_memory))
+        return loops + waves * (partial / rate.stored_by_threads + TILE_CYCLES) + finishing
+    epilogue = elements * (2 / rate.stored_by_tma + work / rate.instructions) + TILE_CYCLES
     if tile.blocks == 1:
         return waves * (loop + epilogue)
     return waves * max(loop, epilogue) / SHARED_PACE + min(loop, epilogue)

@@ -12,41 +12,27 @@ from contextlib import contextmanager
 
 from refuse import index as ix
 from refuse.dtypes import I32, is_float
-from refuse.index import ZERO, Index, ceil_div
+from refuse.index import ZERO, Index
 from refuse.kernel import statements as st
 from refuse.kernel.builder import Builder, lane_variable
 from refuse.kernel.statements import Registers, Value
 from refuse.sched.common import memory
 from refuse.sched.common.evaluate import Evaluator
 from refuse.sched.common.memory import Access
-from refuse.sched.matmul.problem import Operand, Problem
+from refuse.sched.matmul.epilogue import Epilogue
+from refuse.sched.matmul.problem import MatmulConfig, Operand, Problem
 from refuse.sched.reduction.accumulators import working_type
-from refuse.sched.view import Step
 
 THREADS, SQUARE, DEPTH = 256, 4, 16
 PATCH = 16 * SQUARE  # the side of what the block covers with one square per thread
 LANE = lane_variable(SQUARE)
 
 
-def choose_side(problem: Problem) -> int:
-    context, processors = problem.context, problem.context.target.processors
-    if working_type(problem.sum_type).itemsize > 4 or len(problem.bs) > 1:
-        return context.decide("tile", PATCH, "the sums take twice the registers")
-    large = problem.tiles(2 * PATCH, 2 * PATCH, problem.usual_rows)
-    wide = 4 * large >= 3 * processors and min(problem.usual_rows, problem.n.extent) > PATCH
-    verdict = "load least, and make" if wide else "would be partly idle, or too few:"
-    reason = f"tiles of {2 * PATCH} {verdict} {large:,} blocks for {processors} SMs"
-    return context.decide("tile", PATCH * (1 + wide), reason, [PATCH, 2 * PATCH])
-
-
-def schedule(problem: Problem) -> list[Step]:
-    context, side = problem.context, choose_side(problem)
-    dtype, patches = working_type(problem.sum_type), side // PATCH
-    splits = problem.split_depth(side, side, DEPTH, 2 * context.target.processors)
-    steps = ceil_div(problem.k.extent, DEPTH * splits)
-
-    b = context.builder(problem.tiles(side, side) * splits, THREADS)
-    context.cap_registers(b, 128)
+def build_fma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
+    problem, view, dtype = config.problem, config.problem.view, config.dtype
+    side, splits, steps = config.tile.rows, config.split_k, config.steps
+    patches = side // PATCH
+    b = view.builder(config.blocks, THREADS, config.min_blocks_per_sm)
     split, z, top, start = problem.locate(b, b.let("block", dtype=I32), side, side, splits)
     # A warp is 4 x 8 threads, so that its reads of either slice take one turn of shared memory.
     warp_y, warp_x, y, x = ix.unflatten(b.thread, (4, 2, 4, 8))
@@ -75,9 +61,10 @@ def schedule(problem: Problem) -> list[Step]:
     with b.loop("step", sums[0].count, unrolled=True) as slot:
         patch_y, row, patch_x = ix.unflatten(slot, (patches, SQUARE, patches))
         m, n = top + patch_y * PATCH + y + row, start + patch_x * PATCH + x + LANE.index
-        evaluator = Evaluator(b, context, problem.frame, problem.place(b, LANE, z=z, m=m, n=n))
-        problem.deliver(evaluator, [b.cast(b.get(r, slot), problem.sum_type) for r in sums], split)
-    return problem.steps(b, "matmul (fma)")
+        evaluator = Evaluator(b, view, problem.space, problem.coords(b, LANE, z=z, m=m, n=n))
+        finished = [b.cast(b.get(each, slot), problem.sum_type) for each in sums]
+        epilogue.run(evaluator, finished, split)
+    return b
 
 
 def _outer_product(b: Builder, sums: Registers, rows: list[Value], cols: list[Value]) -> None:
@@ -119,7 +106,7 @@ class _Slices:
         b, problem, operand = self.b, self.problem, self.operand
         with self._share() as (slot, k, at):
             element = self.z, self.start + at, step * DEPTH + k
-            value = problem.read(b, operand, problem.operand_place(b, operand, LANE, element))
+            value = problem.read(b, operand, problem.operand_coords(b, operand, LANE, element))
             b.set(self.held, b.cast(value, self.held.dtype), slot)
 
     def publish(self, step: Index) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,25 +11,21 @@ from refuse import index as ix
 from refuse import ir
 from refuse.concurrency import cached_property
 from refuse.dtypes import I32, DType, widened
-from refuse.fusion.buffers import step_of
-from refuse.fusion.placement import Frame
-from refuse.index import ZERO, Index, Mask, Var, ceil_div
+from refuse.index import ZERO, Index, Mask, Var, ceil_div, step_of
 from refuse.ir import Element, Indices
 from refuse.kernel.builder import Builder
 from refuse.kernel.statements import Value
 from refuse.kernel.target import SECTOR
-from refuse.passes.matmul_operands import runs_along_k
+from refuse.passes.matmul_operands import Axis, runs_along_k
 from refuse.sched.common import memory
-from refuse.sched.common.accesses import Streams
-from refuse.sched.common.evaluate import Evaluator, Place
+from refuse.sched.common.accesses import AccessPattern
+from refuse.sched.common.evaluate import Coordinates
 from refuse.sched.common.memory import Access
-from refuse.sched.reduction.accumulators import Accumulator
-from refuse.sched.reduction.allreduce import Partials
-from refuse.sched.reduction.split import finish
-from refuse.sched.view import Context, Step, traffic
+from refuse.sched.decisions import Config
+from refuse.sched.reduction.split import FinalConfig
+from refuse.sched.view import SegmentView
 
-BAND = 16  # rows of tiles that are swept together, so that a wave's operands share the cache
-FEW_ROWS, MANY_ROWS = 64, 2048
+GROUP_ROWS = 16  # of tiles that are swept together, so that a wave's operands share the cache
 
 
 class Corner(NamedTuple):
@@ -61,7 +57,7 @@ class Operand:
 
     @cached_property
     def lines(self) -> int:
-        """What a row of a box costs the copy engine: twice as much if it straddles sectors."""
+        """What a row of a box costs TMA: twice as much if it straddles sectors."""
         pitch = step_of(self.access.address, self.side if self.along_k else self.k)
         return 2 if pitch * self.stored.itemsize % SECTOR else 1
 
@@ -69,30 +65,25 @@ class Operand:
 class Problem:
     """`products[j][z, m, n] = sum(a[z, m, k] * bs[j][z, k, n])`, for one or two products."""
 
-    def __init__(self, context: Context, frame: Frame) -> None:
-        self.context, self.original = context, frame
-        self.products = [node for node in frame.members if isinstance(node, ir.Matmul)]
+    def __init__(self, view: SegmentView, varies: bool) -> None:
+        (space,) = view.spaces
+        self.view, self.varies = view, varies  # whether m changes from call to call
+        self.products = [node for node in space.members if isinstance(node, ir.Matmul)]
         first = self.products[0]
         *batch, rows, _ = first.shape
-        self.z, self.m, self.n = Var("z", math.prod(batch)), Var("m", rows), frame.col
+        self.z, self.m, self.n = Var("z", math.prod(batch)), Var("m", rows), space.col
         self.k = Var("k", first.depth)
         row = self.z.index * rows + self.m.index
-        self.frame = frame.substitute({frame.row: row}, self.m, self.n)
-        self.written = context.written(self.frame)
-        self.epilogue = Streams.of(context, self.frame)
+        self.space = space.substitute({space.row: row}, self.m, self.n)
+        self.pattern = AccessPattern.of(view, self.space)  # of the epilogue
 
         lead, k = ix.unflatten(self.z.index, batch), self.k.index
         self.a = self._operand(Element(first.a, (*lead, self.m.index, k)), self.m)
         rights = (Element(product.b, (*lead, k, self.n.index)) for product in self.products)
         self.bs = [self._operand(element, self.n) for element in rights]
-        self.partials: dict[ir.Node, Partials] = {}
-
-        # If m changes from call to call, decisions are made for one of two stand-ins.
-        self.varies = context.history.varies((context.number, "m"), rows)
-        self.usual_rows = rows if not self.varies else FEW_ROWS if rows <= 128 else MANY_ROWS
 
     def _operand(self, element: Element, side: Var) -> Operand:
-        (access,) = self.context.loads(self.frame, [element])
+        (access,) = self.view.loads(self.space, [element])
         return Operand(element, access, side, self.k)
 
     @property
@@ -108,16 +99,19 @@ class Problem:
         return self.z.extent * down * ceil_div(self.n.extent, cols)
 
     def locate(self, b: Builder, number: Value, rows: int, cols: int, splits: int) -> Corner:
-        """Where a tile lies. They are numbered down a band of tiles, before moving right."""
+        """Where a tile lies. Their order is grouped: down a few rows of tiles, then right."""
         down = ceil_div(self.m.extent, rows)
         columns = (splits, self.z.extent, ceil_div(self.n.extent, cols))
         width = math.prod(columns)
-        if down <= BAND and not self.varies:
+        if down <= GROUP_ROWS and not self.varies:
             split, z, x, y = ix.unflatten(b.bind("tile", width * down, number), (*columns, down))
             return Corner(split, z, y * rows, x * cols)
-        tile = b.bind("tile", width * (down + BAND), number)
-        top, offset = tile // (BAND * width) * BAND, b.index(tile % (BAND * width))
-        height = b.let("minimum", b.index(self.count(b, down) - top), b.const(BAND, I32))
+        tile = b.bind("tile", width * (down + GROUP_ROWS), number)
+        top, offset = (
+            tile // (GROUP_ROWS * width) * GROUP_ROWS,
+            b.index(tile % (GROUP_ROWS * width)),
+        )
+        height = b.let("minimum", b.index(self.count(b, down) - top), b.const(GROUP_ROWS, I32))
         column = b.let("quotient", offset, height)
         below = b.let("subtract", offset, b.let("multiply", column, height))
         y = b.bind("down", max(2, down), b.let("add", b.index(top), below))
@@ -128,72 +122,71 @@ class Problem:
         """A number that follows from m."""
         return b.limit(number) if self.varies else ZERO + number
 
-    def place(self, b: Builder, lane: Var, **at: Index) -> Place:
-        """A place with some of z, m, n and k, each guarded by its extent."""
-        place = Place({}, {}, lane)
+    def coords(self, b: Builder, lane: Var, **at: Index) -> Coordinates:
+        """Coordinates for some of z, m, n and k, each guarded by its extent."""
+        coords = Coordinates({}, {}, lane)
         for name, value in at.items():
             var = getattr(self, name)
             end = ZERO + var.extent
             if var is self.m and self.varies:
                 end = b.limit(var.extent, lane.extent if value.per_lane else 1)
-            place = place.moved(var, value, memory.merge_lanes((end - 1 - value,), lane))
-        return place
+            coords = coords.moved(var, value, memory.merge_lanes((end - 1 - value,), lane))
+        return coords
 
-    def operand_place(
+    def operand_coords(
         self, b: Builder, operand: Operand, lane: Var, at: Indices, only: Mask = ()
-    ) -> Place:
+    ) -> Coordinates:
         z, side, k = at
-        place = self.place(b, lane, z=z, k=k, **{"m" if operand is self.a else "n": side})
-        return place.moved(self.k, k, ix.require(place.guards[self.k], *only))
+        coords = self.coords(b, lane, z=z, k=k, **{"m" if operand is self.a else "n": side})
+        return coords.moved(self.k, k, ix.require(coords.guards[self.k], *only))
 
-    def read(self, b: Builder, operand: Operand, place: Place) -> Value:
+    def read(self, b: Builder, operand: Operand, coords: Coordinates) -> Value:
         """Elements of an operand as they are stored, and zeros past the end of k."""
-        value = memory.load(b, place.reading(operand.access), place.lane)
-        value = b.spread(value, place.lane.extent)
-        return b.select(b.mask(place.guards[self.k]), value, b.const(0, value.dtype))
+        value = memory.load(b, coords.reading(operand.access), coords.lane)
+        value = b.spread(value, coords.lane.extent)
+        return b.select(b.mask(coords.guards[self.k]), value, b.const(0, value.dtype))
 
-    def split_depth(self, rows: int, cols: int, depth: int, slots: int) -> int:
-        """Split k if the tiles alone would fill too few of the GPU's `slots` for blocks."""
-        tiles, steps = self.tiles(rows, cols, self.usual_rows), ceil_div(self.k.extent, depth)
-        splits = max(1, min(slots // tiles, steps // 4))
-        worthwhile = steps - steps // splits >= self.context.target.split_steps
-        reason = f"{tiles:,} tiles of {steps:,} steps each have {slots} slots to fill"
-        return self.split(splits if worthwhile else 1, steps, reason)
 
-    def split(self, splits: int, steps: int, reason: str) -> int:
-        """Decide how many blocks share a tile, each summing some of its `steps` along k."""
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    cols: int  # of each product
+    depth_bytes: int = 0  # along k, in one step of the main loop
+    warp_rows: int = 0  # for `mma`: the rows of one warp's part
+    blocks: int = 1  # for `wgmma`: with two on an SM, one multiplies during the other's epilogue
 
-        def even(n: int) -> int:
-            return ceil_div(steps, ceil_div(steps, max(1, n)))
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.cols} twice" if self.blocks == 2 else f"{self.rows}x{self.cols}"
 
-        options = [splits // 2, splits * 3 // 4, splits * 3 // 2, 2 * splits, 1, 2, 3, 4, 8]
-        limit = f"other numbers would not share out {steps:,} steps evenly, or are far off"
-        splits = self.context.decide("splits", even(splits), reason, map(even, options), limit)
-        if splits > 1:
-            for product in self.products:
-                accumulator = Accumulator("add", product.dtype)
-                self.partials[product] = Partials(accumulator, splits, product.size)
-        return splits
 
-    def deliver(self, evaluator: Evaluator, sums: Sequence[Value], split: Index = ZERO) -> None:
-        """Run the epilogue on finished sums, or leave unfinished ones to the next launch."""
-        b, place = evaluator.b, evaluator.place
-        if not self.partials:
-            evaluator.results = dict(zip(self.products, sums, strict=True))
-            return evaluator.write(self.written)
-        axes = (self.z, self.m, self.n)
-        at = ix.flatten([place.values[var] for var in axes], [var.extent for var in axes])
-        for partials, value in zip(self.partials.values(), sums, strict=True):
-            value = b.cast(value, partials.accumulator.dtype)
-            partials.suspend(b, (value,), split, at, place.valid, place.lane.extent)
-        return None
+class StagedStores(NamedTuple):
+    """The results that leave a `wgmma` kernel through shared memory. See `stores`."""
 
-    def steps(self, b: Builder, scheduler: str) -> list[Step]:
-        context, frame = self.context, self.original
-        own = sum(p.nbytes for p in self.partials.values()) or self.epilogue.traffic
-        step = context.step(b, scheduler, [frame], traffic(x.access for x in self.operands) + own)
-        step.flops = 2 * self.k.extent * sum(product.size for product in self.products)
-        if not self.partials:
-            return [step]
-        at = frame.row.index * frame.col.extent + frame.col.index
-        return [step, finish(context, frame, list(frame.members.values()), at, self.partials)]
+    axes: Mapping[Access, list[Axis] | None] = {}  # those of a tensor map, if TMA takes it
+    slabs: int = 1  # per warp and result
+
+
+@dataclass(frozen=True)
+class MatmulConfig(Config):
+    problem: Problem
+    main_loop: str
+    dtype: DType  # in which it multiplies
+    tile: Tile
+    split_k: int  # how many blocks share a tile, each summing a part of k
+    min_blocks_per_sm: int
+    stages: int = 2  # of the pipeline that brings operands to shared memory
+    stores: StagedStores = StagedStores()
+    final: FinalConfig | None = None  # which adds up the parts of split-K
+
+    @property
+    def blocks(self) -> int:
+        return self.problem.tiles(self.tile.rows, self.tile.cols) * self.split_k
+
+    @property
+    def depth(self) -> int:
+        """The elements of k in one step."""
+        return self.tile.depth_bytes // self.dtype.itemsize
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.problem.k.extent, self.depth * self.split_k)

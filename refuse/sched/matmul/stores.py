@@ -1,7 +1,7 @@
 """How 16-bit results leave a `wgmma` kernel: through shared memory, a warp's 16 x 64 at a time.
 
 Stored from the fragments, they would fill half a sector at a time, and the warp would wait.
-The copy engine sends a slab whose rows are aligned. Otherwise the warp does, row by row.
+TMA sends a slab whose rows are aligned. Otherwise the warp does, row by row.
 """
 
 from collections.abc import Callable
@@ -14,40 +14,25 @@ from refuse.kernel.builder import SCALAR, Builder
 from refuse.kernel.statements import Value
 from refuse.sched.common import memory
 from refuse.sched.common.memory import Access
-from refuse.sched.matmul.choose import Tile
 from refuse.sched.matmul.epilogue import PAIR
-from refuse.sched.matmul.problem import Corner, Problem
-from refuse.sched.matmul.tma import axes_of, box_at, map_of
+from refuse.sched.matmul.problem import Corner, MatmulConfig
+from refuse.sched.matmul.tma import box_at, map_of
 
 SLAB = 16 * 64
-MOST_RESULTS = 2
 
 
-class Exits:
-    def __init__(self, b: Builder, problem: Problem, tile: Tile, room: int) -> None:
-        self.b, self.problem = b, problem
-        stores = [] if problem.partials else problem.epilogue.stores
-        narrow = [access for access in stores if access.buffer.dtype.itemsize == 2]
-        axes = {access: axes_of(problem, access, problem.n, problem.m, 16) for access in narrow}
-        staged = [a for a in narrow if axes[a] or a.address.stride(problem.n) == 1][:MOST_RESULTS]
-        self.axes = {access: own for access in staged if (own := axes[access])}
-        self.maps = {a: map_of(b, a, own, 16, write=True) for a, own in self.axes.items()}
-
-        length, per_tile = tile.rows // 16 * SLAB, tile.cols // 64
-        most = room // (2 * length * len(staged)) if self.axes else 1
-        self.turns = max(n for n in range(1, 5) if per_tile % n == 0 and n <= max(1, most))
-        self.slabs = {
-            a: b.shared("slabs", a.buffer.dtype, self.turns * length, 1024) for a in staged
-        }
-        if stores:
-            how = f"{len(self.axes)} of {len(stores)} by the copy engine"
-            reason = "it takes up to two 16-bit results whose rows are aligned"
-            problem.context.decide("stores", how, reason)
+class EpilogueStores:
+    def __init__(self, b: Builder, config: MatmulConfig) -> None:
+        self.b, self.problem, (staged, self.count) = b, config.problem, config.stores
+        self.axes = {access: axes for access, axes in staged.items() if axes}
+        self.maps = {a: map_of(b, a, axes, 16, write=True) for a, axes in self.axes.items()}
+        length = self.count * config.tile.rows // 16 * SLAB
+        self.slabs = {a: b.shared("slabs", a.buffer.dtype, length, 1024) for a in staged}
 
     def wait(self) -> None:
         """Until the slab that is to be filled next has left."""
         if self.axes:
-            self.b.emit(tensor.AwaitBoxes((self.turns - 1) * len(self.axes)))
+            self.b.emit(tensor.AwaitBoxes((self.count - 1) * len(self.axes)))
         elif self.slabs:
             self.b.emit(st.Barrier("warp"))
 
@@ -81,11 +66,11 @@ class Exits:
             column = self._swizzled(row % 8, half * 4 + thread // 8) + thread % 8
             spot = Access(self.slabs[access], self._start(slab) + row * 64 + column)
             n = corner.n + slab * 64 + half * 32 + thread
-            place = self.problem.place(b, SCALAR, z=corner.z, m=corner.m + row, n=n)
-            memory.store(b, place.writing(access), memory.load(b, spot, SCALAR))
+            coords = self.problem.coords(b, SCALAR, z=corner.z, m=corner.m + row, n=n)
+            memory.store(b, coords.writing(access), memory.load(b, spot, SCALAR))
 
     def _start(self, slab: Index) -> Index:
-        return (self.b.thread // 32 * self.turns + slab % self.turns) * SLAB
+        return (self.b.thread // 32 * self.count + slab % self.count) * SLAB
 
     def _swizzled(self, row: Index, chunk: Index) -> Index:
         """Where eight columns lie in a row, so that eight rows use different banks."""

@@ -1,4 +1,4 @@
-"""Describing an access to the copy engine (TMA), which moves boxes of a tensor map."""
+"""Describing an access to TMA, the copy engine that moves boxes of a tensor map."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,9 @@ from refuse.dtypes import I32
 from refuse.index import Index, Var
 from refuse.kernel.builder import Builder
 from refuse.kernel.tensor import Box, TensorMap
-from refuse.passes.matmul_operands import Axis, as_boxes
+from refuse.passes.matmul_operands import Axis, tma_axes
 from refuse.sched.common.memory import Access
-from refuse.sched.matmul.problem import Problem
+from refuse.sched.matmul.problem import Operand, Problem
 
 
 def axes_of(problem: Problem, access: Access, fast: Var, slow: Var, rows: int) -> list[Axis] | None:
@@ -16,7 +16,14 @@ def axes_of(problem: Problem, access: Access, fast: Var, slow: Var, rows: int) -
     if mask:
         return None
     size = buffer.dtype.itemsize
-    return as_boxes(address, buffer.misalignment, size, fast, slow, rows, problem.z)
+    return tma_axes(address, buffer.misalignment, size, fast, slow, rows, problem.z)
+
+
+def operand_axes(problem: Problem, operand: Operand) -> list[Axis] | None:
+    if not operand.access.address.stride(operand.k):
+        return None
+    fast, slow = (operand.k, operand.side) if operand.along_k else (operand.side, operand.k)
+    return axes_of(problem, operand.access, fast, slow, 64)
 
 
 def map_of(b: Builder, access: Access, axes: Sequence[Axis], rows: int, write: bool) -> TensorMap:
@@ -28,7 +35,7 @@ def map_of(b: Builder, access: Access, axes: Sequence[Axis], rows: int, write: b
 
 
 def box_at(b: Builder, tensor_map: TensorMap, axes: Sequence[Axis], at: dict[Var, Index]) -> Box:
-    """A variable's leading digit does not wrap, so that the copy engine sees where it overruns."""
+    """A variable's leading digit does not wrap, so that TMA sees where it overruns."""
     corner = []
     for var, (place, extent, _) in axes:
         digit = at[var] // place

@@ -1,179 +1,220 @@
-"""The pointwise scheduler: a flat run of vectors, or rows of them where that pays."""
+"""Choosing a pointwise layout: a flat run of vectors, rows of them where that pays, or tiles."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from refuse import index as ix
-from refuse.fusion.placement import Frame
-from refuse.index import Div, Index, Var, ceil_div, ceil_power, floor_power
-from refuse.kernel.builder import Builder
-from refuse.sched.common.accesses import (
-    Streams,
+from refuse.fusion.placement import IterationSpace
+from refuse.index import Div, Var, ceil_div, ceil_power, floor_power
+from refuse.kernel import Target
+from refuse.kernel.builder import lane_variable
+from refuse.kernel.target import LINE
+from refuse.sched.common import memory
+from refuse.sched.common.accesses import AccessPattern, in_memory_order
+from refuse.sched.common.choose import (
     Vectors,
     cheapest_vectors,
+    decide_occupancy,
     decide_vectors,
-    in_memory_order,
+    least_cost,
     widest,
 )
-from refuse.sched.common.evaluate import Evaluator
-from refuse.sched.common.layout import Layout, Threads
-from refuse.sched.pointwise import transpose
-from refuse.sched.view import Context, Step
+from refuse.sched.common.layout import Layout
+from refuse.sched.common.memory import Access, Form
+from refuse.sched.decisions import Chooser
+from refuse.sched.pointwise.build import PointwiseConfig, Rows
+from refuse.sched.pointwise.transpose import Tiles
+from refuse.sched.view import SegmentView
 
-BYTES_IN_FLIGHT = 32  # per thread: with every SM full, enough to cover the latency of memory
-UNROLLED_ROWS = 16
 CPU_CHUNK = 1024  # vectors per block on a CPU: long enough to hide a block's index arithmetic
+SIDES = {1: 128, 2: 64, 4: 64, 8: 32}  # by item size: a tile's side is one or two cache lines
+MOST_STEPS = 8  # vectors of a tile per thread: with more, they are not all in flight at once
+SHORTEST = 16  # below this most of a tile would be idle, and the cache copes
 
 
-@dataclass
-class Rows:
-    """A frame that is visited row by row; a flat one has a single row."""
-
-    frame: Frame
-    streams: Streams
-    layout: Layout
-
-    @property
-    def grid(self) -> int:
-        return self.layout.grid
-
-    def build(self, b: Builder, context: Context, block: Index) -> None:
-        layout, written = self.layout, context.written(self.frame)
-        threads = Threads(b, layout, block)
-        early = self.streams.streamed(layout.col)
-        with b.loop("turn", layout.turns, unrolled=layout.turns <= UNROLLED_ROWS) as turn:
-            for k, piece in enumerate(threads.pieces(threads.at_row(turn))):
-                first_split = ix.require((), threads.split * -1) if k else ()
-                with b.when(first_split):
-                    for slot, sources in piece.slots(early):
-                        place = piece.at(slot)
-                        Evaluator(b, context, self.frame, place, sources=sources).write(written)
-
-
-def schedule(context: Context, frames: list[Frame]) -> list[Step]:
-    target = context.target
-    options = ix.powers(target.warp, 1024) if target.is_gpu else []
-    limit = "a block has a power of two of threads, from one warp to 1,024; on a CPU, one"
-    reason = "several such blocks share an SM" if target.is_gpu else "a core runs a block alone"
-    threads = context.decide("threads", target.threads, reason, options, limit)
-    parts = [choose(context, frame, threads, number) for number, frame in enumerate(frames)]
+def choose_pointwise(view: SegmentView, chooser: Chooser) -> PointwiseConfig:
+    target = view.target
+    if target.is_serial:
+        options, reason = [], "a core runs a block alone"
+    else:
+        options, reason = (
+            ix.powers(target.warp, target.max_block),
+            "several such blocks share an SM",
+        )
+    limit = f"a block has a power of two of threads, from one warp to {target.max_block:,}"
+    threads = chooser.decide("threads", target.threads, reason, options, limit if options else "")
+    min_blocks = decide_occupancy(chooser, target, threads)
+    decisions = chooser.take()
 
     # Parts that sweep the same columns run in the same threads, and so share their loads.
-    ranges: dict[object, list[Rows | transpose.Tiles]] = {}
-    for k, part in enumerate(parts):
+    groups: dict[object, tuple[Rows | Tiles, ...]] = {}
+    for number, space in enumerate(view.spaces):
+        part = _choose_part(view, chooser, space, threads, number)
         sweeps = isinstance(part, Rows) and part.layout.max_groups == 1
-        ranges.setdefault((part.frame.col, part.grid) if sweeps else k, []).append(part)
-    b = context.builder(sum(group[0].grid for group in ranges.values()), threads)
-    context.cap_registers(b)
-    start, shared_bytes = 0, 0
-    for group in ranges.values():
-        count, b.kernel.shared_bytes = group[0].grid, 0  # a block has one group's tiles
-        with b.when(ix.within((), b.block - start, count)):
-            block = b.bind("block", count, b.index(b.block - start))
-            for part in group:
-                part.build(b, context, block)
-        start, shared_bytes = start + count, max(shared_bytes, b.kernel.shared_bytes)
-    b.kernel.shared_bytes = shared_bytes
-
-    loads = [access for part in parts for access in part.streams.loads]
-    stores = [access for part in parts for access in part.streams.stores]
-    name = "transpose" if any(isinstance(part, transpose.Tiles) for part in parts) else "pointwise"
-    return [context.step(b, name, frames, Streams(loads, stores).traffic)]
+        key = (part.space.col, part.grid) if sweeps else number
+        groups[key] = (*groups.get(key, ()), part)
+    return PointwiseConfig(threads, min_blocks, tuple(groups.values()), decisions=decisions)
 
 
-def choose(context: Context, frame: Frame, threads: int, number: int) -> Rows | transpose.Tiles:
-    target, size = context.target, frame.col.extent
-    streams = Streams.of(context, frame)
-    ordered = in_memory_order(frame, streams.main, frame.col)
-    if ordered is not frame:
-        frame, streams = ordered, Streams.of(context, ordered)
-    if tiles := transpose.choose(context, frame, streams, threads):
+def _choose_part(
+    view: SegmentView, chooser: Chooser, space: IterationSpace, threads: int, number: int
+) -> Rows | Tiles:
+    target, size = view.target, space.col.extent
+    pattern = AccessPattern.of(view, space)
+    ordered = in_memory_order(space, pattern.main, space.col)
+    if ordered is not space:
+        space, pattern = ordered, AccessPattern.of(view, ordered)
+    if tiles := _choose_tiles(view, chooser, space, pattern, threads):
         return tiles
 
-    vectors = cheapest_vectors(streams, target, frame.col)
-    width, sweep = _decide_width(context, frame, streams, vectors)
-    varies = not sweep and context.usual_rows(frame.col, number) != frame.col
+    vectors = cheapest_vectors(pattern, target, space.col)
+    width, sweep = _decide_width(view, chooser, space, pattern, vectors)
+    varies = not sweep and chooser.rows_hint(space.col, number) != space.col
     if width < size:
-        frame, streams, vectors = _cut(context, frame, width)
-    _, lanes, head, _ = decide_vectors(context, streams, frame.col, vectors)
-    layout = Layout(frame.row, frame.col, lanes, head=head, max_groups=1 if sweep else None)
-    layout = replace(layout, varying=(frame.row if width < size else frame.col,) * varies)
-    open_ended = frame.col in layout.varying  # then the splits must not dwindle to one
+        space, pattern, vectors = _cut(view, space, width)
+    _, lanes, head, _ = decide_vectors(chooser, pattern, target, space.col, vectors)
+    layout = Layout(space.row, space.col, lanes, head=head, max_groups=1 if sweep else None)
+    if varies:
+        layout = replace(layout, varying=(space.row if width < size else space.col,))
+    open_ended = space.col in layout.varying
+    least_splits = 2 if open_ended else 1  # a count of 1 would vanish from the kernel
 
-    if not target.is_gpu:
-        splits = max(ceil_div(layout.vectors, CPU_CHUNK), 1 + open_ended)
-        return Rows(frame, streams, replace(layout, splits=splits))
-    per_step = lanes * sum(a.buffer.dtype.itemsize for a in streams.streamed(frame.col))
-    steps = min(ceil_div(BYTES_IN_FLIGHT, per_step or BYTES_IN_FLIGHT), 2 * target.loads_in_flight)
-    reason = f"{BYTES_IN_FLIGHT} B of large loads per thread hide latency; a step has {per_step} B"
-    most = min(floor_power(size // lanes // target.wave), layout.vectors)
-    if most < floor_power(steps):
-        reason = "with more, there would be too few threads to fill the GPU"
-    elif not per_step:
-        reason = "there is no large load to issue early"
-    steps = min(floor_power(steps), most)
-    steps = context.decide("steps", 1 if sweep else steps, reason, ix.powers(1, 16))
-    team = threads if sweep or open_ended else _team(ceil_div(layout.vectors, steps), threads)
-    splits = max(ceil_div(layout.vectors, team * steps), 1 + open_ended)
-    layout = replace(layout, inner=team, beside=threads // team, splits=splits, steps=steps)
-    return Rows(frame, streams, layout)
+    if target.is_serial:
+        layout = replace(layout, splits=max(ceil_div(layout.vectors, CPU_CHUNK), least_splits))
+        return Rows(space, pattern, layout, decisions=chooser.take())
+    unroll, reason = _unroll(target, pattern, layout)
+    unroll = chooser.decide("unroll", 1 if sweep else unroll, reason, ix.powers(1, 16))
+    slots = ceil_div(layout.vectors, unroll)
+    per_row = threads if sweep or open_ended else _threads_per_row(slots, threads, target.warp)
+    splits = max(ceil_div(slots, per_row), least_splits)
+    layout = replace(layout, fast=per_row, thread_rows=threads // per_row)
+    layout = replace(layout, splits=splits, unroll=unroll)
+    return Rows(space, pattern, layout, decisions=chooser.take())
+
+
+def _unroll(target: Target, pattern: AccessPattern, layout: Layout) -> tuple[int, str]:
+    wanted = target.bytes_in_flight
+    each = layout.lanes * sum(a.buffer.dtype.itemsize for a in pattern.streamed(layout.col))
+    unroll = floor_power(min(ceil_div(wanted, each or wanted), 2 * target.loads_in_flight))
+    size = layout.row.extent * layout.col.extent
+    most = min(floor_power(size // layout.lanes // target.wave), layout.vectors)
+    if most < unroll:
+        return most, "with more, there would be too few threads to fill the GPU"
+    if not each:
+        return unroll, "there is no large load to issue early"
+    return unroll, f"{wanted} B of large loads per thread hide latency; a vector has {each} B"
 
 
 def _decide_width(
-    context: Context, frame: Frame, streams: Streams, flat: Vectors
+    view: SegmentView,
+    chooser: Chooser,
+    space: IterationSpace,
+    pattern: AccessPattern,
+    flat: Vectors,
 ) -> tuple[int, bool]:
     """Where to break the elements into rows, and whether each thread sweeps through all rows."""
-    size, run = frame.col.extent, _shortest_run(frame.col, streams)
+    size, run = space.col.extent, _shortest_run(space.col, pattern)
     width, reason = size, "one flat run needs the least index arithmetic"
-    if swept := _swept_width(context, frame.col, streams):
+    if swept := _swept_width(view, space.col, pattern):
         width, reason = swept
-    elif run and flat.cost > streams.least_cost(widest(streams, context.target)):
-        cost = _cut(context, frame, run)[2].cost
+    elif run and flat.cost > least_cost(pattern, widest(pattern, view.target)):
+        cost = _cut(view, space, run)[2].cost
         if cost < flat.cost:
             width = run
             reason = f"an element takes {cost:.1f} instructions by rows, and {flat.cost:.1f} flat"
     limit = "a row is all elements, or ends where an address first jumps"
-    chosen = context.decide("row width", width, reason, [size, run or size], limit)
+    chosen = chooser.decide("row width", width, reason, [size, run or size], limit)
     return chosen, bool(swept) and chosen == width
 
 
-def _team(slots: int, threads: int) -> int:
+def _threads_per_row(slots: int, threads: int, warp: int) -> int:
     """The most threads per row that leave at most an eighth of them idle, but a warp if need be."""
-    team = min(threads, ceil_power(slots))
-    while team > 32 and ceil_div(slots, team) * team > slots * 9 // 8:
-        team //= 2
-    return team
+    count = min(threads, ceil_power(slots))
+    while count > warp and ceil_div(slots, count) * count > slots * 9 // 8:
+        count //= 2
+    return count
 
 
-def _cut(context: Context, flat: Frame, width: int) -> tuple[Frame, Streams, Vectors]:
+def _cut(
+    view: SegmentView, flat: IterationSpace, width: int
+) -> tuple[IterationSpace, AccessPattern, Vectors]:
     row, col = Var("row", flat.col.extent // width), Var("col", width)
-    frame = flat.substitute({flat.col: row.index * width + col.index}, row, col)
-    streams = Streams.of(context, frame)
-    return frame, streams, cheapest_vectors(streams, context.target, col)
+    space = flat.substitute({flat.col: row.index * width + col.index}, row, col)
+    pattern = AccessPattern.of(view, space)
+    return space, pattern, cheapest_vectors(pattern, view.target, col)
 
 
-def _shortest_run(flat: Var, streams: Streams) -> int | None:
+def _shortest_run(flat: Var, pattern: AccessPattern) -> int | None:
     """The distance at which some address or bound first jumps."""
-    indices = (i for access in streams.bytes for i in (access.address, *access.mask))
+    indices = (i for access in pattern.bytes for i in (access.address, *access.mask))
     atoms = (atom for i in indices for atom, _ in i.terms if isinstance(atom, Div))
     runs = (atom.divisor for atom in atoms if atom.numerator == flat.index)
     return min((run for run in runs if flat.extent % run == 0), default=None)
 
 
-def _swept_width(context: Context, flat: Var, streams: Streams) -> tuple[int, str] | None:
+def _swept_width(view: SegmentView, flat: Var, pattern: AccessPattern) -> tuple[int, str] | None:
     """If a broadcast operand would leave the cache between rows, a thread should sweep them all."""
-    target = context.target
-    for access in streams.loads:
+    target = view.target
+    for access in pattern.loads:
         digits = ix.digits(access.address, flat)
         if digits and len(digits) > 1 and not digits[0].stride:
             width, rows = digits[0].place, digits[0].extent
-            between = streams.traffic // rows
-            rereads = streams.bytes[access] * (rows - 1)
-            evicted = 4 * between > target.cache_bytes and 16 * rereads > streams.traffic
+            between = pattern.traffic // rows
+            rereads = pattern.bytes[access] * (rows - 1)
+            evicted = 4 * between > target.cache_bytes and 16 * rereads > pattern.traffic
             if evicted and width >= 4 * target.wave:
                 return width, (
                     f"{between:,} B pass between two uses of {access.buffer.name}, so a flat run "
                     f"would read {rereads:,} B more; a thread keeps its columns for all {rows} rows"
                 )
     return None
+
+
+def _choose_tiles(
+    view: SegmentView, chooser: Chooser, space: IterationSpace, pattern: AccessPattern, threads: int
+) -> Tiles | None:
+    """Tiles, if a large array runs along another axis than the fastest."""
+    target, flat = view.target, space.col
+    strays = [access for access in pattern.major if _strays(access, flat)]
+    fast = (d for a in strays for d in ix.digits(a.address, flat) or () if d.stride == 1)
+    digit = next((d for d in fast if min(d.place, d.extent) >= SHORTEST), None)
+    if digit is None or not target.shared_bytes:
+        return None
+    z = Var("z", flat.extent // (digit.place * digit.extent))
+    y, x = Var("y", digit.extent), Var("x", digit.place)
+    position = ix.flatten((z.index, y.index, x.index), (z.extent, y.extent, x.extent))
+    space = space.substitute({flat: position}, y, x)
+    pattern = AccessPattern.of(view, space)
+    large = [access for access in pattern.major if not access.has_lookup]
+    crossing = [a for a in large if a.address.stride(y) == 1 and a.address.uses(x)]
+    if not crossing:
+        return None
+    size = max(access.buffer.dtype.itemsize for access in crossing)
+    side = SIDES[size]
+    crossing = crossing[: max(1, target.shared_bytes // 8 // (side * side * size))]
+
+    def aligned(access: Access, lanes: int) -> bool:
+        along, lane = y if access in crossing else x, lane_variable(lanes)
+        address = access.address.substitute({along: along.index * lanes + lane.index})
+        form = memory.classify(access.buffer, address, lane, target)
+        return along.extent % lanes == 0 and form in (Form.VECTOR, Form.UNIFORM)
+
+    lanes = widest(pattern, target)
+    while lanes > 1 and not all(aligned(a, lanes) for a in large if a in crossing + pattern.stores):
+        lanes //= 2
+    narrowest = max(32, LINE // size)
+    if side * side > threads * lanes * MOST_STEPS:
+        side = narrowest
+    names = ", ".join(access.buffer.name for access in crossing)
+    reason = f"it turns {names} round in shared memory, and {side * size} B are whole cache lines"
+    side = chooser.decide("tile", side, reason, ix.powers(narrowest, 128))
+    lanes = min(lanes, side * side // threads)
+    reason = "it is the widest vector that is aligned in both directions"
+    lanes = chooser.decide("lanes", lanes, reason, ix.powers(1, lanes))
+    return Tiles(space, pattern, (z, y, x), crossing, side, lanes, decisions=chooser.take())
+
+
+def _strays(access: Access, flat: Var) -> bool:
+    """Whether neighbouring elements are far apart in this array."""
+    return abs(access.address.at({flat: 1}) - access.address.at({})) > 1

@@ -1,6 +1,6 @@
-"""How each kind of reduction summarises elements, and merges two summaries.
+"""How each kind of reduction turns elements into a state, and merges two states.
 
-A summary is a tuple of values. The same `merge` serves within a thread, between the threads of a
+A state is a tuple of values. The same `merge` serves within a thread, between the threads of a
 warp, a block or a cluster, and between launches.
 """
 
@@ -12,19 +12,19 @@ import numpy as np
 
 from refuse import ops
 from refuse.dtypes import F32, F64, I32, I64, DType, is_float, widened
-from refuse.index import Index, Var
+from refuse.index import ZERO, Index, Mask, Var
 from refuse.kernel.builder import Builder
-from refuse.kernel.statements import Value
+from refuse.kernel.statements import Registers, Value
 
 State = tuple[Value, ...]
 
 
 def working_type(dtype: DType) -> DType:
-    """Narrow integers and bools are folded in 32 bits, the width of a register."""
+    """Narrow integers and bools are reduced in 32 bits, the width of a register."""
     return widened(dtype) if is_float(dtype) or dtype.itemsize >= 4 else I32
 
 
-def fold_lanes(b: Builder, op: str, value: Value) -> Value:
+def reduce_lanes(b: Builder, op: str, value: Value) -> Value:
     while value.lanes > 1:
         half = value.lanes // 2
         value = b.let(op, b.pick(value, range(half)), b.pick(value, range(half, 2 * half)))
@@ -33,7 +33,7 @@ def fold_lanes(b: Builder, op: str, value: Value) -> Value:
 
 @dataclass(frozen=True)
 class Accumulator:
-    """`sum`, `prod`, `max` or `min`, whose summary is the result so far."""
+    """A reduction by an op, whose state is the result so far."""
 
     op: str
     source: DType
@@ -54,12 +54,12 @@ class Accumulator:
         return (b.spread(b.const(number, self.dtype), lanes),)
 
     def each(self, b: Builder, x: Value, position: Index) -> State:
-        """A summary of each lane on its own."""
+        """A state of each lane on its own."""
         return (x,)
 
     def together(self, b: Builder, x: Value, position: Index, lane: Var) -> State:
-        """One summary of all the lanes."""
-        return self.fold(b, self.each(b, x, position))
+        """One state of all the lanes."""
+        return self.across_lanes(b, self.each(b, x, position))
 
     def merge(self, b: Builder, first: State, second: State) -> State:
         return (b.let(self.op, first[0], second[0]),)
@@ -71,8 +71,8 @@ class Accumulator:
     def result(self, b: Builder, state: State) -> Value:
         return b.cast(state[0], widened(self.source))
 
-    def fold(self, b: Builder, state: State) -> State:
-        """Merge the lanes of a summary, half with half."""
+    def across_lanes(self, b: Builder, state: State) -> State:
+        """Merge the lanes of a state, half with half."""
         while (half := max(value.lanes for value in state) // 2) > 0:
             lower = tuple(b.pick(value, range(half)) for value in state)
             upper = tuple(b.pick(value, range(half, 2 * half)) for value in state)
@@ -81,7 +81,7 @@ class Accumulator:
 
 
 @dataclass(frozen=True)
-class Winner(Accumulator):
+class ArgMax(Accumulator):
     """`argmax` or `argmin`: the best value and its position. NaN wins, and then the first."""
 
     length: int
@@ -131,8 +131,8 @@ class Winner(Accumulator):
 
 
 @dataclass(frozen=True)
-class Deviations(Accumulator):
-    """`sum((x - mean(x))**2)` in one pass, as (count, mean, that sum), after Welford and Chan."""
+class Welford(Accumulator):
+    """`sum((x - mean(x))**2)` in one pass, as (count, mean, that sum). Chan's rule merges two."""
 
     @property
     def symmetric(self) -> bool:
@@ -146,7 +146,7 @@ class Deviations(Accumulator):
         return b.const(1.0, self.dtype), x, b.let("subtract", x, x)  # NaN if x is not finite
 
     def together(self, b: Builder, x: Value, position: Index, lane: Var) -> State:
-        mean = b.let("multiply", fold_lanes(b, "add", x), b.const(1 / x.lanes, self.dtype))
+        mean = b.let("multiply", reduce_lanes(b, "add", x), b.const(1 / x.lanes, self.dtype))
         deviation, squares = b.let("subtract", x, mean), b.const(0.0, self.dtype)
         for k in range(x.lanes):
             squares = b.let("fma", b.pick(deviation, (k,)), b.pick(deviation, (k,)), squares)
@@ -167,7 +167,7 @@ class Deviations(Accumulator):
 
 
 @dataclass(frozen=True)
-class Exponentials(Accumulator):
+class OnlineSoftmax(Accumulator):
     """`sum(exp(x - max(x)))` in one pass, as (max, that sum), rescaled when the maximum grows."""
 
     @property
@@ -183,8 +183,8 @@ class Exponentials(Accumulator):
         return x, b.spread(b.const(1.0, super().dtype), x.lanes)
 
     def together(self, b: Builder, x: Value, position: Index, lane: Var) -> State:
-        peak = fold_lanes(b, "maximum", x)
-        return peak, fold_lanes(b, "add", self._exp(b, x, peak))
+        peak = reduce_lanes(b, "maximum", x)
+        return peak, reduce_lanes(b, "add", self._exp(b, x, peak))
 
     def merge(self, b: Builder, first: State, second: State) -> State:
         peak = b.let("maximum", first[0], second[0])
@@ -203,5 +203,30 @@ class Exponentials(Accumulator):
         """
         lowest = b.const(float(np.finfo(self.dtype).min), self.dtype)
         gap = b.let("subtract", x, b.let("maximum", peak, lowest))
-        op = "flushing_exp" if self.dtype == F32 and b.target.is_gpu else "exp"
+        op = "flushing_exp" if self.dtype == F32 and b.target.has.fast_exp else "exp"
         return b.cast(b.let(op, gap), super().dtype)
+
+
+class RunningState:
+    """States in a thread's registers, one per slot, into which it merges as it goes."""
+
+    def __init__(self, b: Builder, accumulator: Accumulator, first: State, slots: int = 1) -> None:
+        self.b, self.accumulator, self.identity = b, accumulator, first
+        self.registers = [Registers(value.dtype, value.lanes, slots) for value in first]
+        with b.loop("step", slots, unrolled=True) as slot:
+            self.set(first, slot)
+
+    def get(self, slot: Index = ZERO) -> State:
+        return tuple(self.b.get(registers, slot) for registers in self.registers)
+
+    def set(self, state: State, slot: Index = ZERO) -> None:
+        for registers, value in zip(self.registers, state, strict=True):
+            self.b.set(registers, value, slot)
+
+    def add(self, state: State, valid: Mask, slot: Index = ZERO, in_order: bool = False) -> None:
+        """Merge a state in. An idle thread merges the identity instead."""
+        b, condition = self.b, self.b.mask(valid)
+        pairs = zip(state, self.identity, strict=True)
+        state = tuple(b.select(condition, x, none) for x, none in pairs)
+        merge = self.accumulator.append if in_order else self.accumulator.merge
+        self.set(merge(b, self.get(slot), state), slot)

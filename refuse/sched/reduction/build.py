@@ -1,234 +1,230 @@
-"""The reduction scheduler: sums, norms, softmax and their gradients, along rows or columns."""
+"""Building a reduction kernel: sums, norms, softmax and their gradients, by rows or columns."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from refuse import index as ix
-from refuse.fusion.placement import Frame, Member, Role
+from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
 from refuse.index import ZERO, Index, Var
 from refuse.ir import Node
 from refuse.kernel import statements as st
 from refuse.kernel.statements import Value
-from refuse.phrases import counted
 from refuse.sched.common import memory
-from refuse.sched.common.accesses import Streams, in_memory_order
-from refuse.sched.common.evaluate import Evaluator, Place
-from refuse.sched.common.layout import Piece, Sources, Threads
-from refuse.sched.reduction import allreduce
-from refuse.sched.reduction import choose as ladder
-from refuse.sched.reduction.accumulators import State, Winner
-from refuse.sched.reduction.allreduce import Partials, Running
-from refuse.sched.reduction.choose import Rung
-from refuse.sched.reduction.direction import turned_for_a_cpu
+from refuse.sched.common.accesses import AccessPattern, traffic
+from refuse.sched.common.evaluate import Coordinates, Evaluator
+from refuse.sched.common.layout import Layout, RowPart, Sources, Threads
+from refuse.sched.common.memory import Access
+from refuse.sched.decisions import Config
+from refuse.sched.reduction.accumulators import ArgMax, RunningState, State
+from refuse.sched.reduction.allreduce import all_reduce
 from refuse.sched.reduction.packed import PackedRows
-from refuse.sched.reduction.passes import Fold, Pass, sort_into_passes
-from refuse.sched.reduction.split import finish, resume
-from refuse.sched.view import Context, Step, traffic
+from refuse.sched.reduction.passes import Pass, Reduction
+from refuse.sched.reduction.split import (
+    FinalConfig,
+    Workspace,
+    Workspaces,
+    build_final,
+    merge_workspaces,
+)
+from refuse.sched.view import ScheduledKernel, SegmentView
 
 
-def schedule(context: Context, frame: Frame) -> list[Step]:
-    passes, streams = _survey(context, frame)
-    ordered = in_memory_order(frame, streams.largest, frame.row, frame.col)
-    if ordered is not frame:
-        frame, (passes, streams) = ordered, _survey(context, ordered)
-    if not any(passes[1:]) and (turned := turned_for_a_cpu(context, frame, streams)):
-        frame, (passes, streams) = turned, _survey(context, turned)
-    rung = ladder.choose(context, frame, passes, streams)
-    layout, passes = rung.layout, rung.passes
-    reason = f"the frame is {counted(frame.row.extent, 'row')} of {frame.col.extent:,}"
-    context.decide("layout", layout.describe(), reason)
-
-    # Split rows take a launch per pass. What is complete only after the last takes one more.
-    launches = [passes] if layout.splits == 1 else [[work] for work in passes if work]
-    partials: dict[Node, Partials] = {}
-    steps = [
-        RowKernel(context, frame, rung, partials).build(own, writes_rows=own[-1] is passes[-1])
-        for own in launches
-    ]
-    role, var = (Role.COLUMN, frame.col) if layout.splits == 1 else (Role.ROW, frame.row)
-    late = [member for member in frame.members.values() if member.role is role]
-    if late and (layout.splits == 1 or not passes[-1]):
-        steps.append(finish(context, frame, late, var.index, partials))
-    return steps
+@dataclass(frozen=True)
+class ReductionConfig(Config):
+    space: IterationSpace
+    layout: Layout
+    passes: tuple[Pass, ...]
+    # Where a row stays between passes. In "registers" or "shared" memory the kernel is persistent;
+    # from "global" memory it streams the row in each pass.
+    memory_space: str
+    kept: tuple[Access, ...] = ()  # the loads that stay there
+    packed: tuple[Access, ...] = ()  # see PackedRows
+    min_blocks_per_sm: int = 0
+    final: FinalConfig | None = None  # for what is complete only when every block has finished
 
 
-def _survey(context: Context, frame: Frame) -> tuple[list[Pass], Streams]:
-    passes = sort_into_passes(context, frame, run=False)
-    terms = [fold.term for work in passes for fold in work.rows + work.columns]
-    writes = [member for work in passes for member in work.writes if member.col == frame.col]
-    return passes, Streams.of(context, frame, writes, terms)
+def build_reduction(view: SegmentView, config: ReductionConfig) -> list[ScheduledKernel]:
+    """Split rows take a launch for each pass."""
+    passes = config.passes
+    launches = [passes] if config.layout.splits == 1 else [(work,) for work in passes if work]
+    workspaces: Workspaces = {}
+    kernels = [_RowKernel(view, config, workspaces).build(own) for own in launches]
+    return [*kernels, build_final(view, config.final, workspaces)] if config.final else kernels
 
 
-class RowKernel:
-    """One launch that makes some passes over every row of a frame."""
+class _RowKernel:
+    """One launch that makes some passes over every row."""
 
-    def __init__(
-        self, context: Context, frame: Frame, rung: Rung, partials: dict[Node, Partials]
-    ) -> None:
-        self.context, self.frame, self.rung, self.partials = context, frame, rung, partials
-        self.layout = layout = rung.layout
-        self.b = context.builder(layout.grid, layout.block)
-        self.b.kernel.cluster = layout.cluster
-        context.cap_registers(self.b, rung.registers)
-        self.threads = Threads(self.b, layout)
-        self.packed = PackedRows(self.threads, rung.packed)
+    def __init__(self, view: SegmentView, config: ReductionConfig, workspaces: Workspaces) -> None:
+        self.view, self.config, self.workspaces = view, config, workspaces
+        self.space, self.layout = config.space, config.layout
+        self.b = view.builder(self.layout.grid, self.layout.block, config.min_blocks_per_sm)
+        self.b.kernel.cluster = self.layout.cluster
+        self.threads = Threads(self.b, self.layout)
+        self.packed = PackedRows(self.threads, config.packed)
         self.results: dict[Node, Value] = {}
-        self.columns: dict[Node, list[Running]] = {}  # for each piece of the row
-        self.peers_run = layout.cluster == 1
+        self.columns: dict[Node, list[RunningState]] = {}  # for each part of the row
+        self.peers_run = self.layout.cluster == 1
 
-    def build(self, passes: list[Pass], writes_rows: bool) -> Step:
-        b, context, threads, layout = self.b, self.context, self.threads, self.layout
-        streams = [work.streams(context, self.frame) for work in passes]
-        per_row = [m for m in context.written(self.frame) if m.role is Role.ROW and writes_rows]
-        columns = [fold for work in passes for fold in work.columns]
+    def build(self, passes: Sequence[Pass]) -> ScheduledKernel:
+        b, view, space, threads, layout = self.b, self.view, self.space, self.threads, self.layout
+        patterns = [work.pattern(view, space) for work in passes]
+        is_last = passes[-1] is self.config.passes[-1]
+        per_row = [m for m in view.written(space) if m.role is Role.ROW and is_last]
+        columns = [reduction for work in passes for reduction in work.columns]
         if layout.cluster > 1:
             b.emit(st.Barrier("started"))
-        if layout.turns > 1:
+        if layout.grid_iterations > 1:
             self._wait_for_peers()
-        for fold in columns:
-            self._start_columns(fold)
-        with b.loop("turn", layout.turns) as turn:
-            row = threads.at_row(turn)
-            self.results = resume(threads, row, self.partials)
-            self.packed.fetch(list(dict.fromkeys(a for each in streams for a in each.loads)))
-            kept = self._keep(threads.pieces(row))
-            self._prefetch(turn + 1)
-            for work, each in zip(passes, streams, strict=True):
-                self._make_pass(work, each, row, kept, turn)
-            self.packed.flush([access for each in streams for access in each.stores])
-            Evaluator(b, context, self.frame, row, self.results).write(per_row, threads.leader)
-        for fold in columns:
-            self._suspend_columns(fold)
+        for reduction in columns:
+            self._start_columns(reduction)
+        with b.loop("wave", layout.grid_iterations) as wave:
+            row = threads.at_row(wave)
+            self.results = merge_workspaces(threads, row, self.workspaces)
+            self.packed.fetch(list(dict.fromkeys(a for each in patterns for a in each.loads)))
+            kept = self._keep(threads.parts(row))
+            self._prefetch(wave + 1)
+            for work, pattern in zip(passes, patterns, strict=True):
+                self._make_pass(work, pattern, row, kept, wave)
+            self.packed.flush([access for each in patterns for access in each.stores])
+            Evaluator(b, view, space, row, self.results).write(per_row, threads.leader)
+        for reduction in columns:
+            self._write_columns(reduction)
 
-        moved = self._traffic([*streams, Streams.of(context, self.frame, per_row)])
-        name = "norm" if sum(map(bool, self.rung.passes)) > 1 else "row"
-        return context.step(b, "column" if layout.across else name, [self.frame], moved)
+        moved = self._traffic([*patterns, AccessPattern.of(view, space, per_row)])
+        name = "norm" if sum(map(bool, self.config.passes)) > 1 else "row"
+        return view.finish(b, "column" if layout.outer else name, self.config, moved)
 
-    def _keep(self, pieces: list[Piece]) -> dict[Piece, Sources]:
-        """Load the row into its home. Peeled ends always go to registers."""
-        kept = [access for access in self.rung.kept if access not in self.rung.packed]
-        held = {piece: piece.to_registers(kept) for piece in pieces[1:]}
-        body = pieces[0]
-        sources = body.to_shared(kept) if self.rung.home == "shared" else body.to_registers(kept)
-        packed = [access for access in self.rung.kept if access in self.rung.packed]
-        return {body: {**sources, **body.to_registers(packed, via=self.packed.spot)}, **held}
+    def _keep(self, parts: list[RowPart]) -> dict[RowPart, Sources]:
+        """Load the row into its memory space. Peeled ends always go to registers."""
+        config, (body, *ends) = self.config, parts
+        kept = [access for access in config.kept if access not in config.packed]
+        held = {part: part.to_registers(kept) for part in ends}
+        load = body.to_shared if config.memory_space == "shared" else body.to_registers
+        packed = [access for access in config.kept if access in config.packed]
+        return {body: {**load(kept), **body.to_registers(packed, via=self.packed.spot)}, **held}
 
-    def _prefetch(self, turn: Index) -> None:
-        """A block that takes turns has few neighbours to hide its latency, so it asks ahead."""
-        if self.layout.turns > 1 and self.rung.kept:
-            body = self.threads.pieces(self.threads.at_row(turn))[0]
+    def _prefetch(self, wave: Index) -> None:
+        """A grid-stride loop has few blocks to hide its latency, so it asks ahead."""
+        if self.layout.grid_iterations > 1 and self.config.kept:
+            body = self.threads.parts(self.threads.at_row(wave))[0]
             for slot, _ in body.slots():
-                place = body.at(slot)
-                for access in self.rung.kept:
-                    memory.prefetch(self.b, place.reading(access), place.lane)
+                coords = body.at(slot)
+                for access in self.config.kept:
+                    memory.prefetch(self.b, coords.reading(access), coords.lane)
 
     def _make_pass(
-        self, work: Pass, streams: Streams, row: Place, kept: dict[Piece, Sources], turn: Index
+        self,
+        work: Pass,
+        pattern: AccessPattern,
+        row: Coordinates,
+        kept: dict[RowPart, Sources],
+        wave: Index,
     ) -> None:
-        b, layout = self.b, self.layout
+        b, layout, threads = self.b, self.layout, self.threads
         if not work:
             return
         totals: list[State] = []
-        for k, (piece, held) in enumerate(kept.items()):
-            states = self._sweep(work, streams, k, piece, held)
+        for k, (part, held) in enumerate(kept.items()):
+            states = self._sweep(work, pattern, k, part, held)
             pairs = zip(work.rows, totals, states, strict=False)
-            totals = [fold.accumulator.merge(b, old, new) for fold, old, new in pairs] or states
+            totals = [each.accumulator.merge(b, old, new) for each, old, new in pairs] or states
         for col in dict.fromkeys(m.col for m in work.writes if m.col != layout.col):
             self._write_own_columns([m for m in work.writes if m.col == col], col, row)
         if not work.rows:
             return
         self._wait_for_peers()
-        own = [(fold.accumulator, state) for fold, state in zip(work.rows, totals, strict=True)]
-        shared = allreduce.share(self.threads, own, turn)
-        for fold, (accumulator, state) in zip(work.rows, shared, strict=True):
+        own = [(each.accumulator, state) for each, state in zip(work.rows, totals, strict=True)]
+        merged = all_reduce(threads, own, wave)
+        for reduction, (accumulator, state) in zip(work.rows, merged, strict=True):
             if layout.splits == 1:
-                self.results[fold.member.node] = accumulator.result(b, state)
+                self.results[reduction.member.node] = accumulator.result(b, state)
                 continue
-            partials = Partials(accumulator, layout.splits, layout.row.extent)
-            at, mask = row.values[layout.row], ix.require(row.valid, self.threads.member * -1)
-            partials.suspend(b, state, self.threads.split, at, mask, row.lane.extent)
-            self.partials[fold.member.node] = partials
+            workspace = Workspace(accumulator, layout.splits, layout.row.extent)
+            at, mask = row.values[layout.row], ix.require(row.valid, *ix.is_zero(threads.in_row))
+            workspace.write(b, state, threads.split, at, mask, row.lane.extent)
+            self.workspaces[reduction.member.node] = workspace
 
     def _sweep(
-        self, work: Pass, streams: Streams, k: int, piece: Piece, held: Sources
+        self, work: Pass, pattern: AccessPattern, k: int, part: RowPart, held: Sources
     ) -> list[State]:
-        """Do a pass's work on piece `k` of the row. Returns this thread's summary for each fold."""
+        """Do a pass's work on part `k` of the row. Returns the state of each reduction."""
         b, layout = self.b, self.layout
-        # A GPU folds each vector at once, which saves registers. A CPU folds its lanes at the end.
-        lanes = piece.at(ZERO).lane.extent
-        at_once = b.target.is_gpu and not layout.across
-        sums = [
-            Running(b, f.accumulator, f.accumulator.identity(b, 1 if at_once else lanes))
-            for f in work.rows
-        ]
-        early = [a for a in streams.streamed(layout.col) if a not in held]
+        # A GPU reduces each vector at once, which saves registers. A CPU merges its lanes last.
+        at_once = not (b.target.is_serial or layout.outer)
+        lanes = 1 if at_once else part.at(ZERO).lane.extent
+        sums = [RunningState(b, x.accumulator, x.accumulator.identity(b, lanes)) for x in work.rows]
+        early = [a for a in pattern.streamed(layout.col) if a not in held]
         early = [a for a in early if a.address.uses(layout.row) or layout.row.extent == 1]
-        for slot, sources in piece.slots(early):
-            place = piece.at(slot)
+        for slot, sources in part.slots(early):
+            coords = part.at(slot)
             sources |= {access: partial(get, slot) for access, get in held.items()}
-            sinks = self.packed.sinks(place)
-            evaluator = Evaluator(b, self.context, self.frame, place, self.results, sources, sinks)
-            for fold, running in zip(work.rows, sums, strict=True):
-                summary = _summary(evaluator, fold, at_once)
-                in_order = k == 0 and fold.position == layout.col.index
-                running.add(summary, place.guards[layout.col], in_order=in_order)
-            for fold in work.columns:
-                running = self.columns[fold.member.node][k]
-                running.add(_summary(evaluator, fold, False), place.guards[layout.row], slot)
+            sinks = self.packed.sinks(coords)
+            evaluator = Evaluator(b, self.view, self.space, coords, self.results, sources, sinks)
+            for reduction, running in zip(work.rows, sums, strict=True):
+                state = _state_of(evaluator, reduction, at_once)
+                in_order = k == 0 and reduction.position == layout.col.index
+                running.add(state, coords.guards[layout.col], in_order=in_order)
+            for reduction in work.columns:
+                running = self.columns[reduction.member.node][k]
+                running.add(_state_of(evaluator, reduction, False), coords.guards[layout.row], slot)
             evaluator.write(m for m in work.writes if m.col == layout.col)
-        if layout.across:
+        if layout.outer:
             return [running.get() for running in sums]
-        return [running.accumulator.fold(b, running.get()) for running in sums]
+        return [running.accumulator.across_lanes(b, running.get()) for running in sums]
 
-    def _write_own_columns(self, members: list[Member], col: Var, row: Place) -> None:
+    def _write_own_columns(self, members: list[ScheduledStage], col: Var, row: Coordinates) -> None:
         """Members whose rows have another width, such as a padded norm, get a loop of their own."""
-        lanes = self.layout.lanes if self.layout.across else math.gcd(self.layout.lanes, col.extent)
-        threads = Threads(self.b, replace(self.layout, col=col, lanes=lanes, head=None, steps=1))
-        (piece,) = threads.pieces(row)
-        for slot, _ in piece.slots():
-            Evaluator(self.b, self.context, self.frame, piece.at(slot), self.results).write(members)
+        lanes = self.layout.lanes if self.layout.outer else math.gcd(self.layout.lanes, col.extent)
+        threads = Threads(self.b, replace(self.layout, col=col, lanes=lanes, head=None, unroll=1))
+        (part,) = threads.parts(row)
+        for slot, _ in part.slots():
+            Evaluator(self.b, self.view, self.space, part.at(slot), self.results).write(members)
 
-    def _start_columns(self, fold: Fold) -> None:
-        self.columns[fold.member.node] = sums = []
-        for piece in self.threads.pieces(self.threads.at_row()):
-            blank = fold.accumulator.identity(self.b, piece.at(ZERO).lane.extent)
-            sums.append(Running(self.b, fold.accumulator, blank, piece.rounds * piece.steps))
+    def _start_columns(self, reduction: Reduction) -> None:
+        accumulator = reduction.accumulator
+        self.columns[reduction.member.node] = sums = []
+        for part in self.threads.parts(self.threads.at_row()):
+            blank = accumulator.identity(self.b, part.at(ZERO).lane.extent)
+            sums.append(RunningState(self.b, accumulator, blank, part.iterations * part.unroll))
 
-    def _suspend_columns(self, fold: Fold) -> None:
-        """Every team leaves its sums, even one that had no row."""
-        layout, threads, node = self.layout, self.threads, fold.member.node
-        partials = Partials(fold.accumulator, layout.groups * layout.beside, layout.col.extent)
-        self.partials[node] = partials
-        for piece, sums in zip(threads.pieces(threads.at_row()), self.columns[node], strict=True):
-            for slot, _ in piece.slots():
-                place = piece.at(slot)
-                at, mask, lane = place.values[layout.col], place.guards[layout.col], place.lane
-                partials.suspend(self.b, sums.get(slot), threads.first_row, at, mask, lane.extent)
+    def _write_columns(self, reduction: Reduction) -> None:
+        """Every row of threads leaves its sums, even one that had no row to reduce."""
+        layout, threads, node = self.layout, self.threads, reduction.member.node
+        count = layout.groups * layout.thread_rows
+        workspace = Workspace(reduction.accumulator, count, layout.col.extent)
+        self.workspaces[node] = workspace
+        for part, sums in zip(threads.parts(threads.at_row()), self.columns[node], strict=True):
+            for slot, _ in part.slots():
+                coords = part.at(slot)
+                at, mask, lane = coords.values[layout.col], coords.guards[layout.col], coords.lane
+                workspace.write(self.b, sums.get(slot), threads.first_row, at, mask, lane.extent)
 
     def _wait_for_peers(self) -> None:
         if not self.peers_run:
             self.b.emit(st.Barrier("peers"))
             self.peers_run = True
 
-    def _traffic(self, streams: list[Streams]) -> int:
-        loads = [access for each in streams for access in each.loads]
-        moved = traffic(loads) + traffic(access for each in streams for access in each.stores)
-        if self.rung.home == "global" and self.context.target.is_gpu:
-            large = [each.streamed(self.layout.col) for each in streams[:-1]]
+    def _traffic(self, patterns: list[AccessPattern]) -> int:
+        loads = [access for each in patterns for access in each.loads]
+        moved = traffic(loads) + traffic(access for each in patterns for access in each.stores)
+        if self.config.memory_space == "global" and not self.view.target.is_serial:
+            large = [each.streamed(self.layout.col) for each in patterns[:-1]]
             moved += sum(map(traffic, large)) - traffic(access for each in large for access in each)
-        return moved + sum(partials.nbytes for partials in self.partials.values())
+        return moved + sum(workspace.nbytes for workspace in self.workspaces.values())
 
 
-def _summary(evaluator: Evaluator, fold: Fold, at_once: bool) -> State:
-    b, place, accumulator = evaluator.b, evaluator.place, fold.accumulator
-    term, position = evaluator.evaluate(fold.term), ZERO
-    if isinstance(accumulator, Winner):  # it compares, so it sees 16-bit values rounded
-        term = evaluator.rounded(term, fold.term.node)
-        position = fold.position.substitute(place.values)
-    term = b.spread(b.cast(term, accumulator.dtype), place.lane.extent)
+def _state_of(evaluator: Evaluator, reduction: Reduction, at_once: bool) -> State:
+    b, coords, accumulator = evaluator.b, evaluator.coords, reduction.accumulator
+    term, position = evaluator.evaluate(reduction.term), ZERO
+    if isinstance(accumulator, ArgMax):  # it compares, so it sees 16-bit values rounded
+        term = evaluator.rounded(term, reduction.term.node)
+        position = reduction.position.substitute(coords.values)
+    term = b.spread(b.cast(term, accumulator.dtype), coords.lane.extent)
     if at_once and term.lanes > 1:
-        return accumulator.together(b, term, position, place.lane)
+        return accumulator.together(b, term, position, coords.lane)
     return accumulator.each(b, term, position)

@@ -1,277 +1,522 @@
-"""Choosing where a row lives while it is reduced.
+"""Choosing a reduction's strategy: which way its warps point, and where a row stays.
 
-The rungs, from short rows to long: the registers of part of a warp, a warp or a block; the shared
-memory of a block or a cluster; and global memory, from which it is streamed in each pass, by one
-block, by a cluster, or split over the grid and several launches.
+From short rows to long, a row is persistent in the registers of part of a warp, a warp or a block;
+persistent in the shared memory of a block or a cluster; or streamed from global memory in each
+pass, by one block, by a cluster, or split over the grid and several launches.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from refuse.fusion.buffers import LINE
-from refuse.fusion.placement import Frame
-from refuse.index import ZERO, ceil_div, ceil_power, floor_power, powers
+from refuse import index as ix
+from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
+from refuse.index import ZERO, Index, Var, ceil_div, ceil_power, floor_power, powers
+from refuse.kernel import Target
+from refuse.kernel.target import LINE, SECTOR
 from refuse.phrases import counted
-from refuse.sched.common.accesses import Streams
+from refuse.sched.common.accesses import AccessPattern, in_memory_order
+from refuse.sched.common.choose import (
+    Vectors,
+    cheapest_vectors,
+    decide_occupancy,
+    decide_vectors,
+    dynamic_vectors,
+    even_parts,
+    occupancy,
+)
 from refuse.sched.common.layout import Layout
 from refuse.sched.common.memory import Access
-from refuse.sched.reduction.direction import orient
+from refuse.sched.decisions import Chooser
+from refuse.sched.reduction.build import ReductionConfig
 from refuse.sched.reduction.passes import Pass, sort_into_passes
-from refuse.sched.view import STAND_IN, Context
+from refuse.sched.reduction.scan import ScanConfig
+from refuse.sched.reduction.split import FinalConfig
+from refuse.sched.sizes import SMALL
+from refuse.sched.view import SegmentView
 
-PORTABLE_CLUSTER = 8  # larger clusters leave more SMs of a GPU's partitions unused
-SLACK = 2048  # bytes of an SM's shared memory per block that go to the driver and the exchanges
+MOST_SUMS = 8  # per thread: more leave too few registers for loads in flight
+MOST_PACKED = 4  # arrays that pass through shared memory
 BLOCKS_PER_SM = 8  # enough blocks for the fast SMs to make up for the slow ones
-LARGEST_BLOCK = 1024
+CPU_LINES = 8  # that a core reads side by side, where rows are too wide to read whole
+LEAST_TURNED = 128  # elements each way: a smaller array is not worth a second kernel
 
 
-@dataclass
-class Rung:
-    layout: Layout
-    passes: list[Pass]
-    home: str  # "registers", "shared" or "global"
-    kept: list[Access] = field(default_factory=list)  # the loads that stay there between passes
-    packed: list[Access] = field(default_factory=list)  # see PackedRows
-    registers: int = 64  # per thread
+def choose_reduction(view: SegmentView, chooser: Chooser) -> ReductionConfig:
+    (space,) = view.spaces
+    strategy = _Strategy(view, chooser, space)
+    ordered = in_memory_order(space, strategy.pattern.largest, space.row, space.col)
+    if ordered is not space:
+        strategy = _Strategy(view, chooser, ordered)
+    if turned := strategy.turned_for_a_cpu():
+        strategy = _Strategy(view, chooser, turned)
+    return strategy.choose()
 
 
-def choose(context: Context, frame: Frame, passes: list[Pass], streams: Streams) -> Rung:
-    columns = any(work.columns for work in passes)
-    layout, packed = orient(context, frame, streams, columns)
-    if context.target.is_gpu:
-        rung = _on_gpu(context, frame, Rung(layout, passes, "registers", [], packed), streams)
+class _Strategy:
+    """The decisions for one iteration space. Its layouts are for size hints, until the last."""
+
+    def __init__(self, view: SegmentView, chooser: Chooser, space: IterationSpace) -> None:
+        self.view, self.chooser, self.space = view, chooser, space
+        self.target, self.decide = view.target, chooser.decide
+        self.passes = sort_into_passes(view, space, online=False)
+        self.has_columns = any(work.columns for work in self.passes)
+        terms = [each.term for work in self.passes for each in work.rows + work.columns]
+        writes = [m for work in self.passes for m in work.writes if m.col == space.col]
+        self.pattern = AccessPattern.of(view, space, writes, terms)
+
+    def choose(self) -> ReductionConfig:
+        view, chooser, space = self.view, self.chooser, self.space
+        layout, packed = self.orient()
+        config = ReductionConfig(space, layout, tuple(self.passes), "global", packed=packed)
+        config, registers = (
+            (self.on_cpu(config), 0) if self.target.is_serial else self.on_gpu(config)
+        )
+        layout = config.layout.fitted(space.row, space.col)
+        _describe(chooser, layout)
+        min_blocks = decide_occupancy(chooser, self.target, layout.block, registers)
+        config = replace(
+            config, layout=layout, min_blocks_per_sm=min_blocks, decisions=chooser.take()
+        )
+
+        if layout.splits == 1:
+            role, results, parts = Role.COLUMN, space.col, layout.groups * layout.thread_rows
+        else:
+            role, results, parts = Role.ROW, space.row, layout.splits
+        late = [member for member in space.members.values() if member.role is role]
+        last_pass_merges = layout.splits > 1 and bool(config.passes[-1])
+        if not late or last_pass_merges:
+            return config
+        return replace(config, final=choose_final(view, chooser, space, late, results.index, parts))
+
+    # The direction
+
+    def turned_for_a_cpu(self) -> IterationSpace | None:
+        """A core cannot prefetch down a column, so it reads rows and keeps a sum per column."""
+        space, main = self.space, self.pattern.largest
+        row, col = space.row, space.col
+        if not self.target.is_serial or any(self.passes[1:]):
+            return None
+        is_outer = main is not None and main.address.stride(row) == 1
+        fits = (
+            LEAST_TURNED <= row.extent <= self.target.column_results and col.extent >= LEAST_TURNED
+        )
+        is_plain = all(m.col == col and m.role is not Role.COLUMN for m in space.members.values())
+        if not (is_outer and fits and is_plain):
+            return None
+        self.decide("direction", "by rows", "the sums of all columns fit in the cache")
+        turned = space.substitute({}, col, row)
+        for node, member in turned.members.items():
+            if member.role is Role.ROW:
+                turned.members[node] = replace(member, role=Role.COLUMN)
+        return turned
+
+    def orient(self) -> tuple[Layout, tuple[Access, ...]]:
+        """A layout with the fewest rows of threads that coalesce, and the accesses to pack."""
+        row, col, target, pattern = self.space.row, self.space.col, self.target, self.pattern
+        layout = Layout(self.chooser.rows_hint(row), self.chooser.width_hint(col, row.extent))
+        main = pattern.largest
+        along_row, along_col = _steps(main, self.space)
+        size = main.buffer.dtype.itemsize if main else 4
+        outer = bool(along_row) and not 0 < along_col <= along_row and not self.has_columns
+        var, hint = (row, layout.row) if outer else (col, layout.col)
+        if var == hint:
+            vectors = cheapest_vectors(pattern, target, var, peel=not outer)
+        else:
+            large = row.extent * ceil_power(col.extent) > SMALL
+            vectors = dynamic_vectors(pattern, target, var, hint.extent, large)
+        if outer:
+            steps = f"rows are {along_row * size} B apart, columns {along_col * size:,} B"
+            self.decide("direction", "across rows", f"it is an outer reduction: {steps}")
+            return self.outer(layout, vectors, size), ()
+
+        free = not (target.is_serial or self.has_columns)  # to put several rows in a block
+        ragged = vectors.head is not None or vectors.lanes * size < 8
+        flat = row.index * col.extent + col.index
+        dense = [a for a in pattern.major if a.address - a.address.const == flat and not a.mask]
+        short = var == hint and col.extent < target.short_row
+        if free and ragged and short and main in dense and len(dense) <= MOST_PACKED:
+            reason = f"rows of {col.extent} are short and unaligned, but a block's rows are one run"
+            if self.decide("packed", True, reason, [False]):
+                return layout, tuple(dense)
+        vectors = decide_vectors(self.chooser, pattern, target, col, vectors)
+        layout = replace(layout, lanes=vectors.lanes, head=vectors.head)
+        return (self.in_slabs(layout, main) if free and main else layout), ()
+
+    def outer(self, layout: Layout, vectors: Vectors, size: int) -> Layout:
+        target, pattern, row = self.target, self.pattern, self.space.row
+        if not target.is_serial and vectors.lanes > MOST_SUMS:
+            vectors = vectors._replace(lanes=MOST_SUMS, reason="each lane keeps a sum of its own")
+        lanes = decide_vectors(self.chooser, pattern, target, row, vectors, peel=False).lanes
+        contiguous = all(a.address.stride(row) in (0, 1) for a in pattern.bytes)
+        if target.is_serial and contiguous and layout.row.extent > target.column_results:
+            lanes *= CPU_LINES
+        needed = ceil_power(ceil_div(layout.row.extent, lanes))
+        thread_rows = min(needed, ceil_div(LINE, lanes * size), target.warp)
+        return replace(layout, lanes=lanes, outer=True, thread_rows=thread_rows)
+
+    def in_slabs(self, layout: Layout, main: Access) -> Layout:
+        """Several rows side by side in a warp, where one row alone would waste sectors."""
+        row, col, target, pattern = self.space.row, self.space.col, self.target, self.pattern
+        (along_row, along_col), size = _steps(main, self.space), main.buffer.dtype.itemsize
+        turned = [a for a in pattern.stores if a in pattern.major and a.address.stride(row) == 1]
+        if turned and along_row > 1:
+            buffer = turned[0].buffer
+            rows = min(
+                SECTOR // buffer.dtype.itemsize, ceil_power(layout.row.extent), 16, target.warp
+            )
+            reason = f"{buffer.name} is transposed, so {rows} rows share its sectors"
+            self.decide("direction", "slabs", reason)
+            return replace(layout, thread_rows=rows, fast=target.warp // rows)
+        digits = ix.digits(main.address, col)
+        run = digits[-1].extent if digits else col.extent
+        if not (run < col.extent and along_row == run * along_col and run * size < LINE):
+            return layout
+        rows = min(ceil_power(min(ceil_div(LINE, run * size), layout.row.extent)), target.warp)
+        self.decide("direction", "slabs", f"a row comes in pieces of {run * size} B")
+        reason = "so many rows side by side fill a cache line"
+        if rows > 2 and 1 < rows * col.extent * size / target.on_chip_bytes <= 2:
+            rows, reason = rows // 2, "they fill half a cache line; more would not fit on chip"
+        rows = self.decide("rows per block", rows, reason, powers(2, target.warp))
+        return replace(layout, thread_rows=rows, fast=max(1, run // layout.lanes))
+
+    # The memory space
+
+    def on_gpu(self, config: ReductionConfig) -> tuple[ReductionConfig, int]:
+        """The configuration, and the registers that a thread should have."""
+        target, layout, packed = self.target, config.layout, bool(config.packed)
+        kept = tuple(self.pattern.streamed(self.space.col))
+        persistent = replace(config, memory_space="registers", kept=kept)
+        # Each element in registers is an f32; wide values, many operands or column sums take more.
+        crowded = (
+            self.has_columns or len(kept) > 2 or any(a.buffer.dtype.itemsize > 4 for a in kept)
+        )
+        held = max(1, target.register_elements // (2 if crowded else 1) // layout.lanes)
+        held = held if packed else min(held, 4 * target.loads_in_flight)  # vectors per thread
+        if self.has_columns:
+            self.decide("memory space", "registers", "column sums stay there, beside the row")
+            layout, registers = self.with_columns(layout, held)
+            return replace(persistent, layout=layout), registers
+
+        online = tuple(sort_into_passes(self.view, self.space, online=True))
+        plain, fewest = _count(config.passes), _count(online)
+        element_bytes = sum(a.buffer.dtype.itemsize for a in kept)
+        row_bytes = layout.col.extent * layout.rows_per_block * element_bytes
+        memory_space = self.memory_space(config, row_bytes, held, fewest)
+        if memory_space == "registers":
+            weights = sum(a.address.uses(self.space.col) for a in self.pattern.loads) - len(kept)
+            return replace(persistent, layout=self.in_registers(layout, packed, held, weights)), 64
+        passes, reason = (
+            config.passes,
+            f"online softmax or Welford's variance spares {plain - fewest}",
+        )
+        if plain > fewest and self.decide("passes", fewest, reason, [plain]) == fewest:
+            passes = online
+        if memory_space == "global":
+            return replace(config, layout=self.streamed(layout, _count(passes)), passes=passes), 64
+        layout, registers = self.in_shared(layout, row_bytes)
+        return replace(persistent, layout=layout, passes=passes, memory_space="shared"), registers
+
+    def memory_space(self, config: ReductionConfig, row_bytes: int, held: int, passes: int) -> str:
+        layout, packed, room = config.layout, bool(config.packed), self.target.on_chip_bytes
+        capacity = self.target.max_threads // layout.thread_rows * held
+        fits = {
+            "registers": layout.vectors <= 2 * capacity or packed,
+            "shared": 0 < row_bytes <= room and not packed,
+            "global": not packed,
+        }
+        worth_holding = capacity if _count(config.passes) > 1 else min(capacity, 8 * held)
+        if packed or layout.vectors <= worth_holding:
+            best = "registers"
+            reason = (
+                f"a persistent block holds {capacity:,} vectors, and a row has {layout.vectors:,}"
+            )
+        elif passes == 1:
+            best, reason = "global", "the row is needed only once"
+        elif fits["shared"]:
+            best = "shared"
+            reason = f"{row_bytes:,} B are too many for registers, and within {room:,} B"
+        else:
+            best = "global"
+            reason = f"{row_bytes:,} B do not fit on chip, and are read {passes} times"
+        limit = (
+            f"a row has {layout.vectors:,} vectors in {row_bytes:,} B; a block's registers hold "
+            f"{2 * capacity:,} vectors at most, and shared memory {room:,} B"
+        )
+        return self.decide("memory space", best, reason, filter(fits.get, fits), limit)
+
+    def threads(self, threads: int, reason: str, least: int = 1) -> int:
+        least = ceil_power(max(least, self.target.warp))
+        options = powers(least, self.target.max_block)
+        limit = (
+            f"a block has a power of two of threads, here from {least} to {self.target.max_block}"
+        )
+        return self.decide("threads", max(threads, least), reason, options, limit)
+
+    def in_registers(self, layout: Layout, packed: bool, held: int, weights: int) -> Layout:
+        """A thread can hold `held` vectors, but half as many suit it beside several `weights`."""
+        target, vectors, rows = self.target, layout.vectors, layout.thread_rows
+        per_row = least = ceil_power(ceil_div(vectors, held))
+        stays_busy = vectors > least and 8 * (-vectors % (2 * least)) <= vectors  # if twice as many
+        stays_small = 2 * least * rows <= target.threads
+        if weights > 1 and not packed and stays_busy and stays_small:
+            per_row *= 2
+        reason = f"each thread holds up to {counted(ceil_div(vectors, per_row), 'vector')}"
+        if rows == 1 and not layout.outer and not packed:
+            per_row = max(per_row, min(floor_power(vectors), LINE // target.vector_bytes))
+        most = min(max(1, target.threads // rows), ceil_power(vectors))
+        while per_row < most and 2 * _busy_rows(layout) * per_row < target.wave:
+            per_row, reason = 2 * per_row, _too_few(layout)
+        options = powers(least // 2, min(ceil_power(vectors), target.max_block // rows))
+        limit = f"a power of two of them share {vectors:,} vectors, {2 * held} at most each"
+        per_row = self.decide("threads per row", per_row, reason, options, limit)
+
+        # Small blocks wait least at a barrier, but a GPU starts about one block per nanosecond.
+        share = ceil_div(vectors, per_row)
+        block = max(target.threads * 2 // ceil_power(share), target.threads // 2)
+        if packed:  # sixteen rows of any width end on a whole vector
+            block = max(block, target.threads, 16 * per_row)
+        block = max(min(block, target.max_threads), per_row * rows)
+        block = self.threads(block, f"a block then moves {block * share:,} vectors", per_row * rows)
+        layout = _with_threads(target, layout, per_row, block)
+        return replace(layout, unroll=ceil_div(vectors, layout.threads_per_row))
+
+    def in_shared(self, layout: Layout, row_bytes: int) -> tuple[Layout, int]:
+        target = self.target
+        threads = self.threads(target.threads, "several such blocks share an SM")
+        layout = _with_threads(target, layout, threads // layout.thread_rows, 1)
+        share = min(target.row_shared_bytes, target.on_chip_bytes // target.max_cluster)
+        cluster = min(ceil_power(ceil_div(row_bytes, share)), target.max_cluster)
+        reason = f"each block then keeps {ceil_div(row_bytes, cluster):,} B"
+        while cluster < target.max_cluster and layout.groups * cluster < target.processors:
+            if layout.vectors < 8 * layout.threads_per_row * cluster:
+                break
+            cluster, reason = 2 * cluster, _too_few(layout)
+        most = target.shared_bytes * 7 // 8
+        options = powers(ceil_div(row_bytes, most), target.max_cluster)
+        limit = (
+            f"up to {target.max_cluster} blocks share {row_bytes:,} B, and each keeps {most:,} B"
+        )
+        cluster = self.decide("cluster", cluster, reason, options, limit)
+
+        slots = ceil_div(layout.vectors, layout.threads_per_row * cluster)
+        spare = max(slots // 16, 1 if slots > 8 else 0)  # may stay empty, to even out iterations
+        unroll = max(n for n in range(1, _in_flight(target, layout) + 1) if -slots % n <= spare)
+        beside_row = 2 * target.reserved_shared_bytes  # the driver's, and the all-reduce's scratch
+        blocks = max(1, target.shared_bytes // (ceil_div(row_bytes, cluster) + beside_row))
+        registers = 64 if blocks * layout.block > 768 else 80
+        return replace(layout, cluster=cluster, unroll=unroll), registers
+
+    def streamed(self, layout: Layout, passes: int) -> Layout:
+        target, vectors, busy = self.target, layout.vectors, _busy_rows(layout)
+        unroll = min(_in_flight(target, layout), vectors)
+        reason = "that many loads in flight cover the latency of memory"
+        unroll = self.decide("unroll", unroll, reason, powers(1, min(16, vectors)))
+        threads = self.threads(target.threads, "several such blocks share an SM")
+        if layout.outer:  # few long runs of memory beat many short ones
+            rows = max(layout.thread_rows, min(ceil_power(busy), target.warp))
+            rows = self.decide("rows per block", rows, "a warp reads one run", powers(1, threads))
+            layout = replace(layout, thread_rows=rows)
+        most = max(1, threads // layout.thread_rows)
+        per_row = min(most, floor_power(vectors // unroll // 2))
+        if layout.outer:
+            per_row = min(per_row, ceil_power(ceil_div(2 * target.wave, busy)))
+        while per_row < min(most, vectors // unroll) and 2 * busy * per_row < target.wave:
+            per_row *= 2
+        reason = f"they share out {counted(layout.row.extent, 'row')} of {vectors:,} vectors"
+        limit = f"they are a power of two, and here a block has room for {most}"
+        per_row = self.decide("threads per row", per_row, reason, powers(1, most), limit)
+        layout = replace(_with_threads(target, layout, per_row, threads), unroll=unroll)
+        return self.over_blocks(layout, passes) if layout.iterations >= 4 else layout
+
+    def over_blocks(self, layout: Layout, passes: int) -> Layout:
+        """Share a streamed row between blocks, if the rows are too few: a cluster, or splits."""
+        target, iterations, groups = self.target, layout.iterations, layout.groups
+        reason = "so the faster SMs make up for the slower"
+        wanted = self.decide("blocks per SM", BLOCKS_PER_SM, reason, powers(1, 32))
+        splits = max(1, min(wanted * target.processors // groups, iterations // 2))
+        largest = min(floor_power(iterations), target.max_cluster)
+        cluster = min(
+            floor_power(splits), largest, target.portable_cluster if passes == 1 else largest
+        )
+        terms, blocks = iterations * layout.unroll, counted(groups * cluster, "block")
+
+        # A second launch costs a few microseconds, and for a norm it is a second kernel.
+        underfills_gpu = groups * cluster < target.processors * (4 if passes == 1 else 0.9)
+        worth_a_launch = splits > cluster and iterations > 8 * cluster
+        loses_accuracy = terms > cluster * target.serial_terms
+        each = counted(ceil_div(iterations, cluster), "iteration")
+        reason = f"unsplit, the {target.processors} SMs get {blocks} of {each}"
+        if loses_accuracy:
+            reason += f", and a thread would add more than {target.serial_terms:,} terms in a row"
+        split = (underfills_gpu and worth_a_launch) or loses_accuracy
+        if not self.decide("split", split, reason, [True, False]):
+            limit = f"a cluster is a power of two, and here {largest} blocks at most"
+            cluster = self.decide(
+                "cluster", cluster, f"it makes {blocks}", powers(1, largest), limit
+            )
+            return replace(layout, cluster=cluster)
+        splits = max(2, splits, ceil_div(terms, target.serial_terms))
+        if passes > 1:  # every block of the next pass merges all the parts again
+            splits = min(splits, max(2, floor_power(math.isqrt(layout.vectors)) // 2))
+        return replace(layout, splits=even_parts(iterations, splits))
+
+    def with_columns(self, layout: Layout, held: int) -> tuple[Layout, int]:
+        """A few persistent blocks stride through the rows, each keeping its own column sums."""
+        target, vectors = self.target, layout.vectors
+        needed = ceil_power(ceil_div(vectors, held))
+        cluster = min(
+            ceil_div(needed, target.max_threads), target.portable_cluster, target.max_cluster
+        )
+        per_row = max(
+            min(needed // cluster, target.max_threads), min(floor_power(vectors), target.warp)
+        )
+        options = powers(per_row // 2, min(2 * per_row, target.max_block))
+        per_row = self.decide(
+            "threads per row", per_row, f"each holds up to {held} vectors", options
+        )
+        layout = _with_threads(target, layout, per_row, target.threads)
+        layout = replace(layout, cluster=cluster, unroll=ceil_div(vectors, per_row * cluster))
+        options = [n for n in range(1, 9) if n * layout.block <= target.max_block]
+        reason = "more occupancy would leave a thread too few registers"
+        blocks = self.decide("blocks per SM", max(1, 512 // layout.block), reason, options)
+        registers = min(255, target.register_file // (blocks * layout.block) // 8 * 8)
+        return self.grid_stride(layout, blocks * target.processors // cluster), registers
+
+    def grid_stride(self, layout: Layout, groups: int) -> Layout:
+        """A thread's rows must all be peeled alike, so that its columns stay the same."""
+        period = 1 if layout.head is None else max(1, layout.lanes // layout.thread_rows)
+        groups = max(period, groups // period * period)
+        always_enough = layout.groups <= groups and layout.row == self.space.row
+        return layout if always_enough else replace(layout, max_groups=groups)
+
+    def on_cpu(self, config: ReductionConfig) -> ReductionConfig:
+        target, space, layout = self.target, self.space, config.layout
+        self.decide("memory space", "global", "the cache keeps a row between passes")
+        if self.has_columns:
+            groups = max(2 * target.processors, ceil_div(space.row.extent, target.serial_terms))
+            return replace(config, layout=self.grid_stride(layout, groups))
+        splits = ceil_div(layout.vectors, target.serial_terms)
+        if not self.decide("split", splits > 1, f"a row has {layout.vectors:,} vectors"):
+            return config
+        ragged = space.col.extent % layout.lanes or layout.col != space.col  # now, or next call
+        if ragged and not layout.outer:  # lanes share Welford's one count
+            layout = replace(layout, head=ZERO)
+        online = tuple(sort_into_passes(self.view, space, online=True))
+        return replace(config, layout=replace(layout, splits=splits), passes=online)
+
+
+def choose_final(
+    view: SegmentView,
+    chooser: Chooser,
+    space: IterationSpace,
+    members: Iterable[ScheduledStage],
+    at: Index,
+    parts: int,
+) -> FinalConfig:
+    """The launch that merges so many `parts` of each result. The results lie in the order `at`."""
+    target = view.target
+    variables = [var for var in (space.row, space.col) if at.uses(var)]
+    extents = [var.extent for var in variables]
+    row = Var("result", math.prod(extents))
+    values = dict.fromkeys((space.row, space.col), ZERO)
+    values.update(zip(variables, ix.unflatten(row.index, extents), strict=True))
+    space = replace(space, members={m.node: m for m in members}).substitute(values, row, space.col)
+
+    layout = Layout(chooser.rows_hint(row, "results"), Var("part", parts), outer=True)
+    if target.is_serial:
+        layout = replace(layout, lanes=min(8, floor_power(layout.row.extent)))
     else:
-        rung = _on_cpu(context, frame, layout, passes)
-    return replace(rung, layout=rung.layout.fitted(frame.row, frame.col))
+        if layout.row.extent * parts >= target.wave and row.extent % 4 == 0:
+            layout = replace(layout, lanes=4)
+        rows = min(8, ceil_power(_busy_rows(layout)))  # at least one sector of f32
+        enough = ceil_power(target.wave // _busy_rows(layout))
+        per_row = min(
+            ceil_power(ceil_div(parts, target.loads_in_flight)), target.threads // rows, enough
+        )
+        layout = _with_threads(target, replace(layout, thread_rows=rows), per_row, target.threads)
+    layout = layout.fitted(row, layout.col)
+    reason = f"it merges {parts:,} parts of {counted(row.extent, 'result')}"
+    chooser.decide("layout", layout.describe(), reason)
+    return FinalConfig(space, layout, occupancy(target, layout.block, 64), decisions=chooser.take())
 
 
-def _on_gpu(context: Context, frame: Frame, rung: Rung, streams: Streams) -> Rung:
-    target, layout = context.target, rung.layout
-    rung.kept = kept = streams.streamed(frame.col)
-    columns = any(work.columns for work in rung.passes)
-    # Each element in registers is an f32; wide values, many operands or column sums take more.
-    crowded = columns or len(kept) > 2 or any(a.buffer.dtype.itemsize > 4 for a in kept)
-    steps = max(1, target.register_elements // (2 if crowded else 1) // layout.lanes)
-    steps = steps if rung.packed else min(steps, 4 * target.loads_in_flight)
-    if columns:
-        context.decide("row home", "registers", "column sums stay in registers, beside the row")
-        return _with_columns(context, rung, steps)
-
-    running = sort_into_passes(context, frame, run=True)
-    plain, trips = _count(rung.passes), _count(running)
-    row_bytes = layout.col.extent * layout.block_rows * sum(a.buffer.dtype.itemsize for a in kept)
-    capacity = target.max_threads // layout.beside * steps
-    room = target.on_chip_bytes
-    fits = {
-        "registers": layout.vectors <= 2 * capacity or bool(rung.packed),
-        "shared": 0 < row_bytes <= room and not rung.packed,
-        "global": not rung.packed,
-    }
-    if rung.packed or layout.vectors <= (capacity if plain > 1 else min(capacity, 8 * steps)):
-        home = "registers"
-        reason = f"{layout.vectors:,} vectors are within the {capacity:,} that a block holds"
-    elif trips == 1:
-        home, reason = "global", "the row is needed only once"
-    elif fits["shared"]:
-        home = "shared"
-        reason = f"{row_bytes:,} B are too many for registers, and within {room:,} B"
+def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig:
+    (space,), target = view.spaces, view.target
+    source = space.members[space.root.node].source
+    pattern = AccessPattern.of(view, space, more=[source])
+    along_row, along_col = _steps(pattern.main, space)
+    outer = 0 < along_row < along_col
+    var = space.row if outer else space.col
+    vectors = cheapest_vectors(pattern, target, var, peel=False)
+    lanes = decide_vectors(chooser, pattern, target, var, vectors, peel=False).lanes
+    layout = Layout(chooser.rows_hint(space.row), space.col, lanes, outer)
+    if outer:
+        rows = min(ceil_power(_busy_rows(layout)), target.threads)
+        per_row = max(1, target.warp // rows)
+        layout = replace(layout, thread_rows=rows, slow=per_row)
     else:
-        home, reason = "global", f"{row_bytes:,} B do not fit on chip, and are read {trips} times"
-    limit = (
-        f"a row has {layout.vectors:,} vectors in {row_bytes:,} B; a block's registers hold "
-        f"{2 * capacity:,} vectors at most, and shared memory {room:,} B"
-    )
-    home = context.decide("row home", home, reason, filter(fits.get, fits), limit)
-    if home == "registers":
-        weights = sum(a.address.uses(frame.col) for a in streams.loads) - len(kept)
-        return replace(rung, layout=_in_registers(context, rung, steps, weights))
-    if plain > trips:
-        reason = f"running statistics spare {plain - trips}"
-        if context.decide("passes", trips, reason, [plain]) == trips:
-            rung.passes = running
-    if home == "shared":
-        return _in_shared(context, rung, row_bytes)
-    return Rung(_streamed(context, layout, _count(rung.passes)), rung.passes, home)
+        per_row = min(ceil_power(ceil_div(layout.vectors, target.loads_in_flight)), target.threads)
+        reason = f"each thread takes up to {target.loads_in_flight} vectors at a time"
+        per_row = chooser.decide("threads per row", per_row, reason, powers(1, target.threads))
+        layout = replace(layout, fast=per_row, thread_rows=target.threads // per_row)
+    layout = replace(layout, unroll=min(target.loads_in_flight, ceil_div(layout.vectors, per_row)))
+
+    iterations, threads = layout.iterations, layout.groups * layout.block
+    filling = min(target.wave // (2 * threads), iterations // 4, math.isqrt(layout.vectors))
+    for_accuracy = ceil_div(iterations * layout.unroll, target.serial_terms)
+    splits = max(filling if filling >= 4 else 1, for_accuracy)
+    reason = f"whole rows give {threads:,} threads {iterations:,} iterations each"
+    if chooser.decide("split", splits > 1, reason, [False, iterations > 1]):
+        layout = replace(layout, splits=even_parts(iterations, max(2, splits)))
+    layout = layout.fitted(space.row, space.col)
+    _describe(chooser, layout)
+    min_blocks = decide_occupancy(chooser, target, layout.block)
+    return ScanConfig(layout, min_blocks, decisions=chooser.take())
 
 
-def _count(passes: list[Pass]) -> int:
+def _describe(chooser: Chooser, layout: Layout) -> None:
+    sizes = f"{counted(layout.row.extent, 'row')} of {layout.col.extent:,}"
+    chooser.decide("layout", layout.describe(), f"the iteration space is {sizes}")
+
+
+def _steps(access: Access | None, space: IterationSpace) -> tuple[int, int]:
+    """How far apart neighbouring rows lie in memory, and neighbouring columns."""
+    if access is None:
+        return 0, 0
+    return abs(ix.step_of(access.address, space.row)), abs(ix.step_of(access.address, space.col))
+
+
+def _count(passes: Sequence[Pass]) -> int:
     return sum(map(bool, passes))
 
 
-def with_team(layout: Layout, team: int, block: int) -> Layout:
-    """Give a row `team` threads, and fill a block of at least `block` threads with more rows.
-
-    In a slab, the team grows to cover whole pieces, so that a thread stays with its channels.
-    """
-    beside = max(layout.beside, block // team)
-    if layout.beside == 1 and not layout.across:
-        return replace(layout, inner=team, beside=beside)
-    inner = min(team, floor_power(layout.inner))
-    outer = team // inner
-    if 2 * inner > layout.inner and layout.inner * beside * outer % 32 == 0:
-        inner = layout.inner if layout.inner * beside * outer <= LARGEST_BLOCK else inner
-    return replace(layout, inner=inner, outer=outer, beside=beside)
+def _in_flight(target: Target, layout: Layout) -> int:
+    return target.loads_in_flight * (1 if layout.lanes > 1 else 2)
 
 
-def teams(layout: Layout) -> int:
-    """How many teams the rows keep busy."""
-    return ceil_div(layout.row.extent, layout.lanes if layout.across else 1)
+def _busy_rows(layout: Layout) -> int:
+    """How many rows of threads the rows keep busy."""
+    return ceil_div(layout.row.extent, layout.lanes if layout.outer else 1)
 
 
 def _too_few(layout: Layout) -> str:
     return f"{counted(layout.row.extent, 'row')} would not fill the GPU otherwise"
 
 
-def _decide_threads(context: Context, threads: int, reason: str, least: int = 1) -> int:
-    options = powers(max(least, context.target.warp), LARGEST_BLOCK)
-    limit = f"a block has a power of two of threads, here from {options[0]} to {options[-1]}"
-    return context.decide("threads", max(threads, options[0]), reason, options, limit)
+def _with_threads(target: Target, layout: Layout, per_row: int, block: int) -> Layout:
+    """Give a row so many threads, and fill a block of at least `block` threads with more rows.
 
-
-def _in_registers(context: Context, rung: Rung, steps: int, weights: int) -> Layout:
-    """A thread can hold `steps` vectors, but half as many suit it beside several `weights`."""
-    target, layout = context.target, rung.layout
-    vectors = layout.vectors
-    team = least = ceil_power(ceil_div(vectors, steps))
-    stays_busy = vectors > team and 8 * (-vectors % (2 * team)) <= vectors  # if twice as large
-    stays_small = 2 * team * layout.beside <= target.threads
-    if weights > 1 and not rung.packed and stays_busy and stays_small:
-        team *= 2
-    reason = f"each thread holds up to {counted(ceil_div(vectors, team), 'vector')}"
-    if layout.beside == 1 and not layout.across and not rung.packed:
-        team = max(team, min(floor_power(vectors), LINE // target.vector_bytes))
-    most = min(max(1, target.threads // layout.beside), ceil_power(vectors))
-    while team < most and 2 * teams(layout) * team < target.wave:
-        team, reason = 2 * team, _too_few(layout)
-    options = powers(least // 2, min(ceil_power(vectors), LARGEST_BLOCK // layout.beside))
-    limit = f"a team is a power of two, and shares {vectors:,} vectors, {2 * steps} at most each"
-    team = context.decide("team", team, reason, options, limit)
-
-    # Small blocks wait least at a barrier, but a GPU starts only about one block per nanosecond.
-    share = ceil_div(vectors, team)
-    block = max(target.threads * 2 // ceil_power(share), target.threads // 2)
-    if rung.packed:  # sixteen rows of any width end on a whole vector
-        block = max(block, target.threads, 16 * team)
-    block = max(min(block, target.max_threads), team * layout.beside)
-    reason = f"a block then moves {block * share:,} vectors"
-    layout = with_team(layout, team, _decide_threads(context, block, reason, team * layout.beside))
-    return replace(layout, steps=ceil_div(vectors, layout.team))
-
-
-def _in_shared(context: Context, rung: Rung, row_bytes: int) -> Rung:
-    target, layout = context.target, rung.layout
-    threads = _decide_threads(context, target.threads, "several such blocks share an SM")
-    layout = with_team(layout, threads // layout.beside, 1)
-    share = min(target.row_shared_bytes, target.on_chip_bytes // target.max_cluster)
-    cluster = min(ceil_power(ceil_div(row_bytes, share)), target.max_cluster)
-    reason = f"each block then keeps {ceil_div(row_bytes, cluster):,} B"
-    while cluster < target.max_cluster and layout.groups * cluster < target.processors:
-        if layout.vectors < 8 * layout.team * cluster:
-            break
-        cluster, reason = 2 * cluster, _too_few(layout)
-    most = target.shared_bytes * 7 // 8
-    options = powers(ceil_div(row_bytes, most), target.max_cluster)
-    limit = f"up to {target.max_cluster} blocks share {row_bytes:,} B, and each keeps {most:,} B"
-    cluster = context.decide("cluster", cluster, reason, options, limit)
-
-    slots = ceil_div(layout.vectors, layout.team * cluster)
-    most_steps = target.loads_in_flight * (1 if layout.lanes > 1 else 2)
-    spare = max(slots // 16, slots > 8)  # slots that may stay empty, to make the rounds even
-    steps = max(n for n in range(1, most_steps + 1) if -slots % n <= spare)
-    resident = max(1, target.shared_bytes // (ceil_div(row_bytes, cluster) + SLACK))
-    registers = 64 if resident * layout.block > 768 else 80
-    layout = replace(layout, cluster=cluster, steps=steps)
-    return replace(rung, layout=layout, home="shared", registers=registers)
-
-
-def _streamed(context: Context, layout: Layout, trips: int) -> Layout:
-    target, vectors = context.target, layout.vectors
-    steps = min(target.loads_in_flight * (1 if layout.lanes > 1 else 2), vectors)
-    reason = "that many loads in flight cover the latency of memory"
-    steps = context.decide("steps", steps, reason, powers(1, min(16, vectors)))
-    threads = _decide_threads(context, target.threads, "several such blocks share an SM")
-    if layout.across:  # few long runs of memory beat many short ones
-        wide = max(layout.beside, min(ceil_power(teams(layout)), target.warp))
-        beside = context.decide("abreast", wide, "a warp reads one run", powers(1, threads))
-        layout = replace(layout, beside=beside)
-    most = max(1, threads // layout.beside)
-    team = min(most, floor_power(vectors // steps // 2))
-    if layout.across:
-        team = min(team, ceil_power(ceil_div(2 * target.wave, teams(layout))))
-    while team < min(most, vectors // steps) and 2 * teams(layout) * team < target.wave:
-        team *= 2
-    reason = f"they share out {counted(layout.row.extent, 'row')} of {vectors:,} vectors"
-    limit = f"a team is a power of two, and here a block has room for {most}"
-    team = context.decide("team", team, reason, powers(1, most), limit)
-    return _spread(context, replace(with_team(layout, team, threads), steps=steps), trips)
-
-
-def _spread(context: Context, layout: Layout, trips: int) -> Layout:
-    """Share a streamed row between blocks, if the rows alone are too few: a cluster, or splits."""
-    target, rounds, groups = context.target, layout.rounds, layout.groups
-    if rounds < 4:
-        return layout
-    reason = "so the faster SMs make up for the slower"
-    wanted = context.decide("blocks per SM", BLOCKS_PER_SM, reason, powers(1, 32))
-    parts = max(1, min(wanted * target.processors // groups, rounds // 2))
-    largest = min(floor_power(rounds), target.max_cluster)
-    cluster = min(floor_power(parts), largest, PORTABLE_CLUSTER if trips == 1 else largest)
-    # A second launch costs a few microseconds, and for a norm it is a second kernel.
-    fills = groups * cluster >= target.processors * (4 if trips == 1 else 0.9)
-    terms = rounds * layout.steps
-    alone = fills or parts == cluster or rounds <= 8 * cluster
-    alone = alone and terms <= cluster * target.serial_terms
-    blocks, each = counted(groups * cluster, "block"), counted(ceil_div(rounds, cluster), "round")
-    reason = f"unsplit, the {target.processors} SMs get {blocks} of {each}"
-    if not context.decide("split", not alone, reason, [True, False]):
-        reason = f"it makes {blocks}"
-        limit = f"a cluster is a power of two, and here {largest} blocks at most"
-        cluster = context.decide("cluster", cluster, reason, powers(1, largest), limit)
-        return replace(layout, cluster=cluster)
-    parts = max(2, parts, ceil_div(terms, target.serial_terms))
-    if trips > 1:  # every block of the next pass merges all the parts again
-        parts = min(parts, max(2, floor_power(math.isqrt(layout.vectors)) // 2))
-    return replace(layout, splits=ceil_div(rounds, ceil_div(rounds, parts)))
-
-
-def _with_columns(context: Context, rung: Rung, steps: int) -> Rung:
-    """A few blocks take turns through the rows, each keeping its own column sums."""
-    target, layout = context.target, rung.layout
-    vectors = layout.vectors
-    team = ceil_power(ceil_div(vectors, steps))
-    cluster = min(ceil_div(team, target.max_threads), PORTABLE_CLUSTER, target.max_cluster)
-    team = max(min(team // cluster, target.max_threads), min(floor_power(vectors), target.warp))
-    reason = f"each thread holds up to {steps} vectors"
-    team = context.decide("team", team, reason, powers(team // 2, min(2 * team, LARGEST_BLOCK)))
-    layout = with_team(layout, team, target.threads)
-    layout = replace(layout, cluster=cluster, steps=ceil_div(vectors, team * cluster))
-    options = [n for n in range(1, 9) if n * layout.block <= LARGEST_BLOCK]
-    reason = "more would leave a thread too few registers"
-    resident = context.decide("blocks per SM", max(1, 512 // layout.block), reason, options)
-    layout = _taking_turns(layout, resident * target.processors // cluster)
-    return replace(rung, layout=layout, registers=min(255, 8192 // (resident * layout.block) * 8))
-
-
-def _taking_turns(layout: Layout, groups: int) -> Layout:
-    """A thread's rows must all be peeled alike, so that its columns stay the same."""
-    period = 1 if layout.head is None else max(1, layout.lanes // layout.beside)
-    groups = max(period, groups // period * period)
-    few = layout.groups <= groups and layout.row.name != STAND_IN
-    return layout if few else replace(layout, max_groups=groups)
-
-
-def _on_cpu(context: Context, frame: Frame, layout: Layout, passes: list[Pass]) -> Rung:
-    target = context.target
-    context.decide("row home", "global", "the cache keeps a row between passes")
-    if any(work.columns for work in passes):
-        groups = max(2 * target.processors, ceil_div(frame.row.extent, target.serial_terms))
-        return Rung(_taking_turns(layout, groups), passes, "global")
-    splits = ceil_div(layout.vectors, target.serial_terms)
-    if not context.decide("split", splits > 1, f"a row has {layout.vectors:,} vectors"):
-        return Rung(layout, passes, "global")
-    ragged = frame.col.extent % layout.lanes or layout.col.name == STAND_IN  # now, or next call
-    if ragged and not layout.across:  # lanes share Welford's one count
-        layout = replace(layout, head=ZERO)
-    return Rung(replace(layout, splits=splits), sort_into_passes(context, frame, True), "global")
+    In a slab, they grow to cover whole pieces, so that a thread stays with its channels.
+    """
+    rows = max(layout.thread_rows, block // per_row)
+    if layout.thread_rows == 1 and not layout.outer:
+        return replace(layout, fast=per_row, thread_rows=rows)
+    fast = min(per_row, floor_power(layout.fast))
+    slow = per_row // fast
+    grown = layout.fast * rows * slow
+    if 2 * fast > layout.fast and grown % target.warp == 0 and grown <= target.max_block:
+        fast = layout.fast
+    return replace(layout, fast=fast, slow=slow, thread_rows=rows)

@@ -1,4 +1,4 @@
-"""Turning a reduction that waits for another into a running statistic of their common operand.
+"""Online softmax and Welford's variance: a reduction that need not wait for another.
 
 A variance waits for the mean, and a softmax's sum for the maximum. If the row is not at hand in
 registers, that wait costs a second trip to memory or a second exchange between blocks.
@@ -8,32 +8,34 @@ from __future__ import annotations
 
 from refuse import ir
 from refuse.dtypes import F32, is_half
-from refuse.fusion.placement import Frame, Member, Role
+from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
 from refuse.ir import Element, is_op
-from refuse.sched.reduction.accumulators import Accumulator, Deviations, Exponentials
-from refuse.sched.view import Context
+from refuse.sched.reduction.accumulators import Accumulator, OnlineSoftmax, Welford
+from refuse.sched.view import SegmentView
 
 
-def recognise(context: Context, frame: Frame, member: Member) -> tuple[Accumulator, Element] | None:
-    """The running form of `member`, and the element that it folds, if it has one."""
+def as_online(
+    view: SegmentView, space: IterationSpace, member: ScheduledStage
+) -> tuple[Accumulator, Element] | None:
+    """The online form of `member`, and the element that it reduces, if it has one."""
 
     def plain(element: Element) -> Element:
         """The element behind the views and casts that leave its value as it is."""
         while computed(element) and _keeps_value(element.node):
-            (element,) = context.needs(element)
+            (element,) = view.needs(element)
         return element
 
     def computed(element: Element) -> bool:
         node = element.node
-        return not (context.is_loaded(node) or (is_half(node.dtype) and context.is_rounded(node)))
+        return not (view.is_loaded(node) or (is_half(node.dtype) and view.is_rounded(node)))
 
     def operands(element: Element | None, op: str) -> list[Element] | list[None]:
         if element and computed(element) and is_op(element.node, op):
-            return [plain(needed) for needed in context.needs(element)]
+            return [plain(needed) for needed in view.needs(element)]
         return [None, None]
 
-    def folds(result: Element | None, op: str, x: Element | None) -> bool:
-        other = frame.members.get(result.node) if result and computed(result) else None
+    def reduces(result: Element | None, op: str, x: Element | None) -> bool:
+        other = space.members.get(result.node) if result and computed(result) else None
         if other is None or other.role is not Role.ROW:
             return False
         return _op(other.node) == op and plain(other.source) == x
@@ -42,16 +44,16 @@ def recognise(context: Context, frame: Frame, member: Member) -> tuple[Accumulat
         return None
     term = plain(member.source)
     x, peak = operands(operands(term, "exp")[0], "subtract")
-    if x and folds(peak, "maximum", x):
-        return Exponentials("add", member.node.dtype, wide=context.target.wide_sums), x
+    if x and reduces(peak, "maximum", x):
+        return OnlineSoftmax("add", member.node.dtype, wide=view.target.wide_sums), x
     deviation, again = operands(term, "multiply")
     x, mean = operands(deviation, "subtract")
     total, count = operands(mean, "divide")
     divisor = count.node if count else None
-    width = frame.col.extent
+    width = space.col.extent
     whole = isinstance(divisor, ir.Constant) and divisor.value == divisor.dtype.type(width)
-    if x and deviation == again and whole and folds(total, "add", x):
-        return Deviations("add", member.node.dtype, wide=context.target.wide_sums), x
+    if x and deviation == again and whole and reduces(total, "add", x):
+        return Welford("add", member.node.dtype, wide=view.target.wide_sums), x
     return None
 
 

@@ -16,7 +16,7 @@ from refuse.kernel import statements as st
 from refuse.kernel.builder import lane_variable
 from refuse.kernel.statements import Value
 from refuse.sched.common import memory
-from refuse.sched.common.evaluate import Place
+from refuse.sched.common.evaluate import Coordinates
 from refuse.sched.common.layout import Threads
 from refuse.sched.common.memory import Access
 
@@ -24,9 +24,9 @@ from refuse.sched.common.memory import Access
 class PackedRows:
     def __init__(self, threads: Threads, accesses: Sequence[Access]) -> None:
         self.b, self.layout = threads.b, threads.layout
-        self.length = self.layout.beside * self.layout.col.extent
-        self.start = (threads.first_row - threads.beside) * self.layout.col.extent
-        self.own = threads.beside * self.layout.col.extent
+        self.length = self.layout.thread_rows * self.layout.col.extent
+        self.start = (threads.first_row - threads.thread_row) * self.layout.col.extent
+        self.own = threads.thread_row * self.layout.col.extent
         self.total = threads.rows * self.layout.col.extent if accesses else ix.ZERO
         room = ceil_div(self.length, 16) * 16
         self.copies = {a: self.b.shared("rows", a.buffer.dtype, room) for a in accesses}
@@ -47,12 +47,12 @@ class PackedRows:
             with self._run(access, exact=True) as (near, far, lane):
                 memory.store(self.b, far, memory.load(self.b, near, lane), lane)
 
-    def sinks(self, place: Place) -> dict[Access, Callable[[Value], None]]:
-        return {a: partial(memory.store, self.b, self.spot(a, place)) for a in self.copies}
+    def sinks(self, coords: Coordinates) -> dict[Access, Callable[[Value], None]]:
+        return {a: partial(memory.store, self.b, self.spot(a, coords)) for a in self.copies}
 
-    def spot(self, access: Access, place: Place) -> Access:
+    def spot(self, access: Access, coords: Coordinates) -> Access:
         col = self.layout.col
-        return Access(self.copies[access], self.own + place.values[col], place.guards[col])
+        return Access(self.copies[access], self.own + coords.values[col], coords.guards[col])
 
     def _may_overhang(self, access: Access) -> bool:
         """An aligned load may take all of a last vector that is only partly inside the array."""
@@ -62,11 +62,11 @@ class PackedRows:
     @contextmanager
     def _run(self, access: Access, exact: bool) -> Iterator[tuple[Access, Access, Var]]:
         b, layout = self.b, self.layout
-        lanes = min(b.target.vector_bytes // access.buffer.dtype.itemsize, layout.beside)
+        lanes = min(b.target.vector_bytes // access.buffer.dtype.itemsize, layout.thread_rows)
         lane = lane_variable(lanes)
         with b.loop("step", ceil_div(self.length, layout.block * lanes), unrolled=True) as step:
             at = (step * layout.block + b.thread) * lanes + lane.index
-            in_block = memory.merge_lanes(ix.require((), self.length - 1 - at), lane)
+            in_block = memory.merge_lanes(ix.below(at, self.length), lane)
             last = self.start + (at if exact else at - lane.index)
             in_array = ix.require(in_block, self.total - 1 - last)
             far = Access(access.buffer, self.start + at + access.address.const, in_array)

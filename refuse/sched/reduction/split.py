@@ -1,72 +1,103 @@
-"""The launch that merges the partial results of many blocks, and writes what follows from them."""
+"""Split reductions: blocks leave partial states in a workspace, and a later launch merges them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field
 
 from refuse import index as ix
-from refuse.fusion.placement import Frame, Member
-from refuse.index import ZERO, Index, Var, ceil_div, ceil_power, floor_power
+from refuse.fusion.placement import IterationSpace
+from refuse.index import Index, Mask, ceil_div
 from refuse.ir import Node
-from refuse.kernel import Target
+from refuse.kernel import Buffer
+from refuse.kernel.builder import Builder, lane_variable
 from refuse.kernel.statements import Value
-from refuse.phrases import counted
-from refuse.sched.common.accesses import Streams
-from refuse.sched.common.evaluate import Evaluator, Place
+from refuse.sched.common import memory
+from refuse.sched.common.accesses import AccessPattern
+from refuse.sched.common.evaluate import Coordinates, Evaluator
 from refuse.sched.common.layout import Layout, Threads
-from refuse.sched.reduction import allreduce
-from refuse.sched.reduction.allreduce import Partials
-from refuse.sched.reduction.choose import teams, with_team
-from refuse.sched.view import Context, Step
-
-AllPartials = Mapping[Node, Partials]
-
-
-def finish(
-    context: Context, frame: Frame, members: list[Member], at: Index, partials: AllPartials
-) -> Step:
-    """The partial results lie in the order `at`."""
-    some = next(iter(partials.values()))
-    row = Var("result", some.count)
-    variables = [var for var in (frame.row, frame.col) if at.uses(var)]
-    parts = ix.unflatten(row.index, [var.extent for var in variables])
-    values = {frame.row: ZERO, frame.col: ZERO, **dict(zip(variables, parts, strict=True))}
-    frame = replace(frame, members={m.node: m for m in members}).substitute(values, row, frame.col)
-    layout = _choose(context.target, context.usual_rows(row, "results"), some)
-    layout = layout.fitted(row, layout.col)
-    reason = f"it merges {some.parts:,} parts of {counted(some.count, 'result')}"
-    context.decide("layout", layout.describe(), reason)
-
-    b = context.builder(layout.grid, layout.block)
-    b.kernel.resident = context.blocks_per_sm(layout.block, 64)
-    threads = Threads(b, layout)
-    place = threads.at_row()
-    written = context.written(frame)
-    results = resume(threads, place, partials)
-    Evaluator(b, context, frame, place, results).write(written, threads.leader)
-    moved = Streams.of(context, frame).traffic + sum(p.nbytes for p in partials.values())
-    step = context.step(b, "finish", [frame], moved)
-    step.kernel.name = f"finish_{step.kernel.name}"
-    return step
+from refuse.sched.common.memory import Access
+from refuse.sched.decisions import Config
+from refuse.sched.reduction.accumulators import Accumulator, RunningState, State
+from refuse.sched.reduction.allreduce import Partial, all_reduce
+from refuse.sched.view import ScheduledKernel, SegmentView
 
 
-def _choose(target: Target, row: Var, partials: Partials) -> Layout:
-    layout = Layout(row, Var("part", partials.parts), across=True)
-    if not target.is_gpu:
-        return replace(layout, lanes=min(8, floor_power(row.extent)))
-    if row.extent * partials.parts >= target.wave and partials.count % 4 == 0:
-        layout = replace(layout, lanes=4)
-    beside = min(8, ceil_power(teams(layout)))  # at least one sector of f32
-    team = ceil_power(ceil_div(partials.parts, target.loads_in_flight))
-    team = min(team, target.threads // beside, ceil_power(target.wave // teams(layout)))
-    return with_team(replace(layout, beside=beside), team, target.threads)
+@dataclass
+class Workspace:
+    """Global memory in which one launch leaves `parts` states of each of `count` results."""
+
+    accumulator: Accumulator
+    parts: int
+    count: int
+    buffers: list[Buffer] = field(default_factory=list)
+
+    @property
+    def pitch(self) -> int:
+        return ceil_div(self.count, 4) * 4 if self.count > 1 else 1  # so that vectors are aligned
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.parts * self.count * buffer.dtype.itemsize for buffer in self.buffers)
+
+    def write(
+        self, b: Builder, state: State, part: Index, at: Index, mask: Mask, lanes: int
+    ) -> None:
+        if not self.buffers:
+            span = range(self.parts * self.pitch)
+            self.buffers = [Buffer("partials", x.dtype, span, workspace=True) for x in state]
+        address = part * self.pitch + at
+        for buffer, value in zip(self.buffers, state, strict=True):
+            memory.store(b, Access(buffer, address, mask), value, lane_variable(lanes))
+
+    def read(self, threads: Threads, row: Coordinates, before: Index | None = None) -> Partial:
+        """A row's threads divide its parts, or those `before` one. Follow with `all_reduce`."""
+        b, per_row, lanes = threads.b, threads.layout.threads_per_row, row.lane.extent
+        identity = tuple(b.spread(value, lanes) for value in self.accumulator.identity(b, lanes))
+        running = RunningState(b, self.accumulator, identity)
+        each = ceil_div(self.parts, per_row)
+        unroll = min(each, 2 * b.target.loads_in_flight)
+        with b.loop("loop", ceil_div(each, unroll)) as first, b.loop("step", unroll, True) as step:
+            part = (first * unroll + step) * per_row + threads.in_row
+            wanted = () if before is None else (before - 1 - part,)
+            exists = ix.require(wanted, *ix.below(part, self.parts))
+            address = part * self.pitch + row.values[threads.layout.row]
+            mask = ix.require(exists, *row.valid)
+            loaded = (memory.load(b, Access(x, address, mask), row.lane) for x in self.buffers)
+            running.add(tuple(loaded), exists)
+        return self.accumulator, running.get()
 
 
-def resume(threads: Threads, row: Place, partials: AllPartials) -> dict[Node, Value]:
+Workspaces = dict[Node, Workspace]
+
+
+def merge_workspaces(
+    threads: Threads, row: Coordinates, workspaces: Workspaces
+) -> dict[Node, Value]:
     """The results whose parts an earlier launch has left."""
-    if not partials:
+    if not workspaces:
         return {}
-    summaries = allreduce.share(threads, [each.resume(threads, row) for each in partials.values()])
-    merged = zip(partials, summaries, strict=True)
+    partials = all_reduce(threads, [each.read(threads, row) for each in workspaces.values()])
+    merged = zip(workspaces, partials, strict=True)
     return {node: accumulator.result(threads.b, state) for node, (accumulator, state) in merged}
+
+
+@dataclass(frozen=True)
+class FinalConfig(Config):
+    """The final reduction. Its rows are the results, and its members what follows from them."""
+
+    space: IterationSpace
+    layout: Layout
+    min_blocks_per_sm: int
+
+
+def build_final(view: SegmentView, config: FinalConfig, workspaces: Workspaces) -> ScheduledKernel:
+    space, layout = config.space, config.layout
+    b = view.builder(layout.grid, layout.block, config.min_blocks_per_sm)
+    threads = Threads(b, layout)
+    row = threads.at_row()
+    results = merge_workspaces(threads, row, workspaces)
+    Evaluator(b, view, space, row, results).write(view.written(space), threads.leader)
+    moved = AccessPattern.of(view, space).traffic + sum(x.nbytes for x in workspaces.values())
+    scheduled = view.finish(b, "finish", config, moved, [space])
+    b.kernel.name = f"finish_{b.kernel.name}"
+    return scheduled

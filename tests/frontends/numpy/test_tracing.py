@@ -8,7 +8,6 @@ import pytest
 from refuse import ir
 from refuse.dtypes import F16, F32
 from refuse.errors import RefuseError, UnsupportedError
-from refuse.frontends.numpy import Fixed, FromArgument, FromOutput
 from tests.support.interpreter import Interpreted, assert_same, check, run
 
 
@@ -203,7 +202,7 @@ def test_kinds_of_result():
         return y, x, None, np.float32(2)
 
     traced = Interpreted(fn, np.ones(3), np.ones(3)).trace
-    assert traced.results == (FromArgument(1), FromOutput(0), Fixed(None), FromOutput(1))
+    assert traced.results == (("argument", 1), ("output", 0), ("fixed", None), ("output", 1))
     assert traced.graph.outputs[2].overwrites is traced.graph.inputs[1]
 
 

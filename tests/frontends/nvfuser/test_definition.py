@@ -13,12 +13,14 @@ from refuse import RefuseError, Spec
 from refuse.dtypes import BF16
 from refuse.errors import ShapeError
 from refuse.frontends.nvfuser.table import MISSING, TABLE
+from refuse.jitting import plans
+from refuse.jitting.kernels import foresee
+from refuse.kernel.text import as_text
 from refuse.nvfuser import DataType, FusionDefinition, compute_contiguity, compute_tensor_descriptor
 from refuse.nvfuser.pytorch_utils import (
     python_scalar_to_nvfuser_dtype,
     torch_dtype_to_nvfuser_dtype,
 )
-from refuse.runtime import call
 from tests.support import ROOT, assert_same
 
 f32 = np.float32
@@ -274,7 +276,7 @@ def test_a_plan_needs_no_data_and_names_the_defining_lines():
     plan = fd.plan(inputs, arch="sm_90a")
     assert ".entry" in plan.kernels[0].ptx
     first = norm_backward.__code__.co_firstlineno
-    lines = {node.origin.line for node in plan._schedule.storage.stages}
+    lines = {node.origin.line for node in plan._schedule.staged.stages}
     assert lines <= set(range(first, first + 14))
     with pytest.raises(ValueError, match="a Spec holds no data"):
         fd.execute(inputs)
@@ -296,9 +298,10 @@ def test_a_plan_shows_what_the_next_call_launches_and_changes_nothing():
     assert planned(fd, second) == alone
     fd.execute([first])
     foreseen = planned(fd, second)
-    with mock.patch.object(call, "Call", wraps=call.Call) as made:
+    with mock.patch.object(plans, "emit_all", wraps=plans.emit_all) as emitted:
         fd.execute([second])
-    launched = [kernel.ir for kernel in refuse.Plan("", made.call_args.args[0]).kernels]
+    emitter, dynamic, scheduled = emitted.call_args.args
+    launched = [as_text(each.as_compiled) for each in foresee(emitter, dynamic, scheduled)]
     assert foreseen == launched != alone
     assert planned(fd, second, arch="cpu") == alone
 

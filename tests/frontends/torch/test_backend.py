@@ -122,9 +122,9 @@ def test_regions_are_compiled_together_before_their_first_call(place, monkeypatc
 
     ahead, original = [], Region.compile
 
-    def compile_region(region, glance, planned=None):
+    def compile_region(region, key, graph, planned=None):
         ahead.append(planned is not None)
-        return original(region, glance, planned)
+        return original(region, key, graph, planned)
 
     monkeypatch.setattr(Region, "compile", compile_region)
     model = nn.Sequential(nn.LayerNorm(23), nn.Linear(23, 29), nn.Softplus())

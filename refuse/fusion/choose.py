@@ -1,0 +1,170 @@
+"""Which values should be stages: inlining and recomputation, against storing and rereading."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection, Iterator, Sequence
+
+from refuse import ir
+from refuse.fusion.stages import footprint, loop_reason, trace_reads
+from refuse.ir import LOOPS, Node
+from refuse.ops import OPS
+from refuse.passes.matmul_operands import stored_base
+
+MAX_INLINED_OPS = 512  # compile time grows faster than a kernel's length
+MAX_INLINED_OPERANDS = 48  # a launch has room for 4 KB of arguments
+MAX_INLINED_PARTS = 4  # an inlined concatenation tests every part for every element
+COSTLY = 48  # instructions per element that take as long as storing and rereading it
+LARGE = 1 << 20  # elements from which a second launch costs little
+
+
+def choose_stages(graph: ir.Graph) -> dict[Node, str]:
+    """The values that should be stages, each with its reason."""
+    nodes, users, outputs = graph.live, graph.users, graph.results
+    chosen: dict[Node, str] = {}
+    for node in nodes:
+        if isinstance(node, LOOPS):
+            chosen[node] = loop_reason(node)
+        elif isinstance(node, ir.Copy):
+            chosen[node] = f"a {'cut' if node.boundary else 'copy'} is asked for here"
+        if isinstance(node, ir.Matmul):
+            for base in map(stored_base, node.operands):
+                if not isinstance(base, ir.Input):
+                    chosen.setdefault(base, "a matmul reads its operands many times over")
+    for node in nodes:
+        if isinstance(node, ir.Matmul):
+            _end_epilogue(node, users, chosen, outputs)
+    _limit_recomputation(nodes, users, chosen, outputs)
+    return chosen
+
+
+def _end_epilogue(
+    product: Node, users: dict[Node, list[Node]], chosen: dict[Node, str], outputs: set[Node]
+) -> None:
+    """Follow the pointwise work after a matmul, and cut it where the fewest bytes cross."""
+    best = product
+    waiting = [(product.serial, product)]
+    seen = {product}
+    while waiting:
+        _, node = heapq.heappop(waiting)
+        if not waiting and node.nbytes <= best.nbytes and isinstance(node, ir.Pointwise):
+            best = node  # all that comes later passes through this one value
+        if node in outputs or (node in chosen and node is not product):
+            break
+        if not all(_follows_elementwise(user, node) for user in users[node]):
+            break
+        for user in set(users[node]) - seen:
+            seen.add(user)
+            heapq.heappush(waiting, (user.serial, user))
+    if best is not product:
+        sizes = f"{best.nbytes:,} B are no more than the product's {product.nbytes:,} B"
+        chosen.setdefault(best, f"it ends a matmul's epilogue: its {sizes}")
+    elif len(seen) > 1:
+        chosen[product] = f"no epilogue would store less than the product's {product.nbytes:,} B"
+
+
+def _follows_elementwise(user: Node, node: Node) -> bool:
+    return isinstance(user, ir.Pointwise | ir.Reshape | ir.Permute) and user.size == node.size
+
+
+def _limit_recomputation(
+    nodes: Sequence[Node],
+    users: dict[Node, list[Node]],
+    chosen: dict[Node, str],
+    outputs: set[Node],
+) -> None:
+    """Make a stage of each value that is dearer to compute again than to store and reread."""
+    owners: dict[Node, set[object]] = {}  # up to two of the stages that would inline each node
+    forks: dict[Node, bool] = {}  # whether the paths to those stages part here
+    for node in reversed(nodes):
+        direct = set(users[node])
+        found = set().union(*({user} if user in chosen else owners[user] for user in direct))
+        if node in outputs:
+            found.add(("result", node))
+        owners[node] = {found.pop() for _ in range(min(2, len(found)))}
+        views = [user for user in direct if isinstance(user, ir.View) and user not in chosen]
+        is_used_twice = len(direct) > 1 or (bool(direct) and node in outputs)
+        forks[node] = is_used_twice or any(forks[view] for view in views)
+
+    too_large: set[Node] = set()
+    for node, ops, leaves in _pieces(nodes, chosen, too_large):
+        shared = forks[node] and len(owners[node]) > 1
+        if reason := _why_not_inline(node, ops, leaves, users[node], shared, outputs):
+            chosen[node] = reason
+        elif reason := _why_too_large(ops, leaves):
+            too_large.add(node)
+            if len(owners[node]) > 1:
+                chosen[node] = reason
+    if too_large:
+        _limit_size(nodes, chosen, outputs)
+
+
+def _limit_size(nodes: Sequence[Node], chosen: dict[Node, str], outputs: set[Node]) -> None:
+    """Cut what is still too large once it is cut for its indices, as a stencil is between steps."""
+    results = dict.fromkeys((node for node in outputs if node.operands), "it is a result")
+    stages = trace_reads(nodes, results | chosen, set())
+    anyway = {node: stage.reason for node, stage in stages.items() if node not in outputs}
+    cuts: dict[Node, str] = {}
+    for node, ops, leaves in _pieces(nodes, chosen, anyway, cuts):
+        if reason := _why_too_large(ops, leaves):
+            cuts[node] = reason
+    if cuts:  # which might spare some of the others, and so join two pieces again
+        chosen |= anyway | cuts
+
+
+def _pieces(
+    nodes: Sequence[Node], *cuts: Collection[Node]
+) -> Iterator[tuple[Node, frozenset[Node], frozenset[Node]]]:
+    """Each op that could be cut, with the ops that it would inline and the arrays it would read.
+
+    The caller may add the op to `cuts` before it asks for the next.
+    """
+    ops: dict[Node, frozenset[Node]] = {}
+    leaves: dict[Node, frozenset[Node]] = {}
+
+    def is_leaf(node: Node) -> bool:
+        return isinstance(node, ir.Input | ir.Scalar) or any(node in each for each in cuts)
+
+    for node in nodes:
+        if isinstance(node, ir.View):
+            ops[node], leaves[node] = ops[node.source], leaves[node.source]
+        else:
+            ops[node] = frozenset({node}).union(*(ops[x] for x in node.operands))
+            leaves[node] = frozenset().union(*(leaves[x] for x in node.operands))
+            if node.operands and not is_leaf(node):
+                yield node, ops[node], leaves[node]
+        if is_leaf(node):
+            ops[node], leaves[node] = frozenset(), frozenset({node})
+
+
+def _why_too_large(ops: frozenset[Node], leaves: frozenset[Node]) -> str | None:
+    if len(ops) > MAX_INLINED_OPS or len(leaves) > MAX_INLINED_OPERANDS:
+        return f"{len(ops)} ops on {len(leaves)} operands are enough for one piece"
+    return None
+
+
+def _why_not_inline(
+    node: Node,
+    ops: frozenset[Node],
+    leaves: frozenset[Node],
+    users: list[Node],
+    shared: bool,
+    outputs: set[Node],
+) -> str | None:
+    if isinstance(node, ir.Concat):
+        if len(node.parts) > MAX_INLINED_PARTS:
+            return f"each of its {len(node.parts)} parts is stored straight into its slice"
+        if node in outputs and any(leaf.operands for leaf in leaves):
+            return "each of its parts is stored straight into its slice"
+    repeats = max((u.size // node.size for u in users if isinstance(u, ir.Expand)), default=1)
+    repeated = repeats >= 8 and repeats * node.size >= LARGE
+    if not (shared or repeated):
+        return None
+    cost = sum(OPS[x.op].cost for x in ops if isinstance(x, ir.Pointwise))
+    if cost > COSTLY:
+        return f"it is used several times, and takes about {cost} instructions per element"
+    # Two users read the operands twice, or read them once and then write and read the value.
+    reread = sum(min(footprint(leaf), node.size * leaf.dtype.itemsize) for leaf in leaves)
+    if shared and reread > (1.25 if node in outputs else 2.5) * node.nbytes:
+        return f"computing it again would read {reread:,} B, and it has {node.nbytes:,} B"
+    return None

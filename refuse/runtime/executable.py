@@ -1,0 +1,77 @@
+"""A compiled graph as plain data: its buffers, its code and its launches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from refuse.dtypes import DType
+from refuse.kernel import Kernel
+from refuse.kernel.library import LibraryCall
+
+Kind = Literal[
+    "input",
+    "updated",  # an input that is written into
+    "output",
+    "intermediate",
+    "scratch",  # a small intermediate, at `offset` in an allocation that they all share
+    "error",  # the word that kernels set when an index array points out of range
+]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One buffer. Strides count elements, and an intermediate's are bytes."""
+
+    kind: Kind
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    strides: tuple[int, ...]
+    lifetime: range  # from the first launch that uses it to the last
+    misalignment: int = 0  # of an input, in elements past 16 bytes
+    offset: int = 0
+
+    @property
+    def is_input(self) -> bool:
+        return self.kind in ("input", "updated")
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """What an emitter's `translate` gave for a kernel. It may serve many launches and sizes."""
+
+    kernel: Kernel
+    text: bytes
+
+
+class Emitted(NamedTuple):
+    """Code, and how one launch uses it."""
+
+    code: Code | LibraryCall
+    sizes: Kernel  # whose grid, buffers and tensor maps are this launch's
+    constants: tuple[Any, ...] = ()  # the numbers that the code takes as parameters
+
+
+@dataclass(frozen=True)
+class KernelLaunch:
+    """Its arguments are some of the executable's buffers and scalars, by number, and constants."""
+
+    code: Code | LibraryCall
+    sizes: Kernel
+    buffers: tuple[int, ...]
+    scalars: tuple[int, ...]
+    constants: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Executable:
+    arch: str
+    buffers: tuple[Memory, ...]  # the inputs first, and the outputs next, each in order
+    scratch_bytes: int
+    scalars: tuple[DType, ...]
+    launches: tuple[KernelLaunch, ...]
+
+    @property
+    def inputs(self) -> list[Memory]:
+        return [buffer for buffer in self.buffers if buffer.is_input]

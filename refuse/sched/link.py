@@ -1,0 +1,69 @@
+"""Linking scheduled kernels and their code into an executable, with a plan for its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from refuse import ir
+from refuse.dtypes import U8
+from refuse.fusion.buffers import Bindings
+from refuse.ir import Node
+from refuse.kernel import Buffer
+from refuse.runtime.executable import Emitted, Executable, KernelLaunch, Kind, Memory
+from refuse.sched.view import ScheduledKernel
+
+# An allocation takes the host half as long as a launch, so small intermediates share one.
+SCRATCH_BYTES = 4 << 20
+ALIGNMENT = 256
+
+
+def link(
+    arch: str,
+    graph: ir.Graph,
+    results: Sequence[Node],
+    bindings: Bindings,
+    kernels: Sequence[ScheduledKernel],
+    emitted: Sequence[Emitted],
+) -> Executable:
+    lifetimes: dict[Buffer, range] = {}
+    for k, scheduled in enumerate(kernels):
+        for buffer in scheduled.kernel.buffers:
+            lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else k, k + 1)
+
+    def array(kind: Kind, node: Node) -> tuple[Buffer, Memory]:
+        buffer, strides = bindings[node].buffer, bindings[node].strides
+        name, lifetime = getattr(node, "name", ""), lifetimes.get(buffer, range(0))
+        own = Memory(kind, name, node.shape, node.dtype, strides, lifetime, buffer.misalignment)
+        return buffer, own
+
+    overwritten = {output.overwrites for output in graph.outputs}
+    fresh = (node for node, o in zip(results, graph.outputs, strict=True) if not o.overwrites)
+    memory = dict(array("updated" if x in overwritten else "input", x) for x in graph.inputs)
+    memory.update(array("output", node) for node in fresh)
+    scratch_bytes = 0
+    for buffer in sorted((x for x in lifetimes if x not in memory), key=lambda x: x.nbytes):
+        own = Memory("intermediate", buffer.name, (buffer.nbytes,), U8, (1,), lifetimes[buffer])
+        if buffer.flag:
+            own = replace(own, kind="error")
+        elif scratch_bytes + buffer.nbytes <= SCRATCH_BYTES:
+            own = replace(own, kind="scratch", offset=scratch_bytes)
+            scratch_bytes += buffer.nbytes + -buffer.nbytes % ALIGNMENT
+        memory[buffer] = own
+
+    numbers: dict[Any, int] = {
+        x: k for things in (memory, graph.scalars) for k, x in enumerate(things)
+    }
+    launches = tuple(
+        KernelLaunch(
+            code,
+            sizes,
+            tuple(numbers[buffer] for buffer in sizes.buffers),
+            tuple(numbers[node] for node in scheduled.scalars),
+            constants,
+        )
+        for scheduled, (code, sizes, constants) in zip(kernels, emitted, strict=True)
+    )
+    scalars = tuple(node.dtype for node in graph.scalars)
+    return Executable(arch, tuple(memory.values()), scratch_bytes, scalars, launches)

@@ -1,0 +1,58 @@
+"""Building a matmul's kernels: a main loop with its epilogue, and split-K's final reduction."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from refuse import ir
+from refuse.dtypes import widened
+from refuse.index import Var
+from refuse.ir import Element
+from refuse.kernel.library import LibraryCall, Matrix
+from refuse.sched.common.accesses import traffic
+from refuse.sched.decisions import Config
+from refuse.sched.matmul.epilogue import Epilogue
+from refuse.sched.matmul.fma import build_fma
+from refuse.sched.matmul.mma import build_mma
+from refuse.sched.matmul.problem import MatmulConfig
+from refuse.sched.matmul.wgmma import build_wgmma
+from refuse.sched.reduction.split import build_final
+from refuse.sched.view import ScheduledKernel, SegmentView
+
+MAIN_LOOPS = {"fma": build_fma, "mma": build_mma, "wgmma": build_wgmma}
+
+
+def build_matmul(view: SegmentView, config: Config) -> list[ScheduledKernel]:
+    if not isinstance(config, MatmulConfig):
+        return [_library_call(view, config)]
+    problem = config.problem
+    epilogue = Epilogue(problem, config.split_k)
+    b = MAIN_LOOPS[config.main_loop](config, epilogue)
+    moved = traffic(operand.access for operand in problem.operands)
+    moved += sum(x.nbytes for x in epilogue.workspaces.values()) or problem.pattern.traffic
+    main = replace(
+        view.finish(b, f"matmul ({config.main_loop})", config, moved),
+        flops=2 * problem.k.extent * sum(product.size for product in problem.products),
+        tensor_dtype=None if config.main_loop == "fma" else config.dtype,
+    )
+    return [main, build_final(view, config.final, epilogue.workspaces)] if config.final else [main]
+
+
+def _library_call(view: SegmentView, config: Config) -> ScheduledKernel:
+    (space,) = view.spaces
+    node, b = space.root.node, view.builder(1, 1)
+    assert isinstance(node, ir.Matmul)
+    accesses, matrices = [], []
+    for each in (node.a, node.b, node):
+        axes = tuple(Var(f"i{k}", n) for k, n in enumerate(each.shape))
+        element = Element(each, tuple(var.index for var in axes))
+        access = view.access(element) if each is node else view.loads(space, [element])[0]
+        b.use(access.buffer, write=each is node)
+        accesses.append(access)
+        matrices.append(Matrix(b.kernel.buffers.index(access.buffer), axes, access.address))
+    return replace(
+        view.finish(b, "blas", config, traffic(accesses)),
+        stored={node},
+        flops=2 * node.depth * node.size,
+        library=LibraryCall("matmul", tuple(matrices), widened(node.dtype)),
+    )
