@@ -8,7 +8,7 @@ from typing import NamedTuple
 from refuse import ir
 from refuse.dtypes import BOOL
 from refuse.errors import ArgumentError, ShapeError
-from refuse.graph import build
+from refuse.graph import build, views
 from refuse.ir import Node
 
 Label = str | int  # a letter, or a number for an axis that has none
@@ -30,7 +30,7 @@ class Term(NamedTuple):
         """The array with its axes in the order of `labels`, at size 1 where it has no such axis."""
         order = [self.labels.index(label) for label in labels if label in self.labels]
         shape = tuple(self.sizes.get(label, 1) for label in labels)
-        return build.reshape(build.permute(self.node, order), shape)
+        return build.reshape(views.permute(self.node, order), shape)
 
 
 def parse(subscripts: str, operands: Sequence[Node]) -> tuple[list[Term], list[Label]]:
@@ -99,7 +99,7 @@ def _diagonals(term: Term) -> Term:
             if node.shape[pair[0]] != node.shape[pair[1]]:
                 message = f"the axes {label!r} of shape {term.node.shape} differ in size"
                 raise ShapeError(message)
-            node = build.diagonal(node, 0, *pair)
+            node = views.diagonal(node, 0, *pair)
             labels = [other for axis, other in enumerate(labels) if axis not in pair] + [label]
     return Term(node, labels)
 

@@ -17,7 +17,7 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import DType
 from refuse.errors import ArgumentError, UnsupportedError, user_line
-from refuse.graph import build
+from refuse.graph import build, views
 from refuse.ir import Node, Shape
 
 Strides = tuple[int, ...]
@@ -152,10 +152,10 @@ class Sliced(Step):
     ranges: tuple[range, ...]
 
     def read(self, source: Node) -> Node:
-        return build.sliced(source, self.ranges)
+        return views.sliced(source, self.ranges)
 
     def write(self, source: Node, new: Node) -> Node:
-        return build.update_slice(source, self.ranges, new)
+        return views.update_slice(source, self.ranges, new)
 
     def strides(self, shape: Shape, strides: Strides) -> Strides:
         pairs = zip(strides, self.ranges, strict=True)
@@ -167,10 +167,10 @@ class Permuted(Step):
     axes: tuple[int, ...]
 
     def read(self, source: Node) -> Node:
-        return build.permute(source, self.axes)
+        return views.permute(source, self.axes)
 
     def write(self, source: Node, new: Node) -> Node:
-        return build.unpermute(new, self.axes)
+        return views.unpermute(new, self.axes)
 
     def strides(self, shape: Shape, strides: Strides) -> Strides:
         return tuple(strides[axis] for axis in self.axes)
@@ -212,10 +212,10 @@ class Picked(Step):
     index: Node
 
     def read(self, source: Node) -> Node:
-        return build.take(source, build.flatten(self.index), self.axis)
+        return views.take(source, build.flatten(self.index), self.axis)
 
     def write(self, source: Node, new: Node) -> Node:
-        position = build.checked_index(self.index, source.shape[self.axis])
+        position = views.checked_index(self.index, source.shape[self.axis])
         hit = ir.pointwise("equal", build.iota(source.shape, self.axis), position)
         return build.where(hit, new, source)
 

@@ -19,7 +19,7 @@ from refuse.frontends.numpy.operands import (
 from refuse.frontends.numpy.scalars import HostScalar, demand
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements
 from refuse.frontends.numpy.views import contiguous, diagonal, is_contiguous
-from refuse.graph import build
+from refuse.graph import build, views
 from refuse.ir import Node
 
 
@@ -100,7 +100,7 @@ def _banded(comparison: str) -> Callable[..., Tracer]:
         N: int, M: Any = None, k: int = 0, dtype: Any = None, order: str = "C", device: Any = None
     ) -> Tracer:
         rows, columns = hollow((N, N if M is None else M)).shape
-        band = ir.pointwise(comparison, build.diagonals(rows, columns), operator.index(k))
+        band = ir.pointwise(comparison, views.diagonals(rows, columns), operator.index(k))
         return _laid_out(build.cast(band, checked_dtype(dtype)), order)
 
     return implementation
@@ -117,7 +117,7 @@ def diag(v: Tracer, k: int = 0) -> Tracer | Node:
         return diagonal(v, k)
     if v.ndim != 1:
         raise ValueError(f"diag takes one or two axes, not shape {v.shape}")
-    by_column = build.pad_axis(v.node, 0, max(k, 0), max(-k, 0))
+    by_column = views.pad_axis(v.node, 0, max(k, 0), max(-k, 0))
     return build.where(eye(by_column.size, k=k, dtype=bool).node, by_column, 0)
 
 

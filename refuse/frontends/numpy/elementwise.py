@@ -19,7 +19,7 @@ from refuse.frontends.numpy.operands import (
 )
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
 from refuse.frontends.numpy.ufuncs import apply
-from refuse.graph import build
+from refuse.graph import build, views
 from refuse.graph.build import cast
 from refuse.ir import Node, Pointwise, pointwise
 
@@ -170,9 +170,9 @@ def diff(
     axis = build.checked_axis(axis, x.ndim)
     edge = build.replaced(x.shape, axis, 1)
     parts = _promoted(*(as_node(part) for part in (prepend, x, append) if part is not ABSENT))
-    x = build.concat([part if part.shape else build.expand(part, edge) for part in parts], axis)
+    x = views.concat([part if part.shape else build.expand(part, edge) for part in parts], axis)
     for _ in range(n):
-        later = build.slice_axis(x, axis, slice(1, None))
-        earlier = build.slice_axis(x, axis, slice(-1))
+        later = views.slice_axis(x, axis, slice(1, None))
+        earlier = views.slice_axis(x, axis, slice(-1))
         x = pointwise("not_equal" if x.dtype == BOOL else "subtract", later, earlier)
     return x

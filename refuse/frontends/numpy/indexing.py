@@ -21,7 +21,7 @@ from refuse.frontends.numpy.tracer import (
     unsupported,
 )
 from refuse.frontends.numpy.ufuncs import as_mask
-from refuse.graph import build
+from refuse.graph import build, views
 from refuse.ir import Node, Shape, pointwise
 
 IndexArray = Node | np.ndarray  # traced, or known now
@@ -160,7 +160,7 @@ def getitem(a: Tracer, key: Any) -> Tracer:
         )
     if arrays:
         indices = {axis: as_node(array) for axis, array in arrays.items()}
-        node = build.index_axes(view.node, indices, position)
+        node = views.index_axes(view.node, indices, position)
         return fresh(node, None, is_scalar=is_element and not node.shape)
     if view.ndim == 0 and (is_element or a.is_scalar):
         return fresh(view.node, is_scalar=is_element)
@@ -183,7 +183,7 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "r
         index = pointwise("maximum", pointwise("minimum", as_node(array, I64), length - 1), 0)
     else:
         raise ArgumentError(f"mode must be raise, wrap or clip, not {mode!r}")
-    return build.take(x, index, axis)
+    return views.take(x, index, axis)
 
 
 @implements(np.take_along_axis)
@@ -193,7 +193,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tracer:
     array = _index_array(indices)
     if array.dtype == BOOL:
         raise BoundsError("indices must be integers, not bool")
-    return fresh(build.take_along_axis(x, as_node(_in_range(array, x.shape[axis])), axis), None)
+    return fresh(views.take_along_axis(x, as_node(_in_range(array, x.shape[axis])), axis), None)
 
 
 # Writing
@@ -227,7 +227,7 @@ def _scatter(view: Tracer, arrays: dict[int, IndexArray], position: int, value: 
     if len(indices) == 1 and _is_mask(indices[0]):
         indexed, common = list(range(first, first + indices[0].ndim)), (1,)
     else:
-        indexed, common = list(arrays), build.index_shape(indices)
+        indexed, common = list(arrays), views.index_shape(indices)
     carried = [axis for axis in range(view.ndim) if axis not in indexed]
     sizes = tuple(view.shape[axis] for axis in indexed)
     rest = tuple(view.shape[axis] for axis in carried)
@@ -238,10 +238,10 @@ def _scatter(view: Tracer, arrays: dict[int, IndexArray], position: int, value: 
         return
     new = build.reshape(new, (*rest[:position], count, *rest[position:]))
     hit, writer = _writers(indices, sizes, common)
-    new = build.reshape(new, rest) if count == 1 else build.index_axes(new, {position: writer}, 0)
+    new = build.reshape(new, rest) if count == 1 else views.index_axes(new, {position: writer}, 0)
     hit = build.reshape(hit, sizes + (1,) * len(rest))
     order = indexed + carried
-    view.write(build.unpermute(build.where(hit, new, build.permute(view.node, order)), order))
+    view.write(views.unpermute(build.where(hit, new, views.permute(view.node, order)), order))
 
 
 def _writers(indices: list[IndexArray], sizes: Shape, common: Shape) -> tuple[Node, Node]:
@@ -267,7 +267,7 @@ def _writers(indices: list[IndexArray], sizes: Shape, common: Shape) -> tuple[No
     matches = []
     for axis, node in enumerate(nodes):
         flat = build.flatten(build.expand(node, common))
-        target = build.checked_index(build.gather(flat, [writer]), sizes[axis])
+        target = views.checked_index(views.gather(flat, [writer]), sizes[axis])
         matches.append(pointwise("equal", target, build.iota(sizes, axis)))
     return functools.reduce(functools.partial(pointwise, "bitwise_and"), matches), writer
 

@@ -17,7 +17,7 @@ from refuse.frontends.numpy.operands import (
     to_host,
 )
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
-from refuse.graph import build
+from refuse.graph import build, views
 from refuse.ir import Node
 
 # Joining
@@ -38,22 +38,22 @@ def concatenate(
 ) -> Node:
     parts = _promoted(arrays, dtype, casting)
     if axis is None:
-        return build.concat([build.flatten(part) for part in parts], 0)
-    return build.concat(parts, axis)
+        return views.concat([build.flatten(part) for part in parts], 0)
+    return views.concat(parts, axis)
 
 
 @implements(np.stack)
 def stack(
     arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Node:
-    return build.stack(_promoted(arrays, dtype, casting), axis)
+    return views.stack(_promoted(arrays, dtype, casting), axis)
 
 
 def _stacking(at_least: Callable[[np.ndarray], np.ndarray], axis: int) -> Callable[..., Node]:
     def implementation(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Node:
         parts = _promoted(tup, dtype, casting)
         parts = [build.reshape(part, at_least(hollow(part.shape)).shape) for part in parts]
-        return build.concat(parts, min(axis, parts[0].ndim - 1))
+        return views.concat(parts, min(axis, parts[0].ndim - 1))
 
     return implementation
 
@@ -93,7 +93,7 @@ def pad(
         fills = as_node(0 if constant_values is None else constant_values, x.dtype)
         return fresh(_pad_with(x, widths, fills), [array])
     for axis, (before, after) in enumerate(widths):
-        x = build.extend(x, axis, before, after, mode)
+        x = views.extend(x, axis, before, after, mode)
     return fresh(x, [array])
 
 
@@ -110,12 +110,12 @@ def _widths(pad_width: Any, ndim: int) -> list[list[int]]:
 def _pad_with(x: Node, widths: list[list[int]], fills: Node) -> Node:
     if fills.size == 1:
         before, after = [pair[0] for pair in widths], [pair[1] for pair in widths]
-        return build.pad(x, before, after, build.reshape(fills, ()))
+        return views.pad(x, before, after, build.reshape(fills, ()))
     fills = build.expand(fills, (x.ndim, 2))
     for axis, pair in enumerate(widths):
         for side, (left, right) in enumerate([(pair[0], 0), (0, pair[1])]):
-            fill = build.sliced(fills, [range(axis, axis + 1), range(side, side + 1)])
-            x = build.pad_axis(x, axis, left, right, build.reshape(fill, ()))
+            fill = views.sliced(fills, [range(axis, axis + 1), range(side, side + 1)])
+            x = views.pad_axis(x, axis, left, right, build.reshape(fill, ()))
     return x
 
 
@@ -129,7 +129,7 @@ def roll(a: Tracer, shift: Any, axis: Any = None) -> Tracer:
     for distance, k in np.broadcast(to_host(shift), 0 if axis is None else axis):
         totals[build.checked_axis(k, x.ndim)] += int(distance)
     for k, total in enumerate(totals):
-        x = build.roll(x, total, k)
+        x = views.roll(x, total, k)
     return fresh(build.reshape(x, a.shape), [a])
 
 
@@ -138,7 +138,7 @@ def tile(A: Any, reps: Any) -> Tracer:
     counts = as_shape(reps)
     x = build.with_rank(as_node(A), len(counts))
     for axis, count in enumerate(counts, x.ndim - len(counts)):
-        x = build.tile(x, count, axis)
+        x = views.tile(x, count, axis)
     return fresh(x, [A])
 
 
@@ -148,18 +148,18 @@ def repeat(a: Tracer, repeats: Any, axis: Any = None) -> Tracer:
     axis = build.checked_axis(axis or 0, x.ndim)
     counts = to_host(repeats)
     if counts.size == 1:
-        return fresh(build.repeat(x, int(counts.item()), axis))
-    return fresh(build.take(x, as_node(np.arange(x.shape[axis]).repeat(repeats)), axis))
+        return fresh(views.repeat(x, int(counts.item()), axis))
+    return fresh(views.take(x, as_node(np.arange(x.shape[axis]).repeat(repeats)), axis))
 
 
 @implements(np.tril)
 def tril(m: Tracer, k: int = 0) -> Node:
-    return build.triangle(m.node, operator.index(k), lower=True)
+    return views.triangle(m.node, operator.index(k), lower=True)
 
 
 @implements(np.triu)
 def triu(m: Tracer, k: int = 0) -> Node:
-    return build.triangle(m.node, operator.index(k), lower=False)
+    return views.triangle(m.node, operator.index(k), lower=False)
 
 
 @implements(np.meshgrid)

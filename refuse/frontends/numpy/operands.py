@@ -15,7 +15,7 @@ from refuse.frontends.numpy.aliasing import Storage
 from refuse.frontends.numpy.recording import active
 from refuse.frontends.numpy.scalars import HostScalar, demand
 from refuse.frontends.numpy.tracer import Tracer, fresh, is_really, overrides, unsupported
-from refuse.graph import build
+from refuse.graph import build, views
 from refuse.ir import Node, Shape
 
 # What promotion sees of an operand: a dtype, or `int` or `float` for a weak Python number.
@@ -76,7 +76,7 @@ def operand(value: Any) -> Any:
     if holds_tracer(value):
         parts = [as_node(part) for part in value]
         dtype = np.result_type(*{part.dtype for part in parts})
-        return build.stack([build.cast(part, dtype) for part in parts], 0)
+        return views.stack([build.cast(part, dtype) for part in parts], 0)
     array = to_host(value)
     checked_dtype(array.dtype)
     return active().capture(array)

@@ -19,7 +19,7 @@ from refuse.frontends.numpy.operands import (
 from refuse.frontends.numpy.scalars import demand
 from refuse.frontends.numpy.tracer import implements, unsupported
 from refuse.frontends.numpy.ufuncs import apply, as_mask
-from refuse.graph import build
+from refuse.graph import build, views
 from refuse.graph.build import Axes, cast
 from refuse.ir import Node, pointwise
 from refuse.ops import OPS, Trait, identity
@@ -188,7 +188,7 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:
 def trace(
     a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
 ) -> Node:
-    return reduce(np.add, build.diagonal(as_node(a), offset, axis1, axis2), -1, dtype)
+    return reduce(np.add, views.diagonal(as_node(a), offset, axis1, axis2), -1, dtype)
 
 
 # Statistics. They work in f32 on 16-bit floats.
@@ -292,7 +292,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
             message = f"weights of shape {w.shape} do not fit axes {axes} of shape {x.shape}"
             raise ShapeError(message)
         others = [k for k in range(x.ndim) if k not in axes]
-        w = build.unpermute(build.with_rank(w, x.ndim), [*others, *axes])
+        w = views.unpermute(build.with_rank(w, x.ndim), [*others, *axes])
     total = build.reduce("add", pointwise("multiply", x, w), axes)
     mean = pointwise("divide", total, build.reduce("add", w, axes))
     return _finish(build.narrow(mean, result), axes, keepdims)
@@ -358,7 +358,7 @@ def _running(ufunc: np.ufunc) -> Callable[..., Node]:
             x = build.flatten(x)
         axis = build.checked_axis(axis or 0, x.ndim)
         result = accumulate(ufunc, x, axis, dtype)
-        return build.pad_axis(result, axis, int(include_initial), 0, ufunc.identity)
+        return views.pad_axis(result, axis, int(include_initial), 0, ufunc.identity)
 
     return implementation
 

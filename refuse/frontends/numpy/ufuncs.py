@@ -28,7 +28,7 @@ from refuse.frontends.numpy.tracer import (
     is_really,
     unsupported,
 )
-from refuse.graph import build
+from refuse.graph import build, views
 from refuse.graph.build import cast, is_nan, where
 from refuse.ir import Node, pointwise
 from refuse.ops import OPS, PREDICATES
@@ -275,7 +275,7 @@ def _spacing(x: Node) -> Node:
 def _vecdot(a: Node, b: Node, axis: int = -1) -> Node:
     def along_last(x: Node) -> Node:
         last = build.checked_axis(axis, x.ndim)
-        return build.permute(x, [*(k for k in range(x.ndim) if k != last), last])
+        return views.permute(x, [*(k for k in range(x.ndim) if k != last), last])
 
     a, b = along_last(a), along_last(b)
     product = build.matmul(build.unsqueeze(a, a.ndim - 1), build.unsqueeze(b, b.ndim))

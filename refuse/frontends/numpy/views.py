@@ -24,7 +24,7 @@ from refuse.frontends.numpy.aliasing import (
 )
 from refuse.frontends.numpy.operands import as_shape, as_tracer, checked_dtype, hollow, to_host
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
-from refuse.graph import build
+from refuse.graph import build, views
 from refuse.ir import Node, Shape
 
 # Order of axes
@@ -225,7 +225,7 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Tracer, ...]:
 def diagonal(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
     how = operator.index(offset), axis1, axis2
     in_numpy = operator.methodcaller("diagonal", *how)
-    return a.through(ReadOnly("a diagonal", lambda x: build.diagonal(x, *how), in_numpy))
+    return a.through(ReadOnly("a diagonal", lambda x: views.diagonal(x, *how), in_numpy))
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
@@ -238,7 +238,7 @@ def sliding_window_view(x: Tracer, window_shape: Any, axis: Any = None) -> Trace
 
     def read(node: Node) -> Node:
         for k, width in windows:
-            node = build.windows(node, k, width)
+            node = views.windows(node, k, width)
         return node
 
     return x.through(ReadOnly("a view of windows", read, in_numpy))

@@ -25,7 +25,7 @@ from refuse.frontends.nvfuser.promotion import (
     typed,
 )
 from refuse.frontends.nvfuser.table import Dims, Size, Sizes, op
-from refuse.graph import build
+from refuse.graph import build, views
 from refuse.graph.build import checked_axes, checked_axis
 from refuse.ir import Node, pointwise
 
@@ -98,7 +98,7 @@ def reshape(arg: Node, new_shape: Sizes) -> Node:
 
 @op("permute")
 def permute(arg: Node, dims: Sequence[int]) -> Node:
-    return build.permute(arg, dims)
+    return views.permute(arg, dims)
 
 
 @op("expand", rank_of_shape)
@@ -138,7 +138,7 @@ def squeeze(arg: Node, dims: Dims, squeeze_expanded: bool = False) -> Node:
             message = f"axis {axis} of shape {arg.shape} is expanded"
             raise ShapeError(message, hint="pass squeeze_expanded=True to drop it")
     first = [range(1 if axis in axes else n) for axis, n in enumerate(arg.shape)]
-    return build.squeeze(build.sliced(arg, first), axes)
+    return build.squeeze(views.sliced(arg, first), axes)
 
 
 def _rank_of_slice(given: Any) -> int:
@@ -169,7 +169,7 @@ def sliced(
         if manual_normalization and not 0 <= start <= end <= n:
             raise BoundsError(f"{start}:{end} is out of bounds for an axis of size {n}")
         ranges.append(range(n)[start:end])
-    return build.sliced(arg, ranges)
+    return views.sliced(arg, ranges)
 
 
 # Copies
@@ -186,9 +186,9 @@ def pad(arg: Node, pad_widths: Sizes, value: Value | None = None) -> Node:
     if min(sizes, default=0) < 0:
         raise ShapeError(f"widths {pad_widths} crop more than shape {arg.shape} has")
     fill = 0 if value is None else scalar_for(arg.dtype, value, "the value")
-    padded = build.pad(arg, [max(a, 0) for a in before], [max(b, 0) for b in after], fill)
+    padded = views.pad(arg, [max(a, 0) for a in before], [max(b, 0) for b in after], fill)
     starts = [max(-a, 0) for a in before]
-    return build.sliced(padded, [range(a, a + n) for a, n in zip(starts, sizes, strict=True)])
+    return views.sliced(padded, [range(a, a + n) for a, n in zip(starts, sizes, strict=True)])
 
 
 @op("cat")
@@ -197,14 +197,14 @@ def cat(tensors: Sequence[Node], dim: int = 0, manual_padding: bool = False) -> 
         add = functools.partial(computed, unchanged, functools.partial(pointwise, "add"))
         return functools.reduce(add, tensors)
     dtype = common_dtype(*tensors)
-    return build.concat([build.cast(x, dtype) for x in tensors], dim)
+    return views.concat([build.cast(x, dtype) for x in tensors], dim)
 
 
 @op("triu")
 def triu(arg: Node, diagonal: int = 0) -> Node:
     if arg.ndim < 2:
         raise ShapeError(f"expected at least two axes, not shape {arg.shape}")
-    return build.triangle(arg, diagonal, lower=False)
+    return views.triangle(arg, diagonal, lower=False)
 
 
 # Lookups
@@ -221,12 +221,12 @@ def _integers(index: Value) -> Node:
 def index_select(arg: Node, index: Node, dim: int) -> Node:
     if index.size != max(index.shape, default=1):
         raise ShapeError(f"the index must have one axis, not shape {index.shape}")
-    return build.take(arg, build.flatten(_integers(index)), checked_axis(dim, arg.ndim))
+    return views.take(arg, build.flatten(_integers(index)), checked_axis(dim, arg.ndim))
 
 
 @op("take_along_axis")
 def take_along_axis(arg: Node, index: Node, dim: int) -> Node:
-    return build.take_along_axis(arg, _integers(index), checked_axis(dim, arg.ndim))
+    return views.take_along_axis(arg, _integers(index), checked_axis(dim, arg.ndim))
 
 
 @op("gather")
@@ -236,7 +236,7 @@ def gather(arg: Node, index: Node, dim: int) -> Node:
     sizes = build.replaced(index.shape, axis, arg.shape[axis])
     if index.ndim != arg.ndim or any(n > most for n, most in zip(sizes, arg.shape, strict=True)):
         raise ShapeError(f"an index of shape {index.shape} does not fit in shape {arg.shape}")
-    return take_along_axis(build.sliced(arg, list(map(range, sizes))), index, axis)
+    return take_along_axis(views.sliced(arg, list(map(range, sizes))), index, axis)
 
 
 @op("select", lambda given: given.arg.ndim - 1)
@@ -245,12 +245,12 @@ def select(arg: Node, index: Value, dim: int) -> Node:
     if position.shape:
         raise ShapeError(f"the index must be a scalar, not of shape {position.shape}")
     if not isinstance(position, ir.Constant):
-        return build.take(arg, position, axis)
+        return views.take(arg, position, axis)
     length = arg.shape[axis]
     if not -length <= position.value < length:
         raise BoundsError(f"index {position.value} is out of bounds for an axis of size {length}")
     start = position.value % length
-    return build.squeeze(build.slice_axis(arg, axis, slice(start, start + 1)), (axis,))
+    return build.squeeze(views.slice_axis(arg, axis, slice(start, start + 1)), (axis,))
 
 
 @op("embedding_fwd", lambda given: given.input.ndim + 1)
@@ -268,4 +268,4 @@ def embedding(
         raise UnsupportedError("max_norm, which rescales the weight in place, is not supported")
     if weight.ndim != 2 or not is_float(weight.dtype):
         raise ShapeError(f"the weight must be a matrix of floats, not {weight}")
-    return build.take(weight, _integers(input), 0)
+    return views.take(weight, _integers(input), 0)

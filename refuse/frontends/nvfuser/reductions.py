@@ -9,7 +9,7 @@ from refuse.errors import ArgumentError, DTypeError, ShapeError
 from refuse.frontends.nvfuser.elementwise import computed, unchanged
 from refuse.frontends.nvfuser.promotion import Value, scalar_for
 from refuse.frontends.nvfuser.table import Dims, op
-from refuse.graph import build
+from refuse.graph import build, views
 from refuse.graph.build import Axes, cast, widen
 from refuse.ir import Node, pointwise
 
@@ -138,7 +138,7 @@ def linear(arg1: Node, arg2: Node, bias: Node | None = None) -> Node:
             f"a weight of shape {arg2.shape} does not fit an input of shape {arg1.shape}",
             hint="the weight is (out_features, in_features)",
         )
-    weight = build.permute(arg2, range(arg2.ndim)[::-1])
+    weight = views.permute(arg2, range(arg2.ndim)[::-1])
     result = build.matmul(widen(arg1), widen(weight))
     if bias is not None:
         result = pointwise("add", result, build.expand(widen(bias), result.shape))

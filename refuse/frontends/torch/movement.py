@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from refuse.dtypes import DType
 from refuse.frontends.torch.table import Value, axis_of, translates, typed, unwrapped
-from refuse.graph import build
+from refuse.graph import build, views
 from refuse.ir import Node
 
 Sizes = Sequence[int]
@@ -15,8 +15,8 @@ Sizes = Sequence[int]
 # Views
 
 translates("alias detach")(lambda out, x: x)
-translates("permute")(lambda out, x, dims: build.permute(x, dims))
-translates("t")(lambda out, x: build.permute(x, range(x.ndim)[::-1]))
+translates("permute")(lambda out, x, dims: views.permute(x, dims))
+translates("t")(lambda out, x: views.permute(x, range(x.ndim)[::-1]))
 translates("unsqueeze")(lambda out, x, dim: build.unsqueeze(x, dim % (x.ndim + 1)))
 
 
@@ -29,7 +29,7 @@ def view(out: DType, x: Node, size: Sizes) -> Node:
 def transpose(out: DType, x: Node, first: int, second: int) -> Node:
     first, second = axis_of(x, first), axis_of(x, second)
     swapped = {first: second, second: first}
-    return build.permute(x, [swapped.get(axis, axis) for axis in range(x.ndim)])
+    return views.permute(x, [swapped.get(axis, axis) for axis in range(x.ndim)])
 
 
 @translates("expand")
@@ -56,7 +56,7 @@ def squeeze(out: DType, x: Node, dim: int | Sizes | None = None) -> Node:
 def sliced(
     out: DType, x: Node, dim: int = 0, start: int | None = 0, end: int | None = None, step: int = 1
 ) -> Node:
-    return build.slice_axis(x, axis_of(x, dim), slice(start, end, step))
+    return views.slice_axis(x, axis_of(x, dim), slice(start, end, step))
 
 
 @translates("select.int")
@@ -84,14 +84,14 @@ def unbind(out: DType, x: Node, dim: int = 0) -> list[Node]:
 
 @translates("diagonal.default")
 def diagonal(out: DType, x: Node, offset: int = 0, first: int = 0, second: int = 1) -> Node:
-    return build.diagonal(x, offset, first, second)
+    return views.diagonal(x, offset, first, second)
 
 
 # Joining, padding and rearranging
 
-translates("tril")(lambda out, x, k=0: build.triangle(x, k, lower=True))
-translates("triu")(lambda out, x, k=0: build.triangle(x, k, lower=False))
-translates("flip")(lambda out, x, dims: build.flip(x, tuple(axis_of(x, d) for d in dims)))
+translates("tril")(lambda out, x, k=0: views.triangle(x, k, lower=True))
+translates("triu")(lambda out, x, k=0: views.triangle(x, k, lower=False))
+translates("flip")(lambda out, x, dims: views.flip(x, tuple(axis_of(x, d) for d in dims)))
 
 
 @translates("cat")
@@ -99,28 +99,28 @@ def cat(out: DType, tensors: Sequence[Node], dim: int = 0) -> Node:
     """A tensor of shape (0,) may stand among tensors of any rank."""
     parts = [build.cast(x, out) for x in tensors]
     filled = [x for x in parts if x.shape != (0,)]
-    return build.concat(filled, dim) if filled else parts[0]
+    return views.concat(filled, dim) if filled else parts[0]
 
 
 @translates("stack")
 def stack(out: DType, tensors: Sequence[Node], dim: int = 0) -> Node:
-    return build.stack([build.cast(x, out) for x in tensors], dim)
+    return views.stack([build.cast(x, out) for x in tensors], dim)
 
 
 @translates("repeat")
 def repeat(out: DType, x: Node, counts: Sizes) -> Node:
     x = build.with_rank(x, len(counts))
     for axis, count in enumerate(counts):
-        x = build.tile(x, count, axis)
+        x = views.tile(x, count, axis)
     return x
 
 
 @translates("roll")
 def roll(out: DType, x: Node, shifts: Sizes, dims: Sizes = ()) -> Node:
     if not dims:
-        return build.reshape(build.roll(build.flatten(x), shifts[0], 0), x.shape)
+        return build.reshape(views.roll(build.flatten(x), shifts[0], 0), x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
-        x = build.roll(x, shift, axis_of(x, dim))
+        x = views.roll(x, shift, axis_of(x, dim))
     return x
 
 
@@ -130,9 +130,9 @@ def pad(out: DType, x: Node, widths: Sizes, value: Value = 0) -> Node:
     widths = [*widths, *[0] * (2 * x.ndim - len(widths))]
     before, after = widths[-2::-2], widths[::-2]
     grown = [max(n, 0) for n in before], [max(n, 0) for n in after]
-    x = build.pad(x, *grown, typed(value, out))
+    x = views.pad(x, *grown, typed(value, out))
     axes = zip(before, x.shape, after, strict=True)
-    return build.sliced(x, [range(max(-a, 0), n + min(b, 0)) for a, n, b in axes])
+    return views.sliced(x, [range(max(-a, 0), n + min(b, 0)) for a, n, b in axes])
 
 
 @translates("slice_scatter")
@@ -147,7 +147,7 @@ def slice_scatter(
 ) -> Node:
     ranges = [range(n) for n in x.shape]
     ranges[dim] = ranges[dim][start:end:step]
-    return build.update_slice(x, ranges, build.cast(source, out))
+    return views.update_slice(x, ranges, build.cast(source, out))
 
 
 @translates("select_scatter")
@@ -161,13 +161,13 @@ def select_scatter(out: DType, x: Node, source: Node, dim: int, index: int) -> N
 
 @translates("embedding")
 def embedding(out: DType, table: Node, index: Node, *gradient_options: object) -> Node:
-    return build.take(table, unwrapped(index, table.shape[0]), 0)
+    return views.take(table, unwrapped(index, table.shape[0]), 0)
 
 
 @translates("index_select")
 def index_select(out: DType, x: Node, dim: int, index: Node) -> Node:
     source, axis = build.with_rank(x, 1), axis_of(x, dim)
-    taken = build.take(source, unwrapped(build.flatten(index), source.shape[axis]), axis)
+    taken = views.take(source, unwrapped(build.flatten(index), source.shape[axis]), axis)
     return taken if x.ndim else build.reshape(taken, ())
 
 
@@ -179,11 +179,11 @@ def gather(out: DType, x: Node, dim: int, index: Node, sparse_grad: bool = False
     x, axis, picks = build.with_rank(x, 1), axis_of(x, dim), build.with_rank(index, 1)
     indices = [build.iota(picks.shape, k) for k in range(x.ndim)]
     indices[axis] = unwrapped(picks, x.shape[axis])
-    return build.reshape(build.gather(x, indices), index.shape)
+    return build.reshape(views.gather(x, indices), index.shape)
 
 
 @translates("index.Tensor _unsafe_index.Tensor")
 def index(out: DType, x: Node, indices: Sequence[Node | None]) -> Node:
     arrays = {axis: array for axis, array in enumerate(indices) if array is not None}
     adjacent = max(arrays) - min(arrays) < len(arrays)
-    return build.index_axes(x, arrays, min(arrays) if adjacent else 0)
+    return views.index_axes(x, arrays, min(arrays) if adjacent else 0)

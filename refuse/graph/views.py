@@ -1,0 +1,270 @@
+"""Builders that move elements and change none: views, joins, pads and gathers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from refuse import ir
+from refuse.dtypes import BOOL
+from refuse.errors import ArgumentError, BoundsError, ShapeError
+from refuse.graph.build import (
+    Axes,
+    checked_axes,
+    checked_axis,
+    expand,
+    full,
+    iota,
+    replaced,
+    reshape,
+    unsqueeze,
+    where,
+)
+from refuse.ir import Node, Operand, Shape, broadcast_shape, pointwise
+
+# Views
+
+
+def permute(x: Node, axes: Sequence[int]) -> Node:
+    order = checked_axes(axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ShapeError(f"axes {order} do not match shape {x.shape}")
+    return x if order == tuple(range(x.ndim)) else ir.Permute(x, order)
+
+
+def unpermute(x: Node, axes: Sequence[int]) -> Node:
+    """The inverse of `permute`."""
+    return permute(x, [axes.index(axis) for axis in range(x.ndim)])
+
+
+def sliced(x: Node, ranges: Sequence[range]) -> Node:
+    """The positions of one range per axis."""
+    if all(r == range(n) for r, n in zip(ranges, x.shape, strict=True)):
+        return x
+    starts = tuple(r.start if r else 0 for r in ranges)
+    steps = tuple(r.step if len(r) > 1 else 1 for r in ranges)
+    return ir.Slice(x, starts, steps, tuple(map(len, ranges)))
+
+
+def slice_axis(x: Node, axis: int, part: slice) -> Node:
+    return sliced(x, [range(n)[part] if k == axis else range(n) for k, n in enumerate(x.shape)])
+
+
+def flip(x: Node, axes: Axes) -> Node:
+    return sliced(x, [range(n)[::-1] if k in axes else range(n) for k, n in enumerate(x.shape)])
+
+
+def diagonal(x: Node, offset: int, first: int, second: int) -> Node:
+    """out[..., i] = x[i, i + offset] over two axes, which are replaced by a last one."""
+    first, second = checked_axes((first, second), x.ndim)
+    others = [axis for axis in range(x.ndim) if axis not in (first, second)]
+    x = permute(x, [*others, first, second])
+    *batch, rows, columns = x.shape
+    row, column = max(-offset, 0), max(offset, 0)
+    length = max(min(rows - row, columns - column), 0)
+    start, step = row * columns + column, columns + 1
+    flat = reshape(x, (*batch, rows * columns))
+    return slice_axis(flat, len(batch), slice(start, start + length * step, step))
+
+
+def repeat(x: Node, count: int, axis: int) -> Node:
+    """Each element `count` times in a row."""
+    return _duplicate(x, count, axis, axis + 1)
+
+
+def tile(x: Node, count: int, axis: int) -> Node:
+    """The whole axis `count` times in a row."""
+    return _duplicate(x, count, axis, axis)
+
+
+def _duplicate(x: Node, count: int, axis: int, position: int) -> Node:
+    if count < 0:
+        raise ArgumentError(f"cannot repeat {count} times")
+    if count == 1:
+        return x
+    spaced = unsqueeze(x, position)
+    copies = expand(spaced, replaced(spaced.shape, position, count))
+    return reshape(copies, replaced(x.shape, axis, x.shape[axis] * count))
+
+
+def cycle(x: Node, axis: int, start: int, length: int) -> Node:
+    """out[i] = x[(start + i) % n] along `axis`, for `length` elements."""
+    period = x.shape[axis]
+    if period == 0:
+        return x
+    start %= period
+    copies = (start + length + period - 1) // period
+    return slice_axis(tile(x, copies, axis), axis, slice(start, start + length))
+
+
+def roll(x: Node, shift: int, axis: int) -> Node:
+    return cycle(x, axis, -shift, x.shape[axis])
+
+
+def windows(x: Node, axis: int, width: int) -> Node:
+    """out[..., i, ..., j] = x[..., i + j, ...], for each `i` at which a whole window fits."""
+    n = x.shape[axis]
+    # Rows one longer than the period each start one element later.
+    rows = reshape(cycle(x, axis, 0, width * (n + 1)), replaced(x.shape, axis, width, n + 1))
+    rows = slice_axis(rows, axis + 1, slice(n - width + 1))
+    return permute(rows, [*(k for k in range(rows.ndim) if k != axis), axis])
+
+
+# Joining and padding
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    if not parts or any(part.ndim == 0 for part in parts):
+        message = "concatenation needs at least one array, and none of rank 0"
+        raise ShapeError(message)
+    first = parts[0]
+    axis = checked_axis(axis, first.ndim)
+    for k, part in enumerate(parts):
+        if part.ndim != first.ndim or replaced(part.shape, axis) != replaced(first.shape, axis):
+            raise ShapeError(
+                f"cannot concatenate along axis {axis}: "
+                f"array 0 has shape {first.shape} and array {k} has shape {part.shape}"
+            )
+    filled = [part for part in parts if part.shape[axis]] or [first]
+    return filled[0] if len(filled) == 1 else ir.Concat(tuple(filled), axis)
+
+
+def stack(parts: Sequence[Node], axis: int) -> Node:
+    shapes = sorted({part.shape for part in parts})
+    if len(shapes) != 1:
+        raise ShapeError(f"stacking needs arrays of one shape, not {shapes}")
+    axis = checked_axis(axis, parts[0].ndim + 1)
+    return concat([unsqueeze(part, axis) for part in parts], axis)
+
+
+def pad(x: Node, before: Sequence[int], after: Sequence[int], fill: Operand = 0) -> Node:
+    if min([*before, *after], default=0) < 0:
+        raise ArgumentError("pad widths cannot be negative")
+    if not any(before) and not any(after):
+        return x
+    return ir.Pad(x, tuple(before), tuple(after), ir.as_nodes([x, fill])[1])
+
+
+def pad_axis(x: Node, axis: int, before: int, after: int, fill: Operand = 0) -> Node:
+    none = (0,) * x.ndim
+    return pad(x, replaced(none, axis, before), replaced(none, axis, after), fill)
+
+
+def extend(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
+    """Pads one axis from its own elements, in mode edge, wrap, reflect or symmetric."""
+    n = x.shape[axis]
+    if min(before, after) < 0:
+        raise ArgumentError("pad widths cannot be negative")
+    if before == after == 0:
+        return x
+    if n == 0:
+        raise ShapeError(f"cannot extend empty axis {axis} in mode {mode!r}")
+    if mode == "wrap" or n == 1:
+        return cycle(x, axis, -before, before + n + after)
+    if mode == "edge":
+        head = repeat(slice_axis(x, axis, slice(1)), before, axis)
+        tail = repeat(slice_axis(x, axis, slice(n - 1, n)), after, axis)
+        return concat([head, x, tail], axis)
+    mirror = flip(x, (axis,))
+    if mode == "reflect":
+        mirror = slice_axis(mirror, axis, slice(1, -1))
+    room = mirror.shape[axis]
+    if max(before, after) > room:
+        return cycle(concat([x, mirror], axis), axis, -before, before + n + after)
+    head = slice_axis(mirror, axis, slice(room - before, room))
+    return concat([head, x, slice_axis(mirror, axis, slice(after))], axis)
+
+
+def diagonals(rows: int, columns: int) -> Node:
+    """out[i, j] = j - i: which diagonal each element lies on."""
+    return pointwise("subtract", iota((rows, columns), 1), iota((rows, columns), 0))
+
+
+def triangle(x: Node, k: int, lower: bool) -> Node:
+    """Zeroes what lies above diagonal `k` if `lower`, and otherwise what lies below it."""
+    if x.ndim == 0:
+        raise ShapeError("a triangle needs at least one axis")
+    rows = x.shape[-2] if x.ndim > 1 else x.shape[-1]
+    kept = pointwise("less_equal" if lower else "greater_equal", diagonals(rows, x.shape[-1]), k)
+    return where(kept, x, 0)
+
+
+def update_slice(old: Node, ranges: Sequence[range], new: Node) -> Node:
+    """`old`, with `new` in place of `sliced(old, ranges)`."""
+    if new.size == 0:
+        return old
+    new = flip(new, tuple(axis for axis, r in enumerate(ranges) if r.step < 0))
+    ranges = [r[::-1] if r.step < 0 else r for r in ranges]
+    partial = [axis for axis, r in enumerate(ranges) if len(r) < old.shape[axis]]
+    if not partial:
+        return new
+    if len(partial) == 1:
+        axis, length = partial[0], len(ranges[partial[0]])
+        rest = old.shape[axis] - length
+        if ranges[axis] == range(length):
+            return concat([new, slice_axis(old, axis, slice(length, None))], axis)
+        if ranges[axis] == range(rest, rest + length):
+            return concat([slice_axis(old, axis, slice(rest)), new], axis)
+    # Reading `old` at one index only keeps a long run of updates from growing exponentially.
+    inside = _spread(full(new.shape, True, BOOL), ranges, old.shape)
+    return where(inside, _spread(new, ranges, old.shape), old)
+
+
+def _spread(x: Node, ranges: Sequence[range], shape: Shape) -> Node:
+    """Zeros of `shape`, with `x` at the positions of the rising `ranges`."""
+    for axis, r in enumerate(ranges):
+        if len(r) > 1 and r.step > 1:
+            spaced = pad_axis(unsqueeze(x, axis + 1), axis + 1, 0, r.step - 1)
+            x = reshape(spaced, replaced(x.shape, axis, len(r) * r.step))
+            x = slice_axis(x, axis, slice(r[-1] - r[0] + 1))
+    after = [n - 1 - r[-1] for r, n in zip(ranges, shape, strict=True)]
+    return pad(x, [r[0] for r in ranges], after)
+
+
+# Gathers
+
+
+def gather(x: Node, indices: Sequence[Node]) -> Node:
+    """out[i] = x[indices[0][i], indices[1][i], ...], the indices being broadcast together."""
+    shape = index_shape(indices)
+    if x.size == 0 and 0 not in shape:
+        raise BoundsError(f"cannot take from an empty array of shape {x.shape}")
+    return ir.Gather(x, tuple(expand(index, shape) for index in indices))
+
+
+def index_shape(indices: Iterable[Node | np.ndarray]) -> Shape:
+    shapes = [index.shape for index in indices]
+    try:
+        return broadcast_shape(*shapes)
+    except ShapeError:
+        message = f"index arrays could not be broadcast together with shapes {shapes}"
+        raise BoundsError(message) from None
+
+
+def index_axes(x: Node, indices: Mapping[int, Node], position: int) -> Node:
+    """Indexes some axes by arrays. Their common shape goes at `position` among the other axes."""
+    common = index_shape(indices.values())
+    carried = [axis for axis in range(x.ndim) if axis not in indices]
+    sizes = [x.shape[axis] for axis in carried]
+    shape = (*sizes[:position], *common, *sizes[position:])
+    trailing = (1,) * (len(carried) - position)
+    found = {axis: reshape(index, index.shape + trailing) for axis, index in indices.items()}
+    for k, axis in enumerate(carried):
+        found[axis] = iota(shape, k if k < position else k + len(common))
+    return gather(x, [found[axis] for axis in range(x.ndim)])
+
+
+def take(x: Node, index: Node, axis: int) -> Node:
+    return index_axes(x, {axis: index}, axis)
+
+
+def take_along_axis(x: Node, index: Node, axis: int) -> Node:
+    if index.ndim != x.ndim:
+        message = f"indices of shape {index.shape} need as many axes as the array of {x.shape}"
+        raise ShapeError(message)
+    others = replaced(x.shape, axis, 1)
+    return gather(x, [index if k == axis else iota(others, k) for k in range(x.ndim)])
+
+
+def checked_index(index: Node, length: int) -> Node:
+    """`index` counted from the front, as int64. Entries out of range are reported."""
+    return gather(ir.Iota(length), [index])
