@@ -1,8 +1,8 @@
 """Norms, activations and losses, with PyTorch's argument order and defaults.
 
-They are compositions of NumPy calls. Inside `jit` they fuse with what is around them. Outside,
-they run in NumPy on NumPy arrays, and as jitted functions of their own on other arrays. Each
-works in f32 on 16-bit floats, and returns the dtype of its input.
+Inside `jit` they fuse with what is around them. Outside, they run in NumPy on NumPy arrays, and
+as jitted functions of their own on other arrays. Each works in f32 on 16-bit floats, and returns
+the dtype of its input.
 """
 
 import functools
@@ -27,7 +27,8 @@ from refuse.errors import (
 from refuse.frontends.numpy import Tracer, is_traced
 from refuse.frontends.numpy.operands import as_tracer, is_foreign
 from refuse.frontends.numpy.tracer import fresh
-from refuse.graph import build
+from refuse.graph import build, formulas
+from refuse.graph.build import Axes
 
 __all__ = [
     "addmm",
@@ -49,7 +50,6 @@ __all__ = [
 ]
 
 Array = Any  # a tracer, or an array of any library
-Axes = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -104,14 +104,20 @@ def _narrow(x: Array, dtype: DType) -> Array:
     return x.astype(dtype, copy=False)
 
 
-def _special(op: str, x: Array) -> Array:
-    """erf, erfc or rsqrt of an f32 or f64 array."""
+def _apply(formula: Callable[..., Any], x: Array, *args: Any) -> Any:
+    """A formula of the graph library on an array or a tracer. It may have several results."""
+    if not isinstance(x, Tracer):
+        return formula(x, *args)
+    result = formula(x.node, *(arg.node if isinstance(arg, Tracer) else arg for arg in args))
+    if isinstance(result, tuple):
+        return [fresh(node, [x]) for node in result]
+    return fresh(result, [x], is_scalar=not result.shape)
+
+
+def _rsqrt(x: Array) -> Array:
     if isinstance(x, Tracer):
-        return fresh(ir.pointwise(op, x.node), [x], is_scalar=not x.shape)
-    if op == "rsqrt":
-        return 1 / np.sqrt(x)
-    values = map(getattr(math, op), x.ravel().tolist())
-    return np.fromiter(values, x.dtype, x.size).reshape(x.shape)[()]
+        return _apply(functools.partial(ir.pointwise, "rsqrt"), x)
+    return 1 / np.sqrt(x)
 
 
 def _integer(value: Any, what: str, hint: str = "") -> int:
@@ -130,14 +136,14 @@ def _integer(value: Any, what: str, hint: str = "") -> int:
 def erf(x: Array) -> Array:
     """The error function."""
     x, dtype = _wide(x)
-    return _narrow(_special("erf", x), dtype)
+    return _narrow(_apply(formulas.erf, x), dtype)
 
 
 @_on_any_array
 def rsqrt(x: Array) -> Array:
     """1 / sqrt(x)."""
     x, dtype = _wide(x)
-    return _narrow(_special("rsqrt", x), dtype)
+    return _narrow(_rsqrt(x), dtype)
 
 
 @_on_any_array
@@ -151,14 +157,14 @@ def relu(x: Array) -> Array:
 def sigmoid(x: Array) -> Array:
     """1 / (1 + exp(-x))."""
     x, dtype = _wide(x)
-    return _narrow(1 / (1 + np.exp(-x)), dtype)
+    return _narrow(_apply(formulas.sigmoid, x), dtype)
 
 
 @_on_any_array
 def silu(x: Array) -> Array:
     """x * sigmoid(x)."""
     x, dtype = _wide(x)
-    return _narrow(_above_minus_infinity(x) / (1 + np.exp(-x)), dtype)
+    return _narrow(_apply(formulas.silu, x, _above_minus_infinity(x)), dtype)
 
 
 @_on_any_array
@@ -168,13 +174,7 @@ def gelu(x: Array, approximate: str = "none") -> Array:
         message = f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}"
         raise ArgumentError(message)
     x, dtype = _wide(x)
-    # For negative x, both 1 + erf and 1 + tanh would cancel.
-    if approximate == "none":
-        y = 0.5 * _above_minus_infinity(x) * _special("erfc", x * -math.sqrt(0.5))
-    else:
-        slope = -2 * math.sqrt(2 / math.pi)
-        y = _above_minus_infinity(x) / (1 + np.exp(x * (slope + slope * 0.044715 * (x * x))))
-    return _narrow(y, dtype)
+    return _narrow(_apply(formulas.gelu, x, approximate, _above_minus_infinity(x)), dtype)
 
 
 def _above_minus_infinity(x: Array) -> Array:
@@ -250,14 +250,7 @@ def _affine(x: Array, weight: Array, bias: Array, per_channel: bool = False) -> 
 
 
 def _inverse_deviation(variance: Array, eps: float) -> Array:
-    return _special("rsqrt", np.add(variance, eps, dtype=variance.dtype))
-
-
-def _centred(x: Array, axes: Axes) -> tuple[Array, Array, Array]:
-    """`x` less its mean, the mean, and the variance."""
-    mean = x.mean(axes, keepdims=True)
-    centred = x - mean
-    return centred, mean, (centred * centred).mean(axes, keepdims=True)
+    return _rsqrt(np.add(variance, eps, dtype=variance.dtype))
 
 
 @_on_any_array
@@ -271,7 +264,7 @@ def layer_norm(
     """Brings the last axes to mean 0 and variance 1, then scales and shifts them."""
     x, dtype = _wide(x)
     axes = _trailing_axes("layer_norm", x, normalized_shape, weight=weight, bias=bias)
-    centred, _, variance = _centred(x, axes)
+    centred, _, variance = _apply(formulas.moments, x, axes)
     return _narrow(_affine(centred * _inverse_deviation(variance, eps), weight, bias), dtype)
 
 
@@ -310,7 +303,7 @@ def group_norm(
     _check_channels("group_norm", x, weight=weight, bias=bias)
 
     grouped = x.reshape(samples, groups, math.prod(x.shape[1:]) // groups)
-    centred, mean, variance = _centred(grouped, (2,))
+    centred, mean, variance = _apply(formulas.moments, grouped, (2,))
     rstd = _inverse_deviation(variance, eps)
     y = _narrow(_affine((centred * rstd).reshape(x.shape), weight, bias, per_channel=True), dtype)
     if not return_stats:
@@ -385,7 +378,7 @@ def _by_channel(
     if count == 1:
         message = f"{name} needs more than 1 value per channel to normalise shape {x.shape}"
         raise ShapeError(message)
-    centred, mean, variance = _centred(x, axes)
+    centred, mean, variance = _apply(formulas.moments, x, axes)
     if running_mean is not None and x.size:
         _move_towards(f"{name}: running_mean", running_mean, mean, momentum)
     if running_var is not None and x.size:

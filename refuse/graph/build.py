@@ -17,6 +17,8 @@ from refuse.ops import OPS, Trait
 
 Axes = tuple[int, ...]
 
+_WITHOUT_NAN = {"fmax": "maximum", "fmin": "minimum"}
+
 
 # Axes and shapes
 
@@ -57,6 +59,11 @@ def expand(x: Node, shape: Shape) -> Node:
 
 
 def reshape(x: Node, shape: Shape) -> Node:
+    """One size may be -1, which stands for what the others leave."""
+    if shape.count(-1) == 1:
+        known = -math.prod(shape)
+        if known > 0 and x.size % known == 0:
+            shape = replaced(shape, shape.index(-1), x.size // known)
     if x.shape == shape:
         return x
     if math.prod(shape) != x.size or min(shape, default=0) < 0:
@@ -81,7 +88,7 @@ def with_rank(x: Node, ndim: int) -> Node:
     return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
 
 
-# Leaves and arithmetic
+# Leaves, casts and elementwise ops
 
 
 def full(shape: Shape, value: Any, dtype: DType) -> Node:
@@ -98,8 +105,8 @@ def progression(start: int, step: int, length: int) -> Node:
     """out[i] = start + step * i, as int64."""
     node: Node = ir.Iota(length)
     if step != 1:
-        node = pointwise("multiply", node, step)
-    return pointwise("add", node, start) if start else node
+        node = node * step
+    return node + start if start else node
 
 
 def cast(x: Node, dtype: DType) -> Node:
@@ -127,27 +134,23 @@ def where(condition: Node, a: Operand, b: Operand) -> Node:
     return ir.Pointwise("where", args, args[1].dtype)
 
 
-def is_nan(x: Node) -> Node:
-    return pointwise("not_equal", x, x)
+def less(a: Operand, b: Operand) -> Node:
+    return pointwise("less", a, b)
 
 
-def power(x: Node, exponent: float) -> Node:
-    """x ** exponent for a literal exponent, by cheaper ops where they are as good."""
-    if exponent == 0:
-        return full(x.shape, 1, x.dtype)
-    if exponent == 1:
-        return x
-    if exponent in (2, 3, 4):
-        square = pointwise("multiply", x, x)
-        if exponent == 2:
-            return square
-        return pointwise("multiply", square, x if exponent == 3 else square)
+def equal(a: Operand, b: Operand) -> Node:
+    return pointwise("equal", a, b)
+
+
+def elementwise(op: str, x: Node, *others: Operand) -> Node:
+    """`pointwise`, also on the integers and bools that the op's ufunc takes and `OPS` does not."""
     if is_float(x.dtype):
-        if exponent == 0.5:
-            return pointwise("sqrt", x)
-        if exponent in (-1, -2):  # invert first: x * x overflows where x ** -2 is subnormal
-            return power(pointwise("divide", 1, x), -exponent)
-    return pointwise("power", x, exponent)
+        return pointwise(op, x, *others)
+    if op in ("rint", "floor", "ceil", "trunc") or (op == "absolute" and x.dtype.kind in "bu"):
+        return x
+    if x.dtype == BOOL and op in ("add", "multiply"):
+        return pointwise("bitwise_or" if op == "add" else "bitwise_and", x, *others)
+    return pointwise(_WITHOUT_NAN.get(op, op), x, *others)
 
 
 # Reductions. They keep their axes, at size 1.
@@ -163,34 +166,28 @@ def reduce(op: str, x: Node, axes: Axes) -> Node:
         raise ShapeError(f"attempt to get {op} of an empty sequence")
     if not axes:
         return full(x.shape, 0, I64) if op in ir.ARG_REDUCTIONS else x
-    return ir.Reduce(_on(x.dtype, op), x, tuple(sorted(axes)))
+    return ir.Reduce(_combiner(op, x.dtype), x, tuple(sorted(axes)))
 
 
 def scan(op: str, x: Node, axis: int) -> Node:
     """out[0] = x[0], and out[i] = op(out[i - 1], x[i]) along `axis`."""
     if x.shape[axis] <= 1:
         return x
-    result = ir.Scan(_on(x.dtype, op), x, axis)
+    result = ir.Scan(_combiner(op, x.dtype), x, axis)
     if Trait.DROPS_SIGN in OPS[op].traits and op != "add":  # a scan's sum starts from -0.0
-        return where(pointwise("equal", iota(x.shape, axis), 0), x, result)
+        return where(equal(iota(x.shape, axis), 0), x, result)
     return result
 
 
-def _on(dtype: DType, op: str) -> str:
-    """Bools add by `or` and multiply by `and`."""
-    return {"add": "maximum", "multiply": "minimum"}.get(op, op) if dtype == BOOL else op
+def _combiner(op: str, dtype: DType) -> str:
+    """The op that reduces this dtype. Bools add by `or` and multiply by `and`."""
+    if dtype == BOOL and op in ("add", "multiply"):
+        return "maximum" if op == "add" else "minimum"
+    return op if is_float(dtype) else _WITHOUT_NAN.get(op, op)
 
 
-def mean(x: Node, axes: Axes) -> Node:
-    total = reduce("add", widen(x), axes)
-    return narrow(pointwise("divide", total, count(x, axes)), x.dtype)
-
-
-def variance(x: Node, axes: Axes, correction: float = 0) -> Node:
-    wide = widen(x)
-    centred = pointwise("subtract", wide, mean(wide, axes))
-    total = reduce("add", pointwise("multiply", centred, centred), axes)
-    return narrow(pointwise("divide", total, max(count(x, axes) - correction, 0)), x.dtype)
+def with_keepdims(reduced: Node, axes: Axes, keepdims: bool) -> Node:
+    return reduced if keepdims else squeeze(reduced, axes)
 
 
 # Products
@@ -214,3 +211,23 @@ def matmul(a: Node, b: Node) -> Node:
     else:
         a, b = expand(a, (*batch, rows, depth)), expand(b, (*batch, depth, columns))
     return reshape(ir.Matmul(a, b), shape)
+
+
+def vecdot(a: Node, b: Node) -> Node:
+    """The inner products along the last axes. The other axes are broadcast."""
+    product = matmul(unsqueeze(a, a.ndim - 1), unsqueeze(b, b.ndim))
+    return reshape(product, product.shape[:-2])
+
+
+def matvec(matrix: Node, vector: Node) -> Node:
+    if matrix.ndim < 2 or vector.ndim < 1:
+        raise ShapeError(f"shapes {matrix.shape} and {vector.shape} are no matrix and vector")
+    product = matmul(matrix, unsqueeze(vector, vector.ndim))
+    return squeeze(product, (product.ndim - 1,))
+
+
+def vecmat(vector: Node, matrix: Node) -> Node:
+    if matrix.ndim < 2 or vector.ndim < 1:
+        raise ShapeError(f"shapes {vector.shape} and {matrix.shape} are no vector and matrix")
+    product = matmul(unsqueeze(vector, vector.ndim - 1), matrix)
+    return squeeze(product, (product.ndim - 2,))

@@ -5,8 +5,6 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from refuse import ir
-from refuse.dtypes import BOOL
 from refuse.errors import ArgumentError, ShapeError
 from refuse.graph import build, views
 from refuse.ir import Node
@@ -123,8 +121,7 @@ def _multiply(a: Term, b: Term, wanted: set[Label]) -> Term:
     columns = [label for label in b.labels if label not in a.labels]
     labels = batch + rows + columns
     if not depth:
-        op = "bitwise_and" if a.node.dtype == BOOL else "multiply"
-        return Term(ir.pointwise(op, a.arranged(labels), b.arranged(labels)), labels)
+        return Term(build.elementwise("multiply", a.arranged(labels), b.arranged(labels)), labels)
 
     sizes = a.sizes | b.sizes
     outer = [sizes[label] for label in batch]

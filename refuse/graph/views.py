@@ -16,12 +16,24 @@ from refuse.graph.build import (
     iota,
     replaced,
     reshape,
+    squeeze,
     unsqueeze,
     where,
+    with_rank,
 )
 from refuse.ir import Node, Operand, Shape, broadcast_shape, pointwise
 
 # Views
+
+
+def broadcast_in_dim(x: Node, shape: Sequence[int], axes: Sequence[int]) -> Node:
+    """`x` grown to `shape`, in which it supplies the rising `axes`. A size of -1 does not grow."""
+    if len(axes) != x.ndim:
+        raise ShapeError(f"each axis of shape {x.shape} needs one place in the result")
+    sizes = dict(zip(axes, x.shape, strict=True))
+    spaced = reshape(x, tuple(sizes.get(axis, 1) for axis in range(len(shape))))
+    pairs = zip(spaced.shape, shape, strict=True)
+    return expand(spaced, tuple(have if want == -1 else want for have, want in pairs))
 
 
 def permute(x: Node, axes: Sequence[int]) -> Node:
@@ -36,6 +48,15 @@ def unpermute(x: Node, axes: Sequence[int]) -> Node:
     return permute(x, [axes.index(axis) for axis in range(x.ndim)])
 
 
+def move_to_end(x: Node, axes: Axes) -> Node:
+    return permute(x, [*(axis for axis in range(x.ndim) if axis not in axes), *axes])
+
+
+def ranges_of(shape: Shape, axes: Axes, part: slice) -> tuple[range, ...]:
+    """What `part` picks on each of `axes`, and the whole of every other axis."""
+    return tuple(range(n)[part] if axis in axes else range(n) for axis, n in enumerate(shape))
+
+
 def sliced(x: Node, ranges: Sequence[range]) -> Node:
     """The positions of one range per axis."""
     if all(r == range(n) for r, n in zip(ranges, x.shape, strict=True)):
@@ -46,18 +67,24 @@ def sliced(x: Node, ranges: Sequence[range]) -> Node:
 
 
 def slice_axis(x: Node, axis: int, part: slice) -> Node:
-    return sliced(x, [range(n)[part] if k == axis else range(n) for k, n in enumerate(x.shape)])
+    return sliced(x, ranges_of(x.shape, (axis,), part))
+
+
+def select(x: Node, axis: int, index: int) -> Node:
+    """One position of an axis, which is dropped. A negative one counts from the end."""
+    length = x.shape[axis]
+    if not -length <= index < length:
+        raise BoundsError(f"index {index} is out of bounds for an axis of size {length}")
+    return squeeze(slice_axis(x, axis, slice(index % length, index % length + 1)), (axis,))
 
 
 def flip(x: Node, axes: Axes) -> Node:
-    return sliced(x, [range(n)[::-1] if k in axes else range(n) for k, n in enumerate(x.shape)])
+    return sliced(x, ranges_of(x.shape, axes, slice(None, None, -1)))
 
 
 def diagonal(x: Node, offset: int, first: int, second: int) -> Node:
     """out[..., i] = x[i, i + offset] over two axes, which are replaced by a last one."""
-    first, second = checked_axes((first, second), x.ndim)
-    others = [axis for axis in range(x.ndim) if axis not in (first, second)]
-    x = permute(x, [*others, first, second])
+    x = move_to_end(x, checked_axes((first, second), x.ndim))
     *batch, rows, columns = x.shape
     row, column = max(-offset, 0), max(offset, 0)
     length = max(min(rows - row, columns - column), 0)
@@ -71,9 +98,12 @@ def repeat(x: Node, count: int, axis: int) -> Node:
     return _duplicate(x, count, axis, axis + 1)
 
 
-def tile(x: Node, count: int, axis: int) -> Node:
-    """The whole axis `count` times in a row."""
-    return _duplicate(x, count, axis, axis)
+def tile(x: Node, counts: Sequence[int]) -> Node:
+    """Each of the last axes as a whole, its count of times in a row. Missing axes are added."""
+    x = with_rank(x, len(counts))
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        x = _duplicate(x, count, axis, axis)
+    return x
 
 
 def _duplicate(x: Node, count: int, axis: int, position: int) -> Node:
@@ -93,7 +123,7 @@ def cycle(x: Node, axis: int, start: int, length: int) -> Node:
         return x
     start %= period
     copies = (start + length + period - 1) // period
-    return slice_axis(tile(x, copies, axis), axis, slice(start, start + length))
+    return slice_axis(_duplicate(x, copies, axis, axis), axis, slice(start, start + length))
 
 
 def roll(x: Node, shift: int, axis: int) -> Node:
@@ -106,7 +136,7 @@ def windows(x: Node, axis: int, width: int) -> Node:
     # Rows one longer than the period each start one element later.
     rows = reshape(cycle(x, axis, 0, width * (n + 1)), replaced(x.shape, axis, width, n + 1))
     rows = slice_axis(rows, axis + 1, slice(n - width + 1))
-    return permute(rows, [*(k for k in range(rows.ndim) if k != axis), axis])
+    return move_to_end(rows, (axis,))
 
 
 # Joining and padding
@@ -149,6 +179,19 @@ def pad_axis(x: Node, axis: int, before: int, after: int, fill: Operand = 0) -> 
     return pad(x, replaced(none, axis, before), replaced(none, axis, after), fill)
 
 
+def pad_or_crop(x: Node, widths: Sequence[int], fill: Operand = 0) -> Node:
+    """The widths are pairs, from the last axis backwards. Negative ones crop."""
+    if len(widths) % 2 or len(widths) > 2 * x.ndim:
+        raise ShapeError(f"widths {widths} are not pairs for axes of shape {x.shape}")
+    complete = [*widths, *[0] * (2 * x.ndim - len(widths))]
+    before, after = complete[-2::-2], complete[::-2]
+    if any(a + n + b < 0 for a, n, b in zip(before, x.shape, after, strict=True)):
+        raise ShapeError(f"widths {widths} crop more than shape {x.shape} has")
+    padded = pad(x, [max(a, 0) for a in before], [max(b, 0) for b in after], fill)
+    axes = zip(before, padded.shape, after, strict=True)
+    return sliced(padded, [range(max(-a, 0), n + min(b, 0)) for a, n, b in axes])
+
+
 def extend(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
     """Pads one axis from its own elements, in mode edge, wrap, reflect or symmetric."""
     n = x.shape[axis]
@@ -176,7 +219,7 @@ def extend(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
 
 def diagonals(rows: int, columns: int) -> Node:
     """out[i, j] = j - i: which diagonal each element lies on."""
-    return pointwise("subtract", iota((rows, columns), 1), iota((rows, columns), 0))
+    return iota((rows, columns), 1) - iota((rows, columns), 0)
 
 
 def triangle(x: Node, k: int, lower: bool) -> Node:
@@ -263,6 +306,14 @@ def take_along_axis(x: Node, index: Node, axis: int) -> Node:
         raise ShapeError(message)
     others = replaced(x.shape, axis, 1)
     return gather(x, [index if k == axis else iota(others, k) for k in range(x.ndim)])
+
+
+def gather_along_axis(x: Node, index: Node, axis: int) -> Node:
+    """Unlike `take_along_axis`, the result has the shape of `index`, which may be the smaller."""
+    sizes = replaced(index.shape, axis, x.shape[axis])
+    if index.ndim != x.ndim or any(n > most for n, most in zip(sizes, x.shape, strict=True)):
+        raise ShapeError(f"an index of shape {index.shape} does not fit in shape {x.shape}")
+    return gather(x, [index if k == axis else iota(index.shape, k) for k in range(x.ndim)])
 
 
 def checked_index(index: Node, length: int) -> Node:

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refuse import ir
 from refuse.dtypes import DType
 from refuse.errors import ArgumentError, UnsupportedError, user_line
 from refuse.graph import build, views
@@ -216,7 +215,7 @@ class Picked(Step):
 
     def write(self, source: Node, new: Node) -> Node:
         position = views.checked_index(self.index, source.shape[self.axis])
-        hit = ir.pointwise("equal", build.iota(source.shape, self.axis), position)
+        hit = build.equal(build.iota(source.shape, self.axis), position)
         return build.where(hit, new, source)
 
     def strides(self, shape: Shape, strides: Strides) -> Strides:

@@ -19,7 +19,7 @@ from refuse.frontends.numpy.operands import (
 )
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
 from refuse.frontends.numpy.ufuncs import apply
-from refuse.graph import build, views
+from refuse.graph import build, formulas, views
 from refuse.graph.build import cast
 from refuse.ir import Node, Pointwise, pointwise
 
@@ -80,8 +80,7 @@ def clip(
         return apply(np.maximum, x, low)
     bounds = [operand(low), operand(high)]
     dtype = result_dtype(np.clip, x.dtype, *map(kind_of, bounds))
-    raised = pointwise("maximum", cast(x, dtype), as_node(bounds[0], dtype))
-    return pointwise("minimum", raised, as_node(bounds[1], dtype))
+    return formulas.clamp(cast(x, dtype), *(as_node(bound, dtype) for bound in bounds))
 
 
 @implements(np.round, np.around)
@@ -94,9 +93,10 @@ def round_(a: Any, decimals: int = 0, out: Any = None) -> Node:
     if decimals == 0:
         return cast(apply(np.rint, x), dtype)
     scale = 10.0 ** abs(decimals) if abs(decimals) <= 308 else math.inf
-    there, back = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
     x = cast(x, dtype if is_float(dtype) else F64)
-    return cast(pointwise(back, pointwise("rint", pointwise(there, x, scale)), scale), dtype)
+    if decimals > 0:
+        return cast(pointwise("rint", x * scale) / scale, dtype)
+    return cast(pointwise("rint", x / scale) * scale, dtype)
 
 
 @implements(getattr(np, "fix", None))  # deprecated in NumPy 2.5
@@ -122,7 +122,7 @@ def nan_to_num(
     if x.dtype.kind == "f":  # NumPy leaves bfloat16 alone
         largest = float(ml_dtypes.finfo(x.dtype).max)
         replacements = [
-            (build.is_nan(source), nan),
+            (formulas.is_nan(source), nan),
             (isposinf(source), largest if posinf is None else posinf),
             (isneginf(source), -largest if neginf is None else neginf),
         ]
@@ -144,18 +144,14 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
         y = y * 1.0
         tolerance = atol + rtol * abs(y)
     near = apply(np.less_equal, apply(np.absolute, apply(np.subtract, x, y)), tolerance)
-    near = pointwise("bitwise_and", near, apply(np.isfinite, y))
-    result = pointwise("bitwise_or", near, apply(np.equal, x, y))
-    if equal_nan:
-        both = pointwise("bitwise_and", apply(np.isnan, x), apply(np.isnan, y))
-        result = pointwise("bitwise_or", result, both)
-    return result
+    close = (near & apply(np.isfinite, y)) | apply(np.equal, x, y)
+    return close | (apply(np.isnan, x) & apply(np.isnan, y)) if equal_nan else close
 
 
 @implements(np.sinc)
 def sinc(x: Any) -> Node:
     angle = apply(np.multiply, math.pi, x)
-    return build.where(cast(angle, BOOL), pointwise("divide", pointwise("sin", angle), angle), 1)
+    return build.where(cast(angle, BOOL), pointwise("sin", angle) / angle, 1)
 
 
 @implements(np.diff)
@@ -174,5 +170,5 @@ def diff(
     for _ in range(n):
         later = views.slice_axis(x, axis, slice(1, None))
         earlier = views.slice_axis(x, axis, slice(-1))
-        x = pointwise("not_equal" if x.dtype == BOOL else "subtract", later, earlier)
+        x = pointwise("not_equal", later, earlier) if x.dtype == BOOL else later - earlier
     return x

@@ -21,7 +21,7 @@ from refuse.frontends.numpy.tracer import (
     unsupported,
 )
 from refuse.frontends.numpy.ufuncs import as_mask
-from refuse.graph import build, views
+from refuse.graph import build, formulas, views
 from refuse.ir import Node, Shape, pointwise
 
 IndexArray = Node | np.ndarray  # traced, or known now
@@ -180,7 +180,7 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "r
     elif mode == "wrap":
         index = pointwise("remainder", as_node(array, I64), length)
     elif mode == "clip":
-        index = pointwise("maximum", pointwise("minimum", as_node(array, I64), length - 1), 0)
+        index = formulas.maximum(formulas.minimum(as_node(array, I64), length - 1), 0)
     else:
         raise ArgumentError(f"mode must be raise, wrap or clip, not {mode!r}")
     return views.take(x, index, axis)
@@ -268,8 +268,8 @@ def _writers(indices: list[IndexArray], sizes: Shape, common: Shape) -> tuple[No
     for axis, node in enumerate(nodes):
         flat = build.flatten(build.expand(node, common))
         target = views.checked_index(views.gather(flat, [writer]), sizes[axis])
-        matches.append(pointwise("equal", target, build.iota(sizes, axis)))
-    return functools.reduce(functools.partial(pointwise, "bitwise_and"), matches), writer
+        matches.append(build.equal(target, build.iota(sizes, axis)))
+    return functools.reduce(operator.and_, matches), writer
 
 
 @implements(np.ndarray.fill)

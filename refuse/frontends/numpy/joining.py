@@ -135,11 +135,7 @@ def roll(a: Tracer, shift: Any, axis: Any = None) -> Tracer:
 
 @implements(np.tile)
 def tile(A: Any, reps: Any) -> Tracer:
-    counts = as_shape(reps)
-    x = build.with_rank(as_node(A), len(counts))
-    for axis, count in enumerate(counts, x.ndim - len(counts)):
-        x = views.tile(x, count, axis)
-    return fresh(x, [A])
+    return fresh(views.tile(as_node(A), as_shape(reps)), [A])
 
 
 @implements(np.repeat)

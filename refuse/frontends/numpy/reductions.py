@@ -1,4 +1,4 @@
-"""Reductions, statistics and running sums."""
+"""Reductions, statistics and scans."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refuse import ir
-from refuse.dtypes import BOOL, F64, I64, DType, is_float, widened
+from refuse.dtypes import BOOL, F64, DType, is_float, widened
 from refuse.errors import ArgumentError, ShapeError
 from refuse.frontends.numpy.operands import (
     ABSENT,
@@ -19,13 +19,12 @@ from refuse.frontends.numpy.operands import (
 from refuse.frontends.numpy.scalars import demand
 from refuse.frontends.numpy.tracer import implements, unsupported
 from refuse.frontends.numpy.ufuncs import apply, as_mask
-from refuse.graph import build, views
-from refuse.graph.build import Axes, cast
+from refuse.graph import build, formulas, views
+from refuse.graph.build import Axes, cast, with_keepdims
 from refuse.ir import Node, pointwise
 from refuse.ops import OPS, Trait, identity
 
 _LOGICAL = {"logical_or": "maximum", "logical_and": "minimum", "logical_xor": "bitwise_xor"}
-_WITHOUT_NAN = {"fmax": "maximum", "fmin": "minimum"}
 
 
 def _op(ufunc: np.ufunc, method: str) -> str:
@@ -36,25 +35,17 @@ def _op(ufunc: np.ufunc, method: str) -> str:
     return op
 
 
-def _on(x: Node, op: str) -> str:
-    return op if is_float(x.dtype) else _WITHOUT_NAN.get(op, op)
-
-
 def _axes(axis: Any, x: Node) -> Axes:
     if x.ndim == 0 and axis in (0, -1):
         return ()
     return build.checked_axes(axis, x.ndim)
 
 
-def _finish(x: Node, axes: Axes, keepdims: bool) -> Node:
-    return x if keepdims else build.squeeze(x, axes)
-
-
 def _optional_dtype(dtype: Any) -> DType | None:
     return None if dtype is None else checked_dtype(dtype)
 
 
-# Folds
+# Reductions
 
 
 @implements(np.ufunc.reduce)
@@ -87,12 +78,12 @@ def reduce(
         else:
             x = build.where(build.expand(as_mask(where), x.shape), x, neutral)
 
-    result = build.reduce(_on(x, op), x, axes)
+    result = build.reduce(op, x, axes)
     if not axes and op != "add" and Trait.DROPS_SIGN in OPS[op].traits:
         result = pointwise(op, identity(op, x.dtype), result)
     if start is not None:
         result = apply(ufunc, start, result)
-    return _finish(result, axes, keepdims)
+    return with_keepdims(result, axes, keepdims)
 
 
 def _identity(ufunc: np.ufunc, dtype: DType) -> Node | None:
@@ -103,7 +94,7 @@ def _identity(ufunc: np.ufunc, dtype: DType) -> Node | None:
 
 def _without_nan(a: Any, replacement: float) -> Node:
     x = as_node(a)
-    return build.where(build.is_nan(x), replacement, x) if is_float(x.dtype) else x
+    return build.where(formulas.is_nan(x), replacement, x) if is_float(x.dtype) else x
 
 
 def _arithmetic(ufunc: np.ufunc, skip_nan: bool = False) -> Callable[..., Node]:
@@ -142,7 +133,7 @@ def _selecting_numbers(ufunc: np.ufunc, loser: float) -> Callable[..., Node]:
         best = reduce(ufunc, _without_nan(x, loser), axis, keepdims=keepdims)
         if not is_float(x.dtype):
             return best
-        all_nan = reduce(np.logical_and, build.is_nan(x), axis, keepdims=keepdims)
+        all_nan = reduce(np.logical_and, formulas.is_nan(x), axis, keepdims=keepdims)
         return build.where(all_nan, math.nan, best)
 
     return implementation
@@ -154,7 +145,7 @@ def _position(op: str) -> Callable[..., Node]:
             raise TypeError(f"{op} takes one axis or None, not {axis}")
         x = as_node(a)
         axes = _axes(axis, x)
-        return _finish(build.reduce(op, x, axes), axes, keepdims)
+        return with_keepdims(build.reduce(op, x, axes), axes, keepdims)
 
     return implementation
 
@@ -203,20 +194,11 @@ def _prepared(function: Any, a: Any, dtype: Any) -> tuple[Node, DType]:
     return cast(x if dtype is None else cast(x, result), widened(result)), result
 
 
-def _average(x: Node, axes: Axes, where: Any, correction: float = 0) -> Node:
-    """The sum of the chosen elements, over their number less `correction`."""
-    if where is True:
-        count = max(build.count(x, axes) - correction, 0)
-        return pointwise("divide", build.reduce("add", x, axes), count)
-    mask = build.expand(as_mask(where), x.shape)
-    counts = cast(build.reduce("add", cast(mask, I64), axes), x.dtype)
-    if correction:
-        counts = pointwise("maximum", pointwise("subtract", counts, correction), 0)
-    return pointwise("divide", build.reduce("add", build.where(mask, x, 0), axes), counts)
-
-
-def _numbers_among(x: Node, where: Any) -> Node:
-    return pointwise("bitwise_and", pointwise("equal", x, x), as_mask(where))
+def _chosen(x: Node, where: Any, skip_nan: bool) -> Node | None:
+    """The mask of the elements that count, or None for all."""
+    if skip_nan:
+        return build.equal(x, x) & as_mask(where)
+    return None if where is True else as_mask(where)
 
 
 def _mean(skip_nan: bool) -> Callable[..., Node]:
@@ -231,8 +213,8 @@ def _mean(skip_nan: bool) -> Callable[..., Node]:
     ) -> Node:
         x, result = _prepared(np.mean, a, dtype)
         axes = build.checked_axes(axis, x.ndim)
-        mean = _average(x, axes, _numbers_among(x, where) if skip_nan else where)
-        return _finish(build.narrow(mean, result), axes, keepdims)
+        mean = formulas.mean(x, axes, _chosen(x, where, skip_nan))
+        return with_keepdims(build.narrow(mean, result), axes, keepdims)
 
     return implementation
 
@@ -254,18 +236,16 @@ def _deviation(function: Any, skip_nan: bool) -> Callable[..., Node]:
             raise ArgumentError("give ddof or correction, not both")
         x, result = _prepared(function, a, dtype)
         axes = build.checked_axes(axis, x.ndim)
-        chosen = _numbers_among(x, where) if skip_nan else where
-        centre = _average(x, axes, chosen) if mean is None else as_node(mean, x.dtype)
-        centred = pointwise("subtract", x, centre)
-        squares = pointwise("multiply", centred, centred)
-        spread = _average(squares, axes, chosen, float(ddof if correction is None else correction))
-        if skip_nan:  # NumPy gives NaN here, not infinity, when too few numbers are left
+        chosen = _chosen(x, where, skip_nan)
+        centre = None if mean is None else as_node(mean, x.dtype)
+        lost = float(ddof if correction is None else correction)
+        *_, spread = formulas.moments(x, axes, chosen, lost, centre)
+        if chosen and skip_nan:  # NumPy gives NaN, not infinity, when too few numbers are left
             counts = build.reduce("add", cast(chosen, F64), axes)
-            enough = pointwise("greater", counts, float(correction or ddof))
-            spread = build.where(enough, spread, math.nan)
+            spread = build.where(pointwise("greater", counts, lost), spread, math.nan)
         if function is np.std:
-            spread = pointwise("sqrt", spread)
-        return _finish(build.narrow(spread, result), axes, keepdims)
+            spread = formulas.sqrt(spread)
+        return with_keepdims(build.narrow(spread, result), axes, keepdims)
 
     return implementation
 
@@ -283,7 +263,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
     x, result = _prepared(np.mean, a, None)
     axes = build.checked_axes(axis, x.ndim)
     if weights is None:
-        return _finish(build.narrow(build.mean(x, axes), result), axes, keepdims)
+        return with_keepdims(build.narrow(formulas.mean(x, axes), result), axes, keepdims)
     w = as_node(weights)
     result = common_dtype(result, w.dtype)
     x, w = cast(x, widened(result)), cast(w, widened(result))
@@ -293,9 +273,8 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
             raise ShapeError(message)
         others = [k for k in range(x.ndim) if k not in axes]
         w = views.unpermute(build.with_rank(w, x.ndim), [*others, *axes])
-    total = build.reduce("add", pointwise("multiply", x, w), axes)
-    mean = pointwise("divide", total, build.reduce("add", w, axes))
-    return _finish(build.narrow(mean, result), axes, keepdims)
+    mean = build.reduce("add", x * w, axes) / build.reduce("add", w, axes)
+    return with_keepdims(build.narrow(mean, result), axes, keepdims)
 
 
 @implements(np.linalg.norm)
@@ -319,7 +298,7 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 
     axes = build.checked_axes(axis, node.ndim)
     dtype = result_dtype(np.linalg.norm, node.dtype)
     node = cast(node, widened(dtype))
-    size = pointwise("absolute", node)
+    size = formulas.absolute(node)
     if order == math.inf:
         result = reduce(np.maximum, size, axes, keepdims=True, initial=None if node.size else 0)
     elif order == -math.inf:
@@ -327,12 +306,12 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 
     elif order == 0:
         result = build.reduce("add", cast(cast(node, BOOL), node.dtype), axes)
     else:
-        powers = build.power(node if order == 2 else size, order)
-        result = build.power(build.reduce("add", powers, axes), 1 / order)
-    return _finish(build.narrow(result, dtype), axes, keepdims)
+        powers = formulas.literal_power(node if order == 2 else size, order)
+        result = formulas.literal_power(build.reduce("add", powers, axes), 1 / order)
+    return with_keepdims(build.narrow(result, dtype), axes, keepdims)
 
 
-# Running results
+# Scans
 
 
 @implements(np.ufunc.accumulate)
@@ -341,10 +320,10 @@ def accumulate(
 ) -> Node:
     op, x = _op(ufunc, "accumulate"), as_node(array)
     x = cast(x, result_dtype(ufunc.accumulate, x.dtype, dtype=_optional_dtype(dtype)))
-    return build.scan(_on(x, op), x, build.checked_axis(axis, x.ndim))
+    return build.scan(op, x, build.checked_axis(axis, x.ndim))
 
 
-def _running(ufunc: np.ufunc) -> Callable[..., Node]:
+def _cumulative(ufunc: np.ufunc) -> Callable[..., Node]:
     def implementation(
         a: Any,
         axis: Any = None,
@@ -358,10 +337,10 @@ def _running(ufunc: np.ufunc) -> Callable[..., Node]:
             x = build.flatten(x)
         axis = build.checked_axis(axis or 0, x.ndim)
         result = accumulate(ufunc, x, axis, dtype)
-        return views.pad_axis(result, axis, int(include_initial), 0, ufunc.identity)
+        return views.pad_axis(result, axis, 1, 0, ufunc.identity) if include_initial else result
 
     return implementation
 
 
-implements(np.cumsum, np.cumulative_sum)(_running(np.add))
-implements(np.cumprod, np.cumulative_prod)(_running(np.multiply))
+implements(np.cumsum, np.cumulative_sum)(_cumulative(np.add))
+implements(np.cumprod, np.cumulative_prod)(_cumulative(np.multiply))

@@ -5,11 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from refuse import ir
-from refuse.dtypes import BF16, BOOL, F16, I32, I64, U8, U64, DType, is_float, limits
+from refuse.dtypes import BF16, BOOL, F16, I64, U8, U64, DType, is_float, limits
 from refuse.errors import ArgumentError
 from refuse.frontends.numpy.operands import (
     Kind,
@@ -28,8 +27,8 @@ from refuse.frontends.numpy.tracer import (
     is_really,
     unsupported,
 )
-from refuse.graph import build, views
-from refuse.graph.build import cast, is_nan, where
+from refuse.graph import build, formulas, views
+from refuse.graph.build import cast, checked_axis, equal, less, where
 from refuse.ir import Node, pointwise
 from refuse.ops import OPS, PREDICATES
 
@@ -125,12 +124,10 @@ def _lower(name: str, args: Sequence[Node], core_axes: dict[str, Any]) -> list[N
     dtype = args[0].dtype
     if name in COMPARISONS and dtype != args[1].dtype:
         return [_compare_mixed_signs(name, *args)]
-    if not is_float(dtype) and name in _WITHOUT_FRACTIONS:
-        return [_WITHOUT_FRACTIONS[name](*args)]
-    if dtype == BOOL and name in _ON_BOOLS:
-        return [pointwise(_ON_BOOLS[name], *args)]
+    if not is_float(dtype) and name in _ON_INTEGERS:
+        return [_ON_INTEGERS[name](*args)]
     if name not in LOWERINGS:
-        return [pointwise(name, *args)]
+        return [build.elementwise(name, *args)]
     results = LOWERINGS[name](*args, **core_axes)
     return [results] if isinstance(results, Node) else list(results)
 
@@ -170,7 +167,7 @@ def _compare_mixed_signs(name: str, a: Node, b: Node) -> Node:
     signed = a if a.dtype == I64 else b
     if_negative = getattr(np, name)(*((-1, 0) if signed is a else (0, -1)))
     unsigned = pointwise(name, cast(a, U64), cast(b, U64))
-    return where(pointwise("less", signed, 0), bool(if_negative), unsigned)
+    return where(less(signed, 0), bool(if_negative), unsigned)
 
 
 # Ufuncs made of other ops
@@ -180,85 +177,36 @@ def _same(x: Node) -> Node:
     return x
 
 
-def _magnitude(x: Node) -> Node:
-    return x if x.dtype.kind in "bu" else pointwise("absolute", x)
-
-
-def _is_finite(x: Node) -> Node:
-    return pointwise("less", _magnitude(x), math.inf)
-
-
 def _logical(op: str) -> Callable[..., Node]:
     return lambda *args: pointwise(op, *(cast(x, BOOL) for x in args))
 
 
 def _sign(x: Node) -> Node:
-    zero_or_nan = x if x.dtype == BF16 else _magnitude(x)  # only ml_dtypes keeps -0
-    return where(pointwise("greater", x, 0), 1, where(pointwise("less", x, 0), -1, zero_or_nan))
+    zero_or_nan = x if x.dtype == BF16 else formulas.absolute(x)  # only ml_dtypes keeps -0
+    return where(pointwise("greater", x, 0), 1, where(less(x, 0), -1, zero_or_nan))
 
 
 def _integer_sign(x: Node) -> Node:
-    at_most_one = pointwise("minimum", x, 1)
-    return at_most_one if x.dtype.kind == "u" else pointwise("maximum", at_most_one, -1)
+    at_most_one = formulas.minimum(x, 1)
+    return at_most_one if x.dtype.kind == "u" else formulas.maximum(at_most_one, -1)
 
 
 def _integer_reciprocal(x: Node) -> Node:
     with np.errstate(all="ignore"):
         of_zero = np.reciprocal(np.zeros(1, x.dtype)).item()  # differs between processors
-    truncated = where(pointwise("equal", _magnitude(x), 1), x, 0)
-    return where(pointwise("equal", x, 0), of_zero, truncated)
-
-
-def _heaviside(x: Node, at_zero: Node) -> Node:
-    step = where(is_nan(x), x, cast(pointwise("greater", x, 0), x.dtype))
-    return where(pointwise("equal", x, 0), at_zero, step)
+    truncated = where(equal(formulas.absolute(x), 1), x, 0)
+    return where(equal(x, 0), of_zero, truncated)
 
 
 def _power(x: Node, exponent: Node) -> Node:
-    literal = exponent
-    if isinstance(literal, ir.Pointwise) and literal.op == "cast" and is_float(x.dtype):
-        literal = literal.args[0]
+    literal = exponent.operands[0] if ir.is_op(exponent, "cast") and is_float(x.dtype) else exponent
     if isinstance(literal, ir.Constant) and literal.value in (-2, -1, 0, 0.5, 1, 2, 3, 4):
-        return build.power(x, literal.value)
+        return formulas.literal_power(x, literal.value)
     return pointwise("power", x, exponent)
 
 
-def _lcm(a: Node, b: Node) -> Node:
-    # Unsigned, as in NumPy: the magnitude of the least integer has no signed form.
-    unsigned = np.dtype(f"u{a.dtype.itemsize}")
-    x, y = cast(_magnitude(a), unsigned), cast(_magnitude(b), unsigned)
-    quotient = pointwise("floor_divide", x, pointwise("gcd", x, y))
-    return cast(pointwise("multiply", quotient, y), a.dtype)
-
-
 def _scaled(factor: float) -> Callable[[Node], Node]:
-    return lambda x: build.narrow(pointwise("multiply", build.widen(x), factor), x.dtype)
-
-
-def _ldexp(x: Node, exponent: Node) -> Node:
-    if exponent.dtype.itemsize > I32.itemsize:
-        lowest, highest = limits(I32)
-        exponent = pointwise("minimum", pointwise("maximum", exponent, lowest), highest)
-    return pointwise("ldexp", x, cast(exponent, I32))
-
-
-def _modf(x: Node) -> tuple[Node, Node]:
-    whole = pointwise("trunc", x)
-    infinite = pointwise("equal", _magnitude(x), math.inf)
-    fraction = where(infinite, 0, pointwise("subtract", x, whole))
-    return pointwise("copysign", fraction, x), whole
-
-
-def _frexp(x: Node) -> tuple[Node, Node]:
-    info = ml_dtypes.finfo(x.dtype)
-    subnormal = pointwise("less", _magnitude(x), float(info.smallest_normal))
-    normal = where(subnormal, pointwise("multiply", x, 2.0**info.nmant), x)
-    bits = build.bitcast(_magnitude(normal), np.dtype(f"i{x.dtype.itemsize}"))
-    biased = cast(pointwise("right_shift", bits, info.nmant), I32)
-    bias = where(subnormal, ir.constant(info.minexp - info.nmant, I32), info.minexp)
-    ordinary = pointwise("bitwise_and", _is_finite(x), pointwise("not_equal", x, 0))
-    exponent = where(ordinary, pointwise("add", biased, bias), 0)
-    return pointwise("ldexp", x, pointwise("negative", exponent)), exponent
+    return lambda x: build.narrow(build.widen(x) * factor, x.dtype)
 
 
 def _spacing(x: Node) -> Node:
@@ -267,82 +215,51 @@ def _spacing(x: Node) -> Node:
     if x.dtype == BF16:
         outwards = pointwise("copysign", outwards, x)
     elif x.dtype != F16:
-        outwards = where(pointwise("less", x, 0), -math.inf, outwards)
-    gap = pointwise("subtract", pointwise("nextafter", x, outwards), x)
-    return where(_is_finite(x), gap, math.nan)
+        outwards = where(less(x, 0), -math.inf, outwards)
+    gap = pointwise("nextafter", x, outwards) - x
+    return where(formulas.is_finite(x), gap, math.nan)
 
 
 def _vecdot(a: Node, b: Node, axis: int = -1) -> Node:
-    def along_last(x: Node) -> Node:
-        last = build.checked_axis(axis, x.ndim)
-        return views.permute(x, [*(k for k in range(x.ndim) if k != last), last])
-
-    a, b = along_last(a), along_last(b)
-    product = build.matmul(build.unsqueeze(a, a.ndim - 1), build.unsqueeze(b, b.ndim))
-    return build.reshape(product, product.shape[:-2])
-
-
-def _matvec(matrix: Node, vector: Node) -> Node:
-    if matrix.ndim < 2 or vector.ndim < 1:
-        raise ValueError(f"shapes {matrix.shape} and {vector.shape} are no matrix and vector")
-    product = build.matmul(matrix, build.unsqueeze(vector, vector.ndim))
-    return build.reshape(product, product.shape[:-1])
-
-
-def _vecmat(vector: Node, matrix: Node) -> Node:
-    if matrix.ndim < 2 or vector.ndim < 1:
-        raise ValueError(f"shapes {vector.shape} and {matrix.shape} are no vector and matrix")
-    product = build.matmul(build.unsqueeze(vector, vector.ndim - 1), matrix)
-    return build.squeeze(product, (product.ndim - 2,))
+    return build.vecdot(*(views.move_to_end(x, (checked_axis(axis, x.ndim),)) for x in (a, b)))
 
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
-    "absolute": _magnitude,
     "bitwise_count": lambda x: cast(pointwise("bitwise_count", x), U8),
     "conjugate": _same,
     "deg2rad": _scaled(math.pi / 180),
     "degrees": _scaled(180 / math.pi),
     "divmod": lambda a, b: (pointwise("floor_divide", a, b), pointwise("remainder", a, b)),
-    "fabs": _magnitude,
+    "fabs": formulas.absolute,
     "float_power": lambda a, b: pointwise("power", a, b),
-    "frexp": _frexp,
-    "heaviside": _heaviside,
-    "isfinite": _is_finite,
-    "isinf": lambda x: pointwise("equal", _magnitude(x), math.inf),
-    "isnan": is_nan,
-    "lcm": _lcm,
-    "ldexp": _ldexp,
+    "frexp": formulas.frexp,
+    "heaviside": formulas.heaviside,
+    "isfinite": formulas.is_finite,
+    "isinf": formulas.is_inf,
+    "isnan": formulas.is_nan,
+    "lcm": formulas.lcm,
+    "ldexp": formulas.ldexp,
     "logical_and": _logical("bitwise_and"),
     "logical_not": _logical("invert"),
     "logical_or": _logical("bitwise_or"),
     "logical_xor": _logical("bitwise_xor"),
     "matmul": build.matmul,
-    "matvec": _matvec,
-    "modf": _modf,
+    "matvec": build.matvec,
+    "modf": formulas.modf,
     "positive": _same,
     "power": _power,
     "rad2deg": _scaled(180 / math.pi),
     "radians": _scaled(math.pi / 180),
-    "reciprocal": lambda x: pointwise("divide", 1, x),
+    "reciprocal": lambda x: 1 / x,
     "sign": _sign,
     "spacing": _spacing,
-    "square": lambda x: pointwise("multiply", x, x),
+    "square": lambda x: x * x,
     "vecdot": _vecdot,
-    "vecmat": _vecmat,
+    "vecmat": build.vecmat,
 }
 
-_WITHOUT_FRACTIONS: dict[str, Callable[..., Node]] = {
-    "ceil": _same,
-    "floor": _same,
-    "fmax": lambda a, b: pointwise("maximum", a, b),
-    "fmin": lambda a, b: pointwise("minimum", a, b),
-    "isfinite": lambda x: build.full(x.shape, True, BOOL),
-    "isinf": lambda x: build.full(x.shape, False, BOOL),
+_ON_INTEGERS: dict[str, Callable[..., Node]] = {
     "isnan": lambda x: build.full(x.shape, False, BOOL),
     "reciprocal": _integer_reciprocal,
-    "rint": _same,
     "sign": _integer_sign,
-    "trunc": _same,
 }
-
-_ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}

@@ -147,18 +147,15 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
 # Parts
 
 
-def _along(a: Tracer, axis: int, part: slice) -> Tracer:
-    ranges = (range(n)[part] if k == axis else range(n) for k, n in enumerate(a.shape))
-    return a.through(Sliced(tuple(ranges)))
+def _along(a: Tracer, axes: build.Axes, part: slice) -> Tracer:
+    return a.through(Sliced(views.ranges_of(a.shape, axes, part)))
 
 
 @implements(np.flip)
 def flip(m: Tracer, axis: Any = None) -> Tracer:
     if m.ndim == 0:
         return fresh(m.node, is_scalar=True)
-    axes = build.checked_axes(axis, m.ndim)
-    ranges = (range(n)[::-1] if k in axes else range(n) for k, n in enumerate(m.shape))
-    return m.through(Sliced(tuple(ranges)))
+    return _along(m, build.checked_axes(axis, m.ndim), slice(None, None, -1))
 
 
 implements(np.flipud)(lambda m: flip(m, 0))
@@ -176,7 +173,7 @@ def array_split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[Tr
         size, larger = divmod(ary.shape[axis], sections)
         cuts = [k * size + min(k, larger) for k in range(1, sections)]
     bounds = itertools.pairwise([0, *cuts, None])
-    return [_along(ary, axis, slice(start, stop)) for start, stop in bounds]
+    return [_along(ary, (axis,), slice(start, stop)) for start, stop in bounds]
 
 
 @implements(np.split)

@@ -1,19 +1,16 @@
 """Ops that work element by element, on tensors and scalars alike."""
 
-import functools
 import math
 from collections.abc import Callable
-
-import numpy as np
+from functools import partial
 
 from refuse import ir
 from refuse.dtypes import BOOL, F32, I32, I64, DType, is_float, widened
 from refuse.errors import DTypeError
-from refuse.frontends.nvfuser import special
 from refuse.frontends.nvfuser.promotion import Value, common_dtype, may_overflow, node_of, typed
 from refuse.frontends.nvfuser.table import op
-from refuse.graph import build
-from refuse.graph.build import where
+from refuse.graph import build, formulas, special
+from refuse.graph.build import equal, where
 from refuse.ir import Node, pointwise
 
 Formula = Callable[..., Node]
@@ -51,30 +48,25 @@ def computed(rule: Rule, formula: Formula, *operands: Value) -> Node:
     return formula(*(typed(x, dtype) for x in operands))
 
 
-def _formula(given: str | Formula) -> Formula:
-    return functools.partial(pointwise, given) if isinstance(given, str) else given
+def _unary(rule: Rule, **ops: str | Formula) -> None:
+    def translate(formula: Formula, arg: Value) -> Node:
+        return computed(rule, formula, arg)
+
+    _enter(translate, ops)
 
 
-def _unary(rule: Rule, **formulas: str | Formula) -> None:
-    def translation(formula: Formula) -> Formula:
-        def translate(arg: Value) -> Node:
-            return computed(rule, formula, arg)
+def _binary(rule: Rule, **ops: str | Formula) -> None:
+    def translate(formula: Formula, arg1: Value, arg2: Value) -> Node:
+        return computed(rule, formula, arg1, arg2)
 
-        return translate
-
-    for name, formula in formulas.items():
-        op(name)(translation(_formula(formula)))
+    _enter(translate, ops)
 
 
-def _binary(rule: Rule, **formulas: str | Formula) -> None:
-    def translation(formula: Formula) -> Formula:
-        def translate(arg1: Value, arg2: Value) -> Node:
-            return computed(rule, formula, arg1, arg2)
-
-        return translate
-
-    for name, formula in formulas.items():
-        op(name)(translation(_formula(formula)))
+def _enter(translate: Callable[..., Node], ops: dict[str, str | Formula]) -> None:
+    """Each of nvFuser's ops is given as a formula, or as the name of ours."""
+    for name, ours in ops.items():
+        formula = partial(build.elementwise, ours) if isinstance(ours, str) else ours
+        op(name)(partial(translate, formula))
 
 
 def _same_names(names: str) -> dict[str, str]:
@@ -84,22 +76,9 @@ def _same_names(names: str) -> dict[str, str]:
 # One operand
 
 
-def _rounding(name: str) -> Formula:
-    return lambda x: pointwise(name, x) if is_float(x.dtype) else x
-
-
-def _magnitude(x: Node) -> Node:
-    return x if x.dtype.kind == "u" else pointwise("absolute", x)
-
-
 def _sign(x: Node) -> Node:
     above, below = (build.cast(pointwise(side, x, 0), x.dtype) for side in ("greater", "less"))
-    return pointwise("subtract", above, below)
-
-
-def _over_one_plus_exp(numerator: ir.Operand, x: Node) -> Node:
-    exponential = pointwise("exp", pointwise("negative", x))
-    return pointwise("divide", numerator, pointwise("add", exponential, 1))
+    return above - below
 
 
 _unary(floating, **_same_names("exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf erfc"))
@@ -107,32 +86,16 @@ _unary(floating, **_same_names("sin cos tan sinh cosh tanh"))
 _unary(floating, asin="arcsin", acos="arccos", atan="arctan")
 _unary(floating, asinh="arcsinh", acosh="arccosh", atanh="arctanh")
 _unary(floating, erfinv=special.erfinv, erfcinv=special.erfcinv, lgamma=special.lgamma)
-_unary(
-    floating,
-    reciprocal=lambda x: pointwise("divide", 1, x),
-    sigmoid=lambda x: _over_one_plus_exp(1, x),
-    signbit="signbit",
-    isnan=build.is_nan,
-    isfinite=lambda x: pointwise("less", _magnitude(x), math.inf),
-    isinf=lambda x: pointwise("equal", _magnitude(x), math.inf),
-    isposinf=lambda x: pointwise("equal", x, math.inf),
-    isneginf=lambda x: pointwise("equal", x, -math.inf),
-    isreal=lambda x: build.full(x.shape, True, BOOL),
-)
+_unary(floating, reciprocal=lambda x: 1 / x, sigmoid=formulas.sigmoid, signbit="signbit")
+_unary(floating, isnan=formulas.is_nan, isfinite=formulas.is_finite, isinf=formulas.is_inf)
+_unary(floating, isposinf=lambda x: equal(x, math.inf), isneginf=lambda x: equal(x, -math.inf))
+_unary(floating, isreal=lambda x: build.full(x.shape, True, BOOL))
 _unary(widened, neg="negative")
-_unary(
-    unchanged,
-    abs=_magnitude,
-    sign=_sign,
-    relu=lambda x: pointwise("maximum", x, 0),
-    ceil=_rounding("ceil"),
-    floor=_rounding("floor"),
-    trunc=_rounding("trunc"),
-    round=_rounding("rint"),
-    frac=lambda x: pointwise("subtract", x, _rounding("trunc")(x)),
-)
-_unary(lambda dtype: dtype if is_float(dtype) else F32, silu=lambda x: _over_one_plus_exp(x, x))
-_unary(truth, logical_not=lambda x: pointwise("equal", x, 0))
+_unary(unchanged, abs="absolute", sign=_sign, relu=lambda x: formulas.maximum(x, 0))
+_unary(unchanged, round="rint", **_same_names("ceil floor trunc"))
+_unary(unchanged, frac=lambda x: x - build.elementwise("trunc", x))
+_unary(lambda dtype: dtype if is_float(dtype) else F32, silu=formulas.silu)
+_unary(truth, logical_not=lambda x: equal(x, 0))
 
 
 @op("bitwise_not")
@@ -148,34 +111,19 @@ def cast(arg: Value, dtype: DType) -> Node:
 # Two operands
 
 
-def _divide(a: Node, b: Node) -> Node:
-    """Integers truncate toward zero."""
-    if is_float(a.dtype):
-        return pointwise("divide", a, b)
-    return pointwise("floor_divide", pointwise("subtract", a, pointwise("fmod", a, b)), b)
-
-
 def _power(x: Node, exponent: Node) -> Node:
     if isinstance(exponent, ir.Constant) and (is_float(x.dtype) or exponent.value >= 0):
-        return build.power(x, exponent.value)
-    if x.dtype.kind != "i":
-        return pointwise("power", x, exponent)
-    # A negative power of an integer truncates to 0, unless the base is 1 or -1.
-    negative = pointwise("less", exponent, 0)
-    power = pointwise("power", x, where(negative, pointwise("bitwise_and", exponent, 1), exponent))
-    vanishes = pointwise("bitwise_and", negative, pointwise("not_equal", _magnitude(x), 1))
-    return where(vanishes, 0, power)
+        return formulas.literal_power(x, exponent.value)
+    return formulas.power(x, exponent)
 
 
 @op("logical_right_shift")
-def shift_zeros_in(arg1: Value, arg2: Value) -> Node:
+def logical_right_shift(arg1: Value, arg2: Value) -> Node:
     dtype = integral(common_dtype(arg1, arg2))
-    unsigned = np.dtype(f"u{dtype.itemsize}")
-    bits, count = (build.cast(typed(x, dtype), unsigned) for x in (arg1, arg2))
-    return build.cast(pointwise("right_shift", bits, count), dtype)
+    return formulas.logical_right_shift(typed(arg1, dtype), typed(arg2, dtype))
 
 
-_binary(widened, add="add", sub="subtract", mul="multiply", div=_divide, pow=_power)
+_binary(widened, add="add", sub="subtract", mul="multiply", div=formulas.divide, pow=_power)
 _binary(widened, mod="fmod", **_same_names("fmod remainder maximum minimum"))
 _binary(widened, eq="equal", ne="not_equal")
 _binary(widened, lt="less", le="less_equal", gt="greater", ge="greater_equal")
@@ -188,36 +136,24 @@ _binary(truth, logical_and="bitwise_and", logical_or="bitwise_or")
 # More operands
 
 
-def _scaled(name: str) -> Formula:
-    return lambda a, b, scale: pointwise(name, a, pointwise("multiply", b, scale))
-
-
 @op("add_alpha")
 def add_alpha(arg1: Value, arg2: Value, alpha: Value) -> Node:
-    return computed(widened, _scaled("add"), arg1, arg2, alpha)
+    return computed(widened, lambda a, b, scale: a + b * scale, arg1, arg2, alpha)
 
 
 @op("sub_alpha")
 def sub_alpha(arg1: Value, arg2: Value, alpha: Value) -> Node:
-    return computed(widened, _scaled("subtract"), arg1, arg2, alpha)
+    return computed(widened, lambda a, b, scale: a - b * scale, arg1, arg2, alpha)
 
 
 @op("addcmul")
 def addcmul(arg1: Value, arg2: Value, arg3: Value, value: Value) -> Node:
-    def formula(x: Node, a: Node, b: Node, scale: Node) -> Node:
-        return _scaled("add")(x, pointwise("multiply", a, scale), b)
-
-    return computed(widened, formula, arg1, arg2, arg3, value)
+    return computed(widened, lambda x, a, b, scale: x + a * scale * b, arg1, arg2, arg3, value)
 
 
 @op("lerp")
 def lerp(start: Value, end: Value, weight: Value) -> Node:
-    def from_the_nearer_end(a: Node, b: Node, t: Node) -> Node:
-        gap = pointwise("subtract", b, a)
-        from_b = _scaled("subtract")(b, gap, pointwise("subtract", 1, t))
-        return where(pointwise("less", t, 0.5), _scaled("add")(a, gap, t), from_b)
-
-    return computed(floating, from_the_nearer_end, start, end, weight)
+    return computed(floating, formulas.lerp, start, end, weight)
 
 
 @op("where")
@@ -230,12 +166,10 @@ def choose(condition: Value, arg1: Value, arg2: Value) -> Node:
 
 @op("clamp")
 def clamp(arg: Value, min: Value | None = None, max: Value | None = None) -> Node:
-    bounds = {name: x for name, x in (("maximum", min), ("minimum", max)) if x is not None}
+    bounds = {name: x for name, x in (("low", min), ("high", max)) if x is not None}
 
     def formula(x: Node, *limits: Node) -> Node:
-        for name, limit in zip(bounds, limits, strict=True):
-            x = pointwise(name, x, limit)
-        return x
+        return formulas.clamp(x, **dict(zip(bounds, limits, strict=True)))
 
     clamped = computed(unchanged, formula, arg, *bounds.values())
     return build.cast(clamped, _kept_dtype(arg, *bounds.values()))
@@ -244,7 +178,7 @@ def clamp(arg: Value, min: Value | None = None, max: Value | None = None) -> Nod
 @op("threshold")
 def threshold(arg: Value, threshold: Value, value: Value) -> Node:
     dtype = _kept_dtype(arg, threshold, value)
-    is_low = computed(widened, _formula("less_equal"), arg, threshold)
+    is_low = computed(widened, partial(pointwise, "less_equal"), arg, threshold)
     return where(is_low, typed(value, dtype), typed(arg, dtype))
 
 

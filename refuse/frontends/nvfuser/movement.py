@@ -1,12 +1,12 @@
 """Ops that make, move or pick elements, and change none."""
 
 import functools
-import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from refuse import ir
-from refuse.dtypes import I64, DType, is_float, widened
+from refuse.dtypes import BOOL, I64, DType, is_float, widened
 from refuse.errors import (
     ArgumentError,
     BoundsError,
@@ -18,7 +18,6 @@ from refuse.frontends.nvfuser import layout
 from refuse.frontends.nvfuser.elementwise import computed, unchanged
 from refuse.frontends.nvfuser.promotion import (
     Value,
-    category,
     common_dtype,
     node_of,
     scalar_for,
@@ -27,7 +26,7 @@ from refuse.frontends.nvfuser.promotion import (
 from refuse.frontends.nvfuser.table import Dims, Size, Sizes, op
 from refuse.graph import build, views
 from refuse.graph.build import checked_axes, checked_axis
-from refuse.ir import Node, pointwise
+from refuse.ir import Node
 
 
 def rank_of_shape(given: Any) -> int:
@@ -46,14 +45,14 @@ def full(shape: Sizes, fill_value: Value, dtype: DType) -> Node:
 def iota(
     length: Size, start: Value | None = None, step: Value | None = None, dtype: DType = I64
 ) -> Node:
-    if length < 0 or not category(dtype):
+    if length < 0 or dtype == BOOL:
         raise ArgumentError(f"cannot count {length} values of {dtype}")
     wide = widened(dtype)
     result = build.cast(ir.Iota(length), wide)
     if step is not None:
-        result = pointwise("multiply", result, scalar_for(wide, step, "step"))
+        result = result * scalar_for(wide, step, "step")
     if start is not None:
-        result = pointwise("add", result, scalar_for(wide, start, "start"))
+        result = result + scalar_for(wide, start, "start")
     return build.cast(result, dtype)
 
 
@@ -90,9 +89,6 @@ def size(arg: Node, dim: int) -> Node:
 
 @op("reshape view", lambda given: len(given.new_shape))
 def reshape(arg: Node, new_shape: Sizes) -> Node:
-    known = math.prod(n for n in new_shape if n != -1)
-    if list(new_shape).count(-1) == 1 and known > 0 and arg.size % known == 0:
-        new_shape = [arg.size // known if n == -1 else n for n in new_shape]
     return build.reshape(arg, tuple(new_shape))
 
 
@@ -105,25 +101,22 @@ def permute(arg: Node, dims: Sequence[int]) -> Node:
 def expand(arg: Node, shape: Sizes) -> Node:
     if len(shape) != arg.ndim:
         raise ShapeError(f"{list(shape)} does not give a size for each axis of {arg.shape}")
-    sizes = tuple(have if want == -1 else want for have, want in zip(arg.shape, shape, strict=True))
-    return build.expand(arg, sizes)
+    return views.broadcast_in_dim(arg, shape, range(arg.ndim))
 
 
 @op("broadcast", lambda given: len(given.is_broadcast_dim))
 def broadcast(arg: Node, is_broadcast_dim: Sequence[int]) -> Node:
-    if sum(not new for new in is_broadcast_dim) != arg.ndim:
-        raise ShapeError(f"each axis of shape {arg.shape} needs one place in the result")
-    sizes = iter(arg.shape)
-    return build.reshape(arg, tuple(1 if new else next(sizes) for new in is_broadcast_dim))
+    kept = [axis for axis, is_new in enumerate(is_broadcast_dim) if not is_new]
+    return views.broadcast_in_dim(arg, [-1] * len(is_broadcast_dim), kept)
 
 
 @op("broadcast_in_dim", rank_of_shape)
 def broadcast_in_dim(arg: Node, shape: Sizes, broadcast_dims: Sequence[int]) -> Node:
     """`broadcast_dims` are the axes of the result that `arg` already has."""
     kept = checked_axes(broadcast_dims, len(shape))
-    if [axis % len(shape) for axis in broadcast_dims] != sorted(kept):
+    if list(kept) != sorted(kept):
         raise ShapeError(f"broadcast_dims must rise, and {list(broadcast_dims)} do not")
-    return expand(broadcast(arg, [axis not in kept for axis in range(len(shape))]), shape)
+    return views.broadcast_in_dim(arg, shape, kept)
 
 
 @op("squeeze", lambda given: given.arg.ndim - len(checked_axes(given.dims, given.arg.ndim)))
@@ -177,25 +170,14 @@ def sliced(
 
 @op("pad")
 def pad(arg: Node, pad_widths: Sizes, value: Value | None = None) -> Node:
-    """The widths are pairs from the last axis back. A negative one crops."""
-    if len(pad_widths) % 2 or len(pad_widths) > 2 * arg.ndim:
-        raise ShapeError(f"widths {pad_widths} are not pairs for axes of shape {arg.shape}")
-    widths = [*pad_widths, *[0] * (2 * arg.ndim - len(pad_widths))]
-    before, after = widths[::2][::-1], widths[1::2][::-1]
-    sizes = [a + n + b for a, n, b in zip(before, arg.shape, after, strict=True)]
-    if min(sizes, default=0) < 0:
-        raise ShapeError(f"widths {pad_widths} crop more than shape {arg.shape} has")
     fill = 0 if value is None else scalar_for(arg.dtype, value, "the value")
-    padded = views.pad(arg, [max(a, 0) for a in before], [max(b, 0) for b in after], fill)
-    starts = [max(-a, 0) for a in before]
-    return views.sliced(padded, [range(a, a + n) for a, n in zip(starts, sizes, strict=True)])
+    return views.pad_or_crop(arg, pad_widths, fill)
 
 
 @op("cat")
 def cat(tensors: Sequence[Node], dim: int = 0, manual_padding: bool = False) -> Node:
     if manual_padding:  # each is zero where the others are not
-        add = functools.partial(computed, unchanged, functools.partial(pointwise, "add"))
-        return functools.reduce(add, tensors)
+        return functools.reduce(functools.partial(computed, unchanged, operator.add), tensors)
     dtype = common_dtype(*tensors)
     return views.concat([build.cast(x, dtype) for x in tensors], dim)
 
@@ -212,7 +194,7 @@ def triu(arg: Node, diagonal: int = 0) -> Node:
 
 def _integers(index: Value) -> Node:
     node = node_of(index)
-    if category(node.dtype) != 1:
+    if node.dtype.kind not in "iu":
         raise DTypeError(f"an index must be an integer, not {node.dtype}")
     return node
 
@@ -231,12 +213,7 @@ def take_along_axis(arg: Node, index: Node, dim: int) -> Node:
 
 @op("gather")
 def gather(arg: Node, index: Node, dim: int) -> Node:
-    """Unlike `take_along_axis`, the result has the shape of `index`."""
-    axis = checked_axis(dim, arg.ndim)
-    sizes = build.replaced(index.shape, axis, arg.shape[axis])
-    if index.ndim != arg.ndim or any(n > most for n, most in zip(sizes, arg.shape, strict=True)):
-        raise ShapeError(f"an index of shape {index.shape} does not fit in shape {arg.shape}")
-    return take_along_axis(views.sliced(arg, list(map(range, sizes))), index, axis)
+    return views.gather_along_axis(arg, _integers(index), checked_axis(dim, arg.ndim))
 
 
 @op("select", lambda given: given.arg.ndim - 1)
@@ -244,13 +221,9 @@ def select(arg: Node, index: Value, dim: int) -> Node:
     axis, position = checked_axis(dim, arg.ndim), _integers(index)
     if position.shape:
         raise ShapeError(f"the index must be a scalar, not of shape {position.shape}")
-    if not isinstance(position, ir.Constant):
-        return views.take(arg, position, axis)
-    length = arg.shape[axis]
-    if not -length <= position.value < length:
-        raise BoundsError(f"index {position.value} is out of bounds for an axis of size {length}")
-    start = position.value % length
-    return build.squeeze(views.slice_axis(arg, axis, slice(start, start + 1)), (axis,))
+    if isinstance(position, ir.Constant):
+        return views.select(arg, axis, position.value)
+    return views.take(arg, position, axis)
 
 
 @op("embedding_fwd", lambda given: given.input.ndim + 1)

@@ -1,4 +1,4 @@
-"""Reductions, running results and products."""
+"""Reductions, scans and products."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,11 +9,11 @@ from refuse.errors import ArgumentError, DTypeError, ShapeError
 from refuse.frontends.nvfuser.elementwise import computed, unchanged
 from refuse.frontends.nvfuser.promotion import Value, scalar_for
 from refuse.frontends.nvfuser.table import Dims, op
-from refuse.graph import build, views
-from refuse.graph.build import Axes, cast, widen
+from refuse.graph import build, formulas, views
+from refuse.graph.build import Axes, cast, widen, with_keepdims
 from refuse.ir import Node, pointwise
 
-_MERGES = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_OPS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def _axes(dims: Dims | None, ndim: int) -> Axes:
@@ -27,10 +27,6 @@ def _axes(dims: Dims | None, ndim: int) -> Axes:
 def _rank(given: Any) -> int:
     reduced = _axes(given.dims, given.arg.ndim)
     return given.arg.ndim - (0 if getattr(given, "keepdim", False) else len(reduced))
-
-
-def _shaped(result: Node, axes: Axes, keepdim: bool) -> Node:
-    return result if keepdim else build.squeeze(result, axes)
 
 
 def _terms(name: str, x: Node, dtype: DType | None) -> Node:
@@ -51,29 +47,29 @@ def _reduction(name: str) -> Callable[..., Node]:
         axes, arg = _axes(dims, arg.ndim), _terms(name, arg, dtype)
         if name in ("max", "min") and build.count(arg, axes) == 0:
             raise ShapeError(f"axes {axes} of shape {arg.shape} are empty, and have no {name}")
-        return _shaped(build.reduce(_MERGES[name], arg, axes), axes, keepdim)
+        return with_keepdims(build.reduce(_OPS[name], arg, axes), axes, keepdim)
 
     return translate
 
 
-def _running(name: str) -> Callable[..., Node]:
-    merge = partial(pointwise, _MERGES[name])
+def _scan(name: str) -> Callable[..., Node]:
+    combine = partial(pointwise, _OPS[name])
 
     def translate(
         arg: Node, dim: int, init: Value | None = None, dtype: DType | None = None
     ) -> Node:
         axis, arg = build.checked_axis(dim, max(arg.ndim, 1)), _terms(name, arg, dtype)
-        result = build.scan(_MERGES[name], arg, axis) if arg.ndim else arg
+        result = build.scan(_OPS[name], arg, axis) if arg.ndim else arg
         if init is None:
             return result
-        return computed(unchanged, merge, result, scalar_for(arg.dtype, init, "init"))
+        return computed(unchanged, combine, result, scalar_for(arg.dtype, init, "init"))
 
     return translate
 
 
-for _name in _MERGES:
+for _name in _OPS:
     op(_name, _rank)(_reduction(_name))
-    op(f"cum{_name}")(_running(_name))
+    op(f"cum{_name}")(_scan(_name))
 
 
 # Statistics
@@ -88,7 +84,7 @@ def _floats(x: Node) -> Node:
 @op("var", _rank)
 def var(arg: Node, dims: Dims, correction: int = 1, keepdim: bool = False) -> Node:
     axes = _axes(dims, arg.ndim)
-    return _shaped(build.variance(_floats(arg), axes, correction), axes, keepdim)
+    return with_keepdims(formulas.variance(_floats(arg), axes, correction), axes, keepdim)
 
 
 @op("var_mean", _rank, results=2)
@@ -96,17 +92,17 @@ def var_mean(arg: Node, dims: Dims, correction: int = 1, keepdim: bool = False) 
     if is_half(arg.dtype):
         raise DTypeError(f"{arg.dtype} is not taken, as in nvFuser", hint="cast it to Float")
     axes = _axes(dims, arg.ndim)
-    return [var(arg, dims, correction, keepdim), _shaped(build.mean(arg, axes), axes, keepdim)]
+    _, mean, variance = formulas.moments(_floats(arg), axes, correction=correction)
+    return [with_keepdims(x, axes, keepdim) for x in (variance, mean)]
 
 
 @op("welford", _rank, results=3)
 def welford(arg: Node, dims: Dims) -> list[Node]:
     """The mean, the sum of squared deviations from it, and the count."""
     axes = _axes(dims, arg.ndim)
-    wide = widen(_floats(arg))
-    mean = build.mean(wide, axes)
-    squares = build.power(pointwise("subtract", wide, mean), 2)
-    sums = [build.narrow(x, arg.dtype) for x in (mean, build.reduce("add", squares, axes))]
+    centred, mean, _ = formulas.moments(widen(_floats(arg)), axes)
+    squares = build.reduce("add", centred * centred, axes)
+    sums = [build.narrow(x, arg.dtype) for x in (mean, squares)]
     count = build.full(mean.shape, build.count(arg, axes), I64)
     return [build.squeeze(x, axes) for x in (*sums, count)]
 
@@ -141,5 +137,5 @@ def linear(arg1: Node, arg2: Node, bias: Node | None = None) -> Node:
     weight = views.permute(arg2, range(arg2.ndim)[::-1])
     result = build.matmul(widen(arg1), widen(weight))
     if bias is not None:
-        result = pointwise("add", result, build.expand(widen(bias), result.shape))
+        result = result + build.expand(widen(bias), result.shape)
     return cast(result, arg1.dtype)

@@ -74,7 +74,7 @@ class _Translator:
         arguments = {key: self.converted(x, annotation(name, key)) for key, x in given}
         if op.draws(arguments):
             seed, offset = self.random_state
-            own_offset = ir.pointwise("add", offset, self.draws)
+            own_offset = offset + self.draws
             arguments |= {"rng_seed": Number(seed), "rng_offset": Number(own_offset)}
             self.draws += 1
 

@@ -1,7 +1,6 @@
 """Ops that move elements and change none: views, joins, pads and lookups."""
 
 import itertools
-import math
 from collections.abc import Sequence
 
 from refuse.dtypes import DType
@@ -18,11 +17,9 @@ translates("alias detach")(lambda out, x: x)
 translates("permute")(lambda out, x, dims: views.permute(x, dims))
 translates("t")(lambda out, x: views.permute(x, range(x.ndim)[::-1]))
 translates("unsqueeze")(lambda out, x, dim: build.unsqueeze(x, dim % (x.ndim + 1)))
-
-
-@translates("view.default _unsafe_view")
-def view(out: DType, x: Node, size: Sizes) -> Node:
-    return build.reshape(x, tuple(x.size // -math.prod(size) if n == -1 else n for n in size))
+translates("view.default _unsafe_view")(lambda out, x, size: build.reshape(x, tuple(size)))
+translates("select.int")(lambda out, x, dim, index: views.select(x, axis_of(x, dim), index))
+translates("prims.broadcast_in_dim")(lambda out, x, *args: views.broadcast_in_dim(x, *args))
 
 
 @translates("transpose.int")
@@ -34,16 +31,7 @@ def transpose(out: DType, x: Node, first: int, second: int) -> Node:
 
 @translates("expand")
 def expand(out: DType, x: Node, size: Sizes, implicit: bool = False) -> Node:
-    x = build.with_rank(x, len(size))
-    sizes = zip(x.shape, size, strict=True)
-    return build.expand(x, tuple(have if want == -1 else want for have, want in sizes))
-
-
-@translates("prims.broadcast_in_dim")
-def broadcast_in_dim(out: DType, x: Node, shape: Sizes, dims: Sizes) -> Node:
-    sizes = dict(zip(dims, x.shape, strict=True))
-    spaced = build.reshape(x, tuple(sizes.get(axis, 1) for axis in range(len(shape))))
-    return build.expand(spaced, tuple(shape))
+    return views.broadcast_in_dim(x, size, range(len(size) - x.ndim, len(size)))
 
 
 @translates("squeeze")
@@ -57,12 +45,6 @@ def sliced(
     out: DType, x: Node, dim: int = 0, start: int | None = 0, end: int | None = None, step: int = 1
 ) -> Node:
     return views.slice_axis(x, axis_of(x, dim), slice(start, end, step))
-
-
-@translates("select.int")
-def select(out: DType, x: Node, dim: int, index: int) -> Node:
-    start = range(x.shape[dim])[index]
-    return squeeze(out, sliced(out, x, dim, start, start + 1), dim)
 
 
 @translates("split_with_sizes")
@@ -79,7 +61,7 @@ def split(out: DType, x: Node, size: int, dim: int = 0) -> list[Node]:
 
 @translates("unbind.int")
 def unbind(out: DType, x: Node, dim: int = 0) -> list[Node]:
-    return [select(out, x, dim, index) for index in range(x.shape[dim])]
+    return [views.select(x, axis_of(x, dim), index) for index in range(x.shape[dim])]
 
 
 @translates("diagonal.default")
@@ -91,6 +73,7 @@ def diagonal(out: DType, x: Node, offset: int = 0, first: int = 0, second: int =
 
 translates("tril")(lambda out, x, k=0: views.triangle(x, k, lower=True))
 translates("triu")(lambda out, x, k=0: views.triangle(x, k, lower=False))
+translates("repeat")(lambda out, x, counts: views.tile(x, counts))
 translates("flip")(lambda out, x, dims: views.flip(x, tuple(axis_of(x, d) for d in dims)))
 
 
@@ -107,14 +90,6 @@ def stack(out: DType, tensors: Sequence[Node], dim: int = 0) -> Node:
     return views.stack([build.cast(x, out) for x in tensors], dim)
 
 
-@translates("repeat")
-def repeat(out: DType, x: Node, counts: Sizes) -> Node:
-    x = build.with_rank(x, len(counts))
-    for axis, count in enumerate(counts):
-        x = views.tile(x, count, axis)
-    return x
-
-
 @translates("roll")
 def roll(out: DType, x: Node, shifts: Sizes, dims: Sizes = ()) -> Node:
     if not dims:
@@ -126,13 +101,7 @@ def roll(out: DType, x: Node, shifts: Sizes, dims: Sizes = ()) -> Node:
 
 @translates("constant_pad_nd")
 def pad(out: DType, x: Node, widths: Sizes, value: Value = 0) -> Node:
-    """The widths come in pairs, from the last axis backwards. Negative ones crop."""
-    widths = [*widths, *[0] * (2 * x.ndim - len(widths))]
-    before, after = widths[-2::-2], widths[::-2]
-    grown = [max(n, 0) for n in before], [max(n, 0) for n in after]
-    x = views.pad(x, *grown, typed(value, out))
-    axes = zip(before, x.shape, after, strict=True)
-    return views.sliced(x, [range(max(-a, 0), n + min(b, 0)) for a, n, b in axes])
+    return views.pad_or_crop(x, widths, typed(value, out))
 
 
 @translates("slice_scatter")
@@ -145,8 +114,7 @@ def slice_scatter(
     end: int | None = None,
     step: int = 1,
 ) -> Node:
-    ranges = [range(n) for n in x.shape]
-    ranges[dim] = ranges[dim][start:end:step]
+    ranges = views.ranges_of(x.shape, (axis_of(x, dim),), slice(start, end, step))
     return views.update_slice(x, ranges, build.cast(source, out))
 
 
@@ -173,13 +141,11 @@ def index_select(out: DType, x: Node, dim: int, index: Node) -> Node:
 
 @translates("gather")
 def gather(out: DType, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
-    """On the other axes, the index may be shorter than the tensor."""
     if index.size == 0:
         return build.full(index.shape, 0, out)
-    x, axis, picks = build.with_rank(x, 1), axis_of(x, dim), build.with_rank(index, 1)
-    indices = [build.iota(picks.shape, k) for k in range(x.ndim)]
-    indices[axis] = unwrapped(picks, x.shape[axis])
-    return build.reshape(views.gather(x, indices), index.shape)
+    source, axis = build.with_rank(x, 1), axis_of(x, dim)
+    picks = unwrapped(build.with_rank(index, 1), source.shape[axis])
+    return build.reshape(views.gather_along_axis(source, picks, axis), index.shape)
 
 
 @translates("index.Tensor _unsafe_index.Tensor")

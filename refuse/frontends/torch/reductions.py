@@ -6,8 +6,8 @@ from functools import partial
 from refuse.dtypes import BOOL, DType, widened
 from refuse.frontends.torch.elementwise import add, scaled
 from refuse.frontends.torch.table import axis_of, translates
-from refuse.graph import build
-from refuse.graph.build import Axes, cast, narrow, widen
+from refuse.graph import build, formulas
+from refuse.graph.build import Axes, cast, narrow, widen, with_keepdims
 from refuse.ir import Node
 from refuse.ops import OPS
 
@@ -20,42 +20,39 @@ def _axes(x: Node, dim: Dims) -> Axes:
     return tuple(d % x.ndim for d in dims if x.ndim)
 
 
-def _shaped(result: Node, axes: Axes, keepdim: bool) -> Node:
-    return result if keepdim else build.squeeze(result, axes)
-
-
-def fold(op: str, out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
+def reduce(op: str, out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
     axes = _axes(x, dim)
-    return _shaped(narrow(build.reduce(op, widen(cast(x, out)), axes), out), axes, keepdim)
+    return with_keepdims(narrow(build.reduce(op, widen(cast(x, out)), axes), out), axes, keepdim)
 
 
-translates("sum")(partial(fold, "add"))
-translates("prod")(partial(fold, "multiply"))
-translates("amax max.default")(partial(fold, "maximum"))
-translates("amin min.default")(partial(fold, "minimum"))
+translates("sum")(partial(reduce, "add"))
+translates("prod")(partial(reduce, "multiply"))
+translates("amax max.default")(partial(reduce, "maximum"))
+translates("amin min.default")(partial(reduce, "minimum"))
 
 
 def truth(op: str, out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
     """Unlike other reductions, `any` and `all` take an empty list of axes at its word."""
     truths = cast(x, BOOL)
-    return cast(truths if dim == [] else fold(op, BOOL, truths, dim, keepdim), out)
+    return cast(truths if dim == [] else reduce(op, BOOL, truths, dim, keepdim), out)
 
 
 translates("any")(partial(truth, "maximum"))
 translates("all")(partial(truth, "minimum"))
 
 
-def winner(op: str, out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
+def arg_reduce(op: str, out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
     axes = _axes(x, dim)
-    return _shaped(build.reduce(op, x, axes), axes, keepdim)
+    return with_keepdims(build.reduce(op, x, axes), axes, keepdim)
 
 
 def extreme(op: str, out: DType, x: Node, dim: int, keepdim: bool = False) -> tuple[Node, Node]:
-    return fold(op, out, x, dim, keepdim), winner(f"arg{OPS[op].reduction}", out, x, dim, keepdim)
+    arg_op = f"arg{OPS[op].reduction}"
+    return reduce(op, out, x, dim, keepdim), arg_reduce(arg_op, out, x, dim, keepdim)
 
 
-translates("argmax")(partial(winner, "argmax"))
-translates("argmin")(partial(winner, "argmin"))
+translates("argmax")(partial(arg_reduce, "argmax"))
+translates("argmin")(partial(arg_reduce, "argmin"))
 translates("max.dim")(partial(extreme, "maximum"))
 translates("min.dim")(partial(extreme, "minimum"))
 
@@ -63,7 +60,7 @@ translates("min.dim")(partial(extreme, "minimum"))
 @translates("mean")
 def mean(out: DType, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
     axes = _axes(x, dim)
-    return _shaped(narrow(build.mean(cast(x, widened(out)), axes), out), axes, keepdim)
+    return with_keepdims(narrow(formulas.mean(cast(x, widened(out)), axes), out), axes, keepdim)
 
 
 @translates("var.correction")
@@ -71,8 +68,8 @@ def variance(
     out: DType, x: Node, dim: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> Node:
     axes = _axes(x, dim)
-    spread = build.variance(x, axes, 1 if correction is None else correction)
-    return _shaped(spread, axes, keepdim)
+    spread = formulas.variance(x, axes, 1 if correction is None else correction)
+    return with_keepdims(spread, axes, keepdim)
 
 
 @translates("var_mean.correction")

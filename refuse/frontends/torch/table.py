@@ -55,4 +55,4 @@ def axis_of(x: Node, dim: int) -> int:
 def unwrapped(index: Node, length: int) -> Node:
     """For ops that take no negative index. It is moved past the end, where it is reported."""
     index = build.cast(index, I64)
-    return build.where(ir.pointwise("less", index, 0), length, index)
+    return build.where(build.less(index, 0), length, index)

@@ -6,7 +6,7 @@ import pytest
 from refuse import ir
 from refuse.dtypes import BF16, F16, F32, SHORT_NAMES
 from refuse.errors import RefuseError
-from refuse.graph import build
+from refuse.graph import formulas
 from tests.support.interpreter import Interpreted, assert_same, check, evaluate, run
 
 
@@ -228,7 +228,7 @@ def test_statistics_of_halves_are_not_rounded_early():
 def test_the_shared_variance_builder():
     m = arguments(F16)[1]
     source = ir.Input(m.shape, F16, (5, 1))
-    graph = ir.Graph((source,), (ir.Output(build.variance(source, (1,), correction=1)),))
+    graph = ir.Graph((source,), (ir.Output(formulas.variance(source, (1,), correction=1)),))
     assert_same(evaluate(graph, [m]), [m.var(1, ddof=1, keepdims=True)])
 
 

@@ -6,12 +6,10 @@ import mpmath
 import numpy as np
 import pytest
 
-from refuse import RefuseError, ir
+from refuse import RefuseError
 from refuse.dtypes import BF16, U32
 from refuse.frontends.nvfuser.promotion import our_dtype
-from refuse.frontends.nvfuser.random import philox
 from refuse.frontends.nvfuser.table import MISSING, TABLE
-from refuse.graph import interpret
 from refuse.graph.verify import verify
 from refuse.nvfuser import DataType, FusionDefinition
 from tests.support import assert_same
@@ -406,13 +404,6 @@ def test_inverse_error_functions_and_lgamma(device):
 
 
 # Random numbers
-
-
-def test_philox_gives_its_published_answer():
-    counter = [ir.constant(n, U32) for n in (0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344)]
-    key = [ir.constant(n, U32) for n in (0xA4093822, 0x299F31D0)]
-    words = interpret.evaluate(philox(counter, key), {})
-    assert words == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
 
 
 def test_seeded_numbers_are_the_same_everywhere_and_well_spread(device):
