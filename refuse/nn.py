@@ -171,8 +171,7 @@ def silu(x: Array) -> Array:
 def gelu(x: Array, approximate: str = "none") -> Array:
     """x times the normal distribution function of x, or its approximation by "tanh"."""
     if approximate not in ("none", "tanh"):
-        message = f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}"
-        raise ArgumentError(message)
+        raise ArgumentError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
     x, dtype = _wide(x)
     return _narrow(_apply(formulas.gelu, x, approximate, _above_minus_infinity(x)), dtype)
 
@@ -211,8 +210,7 @@ def log_softmax(x: Array, dim: int = -1, *, axis: int | None = None) -> Array:
 
 def _check_rank(name: str, x: Array, least: int, layout: str) -> None:
     if x.ndim < least:
-        message = f"{name} needs at least {least} axes, {layout}, and got shape {x.shape}"
-        raise ShapeError(message)
+        raise ShapeError(f"{name} needs at least {least} axes, {layout}, and got shape {x.shape}")
 
 
 def _check_shapes(name: str, shape: tuple[int, ...], meaning: str, **parameters: Array) -> None:
@@ -376,8 +374,7 @@ def _by_channel(
 
     count = math.prod(x.shape[axis] for axis in axes)
     if count == 1:
-        message = f"{name} needs more than 1 value per channel to normalise shape {x.shape}"
-        raise ShapeError(message)
+        raise ShapeError(f"{name} needs more than 1 value per channel to normalise shape {x.shape}")
     centred, mean, variance = _apply(formulas.moments, x, axes)
     if running_mean is not None and x.size:
         _move_towards(f"{name}: running_mean", running_mean, mean, momentum)
@@ -389,8 +386,7 @@ def _by_channel(
 
 def _move_towards(what: str, running: Array, statistic: Array, momentum: float) -> None:
     if not isinstance(running, Tracer | np.ndarray) or not is_float(running.dtype):
-        message = f"{what} is updated in place, so it must be an array of floats"
-        raise DTypeError(message)
+        raise DTypeError(f"{what} is updated in place, so it must be an array of floats")
     per_sample = statistic.reshape(statistic.shape[:2])
     average = per_sample.mean(0) if len(per_sample) > 1 else per_sample[0]
     old, dtype = _wide(running)
@@ -420,7 +416,7 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         message = f"cross_entropy: label_smoothing must be from 0 to 1, not {label_smoothing}"
         raise ArgumentError(message)
-    axis = min(x.ndim - 1, 1)
+    axis = 1 if x.ndim > 1 else 0
     classes = x.shape[axis]
     _check_shapes("cross_entropy", (classes,), "one value per class", weight=weight)
 
@@ -447,8 +443,7 @@ def cross_entropy(
 def _labels(x: Array, target: Array, kept: Array, axis: int) -> Array:
     """Class indices, with 0 for those that are ignored."""
     if target.dtype.kind not in "iu":
-        message = f"cross_entropy: target must hold integers or floats, not {target.dtype}"
-        raise DTypeError(message)
+        raise DTypeError(f"cross_entropy: target must hold integers or floats, not {target.dtype}")
     shape = build.replaced(x.shape, axis)
     _check_shapes("cross_entropy", shape, f"one class per sample of {x.shape}", target=target)
     classes = x.shape[axis]
@@ -499,8 +494,7 @@ def addmm(x: Array, mat1: Array, mat2: Array, *, beta: float = 1, alpha: float =
         message = f"addmm needs matrices (M, K) and (K, N), and got {mat1.shape} and {mat2.shape}"
         raise ShapeError(message)
     shape = (mat1.shape[0], mat2.shape[1])
-    sizes = zip(x.shape[::-1], shape[::-1], strict=False)
-    if x.ndim > 2 or any(have not in (1, want) for have, want in sizes):
+    if not build.can_expand(x.shape, shape):
         message = f"addmm: a bias of shape {x.shape} does not broadcast to the product's {shape}"
         raise ShapeError(message)
 

@@ -27,8 +27,7 @@ def checked_axis(axis: int, ndim: int) -> int:
     """`axis`, counted from the front."""
     axis = operator.index(axis)
     if not -ndim <= axis < ndim:
-        message = f"axis {axis} is out of bounds for array of dimension {ndim}"
-        raise AxisError(message)
+        raise AxisError(f"axis {axis} is out of bounds for array of dimension {ndim}")
     return axis % ndim
 
 
@@ -48,12 +47,15 @@ def replaced(values: Sequence[int], axis: int, *new: int) -> Shape:
     return (*values[:axis], *new, *values[axis + 1 :])
 
 
+def can_expand(shape: Shape, target: Shape) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(have in (1, want) for have, want in pairs)
+
+
 def expand(x: Node, shape: Shape) -> Node:
     if x.shape == shape:
         return x
-    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
-    fits = x.ndim <= len(shape) and all(have in (1, want) for have, want in pairs)
-    if not fits or min(shape) < 0:
+    if not can_expand(x.shape, shape) or min(shape) < 0:
         raise ShapeError(f"cannot broadcast shape {x.shape} to {shape}")
     return ir.Expand(x, shape)
 

@@ -95,8 +95,7 @@ def _diagonals(term: Term) -> Term:
         while labels.count(label) > 1:
             pair = [axis for axis, other in enumerate(labels) if other == label][:2]
             if node.shape[pair[0]] != node.shape[pair[1]]:
-                message = f"the axes {label!r} of shape {term.node.shape} differ in size"
-                raise ShapeError(message)
+                raise ShapeError(f"the axes {label!r} of shape {term.node.shape} differ in size")
             node = views.diagonal(node, 0, *pair)
             labels = [other for axis, other in enumerate(labels) if axis not in pair] + [label]
     return Term(node, labels)

@@ -70,12 +70,17 @@ def slice_axis(x: Node, axis: int, part: slice) -> Node:
     return sliced(x, ranges_of(x.shape, (axis,), part))
 
 
-def select(x: Node, axis: int, index: int) -> Node:
-    """One position of an axis, which is dropped. A negative one counts from the end."""
-    length = x.shape[axis]
+def checked_position(index: int, length: int) -> int:
+    """`index`, counted from the front."""
     if not -length <= index < length:
         raise BoundsError(f"index {index} is out of bounds for an axis of size {length}")
-    return squeeze(slice_axis(x, axis, slice(index % length, index % length + 1)), (axis,))
+    return index % length
+
+
+def select(x: Node, axis: int, index: int) -> Node:
+    """One position of an axis, which is dropped."""
+    start = checked_position(index, x.shape[axis])
+    return squeeze(slice_axis(x, axis, slice(start, start + 1)), (axis,))
 
 
 def flip(x: Node, axes: Axes) -> Node:
@@ -144,8 +149,7 @@ def windows(x: Node, axis: int, width: int) -> Node:
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
     if not parts or any(part.ndim == 0 for part in parts):
-        message = "concatenation needs at least one array, and none of rank 0"
-        raise ShapeError(message)
+        raise ShapeError("concatenation needs at least one array, and none of rank 0")
     first = parts[0]
     axis = checked_axis(axis, first.ndim)
     for k, part in enumerate(parts):

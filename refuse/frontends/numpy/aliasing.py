@@ -1,6 +1,6 @@
 """Mutable memory on top of an immutable graph.
 
-An array is a `Storage` seen through a list of steps. Reading applies the steps to the storage's
+An array is a `Storage` seen through a list of view ops. Reading applies them to the storage's
 present node. Writing undoes them, last first, and gives the storage a new node, which every other
 view of it then sees.
 """
@@ -17,6 +17,7 @@ import numpy as np
 from refuse.dtypes import DType
 from refuse.errors import ArgumentError, UnsupportedError, user_line
 from refuse.graph import build, views
+from refuse.index import dense_strides
 from refuse.ir import Node, Shape
 
 Strides = tuple[int, ...]
@@ -34,13 +35,13 @@ class Storage:
         self.stale = False  # whether a twin was written to
         self.follows: tuple[Storage, Node] | None = None  # what it may be a read-only view of
 
-    def twin(self, node: Node, steps: Sequence[Step]) -> Storage:
-        """Storage for what NumPy would make either a view of this one, by `steps`, or a copy."""
-        if any(isinstance(step, ReadOnly) and step.in_numpy for step in steps):
+    def twin(self, node: Node, view_ops: Sequence[ViewOp]) -> Storage:
+        """Storage for what NumPy would make either a view of this one, by `view_ops`, or a copy."""
+        if any(isinstance(op, ReadOnly) and op.in_numpy for op in view_ops):
             other = Storage(node)  # if NumPy can write to it, it is a copy
             other.follows = self, self.node
             return other
-        other = Storage(node, self.why_read_only(steps))
+        other = Storage(node, self.why_read_only(view_ops))
         other.twins = self.twins = self.twins or [self]
         other.twins.append(other)
         other.follows = self.follows
@@ -61,39 +62,30 @@ class Storage:
                 where=user_line(),
             )
 
-    def write(self, steps: Sequence[Step], new: Node) -> None:
-        """Replaces the elements that `steps` lead to."""
+    def write(self, view_ops: Sequence[ViewOp], new: Node) -> None:
+        """Replaces the elements that `view_ops` lead to."""
         self.check_fresh()
-        if reason := self.why_read_only(steps):
+        if reason := self.why_read_only(view_ops):
             raise ArgumentError(
                 f"assignment destination is read-only: it is {reason}",
                 hint="write to a .copy() of it",
                 where=user_line(),
             )
         olds = [self.node]
-        for step in steps[:-1]:
-            olds.append(step.read(olds[-1]))
-        for step in reversed(steps):
-            new = step.write(olds.pop(), new)
+        for op in view_ops[:-1]:
+            olds.append(op.read(olds[-1]))
+        for op in reversed(view_ops):
+            new = op.write(olds.pop(), new)
         self.node = new
         for twin in self.twins:
             twin.stale = twin is not self
 
-    def why_read_only(self, steps: Sequence[Step]) -> str:
-        reasons = (step.what for step in steps if isinstance(step, ReadOnly))
+    def why_read_only(self, view_ops: Sequence[ViewOp]) -> str:
+        reasons = (op.what for op in view_ops if isinstance(op, ReadOnly))
         return next(reasons, self.read_only)
 
 
 # Layouts. NumPy's strides matter for one thing only: whether a reshape is a view or a copy.
-
-
-@functools.lru_cache(maxsize=1024)
-def contiguous_strides(shape: Shape) -> Strides:
-    strides, stride = [], 1
-    for n in reversed(shape):
-        strides.append(stride)
-        stride *= n
-    return tuple(reversed(strides))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -116,8 +108,8 @@ def may_overlap_itself(shape: Shape, strides: Strides) -> bool:
 
 def reshaped_strides(shape: Shape, strides: Strides, new_shape: Shape) -> Strides | None:
     """The strides after a reshape, or None if NumPy would have to copy."""
-    if 0 in shape or strides == contiguous_strides(shape):
-        return contiguous_strides(new_shape)
+    if 0 in shape or strides == dense_strides(shape):
+        return dense_strides(new_shape)
     try:
         return _never_read(shape, strides).reshape(new_shape, copy=False).strides
     except ValueError:
@@ -128,10 +120,10 @@ def _never_read(shape: Shape, strides: Strides) -> np.ndarray:
     return np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
 
 
-# Steps
+# View ops
 
 
-class Step:
+class ViewOp:
     """One way of viewing an array."""
 
     def read(self, source: Node) -> Node:
@@ -147,7 +139,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Sliced(Step):
+class Sliced(ViewOp):
     ranges: tuple[range, ...]
 
     def read(self, source: Node) -> Node:
@@ -162,7 +154,7 @@ class Sliced(Step):
 
 
 @dataclass(frozen=True)
-class Permuted(Step):
+class Permuted(ViewOp):
     axes: tuple[int, ...]
 
     def read(self, source: Node) -> Node:
@@ -176,7 +168,7 @@ class Permuted(Step):
 
 
 @dataclass(frozen=True)
-class Reshaped(Step):
+class Reshaped(ViewOp):
     shape: Shape
 
     def read(self, source: Node) -> Node:
@@ -190,7 +182,7 @@ class Reshaped(Step):
 
 
 @dataclass(frozen=True)
-class Reinterpreted(Step):
+class Reinterpreted(ViewOp):
     dtype: DType
 
     def read(self, source: Node) -> Node:
@@ -204,7 +196,7 @@ class Reinterpreted(Step):
 
 
 @dataclass(frozen=True)
-class Picked(Step):
+class Picked(ViewOp):
     """One position of an axis, known only at run time. The axis stays, at size 1."""
 
     axis: int
@@ -223,7 +215,7 @@ class Picked(Step):
 
 
 @dataclass(frozen=True)
-class ReadOnly(Step):
+class ReadOnly(ViewOp):
     """A view that follows its source and cannot be written to."""
 
     what: str

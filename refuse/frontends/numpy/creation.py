@@ -15,6 +15,7 @@ from refuse.frontends.numpy.operands import (
     check_cast,
     checked_dtype,
     hollow,
+    optional_dtype,
 )
 from refuse.frontends.numpy.scalars import HostScalar, demand
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements
@@ -27,7 +28,9 @@ def _laid_out(node: Node, order: str | None, prototype: Any = None) -> Tracer:
     """A new array in `order`, where "K" and "A" follow the prototype."""
     if order not in ("C", "F", "K", "A", None):
         raise ValueError(f"order must be one of 'C', 'F', 'A' or 'K', not {order!r}")
-    return fresh(node, None if order == "F" else [] if order == "C" else [prototype])
+    if order == "F":
+        return fresh(node, None)
+    return fresh(node, [] if order == "C" else [prototype])
 
 
 # One value everywhere
@@ -37,7 +40,7 @@ def _laid_out(node: Node, order: str | None, prototype: Any = None) -> Tracer:
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None
 ) -> Tracer:
-    value = as_node(fill_value, None if dtype is None else checked_dtype(dtype))
+    value = as_node(fill_value, optional_dtype(dtype))
     return _laid_out(build.expand(value, as_shape(shape)), order)
 
 
@@ -165,7 +168,7 @@ def array(
         a = as_tracer(object)
         result = astype(a, dtype or a.dtype, order, copy=False)
     else:
-        node = as_node(object, None if dtype is None else checked_dtype(dtype))
+        node = as_node(object, optional_dtype(dtype))
         result = _laid_out(node, order, object)
     return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
 

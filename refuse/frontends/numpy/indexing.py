@@ -11,7 +11,7 @@ from refuse import ir
 from refuse.dtypes import BOOL, I64
 from refuse.errors import ArgumentError, BoundsError
 from refuse.frontends.numpy.aliasing import Picked, Reshaped, Sliced
-from refuse.frontends.numpy.operands import as_node, check_cast, holds_tracer, to_host
+from refuse.frontends.numpy.operands import as_node, check_cast, holds_tracer, to_host, with_axis
 from refuse.frontends.numpy.tracer import (
     Tracer,
     destination,
@@ -44,8 +44,7 @@ def _index_array(value: Any) -> IndexArray:
     if isinstance(value, list | tuple) and array.size == 0:
         return np.zeros(array.shape, I64)
     if array.dtype.kind not in "biu":
-        message = f"an index must be an integer, a slice or a mask, not {array.dtype}"
-        raise BoundsError(message)
+        raise BoundsError(f"an index must be an integer, a slice or a mask, not {array.dtype}")
     return array
 
 
@@ -54,15 +53,10 @@ def _in_range(index: Any, length: int) -> Any:
     if isinstance(index, Node):
         return index
     if isinstance(index, int):
-        extremes = [index]
-    else:
-        extremes = [int(index.min()), int(index.max())] if index.size else []
-    for i in extremes:
-        if not -length <= i < length:
-            message = f"index {i} is out of bounds for an axis of size {length}"
-            raise BoundsError(message)
-    if isinstance(index, int):
-        return index % length
+        return views.checked_position(index, length)
+    if index.size:
+        for extreme in (index.min(), index.max()):
+            views.checked_position(int(extreme), length)
     return index.astype(I64) % max(length, 1)
 
 
@@ -95,8 +89,7 @@ def _entries(key: Any, ndim: int) -> tuple[list[Any], int]:
     if ellipses > 1:
         raise BoundsError("an index can only have a single ellipsis")
     if used > ndim:
-        message = f"too many indices: the array has {ndim} axes, but {used} were indexed"
-        raise BoundsError(message)
+        raise BoundsError(f"too many indices: the array has {ndim} axes, but {used} were indexed")
     return (entries if ellipses else [*entries, ...]), ndim - used
 
 
@@ -126,7 +119,7 @@ def _select(a: Tracer, key: Any) -> Selection:
         else:
             if entry is not None:
                 arrays.update(enumerate(_per_axis(entry, sizes), len(shape)))
-            shape += sizes or (1,)
+            shape += sizes or (1,)  # None and a mask of rank 0 each add an axis
         axis += width
 
     view = a.through(Sliced(tuple(ranges))).through(Reshaped(tuple(shape)))
@@ -140,8 +133,7 @@ def _per_axis(array: IndexArray, sizes: Shape) -> list[IndexArray]:
     if array.dtype != BOOL:
         return [_in_range(array, sizes[0])]
     if array.shape != sizes:
-        message = f"a mask of shape {array.shape} does not match the indexed axes {sizes}"
-        raise BoundsError(message)
+        raise BoundsError(f"a mask of shape {array.shape} does not match the indexed axes {sizes}")
     if isinstance(array, Node):
         return [build.with_rank(array, 1)]
     return list(np.atleast_1d(array).nonzero())
@@ -169,10 +161,7 @@ def getitem(a: Tracer, key: Any) -> Tracer:
 
 @implements(np.take)
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Node:
-    x = as_node(a)
-    if axis is None or x.ndim == 0:
-        x = build.flatten(x)
-    axis = build.checked_axis(axis or 0, x.ndim)
+    x, axis = with_axis(a, axis)
     length = x.shape[axis]
     array = _index_array(indices)
     if mode == "raise":
@@ -215,7 +204,7 @@ def setitem(a: Tracer, key: Any, value: Any) -> None:
         return
     # `x[key] += y` ends by assigning the view to itself.
     is_itself = isinstance(value, Tracer) and value.storage is a.storage
-    if not (is_itself and value.steps == view.steps):
+    if not (is_itself and value.view_ops == view.view_ops):
         view.write(_assigned(value, view.shape, view))
 
 

@@ -15,6 +15,7 @@ from refuse.frontends.numpy.operands import (
     common_dtype,
     hollow,
     to_host,
+    with_axis,
 )
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
 from refuse.graph import build, views
@@ -140,8 +141,7 @@ def tile(A: Any, reps: Any) -> Tracer:
 
 @implements(np.repeat)
 def repeat(a: Tracer, repeats: Any, axis: Any = None) -> Tracer:
-    x = build.flatten(a.node) if axis is None or a.ndim == 0 else a.node
-    axis = build.checked_axis(axis or 0, x.ndim)
+    x, axis = with_axis(a, axis)
     counts = to_host(repeats)
     if counts.size == 1:
         return fresh(views.repeat(x, int(counts.item()), axis))

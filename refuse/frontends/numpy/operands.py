@@ -38,6 +38,10 @@ def checked_dtype(dtype: Any) -> DType:
     return found
 
 
+def optional_dtype(dtype: Any) -> DType | None:
+    return None if dtype is None else checked_dtype(dtype)
+
+
 def holds_tracer(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(holds_tracer, value))
@@ -101,6 +105,14 @@ def as_node(value: Any, dtype: DType | None = None) -> Node:
     if dtype is None:
         dtype = checked_dtype(np.asarray(value).dtype)
     return ir.constant(value, dtype)
+
+
+def with_axis(value: Any, axis: int | None) -> tuple[Node, int]:
+    """An array and its axis, for a function that flattens the array if it is given none."""
+    x = as_node(value)
+    if axis is None or x.ndim == 0:
+        x = build.flatten(x)
+    return x, build.checked_axis(axis or 0, x.ndim)
 
 
 def as_tracer(value: Any) -> Tracer:

@@ -11,8 +11,8 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import I64, DType
 from refuse.errors import UnsupportedError, user_line
-from refuse.frontends.numpy.aliasing import contiguous_strides
 from refuse.graph import build
+from refuse.index import dense_strides
 from refuse.runtime.function import HostProgram, HostStep
 
 ALIGNMENT = 16
@@ -73,7 +73,7 @@ class Recording:
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._by_content:
             name = f"captured{len(self.captured)}"
-            node = ir.Input(array.shape, array.dtype, contiguous_strides(array.shape), name=name)
+            node = ir.Input(array.shape, array.dtype, dense_strides(array.shape), name=name)
             self._by_content[key] = node
             self.captured[node] = _frozen_copy(array)
         return self._by_content[key]

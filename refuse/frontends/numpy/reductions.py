@@ -12,9 +12,10 @@ from refuse.errors import ArgumentError, ShapeError
 from refuse.frontends.numpy.operands import (
     ABSENT,
     as_node,
-    checked_dtype,
     common_dtype,
+    optional_dtype,
     result_dtype,
+    with_axis,
 )
 from refuse.frontends.numpy.scalars import demand
 from refuse.frontends.numpy.tracer import implements, unsupported
@@ -41,10 +42,6 @@ def _axes(axis: Any, x: Node) -> Axes:
     return build.checked_axes(axis, x.ndim)
 
 
-def _optional_dtype(dtype: Any) -> DType | None:
-    return None if dtype is None else checked_dtype(dtype)
-
-
 # Reductions
 
 
@@ -61,7 +58,7 @@ def reduce(
 ) -> Node:
     op, x = _op(ufunc, "reduce"), as_node(array)
     axes = _axes(axis, x)
-    x = cast(x, result_dtype(ufunc.reduce, x.dtype, dtype=_optional_dtype(dtype)))
+    x = cast(x, result_dtype(ufunc.reduce, x.dtype, dtype=optional_dtype(dtype)))
     start = None if initial is ABSENT or initial is None else as_node(initial, x.dtype)
     if start is not None and start.shape:
         raise ShapeError(f"initial must be a scalar, not of shape {start.shape}")
@@ -188,7 +185,7 @@ def trace(
 def _prepared(function: Any, a: Any, dtype: Any) -> tuple[Node, DType]:
     """The operand in the dtype to work in, and the dtype of the result."""
     x = as_node(a)
-    result = result_dtype(function, x.dtype, dtype=_optional_dtype(dtype))
+    result = result_dtype(function, x.dtype, dtype=optional_dtype(dtype))
     if not is_float(result):
         raise unsupported(f"{function.__name__} with dtype={result}", "use astype on the result")
     return cast(x if dtype is None else cast(x, result), widened(result)), result
@@ -319,7 +316,7 @@ def accumulate(
     ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None
 ) -> Node:
     op, x = _op(ufunc, "accumulate"), as_node(array)
-    x = cast(x, result_dtype(ufunc.accumulate, x.dtype, dtype=_optional_dtype(dtype)))
+    x = cast(x, result_dtype(ufunc.accumulate, x.dtype, dtype=optional_dtype(dtype)))
     return build.scan(op, x, build.checked_axis(axis, x.ndim))
 
 
@@ -332,10 +329,7 @@ def _cumulative(ufunc: np.ufunc) -> Callable[..., Node]:
         *,
         include_initial: bool = False,
     ) -> Node:
-        x = as_node(a)
-        if axis is None or x.ndim == 0:
-            x = build.flatten(x)
-        axis = build.checked_axis(axis or 0, x.ndim)
+        x, axis = with_axis(a, axis)
         result = accumulate(ufunc, x, axis, dtype)
         return views.pad_axis(result, axis, 1, 0, ufunc.identity) if include_initial else result
 

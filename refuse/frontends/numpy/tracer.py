@@ -1,4 +1,4 @@
-"""The stand-in for an array, and how NumPy's calls on it reach our implementations."""
+"""The tracer for an array, and how NumPy's calls on it reach our implementations."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ from refuse.errors import (
     located,
     user_line,
 )
-from refuse.frontends.numpy.aliasing import Step, Storage, Strides, contiguous_strides, in_c_order
+from refuse.frontends.numpy.aliasing import Storage, Strides, ViewOp, in_c_order
 from refuse.frontends.numpy.recording import active
 from refuse.graph import build
+from refuse.index import dense_strides
 from refuse.ir import Node, Shape
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -114,8 +115,7 @@ def _argument(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, A
 
 def _fill(out: Tracer, result: Node) -> Tracer:
     if out.shape != result.shape:
-        message = f"out has shape {out.shape}, and the result has shape {result.shape}"
-        raise ShapeError(message)
+        raise ShapeError(f"out has shape {out.shape}, and the result has shape {result.shape}")
     if out.dtype != result.dtype and not (is_float(out.dtype) and is_float(result.dtype)):
         raise unsupported(f"an out of {out.dtype} for a result of {result.dtype}", "use astype")
     out.write(build.cast(result, out.dtype))
@@ -123,7 +123,7 @@ def _fill(out: Tracer, result: Node) -> Tracer:
 
 
 def is_really(value: Any, kind: Any) -> bool:
-    """`isinstance`, for our own use: it is not fooled by the class that a stand-in claims."""
+    """`isinstance`, for our own use: it is not fooled by the class that a tracer claims."""
     return issubclass(type(value), kind)
 
 
@@ -134,7 +134,7 @@ def overrides(kind: type, hook: str) -> bool:
 
 
 def yields_to(kind: type, hook: str) -> bool:
-    """One that we can read as an array gets no turn: it would ask for the stand-in's values."""
+    """One that we can read as an array gets no turn: it would ask for the tracer's values."""
     is_readable = hasattr(kind, "__dlpack__") or hasattr(kind, "__array__")
     return overrides(kind, hook) and (issubclass(kind, np.ndarray) or not is_readable)
 
@@ -154,7 +154,7 @@ def destination(out: Any) -> Tracer:
 def fresh(node: Node, operands: Sequence[Any] | None = (), is_scalar: bool = False) -> Tracer:
     """A new array, laid out as NumPy would from `operands`. None leaves the layout open."""
     known = in_c_order(node.shape, None) or (operands is not None and _in_c_order(operands))
-    strides = contiguous_strides(node.shape) if known else None
+    strides = dense_strides(node.shape) if known else None
     return Tracer(Storage(node), strides, is_scalar=is_scalar)
 
 
@@ -195,12 +195,12 @@ def _needs_values(what: str, hint: str) -> Callable[..., NoReturn]:
 class Tracer(NDArrayOperatorsMixin):
     """An array inside a jitted function. It has a shape and a dtype, and no values yet."""
 
-    __slots__ = ("recording", "storage", "steps", "layout", "is_scalar", "_node", "_read_from")
+    __slots__ = ("recording", "storage", "view_ops", "layout", "is_scalar", "_node", "_read_from")
 
     def __init__(self, storage: Storage, layout: Strides | None, is_scalar: bool = False) -> None:
         self.recording = active()
         self.storage = storage
-        self.steps: tuple[Step, ...] = ()
+        self.view_ops: tuple[ViewOp, ...] = ()
         self.layout = layout  # the strides that NumPy would have, in elements, if they are known
         self.is_scalar = is_scalar  # a NumPy scalar is immutable, unlike an array of rank 0
         self._node = self._read_from = storage.node
@@ -212,24 +212,24 @@ class Tracer(NDArrayOperatorsMixin):
         self.storage.check_fresh()
         if self._read_from is not self.storage.node:
             self._node = self._read_from = self.storage.node
-            for step in self.steps:
-                self._node = step.read(self._node)
+            for op in self.view_ops:
+                self._node = op.read(self._node)
         return self._node
 
     def write(self, new: Node) -> None:
         assert (new.shape, new.dtype) == (self.shape, self.dtype)
         self.recording.check_active()
-        self.storage.write(self.steps, new)
+        self.storage.write(self.view_ops, new)
         self._node, self._read_from = new, self.storage.node
 
-    def through(self, step: Step) -> Tracer:
+    def through(self, op: ViewOp) -> Tracer:
         """A view that shares this array's memory."""
-        node = step.read(self.node)
+        node = op.read(self.node)
         if self.is_scalar:
             return fresh(node, is_scalar=not node.shape)
-        layout = None if self.layout is None else step.strides(self.shape, self.layout)
+        layout = None if self.layout is None else op.strides(self.shape, self.layout)
         view = Tracer(self.storage, layout)
-        view.steps, view._node = (*self.steps, step), node
+        view.view_ops, view._node = (*self.view_ops, op), node
         return view
 
     # NumPy's hooks
@@ -288,13 +288,9 @@ class Tracer(NDArrayOperatorsMixin):
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
         if not callable(getattr(np.ndarray, name)):
-            raise _UnsupportedAttributeError(
-                f"ndarray.{name} is not supported inside jit",
-                hint="use x.reshape(-1)"
-                if name == "flat"
-                else "read it outside the jitted function",
-                where=user_line(),
-            )
+            hint = "use x.reshape(-1)" if name == "flat" else "read it outside the jitted function"
+            message = f"ndarray.{name} is not supported inside jit"
+            raise _UnsupportedAttributeError(message, hint=hint, where=user_line())
 
         def missing(*args: Any, **kwargs: Any) -> NoReturn:
             raise unsupported(f"ndarray.{name}")

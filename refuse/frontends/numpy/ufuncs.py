@@ -17,6 +17,7 @@ from refuse.frontends.numpy.operands import (
     example,
     kind_of,
     operand,
+    optional_dtype,
 )
 from refuse.frontends.numpy.scalars import demand
 from refuse.frontends.numpy.tracer import (
@@ -50,10 +51,8 @@ def call(
     targets: list[Tracer | None] = [None] * ufunc.nout
     if isinstance(out, tuple):
         targets = [None if x is None else destination(x) for x in out]
-    if dtype is not None:
-        dtype = checked_dtype(dtype)
     out_dtypes = [None if target is None else target.dtype for target in targets]
-    nodes = _results(ufunc, inputs, dtype, casting, out_dtypes, core_axes)
+    nodes = _results(ufunc, inputs, optional_dtype(dtype), casting, out_dtypes, core_axes)
     mask = None if where is True else as_mask(where)
 
     results = []

@@ -19,12 +19,12 @@ from refuse.frontends.numpy.aliasing import (
     Reinterpreted,
     Reshaped,
     Sliced,
-    contiguous_strides,
     reshaped_strides,
 )
 from refuse.frontends.numpy.operands import as_shape, as_tracer, checked_dtype, hollow, to_host
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
 from refuse.graph import build, views
+from refuse.index import dense_strides
 from refuse.ir import Node, Shape
 
 # Order of axes
@@ -71,7 +71,7 @@ def reshaped(a: Tracer, shape: Shape, copy: bool | None = None) -> Tracer:
 
 def _view_or_copy(a: Tracer, shape: Shape) -> Tracer:
     node = build.reshape(a.node, shape)
-    return Tracer(a.storage.twin(node, a.steps), layout=None)
+    return Tracer(a.storage.twin(node, a.view_ops), layout=None)
 
 
 def _reversed_axes(a: Tracer) -> Tracer:
@@ -101,7 +101,7 @@ def is_contiguous(a: Tracer) -> bool | None:
     """Whether NumPy's array would be C-contiguous, if that is known."""
     if a.layout is None:
         return None
-    axes = zip(a.shape, a.layout, contiguous_strides(a.shape), strict=True)
+    axes = zip(a.shape, a.layout, dense_strides(a.shape), strict=True)
     return all(n == 1 or have == want for n, have, want in axes)
 
 

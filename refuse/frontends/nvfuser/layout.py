@@ -158,9 +158,7 @@ def _infer(node: Node) -> Strides:
     if isinstance(node, ir.Input):
         return node.strides
     if isinstance(node, ir.Copy):
-        return tuple(
-            n if size > 1 else 0 for n, size in zip(_inferred[node.source], node.shape, strict=True)
-        )
+        return _inferred[node.source]
     if isinstance(node, ir.View):
         axes = [ix.Var(f"i{axis}", n) for axis, n in enumerate(node.shape)]
         index = tuple(var.index for var in axes)
@@ -177,4 +175,4 @@ def _infer(node: Node) -> Strides:
         for axis, n in enumerate(node.shape)
     ]
     strides = ix.dense_strides(node.shape, _by_stride(leader))
-    return tuple(stride * moves for stride, moves in zip(strides, varies, strict=True))
+    return tuple(stride if moves else 0 for stride, moves in zip(strides, varies, strict=True))

@@ -7,22 +7,10 @@ from typing import Any
 
 from refuse import ir
 from refuse.dtypes import BOOL, I64, DType, is_float, widened
-from refuse.errors import (
-    ArgumentError,
-    BoundsError,
-    DTypeError,
-    ShapeError,
-    UnsupportedError,
-)
+from refuse.errors import ArgumentError, BoundsError, DTypeError, ShapeError, UnsupportedError
 from refuse.frontends.nvfuser import layout
 from refuse.frontends.nvfuser.elementwise import computed, unchanged
-from refuse.frontends.nvfuser.promotion import (
-    Value,
-    common_dtype,
-    node_of,
-    scalar_for,
-    typed,
-)
+from refuse.frontends.nvfuser.promotion import Value, common_dtype, node_of, scalar_for, typed
 from refuse.frontends.nvfuser.table import Dims, Size, Sizes, op
 from refuse.graph import build, views
 from refuse.graph.build import checked_axes, checked_axis
@@ -138,12 +126,10 @@ def _rank_of_slice(given: Any) -> int:
     ndim, starts, ends = given.arg.ndim, given.start_indices, given.end_indices
     strides = [1] * ndim if given.strides is None else given.strides
     if not len(starts) == len(ends) == len(strides) == ndim:
-        message = f"slice needs a start, an end and a stride for each of {ndim} axes"
-        raise ShapeError(message)
+        raise ShapeError(f"slice needs a start, an end and a stride for each of {ndim} axes")
     for start, end in zip(starts, ends, strict=True):
         if isinstance(start, int) and (start < 0 or (isinstance(end, int) and end < start)):
-            message = f"slice needs 0 <= start <= end, and got {start} and {end}"
-            raise ArgumentError(message)
+            raise ArgumentError(f"slice needs 0 <= start <= end, and got {start} and {end}")
     return ndim
 
 

@@ -24,8 +24,7 @@ class Operators:
             return functools.partial(self._program.call, name)
         why = f"refuse has no {MISSING[name]}" if name in MISSING else "refuse knows no such op"
         hint = "compute it in PyTorch, and pass the result as an input"
-        message = f"fd.ops.{name} is not supported: {why}"
-        raise _MissingOpError(message, hint=hint)
+        raise _MissingOpError(f"fd.ops.{name} is not supported: {why}", hint=hint)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *TABLE]
@@ -61,8 +60,7 @@ class Operators:
         sizes = self.shape(arg)
         for each in (weight, bias, running_mean, running_var):
             if not isinstance(each, Tensor | None):
-                message = f"batch_norm needs tensors or None after its input, not {each!r}"
-                raise DTypeError(message)
+                raise DTypeError(f"batch_norm needs tensors or None after its input, not {each!r}")
         channel = arg.ndim - 1 if channels_last else 1
         others = [axis for axis in range(arg.ndim) if axis != channel]
         x = arg * 1  # 16-bit floats widen

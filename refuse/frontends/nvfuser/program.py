@@ -109,8 +109,7 @@ class Vector(list[Scalar]):
         if not isinstance(index, numbers.Integral):
             raise DTypeError(f"at: index must be an integer, not {index!r}")
         if not -len(self) <= index < len(self):
-            message = f"at: index {index} is out of bounds for a vector of {len(self)}"
-            raise BoundsError(message)
+            raise BoundsError(f"at: index {index} is out of bounds for a vector of {len(self)}")
         return self[index]
 
 
@@ -130,7 +129,8 @@ class Statement(NamedTuple):
         targets = ", ".join(map(repr, self.results))
         if self.method == "define_vector":
             targets = f"[{targets}]"
-        return f"{targets}{targets and ' = '}fd.{self.method}({', '.join(texts)})"
+        call = f"fd.{self.method}({', '.join(texts)})"
+        return f"{targets} = {call}" if targets else call
 
     @property
     def is_input(self) -> bool:
@@ -201,15 +201,15 @@ class Program:
         for value in arguments.values():
             for handle in handles_in(value):
                 if handle._program is not self:
-                    message = f"{method}: {handle} belongs to another FusionDefinition"
-                    raise ArgumentError(message)
+                    raise ArgumentError(f"{method}: {handle} belongs to another FusionDefinition")
         results: list[Handle] = []
         statement = Statement(method, arguments, (), user_line())
         for rank in ranks:
             results.append(Scalar(self) if rank is None else Tensor(self, rank))
             self.makers[results[-1]] = statement
         self.statements.append(statement._replace(results=tuple(results)))
-        self.inputs += self.statements[-1:] * statement.is_input
+        if statement.is_input:
+            self.inputs.append(self.statements[-1])
         return results
 
     @entry_point
@@ -226,7 +226,8 @@ class Program:
         for parameter, value in arguments.items():
             if annotation(name, parameter) in (Size, Sizes):
                 self._note_sizes(list(handles_in(value)))
-        self.draws += op.draws(arguments)
+        if op.draws(arguments):
+            self.draws += 1
         return results[0] if op.results == 1 else tuple(results)
 
     def output(self, output: Any, alias_input: Any = None, stride_order: Any = None) -> None:
@@ -241,8 +242,7 @@ class Program:
                 message = f"alias_input must be an input tensor in memory, not {alias_input!r}"
                 raise ArgumentError(message)
             if any(x.arguments.get("alias_input") is alias_input for x in self.statements):
-                message = f"another output already overwrites {alias_input}"
-                raise ArgumentError(message)
+                raise ArgumentError(f"another output already overwrites {alias_input}")
             arguments["alias_input"] = alias_input
         self.add("add_output", arguments, [])
 
@@ -263,13 +263,13 @@ class Program:
         op = TABLE[name]
         if op.draws(arguments):
             arguments = arguments | dict.fromkeys(RANDOM_STATE, 0)
-        given = {key: self._stand_in(x, annotation(name, key)) for key, x in arguments.items()}
+        given = {key: self._placeholder(x, annotation(name, key)) for key, x in arguments.items()}
         results = op.translate(**given)
         return [data_type(node.dtype) for node in ([results] if op.results == 1 else results)]
 
-    def _stand_in(self, value: Any, kind: Any) -> Any:
+    def _placeholder(self, value: Any, kind: Any) -> Any:
         if isinstance(value, list):
-            return [self._stand_in(item, kind) for item in value]
+            return [self._placeholder(item, kind) for item in value]
         if kind in (Size, Sizes):
             return 1
         if isinstance(value, Tensor):

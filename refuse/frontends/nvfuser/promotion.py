@@ -93,7 +93,7 @@ def typed(value: Value, dtype: DType) -> Node:
 def scalar_for(dtype: DType, value: Value, what: str) -> Node:
     """A scalar that stands among elements of `dtype`. It may not be a float among integers."""
     node = node_of(value)
-    if node.shape or category(node.dtype) > max(category(dtype), 1):
+    if node.shape or (is_float(node.dtype) and not is_float(dtype)):
         raise DTypeError(f"{what} must be a scalar that {dtype} can hold, not {node}")
     return typed(value, dtype)
 
@@ -108,18 +108,20 @@ def may_overflow(value: Value, dtype: DType) -> bool:
 
 def category(dtype: DType) -> int:
     """0 for bool, 1 for integers and 2 for floats."""
-    return 2 if is_float(dtype) else int(dtype != BOOL)
+    if dtype == BOOL:
+        return 0
+    return 2 if is_float(dtype) else 1
 
 
 def common_dtype(*values: Value) -> DType:
     """Tensors with axes outrank those without, which outrank scalars, within a category."""
 
-    def standing(value: Value) -> tuple[int, int]:
-        tier = 0 if isinstance(value, Number) else 2 if value.ndim else 1
-        return category(node_of(value).dtype), tier
+    def priority(value: Value) -> tuple[int, bool, bool]:
+        node, is_tensor = node_of(value), isinstance(value, Node)
+        return category(node.dtype), is_tensor, node.ndim > 0
 
-    best = max(map(standing, values))
-    return functools.reduce(_wider, (node_of(x).dtype for x in values if standing(x) == best))
+    best = max(map(priority, values))
+    return functools.reduce(_wider, (node_of(x).dtype for x in values if priority(x) == best))
 
 
 def _wider(a: DType, b: DType) -> DType:

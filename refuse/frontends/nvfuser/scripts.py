@@ -29,5 +29,7 @@ def _like(value: Any) -> str:
         return source(plain(value))
     shape, dtype, strides, device = arrays.info_of(value)
     length = len(ix.span(shape, strides))
-    options = f"dtype=torch.{dtype}, device={device!r}" + ", low=0, high=1" * (dtype.kind in "iu")
+    options = f"dtype=torch.{dtype}, device={device!r}"
+    if dtype.kind in "iu":
+        options += ", low=0, high=1"
     return f"torch.testing.make_tensor(({length},), {options}).as_strided({shape}, {strides})"

@@ -18,13 +18,7 @@ from refuse.frontends.nvfuser.program import (
     Statement,
     annotation,
 )
-from refuse.frontends.nvfuser.promotion import (
-    DataType,
-    Number,
-    Value,
-    folded,
-    our_dtype,
-)
+from refuse.frontends.nvfuser.promotion import DataType, Number, Value, folded, our_dtype
 from refuse.frontends.nvfuser.table import TABLE, Op, Size, Sizes
 from refuse.graph import build
 from refuse.ir import Node

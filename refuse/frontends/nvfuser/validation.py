@@ -25,8 +25,7 @@ def compare(what: str, node: Node, result: Any, reference: Any) -> None:
     want = np.asarray(want)
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         found = [f"{x.dtype}{list(x.shape)}" for x in (got, want)]
-        message = f"{what} is {found[0]}, and its reference is {found[1]}"
-        raise ValidationError(message)
+        raise ValidationError(f"{what} is {found[0]}, and its reference is {found[1]}")
     close = got == want
     if is_float(got.dtype):
         got, want = got.astype(F64), want.astype(F64)

@@ -143,7 +143,7 @@ def _nll_loss_backward(
     total_weight: Tensor,
 ) -> Tensor:
     """Compares each class with the target, where PyTorch would scatter into zeros."""
-    axis = min(x.ndim - 1, 1)
+    axis = 1 if x.ndim > 1 else 0
     along = [-1] + [1] * (x.ndim - axis - 1)
     target, grad = target.long(), _widened(grad)
     if total_weight.dtype != grad.dtype:  # it was rounded

@@ -157,12 +157,12 @@ def _traced_code() -> list[CodeType]:
 def _asks_for_strides() -> bool:
     """Whether it asks about any tensor but its own arguments, whose strides are no prediction."""
     for depth, code in enumerate(_traced_code()):
-        steps = list(dis.get_instructions(code))
-        rebound = {step.argval for step in steps if step.opname == "STORE_FAST"}
+        instructions = list(dis.get_instructions(code))
+        rebound = {each.argval for each in instructions if each.opname == "STORE_FAST"}
         arguments = set() if depth else set(code.co_varnames[: code.co_argcount]) - rebound
-        for subject, step in itertools.pairwise(steps):
-            is_method = step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr
+        for subject, each in itertools.pairwise(instructions):
+            is_method = each.opname == "LOAD_METHOD" or "NULL|self" in each.argrepr
             is_argument = subject.opname.startswith("LOAD_FAST") and subject.argval in arguments
-            if is_method and step.argval in _QUESTIONS and not is_argument:
+            if is_method and each.argval in _QUESTIONS and not is_argument:
                 return True
     return False

@@ -45,8 +45,8 @@ def size(node: Node) -> int:
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     """The axes, slowest first."""
-    steps = [(typical(tensor.stride(k)), typical(n) > 1) for k, n in enumerate(tensor.shape)]
-    return tuple(sorted(range(tensor.ndim), key=steps.__getitem__, reverse=True))
+    keys = [(typical(tensor.stride(k)), typical(n) > 1) for k, n in enumerate(tensor.shape)]
+    return tuple(sorted(range(tensor.ndim), key=keys.__getitem__, reverse=True))
 
 
 def is_compact(tensor: torch.Tensor) -> bool:
@@ -123,8 +123,9 @@ def views(node: Node) -> Iterator[Node]:
     """The node, and all views of it."""
     waiting = [node]
     while waiting:
-        yield (node := waiting.pop())
-        waiting += [user for user in node.users if is_view(user) and user.args[0] is node]
+        view = waiting.pop()
+        yield view
+        waiting += [user for user in view.users if is_view(user) and user.args[0] is view]
 
 
 def readers(node: Node) -> list[Node]:

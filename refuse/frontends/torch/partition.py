@@ -100,14 +100,14 @@ class _Partitioner:
     # The walk
 
     def run(self) -> Iterator[Node | Group]:
-        steps = [node for node in self.position if node not in self.inlined]
-        self.wake(steps)
+        to_run = [node for node in self.position if node not in self.inlined]
+        self.wake(to_run)
         # Arguments and sums of sizes go first, so that no region has to wait for them.
-        for node in steps:
+        for node in to_run:
             if _costs_nothing(node) and self.sources[node] <= self.done:
                 yield node
                 self.finish([node])
-        for node in steps:
+        for node in to_run:
             if node in self.done:
                 continue
             if node not in self.ours:

@@ -38,7 +38,8 @@ def sort_out(
     reasons = {}
     for node in graph.nodes:
         if nodes.is_item(node):
-            ours.update([node] if node.args[0] in ours else [])
+            if node.args[0] in ours:
+                ours.add(node)
         elif isinstance(node.target, torch._ops.OperatorBase) and nodes.tensors(node):
             reason = _overflow(node, judge) or _obstacle(node)
             if not reason and nodes.is_product(node) and products != "all":
@@ -129,7 +130,8 @@ def _why_not_multiply(product: Node, tf32: bool) -> str | None:
     result = example(product)
     if not _multiplies_on_gpu(product):
         return "on the CPU, nothing fuses with a product"
-    if result.dtype not in (torch.float16, torch.bfloat16, *[torch.float32] * tf32):
+    is_tf32 = tf32 and result.dtype == torch.float32
+    if not is_tf32 and result.dtype not in (torch.float16, torch.bfloat16):
         return f"without tensor cores, cuBLAS multiplies {result.dtype} faster"
     sizes = (nodes.typical(n) for n in example(product.args[-1]).shape[-2:])
     rows = nodes.typical(result.shape[-2]) if example(product.args[-2]).stride(-1) != 1 else 0
@@ -148,7 +150,10 @@ def _has_epilogue(product: Node) -> bool:
     for node in sorted(nodes.closure([product], _followers) - {product}):
         is_alike = nodes.size(node) == nodes.size(product)
         keeps_place = is_alike and (nodes.is_elementwise(node) or nodes.is_view(node))
-        (fused if keeps_place and later.isdisjoint(node.all_input_nodes) else later).add(node)
+        if keeps_place and later.isdisjoint(node.all_input_nodes):
+            fused.add(node)
+        else:
+            later.add(node)
     return any(
         any(map(_needs_memory, nodes.readers(node)))
         for node in fused - {product}

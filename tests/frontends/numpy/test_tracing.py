@@ -255,7 +255,7 @@ def test_float_arguments_change_without_a_new_trace(dtype):
         lambda x, a, b: x * a + np.linspace(0, b, 3),
     ],
 )
-def test_demanding_a_float_is_recorded(fn):
+def test_specializing_on_a_float_is_recorded(fn):
     args = (np.ones(3, F32), 0.5, 2.0)
     assert Interpreted(fn, *args).trace.demanded == {1}
     check(fn, *args)

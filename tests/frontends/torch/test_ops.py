@@ -103,8 +103,9 @@ def test_op_matches_eager(op, kind):
     place = "cpu" if kind == "host" else "cuda:0"
     supported = op.supported_dtypes(torch.device(place).type)
     others = [dtype for dtype in OTHER_DTYPES if dtype in supported]
+    always = [torch.float32] if torch.float32 in supported else []
     for _ in range(examples(1)):
-        for dtype in [torch.float32] * (torch.float32 in supported) + [rng.choice(others)]:
+        for dtype in [*always, rng.choice(others)]:
             grad = dtype == torch.float32 and op.supports_autograd
             sample = rng.choice(list(op.sample_inputs(place, dtype, requires_grad=grad)))
             check(op, sample, rng.choice(["sim", "cpu"]) if kind == "host" else "cuda")
