@@ -13,7 +13,6 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from refuse import ir
 from refuse.dtypes import F64, DType, is_float, widened
 from refuse.errors import (
     ORIGIN,
@@ -82,7 +81,7 @@ def _captured(value: Any) -> Any:
     return as_tracer(value) if isinstance(value, np.ndarray) or is_foreign(value) else value
 
 
-# Dtypes, and the ops that NumPy lacks
+# Dtypes and formulas
 
 
 def _array(x: Any) -> Array:
@@ -114,12 +113,6 @@ def _apply(formula: Callable[..., Any], x: Array, *args: Any) -> Any:
     return fresh(result, [x], is_scalar=not result.shape)
 
 
-def _rsqrt(x: Array) -> Array:
-    if isinstance(x, Tracer):
-        return _apply(functools.partial(ir.pointwise, "rsqrt"), x)
-    return 1 / np.sqrt(x)
-
-
 def _integer(value: Any, what: str, hint: str = "") -> int:
     try:
         return operator.index(value)
@@ -143,7 +136,7 @@ def erf(x: Array) -> Array:
 def rsqrt(x: Array) -> Array:
     """1 / sqrt(x)."""
     x, dtype = _wide(x)
-    return _narrow(_rsqrt(x), dtype)
+    return _narrow(_apply(formulas.rsqrt, x), dtype)
 
 
 @_on_any_array
@@ -248,7 +241,7 @@ def _affine(x: Array, weight: Array, bias: Array, per_channel: bool = False) -> 
 
 
 def _inverse_deviation(variance: Array, eps: float) -> Array:
-    return _rsqrt(np.add(variance, eps, dtype=variance.dtype))
+    return _apply(formulas.rsqrt, np.add(variance, eps, dtype=variance.dtype))
 
 
 @_on_any_array

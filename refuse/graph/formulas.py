@@ -5,6 +5,7 @@ Operands have one dtype. A formula on `Values` takes NumPy arrays too, and then 
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -15,22 +16,25 @@ from refuse.dtypes import BOOL, I32, I64, DType, is_float, limits
 from refuse.graph import build
 from refuse.graph.build import Axes, cast, equal, less, narrow, where, widen
 from refuse.ir import Node, Operand, pointwise
-from refuse.ops import compute
 
 Values = Any  # a node, or a NumPy array
 
 
-def _function(op: str) -> Callable[..., Values]:
-    def function(x: Values, *others: Values) -> Values:
-        if isinstance(x, Node):
-            return build.elementwise(op, x, *others)
-        return compute(op, [x, *others], x.dtype)[()]
-
-    return function
+def _function(op: str, in_numpy: Callable[[np.ndarray], Values]) -> Callable[[Values], Values]:
+    return lambda x: pointwise(op, x) if isinstance(x, Node) else in_numpy(x)
 
 
-absolute, maximum, minimum = map(_function, ("absolute", "maximum", "minimum"))
-exp, log, sqrt, erf, erfc = map(_function, ("exp", "log", "sqrt", "erf", "erfc"))
+def _on_each(function: Callable[[float], float], x: np.ndarray) -> Values:
+    """Nearly twice as fast as `np.vectorize`."""
+    return np.fromiter(map(function, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)[()]
+
+
+exp, log, sqrt = _function("exp", np.exp), _function("log", np.log), _function("sqrt", np.sqrt)
+rsqrt = _function("rsqrt", lambda x: 1 / np.sqrt(x))
+erf = _function("erf", partial(_on_each, math.erf))
+erfc = _function("erfc", partial(_on_each, math.erfc))
+maximum, minimum = partial(pointwise, "maximum"), partial(pointwise, "minimum")
+absolute = partial(build.elementwise, "absolute")
 
 
 # Arithmetic
@@ -170,7 +174,7 @@ def gelu(x: Values, approximate: str = "none", gated: Values = None) -> Values:
 def mean(x: Values, axes: Axes, mask: Node | None = None, correction: float = 0) -> Values:
     """The sum of the elements that `mask` picks, over their number less `correction`."""
     if not isinstance(x, Node):
-        assert mask is None and not correction
+        assert mask is None and not correction, "only nodes take these"
         return x.mean(axes, keepdims=True)
     if mask is None:
         total = build.reduce("add", widen(x), axes)

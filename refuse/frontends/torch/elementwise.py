@@ -135,9 +135,10 @@ for theirs, ours in _pairs("""
     logical_and:bitwise_and logical_or:bitwise_or logical_xor:bitwise_xor logical_not:invert
 """):
     translates(theirs)(_exact(ours))
-for theirs, ours in _pairs("eq:equal ne:not_equal lt:less le:less_equal gt:greater"):
+for theirs, ours in _pairs("""
+    eq:equal ne:not_equal lt:less le:less_equal gt:greater ge:greater_equal
+"""):
     translates(theirs)(_comparison(ours))
-translates("ge")(_comparison("greater_equal"))
 translates("isnan")(lambda out, x: formulas.is_nan(x))
 translates("isinf")(lambda out, x: formulas.is_inf(x))
 
