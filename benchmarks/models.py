@@ -85,7 +85,8 @@ def measure(name: str, contender: str, cache: str) -> Measurement:
 
         return mock.patch.object(owner, function, call)
 
-    with timed(Region, "compile"), timed(sys.modules[backend.__module__], "compile_ahead"):
+    ahead = timed(sys.modules[backend.__module__], "compile_ahead")
+    with timed(Region, "translate"), timed(Region, "compile"), ahead:
         first = step()
     for _ in range(WARM_UP):
         step()

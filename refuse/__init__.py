@@ -3,6 +3,7 @@
 Each name is imported when it is first used, so that the runtime can load without the compiler.
 """
 
+import concurrent.futures.thread  # noqa: F401  # it cannot load once the main thread has ended
 from importlib import import_module, util
 from typing import TYPE_CHECKING, Any
 
@@ -12,38 +13,29 @@ if TYPE_CHECKING:
     from refuse.errors import RefuseError, RefuseWarning
     from refuse.explain import Plan
     from refuse.jitting.backends import register_emitter
-    from refuse.runtime.arrays.device import DeviceArray
-    from refuse.runtime.arrays.spec import Spec
+    from refuse.runtime.arrays import DeviceArray, Spec
     from refuse.runtime.device_array import to_device
 
 __version__ = "0.1.0"
 __all__ = ["DeviceArray", "Plan", "RefuseError", "RefuseWarning", "Spec", "cache_info", "jit", "nn"]
 __all__ += ["register_emitter", "to_device"]
 
-_HOMES = {
-    "DeviceArray": "runtime.arrays.device",
-    "Plan": "explain",
-    "RefuseError": "errors",
-    "RefuseWarning": "errors",
-    "Spec": "runtime.arrays.spec",
-    "cache_info": "api",
-    "jit": "api",
-    "register_emitter": "jitting.backends",
-    "to_device": "runtime.device_array",
+_MODULES = {
+    "api": ("cache_info", "jit"),
+    "errors": ("RefuseError", "RefuseWarning"),
+    "explain": ("Plan",),
+    "jitting.backends": ("register_emitter",),
+    "runtime.arrays": ("DeviceArray", "Spec"),
+    "runtime.device_array": ("to_device",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        globals()[name] = getattr(import_module(f"refuse.{_HOMES[name]}"), name)
-        return globals()[name]
-    is_optional = name == "pytorch"  # it needs PyTorch, so it is imported by name or not at all
-    if (
-        name.isidentifier()
-        and name[0] != "_"
-        and not is_optional
-        and util.find_spec(f"refuse.{name}")
-    ):
+    for module, names in _MODULES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"refuse.{module}"), name))
+    is_automatic = name.isidentifier() and name[0] != "_" and name != "pytorch"  # it needs PyTorch
+    if is_automatic and util.find_spec(f"refuse.{name}"):
         return import_module(f"refuse.{name}")
     raise AttributeError(f"module 'refuse' has no attribute {name!r}")
 

@@ -33,7 +33,7 @@ def test_workload_matches_numpy(name, device):
 def test_workload_needs_few_launches(name, size):
     workload = WORKLOADS[name]
     case = workload.case(size)
-    assert launches(case.function, *case.specs()) <= workload.launches
+    assert launches(case.function, *case.specs()) == workload.launches
 
 
 def test_instance_norm_backward_with_few_channels_is_one_kernel():

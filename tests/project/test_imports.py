@@ -1,6 +1,7 @@
 """Imports point one way, so each layer can be read knowing only those before it."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
@@ -12,27 +13,31 @@ PACKAGE = ROOT / "refuse"
 
 # Each layer's files or packages, and the other layers that it may import. See docs/code.md.
 LAYERS = {
-    "leaves": ("concurrency dtypes errors index ops phrases trees", ""),
-    "graph": ("ir", "leaves"),
+    "leaves": ("concurrency dtypes errors index ops phrases", ""),
+    "graph": ("ir graph", "leaves"),
     "kernel": ("kernel", "leaves"),
-    "segments": (
-        "writes promotion boundaries simplify operands precision stages storage placement segment",
-        "leaves graph kernel",
-    ),
-    "schedulers": ("sched", "leaves graph kernel segments"),
+    "passes": ("passes", "leaves graph kernel"),
+    "fusion": ("fusion segment", "leaves graph kernel passes"),
     "llvm": ("llvm", "leaves kernel"),
     "emitters": ("emit_ptx emit_cpu simulator", "leaves kernel llvm"),
     "driver": ("driver", "leaves"),
-    "runtime": ("runtime", "leaves graph kernel segments schedulers llvm emitters driver"),
-    "reports": ("explain", "leaves graph kernel segments schedulers emitters runtime"),
-    "front ends": ("frontends", "leaves graph kernel segments schedulers runtime reports"),
+    "runtime": ("runtime", "leaves kernel driver llvm emitters"),  # to load for cpu and sim
+    "schedulers": ("sched", "leaves graph kernel passes fusion runtime"),
+    "pipeline": ("compile", "leaves graph kernel passes fusion schedulers runtime"),
+    "jit": ("jitting", "leaves graph kernel schedulers pipeline llvm emitters driver runtime"),
+    "reports": ("explain", "leaves graph kernel fusion schedulers pipeline emitters runtime jit"),
+    "front ends": ("frontends", "leaves graph kernel passes pipeline runtime jit reports"),
 }
 # The public surface may import anything, and nothing else may import it.
-SURFACE = "__init__ __main__ api demo nn nvfuser pytorch"
+SURFACE = "__init__ __main__ api cli nn nvfuser pytorch"
 
 LAYER_OF = {name: layer for layer, (names, _) in LAYERS.items() for name in names.split()}
 LAYER_OF |= dict.fromkeys(SURFACE.split(), "surface")
 FILES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
+MODULES = {
+    ".".join(("refuse", *file.with_suffix("").parts)).removesuffix(".__init__"): file
+    for file in FILES
+}
 
 
 def imports(file):
@@ -47,6 +52,11 @@ def imports(file):
 
 def layer_of(file):
     return LAYER_OF.get(file.parts[0].removesuffix(".py"))
+
+
+def loaded_by(program):
+    command = [sys.executable, "-c", f"import sys; {program}; print(*sys.modules)"]
+    return set(subprocess.check_output(command, cwd=ROOT, text=True).split())
 
 
 def test_every_file_has_a_layer():
@@ -67,13 +77,35 @@ def test_a_layer_imports_only_those_below_it(layer):
     assert strays == []
 
 
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count, and so do those made only for the type checker."""
+    needs = {
+        module: {x if x in MODULES else x.rpartition(".")[0] for x in imports(file)} & {*MODULES}
+        for module, file in MODULES.items()
+    }
+    order = graphlib.TopologicalSorter(needs).static_order()  # its error names the circle
+    assert set(order) == set(MODULES)
+
+
 @pytest.mark.parametrize(("library", "owner"), [("cuda", "driver.py"), ("llvmlite", "llvm")])
 def test_a_native_library_has_one_importer(library, owner):
     users = {file.parts[0] for file in FILES for x in imports(file) if x.split(".")[0] == library}
     assert users == {owner}
 
 
-def test_importing_refuse_loads_nothing_heavy():
-    program = "import sys, refuse; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", program], cwd=PACKAGE.parent, text=True)
-    assert not {"torch", "jax", "cupy", "cuda.bindings", "llvmlite.binding"} & set(loaded.split())
+def test_importing_refuse_loads_nothing_more():
+    assert {name for name in loaded_by("import refuse") if name in MODULES} == {"refuse"}
+
+
+def test_using_jit_loads_nothing_heavy():
+    heavy = {"torch", "jax", "cupy", "cuda.bindings", "llvmlite.binding"}
+    assert not heavy & loaded_by("from refuse import jit")
+
+
+def test_the_runtime_loads_without_the_compiler():
+    runtime = [name for name in MODULES if name.startswith("refuse.runtime")]
+    runtime.remove("refuse.runtime.arrays.pytorch")
+    loaded = loaded_by(f"import {', '.join(runtime)}")
+    layers = {layer_of(MODULES[name]) for name in loaded & {*MODULES} - {"refuse"}}
+    assert layers <= {"leaves", "kernel", "driver", "runtime", "llvm"}
+    assert not {"llvmlite.binding", "llvmlite.ir", "refuse.kernel.builder"} & loaded

@@ -304,7 +304,9 @@ def test_one_module_serves_several_shapes(cu):
 def test_large_shared_memory_and_clusters_are_asked_for(cu):
     x = np.random.default_rng(0).standard_normal((1, 1 << 18)).astype(F32)
     (kernel,) = refuse.jit(nn.softmax, device="cuda").plan(x).kernels
-    assert kernel._scheduled.kernel.cluster > 8 and kernel._scheduled.kernel.shared_bytes > 48 * 1024
+    assert (
+        kernel._scheduled.kernel.cluster > 8 and kernel._scheduled.kernel.shared_bytes > 48 * 1024
+    )
     check(nn.softmax, x, device="cuda")
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import refuse
-from refuse import emit_cpu, ir
+from refuse import ir
+from refuse.runtime import cpu
 from tests.support import succeeds_in_a_fork
 
 X = np.ones((1024, 1024), np.float32)
@@ -77,7 +78,7 @@ def test_calls_after_the_main_thread_has_ended():
 @pytest.mark.parametrize("cores", [1, 2])
 def test_ctrl_c_does_not_wait_for_a_whole_kernel(cores, monkeypatch):
     """Left alone, this call would take many minutes."""
-    monkeypatch.setattr(emit_cpu, "CORES", cores)
+    monkeypatch.setattr(cpu, "CORES", cores)
 
     def interrupt_once_it_runs():
         while not pairs._plans._entries.entries:

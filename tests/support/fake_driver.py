@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 from refuse import driver
+from refuse.jitting.backends import CudaEmitter
 from refuse.kernel.emitter import argument_format
 from refuse.runtime.devices import CudaLoader
 from refuse.simulator import Simulator
@@ -142,6 +143,7 @@ class FakeDriver:
         monkeypatch.setattr(bindings, "driver", self)
         monkeypatch.setattr(driver, "api", functools.cache(driver.api.__wrapped__))
         monkeypatch.setattr(driver, "_devices", {})
+        monkeypatch.setattr(CudaEmitter, "loads_ir", True)  # we simulate it
         load = CudaLoader.__call__
 
         def load_and_tell(loader, compiled, code):

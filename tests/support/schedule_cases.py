@@ -117,13 +117,17 @@ def kept_in(where, **more):
 
 
 ROWS = {
-    "several rows per warp": Case(softmax, [array(70, 16)], kept_in("registers", threads_per_row=4)),
+    "several rows per warp": Case(
+        softmax, [array(70, 16)], kept_in("registers", threads_per_row=4)
+    ),
     "a warp per row": Case(norm, [array(9, 256)], kept_in("registers", threads_per_row=32)),
     "a block per row": Case(softmax, [array(5, 512)], kept_in("registers", threads_per_row=64)),
     "a full-size block per row": Case(
         norm, [array(3, 16384, dtype=BF16)], kept_in("registers", threads_per_row=512), target=REAL
     ),
-    "shared memory": Case(norm, [array(5, 1024, dtype=F16)], kept_in("shared", cluster=1, passes=2)),
+    "shared memory": Case(
+        norm, [array(5, 1024, dtype=F16)], kept_in("shared", cluster=1, passes=2)
+    ),
     "shared memory of a cluster": Case(softmax, [array(3, 1000)], kept_in("shared", cluster=2)),
     "a full-size cluster": Case(
         softmax, [array(2, 65537, dtype=BF16)], kept_in("shared"), target=REAL

@@ -13,6 +13,9 @@ from refuse.runtime.arrays.base import ArrayInfo, Library
 from refuse.runtime.arrays.device import OURS, DeviceArray
 from refuse.runtime.arrays.foreign import CUPY, JAX, OTHER
 from refuse.runtime.arrays.host import NUMPY
+from refuse.runtime.arrays.spec import Spec
+
+__all__ = ["CUPY", "NUMPY", "OTHER", "OURS", "ArrayInfo", "DeviceArray", "Library", "Spec"]
 
 
 def _identify(kind: type) -> Library | None:
