@@ -33,4 +33,5 @@ nav:
       - numerics.md
       - limits.md
       - performance.md
+      - glossary.md
       - code.md
