@@ -16,8 +16,7 @@ from refuse import ir
 from refuse.errors import ArgumentError, DTypeError, UnsupportedError
 from refuse.explain import Plan
 from refuse.explain.profile import Profile, profile
-from refuse.frontends import as_input
-from refuse.frontends import numpy as tracing
+from refuse.frontends import as_input, numpy as tracing
 from refuse.frontends.numpy.frozen import Snapshot, Watch
 from refuse.frontends.numpy.recording import ACTIVE
 from refuse.jitting.kernels import COUNTERS

@@ -3,8 +3,6 @@
 front end -> Graph -> passes -> stages -> segments -> kernels -> Executable -> Program
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

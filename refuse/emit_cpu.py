@@ -1,7 +1,5 @@
 """The `cpu` back end's translation: kernel IR to object code. A block is one run of the body."""
 
-from __future__ import annotations
-
 import sys
 from functools import cache
 from typing import Any
@@ -9,8 +7,7 @@ from typing import Any
 from refuse.concurrency import LLVM_LOCK
 from refuse.dtypes import BOOL, F16, I32, I64, U8, DType
 from refuse.errors import UnsupportedError
-from refuse.kernel import Buffer, Kernel
-from refuse.kernel import statements as st
+from refuse.kernel import Buffer, Kernel, statements as st
 from refuse.llvm import native, scalar
 from refuse.llvm.builder import Machine, Value, Variable, type_name
 from refuse.llvm.lower import Lowering

@@ -1,7 +1,5 @@
 """Inline PTX inside LLVM IR, and the arithmetic that only a GPU has."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from refuse.dtypes import F16, F32, U8, U16, U32, DType

@@ -4,12 +4,9 @@ Accesses are inline PTX with a predicate. A branch per masked access would hide 
 loads it may issue together, and would give LLVM many more blocks to compile.
 """
 
-from __future__ import annotations
-
 from refuse.dtypes import BOOL, I32, I64, U8, U32, DType
 from refuse.emit_ptx.assembly import Gpu, from_words, operand_list, ptx, to_words
-from refuse.kernel import Buffer, Kernel, Target
-from refuse.kernel import statements as st
+from refuse.kernel import Buffer, Kernel, Target, statements as st
 from refuse.llvm import scalar
 from refuse.llvm.builder import Value
 from refuse.llvm.lower import Lowering, by_lane

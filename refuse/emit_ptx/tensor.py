@@ -1,15 +1,12 @@
 """Tensor cores in PTX: `mma.sync`, and the pipeline of copies and `wgmma` behind a tile's loop."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from refuse.dtypes import BF16, BOOL, F16, F32, I8, I32, I64, U8, U32, DType
 from refuse.emit_ptx.assembly import operand_list, ptx, to_words
 from refuse.emit_ptx.lower import PtxLowering
-from refuse.kernel import statements as st
-from refuse.kernel import tensor
+from refuse.kernel import statements as st, tensor
 from refuse.kernel.tensor import ROW_BYTES, WARPGROUP
 from refuse.llvm.builder import Value, Variable
 

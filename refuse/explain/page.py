@@ -1,7 +1,5 @@
 """A report as one page, which has no script and fetches nothing."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """`Plan`: what a call would launch, and why."""
 
-from __future__ import annotations
-
 from refuse.compile import Schedule
 from refuse.concurrency import cached_property
 from refuse.errors import UnsupportedError

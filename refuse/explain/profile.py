@@ -1,7 +1,5 @@
 """`Profile`: what each kernel of a plan costs when it runs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """A report as plain text."""
 
-from __future__ import annotations
-
 import re
 import textwrap
 from collections.abc import Iterator, Sequence

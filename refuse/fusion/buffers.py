@@ -1,12 +1,9 @@
 """Where each value lies in memory if it is stored: in which buffer, and with what strides."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from refuse import index as ix
-from refuse import ir
+from refuse import index as ix, ir
 from refuse.dtypes import BOOL, U8, DType, widened
 from refuse.errors import ShapeError
 from refuse.fusion.stages import Stage, StagedGraph, footprint

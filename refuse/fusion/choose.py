@@ -1,7 +1,5 @@
 """Which values should be stages: inlining and recomputation, against storing and rereading."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Collection, Iterator, Sequence
 

@@ -18,8 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from refuse import index as ix
-from refuse import ir
+from refuse import index as ix, ir
 from refuse.concurrency import cached_property
 from refuse.fusion.stages import MAX_INDEX_SIZE, Stage, position
 from refuse.index import Index, Mask, Var

@@ -4,15 +4,12 @@ Everything between stages is inlined. Being a stage costs nothing by itself: a s
 memory only if it is a result, or if the segmenter puts one of its users in another kernel.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from refuse import index as ix
-from refuse import ir
+from refuse import index as ix, ir
 from refuse.concurrency import cached_property
 from refuse.dtypes import is_half
 from refuse.index import ZERO, Index, Var

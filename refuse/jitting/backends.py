@@ -1,7 +1,5 @@
 """The back end for each device name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache

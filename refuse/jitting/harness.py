@@ -1,7 +1,5 @@
 """A benchmark harness. It times launches on scratch memory, so no array of the user's is harmed."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any

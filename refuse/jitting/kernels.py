@@ -1,7 +1,5 @@
 """The kernel cache. It compiles as few as possible: in memory, on disk, and one for many shapes."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor

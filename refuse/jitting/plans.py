@@ -1,7 +1,5 @@
 """The plan cache, which all three front ends use: from a key to a graph's loaded executable."""
 
-from __future__ import annotations
-
 import copy
 import os
 import threading

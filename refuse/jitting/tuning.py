@@ -3,8 +3,6 @@
 Each candidate changes one of the scheduler's decisions. A last one makes all the changes that won.
 """
 
-from __future__ import annotations
-
 import json
 import sys
 import time

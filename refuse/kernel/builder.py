@@ -5,8 +5,6 @@ it puts each computation in the outermost loop that its operands allow. So sched
 they need where they need it, and neither repeats nor loop invariants cost anything.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,8 +12,7 @@ from typing import Any
 
 from refuse.dtypes import BOOL, I32, I64, DType, exact_text, widened, wrapped
 from refuse.index import ZERO, Atom, Div, Index, Mask, Var, ceil_div
-from refuse.kernel import Buffer, Kernel, Target
-from refuse.kernel import statements as st
+from refuse.kernel import Buffer, Kernel, Target, statements as st
 from refuse.kernel.statements import Const, Registers, Statement, Value
 from refuse.ops import PREDICATES
 

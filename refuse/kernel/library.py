@@ -1,7 +1,5 @@
 """Work that NumPy does in place of a kernel: its BLAS is tuned for each processor."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -5,16 +5,13 @@ Kernels of one structure differ only in those numbers, so a version that takes t
 serves them all.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from typing import Any
 
 from refuse.dtypes import exact_text
-from refuse.kernel import Buffer, Kernel
-from refuse.kernel import statements as st
+from refuse.kernel import Buffer, Kernel, statements as st
 from refuse.kernel.statements import Const, Registers, Statement, Value
 from refuse.kernel.tensor import TensorMap
 

@@ -4,8 +4,6 @@ A value is a scalar or a short vector of lanes, assigned once. Where a scalar me
 spread over the lanes. Bools live in memory as uint8.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal

@@ -4,8 +4,6 @@ Sums lie in registers as *fragments* of 16 x 8. Thread `t` of a warp holds four 
 rows `t // 4` and `t // 4 + 8`, the columns `2 * (t % 4)` and the next.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -11,8 +11,7 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from refuse.dtypes import SHORT_NAMES
-from refuse.kernel import statements as st
-from refuse.kernel import tensor
+from refuse.kernel import statements as st, tensor
 from refuse.kernel.statements import Buffer, Const, Kernel, Registers, Value
 from refuse.phrases import counted
 

@@ -1,7 +1,5 @@
 """Kernel IR to LLVM IR: values, registers and control flow. Each target adds threads and memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -4,13 +4,10 @@ A thin product becomes a sum. An operand that TMA, the engine that copies tiles 
 cannot address is copied first.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from refuse import index as ix
-from refuse import ir
+from refuse import index as ix, ir
 from refuse.dtypes import F32, I8, U8, DType, is_float, is_half, widened
 from refuse.index import Digit, Index, Var, step_of
 from refuse.ir import Node, is_widening

@@ -1,7 +1,5 @@
 """Sorting a call's arguments: what its plan depends on, and what is passed to the kernels."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterable, Sequence
 from enum import Enum

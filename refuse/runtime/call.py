@@ -1,7 +1,5 @@
 """Running an executable on users' arrays: choosing the device, and moving only what must move."""
 
-from __future__ import annotations
-
 import hashlib
 import sys
 import weakref

@@ -1,7 +1,5 @@
 """Loading object code into this process, and running its blocks on the cores."""
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import os

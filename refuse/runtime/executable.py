@@ -1,7 +1,5 @@
 """A compiled graph as plain data: its buffers, its code and its launches."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """A function around an executable: how its floats become scalars, and its outputs results."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 

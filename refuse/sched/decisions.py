@@ -1,7 +1,5 @@
 """What a scheduler decides. One call to `decide` gives explaining, forcing and autotuning."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar

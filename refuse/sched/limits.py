@@ -1,7 +1,5 @@
 """Holding every launch to the limits of its device, whichever scheduler made it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain, zip_longest

@@ -1,7 +1,5 @@
 """Linking scheduled kernels and their code into an executable, with a plan for its memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """What a scheduler knows about its segment, and what it hands back."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 

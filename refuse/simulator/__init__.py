@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from refuse.kernel import Kernel, Target
-from refuse.kernel import statements as st
+from refuse.kernel import Kernel, Target, statements as st
 from refuse.kernel.emitter import NOT_COMPILED, Launch
 from refuse.kernel.target import H100
 from refuse.simulator.memory import Counts, GlobalMemory

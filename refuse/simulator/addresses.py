@@ -4,16 +4,13 @@ No array is allocated and long loops are cut short, so any size takes millisecon
 is taken to hold 0, 1, 2, ...
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
 from refuse.dtypes import is_float
-from refuse.kernel import Buffer, Kernel, tensor
-from refuse.kernel import statements as st
+from refuse.kernel import Buffer, Kernel, statements as st, tensor
 from refuse.simulator.memory import WARP, Array
 from refuse.simulator.tensor import TensorBlocks
 

@@ -1,7 +1,5 @@
 """Simulated memory, which checks every access and can count what it costs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias

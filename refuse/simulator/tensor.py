@@ -1,15 +1,12 @@
 """Simulated tensor cores, with the real layouts of fragments and boxes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from refuse.dtypes import F32, DType, is_float
-from refuse.kernel import statements as st
-from refuse.kernel import tensor
+from refuse.kernel import statements as st, tensor
 from refuse.kernel.tensor import ROW_BYTES
 from refuse.simulator.memory import WARP, Array
 from refuse.simulator.threads import Blocks

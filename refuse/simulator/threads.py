@@ -1,15 +1,12 @@
 """Runs a kernel's statements for all threads of some blocks at once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from refuse.errors import SimulationError
-from refuse.kernel import Buffer, Kernel
-from refuse.kernel import statements as st
+from refuse.kernel import Buffer, Kernel, statements as st
 from refuse.kernel.tensor import TensorMap
 from refuse.simulator import arithmetic
 from refuse.simulator.memory import WARP, Array, Counts, Memory, SharedMemory, poison

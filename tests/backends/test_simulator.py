@@ -9,8 +9,7 @@ import pytest
 from refuse import index as ix
 from refuse.dtypes import F16, F32, F64, I32
 from refuse.errors import SimulationError
-from refuse.kernel import Buffer
-from refuse.kernel import statements as st
+from refuse.kernel import Buffer, statements as st
 from refuse.kernel.builder import Builder
 from refuse.kernel.target import H100
 from refuse.simulator import Simulator

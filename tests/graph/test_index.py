@@ -4,11 +4,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
-from refuse import index as ix
-from refuse import ir
+from refuse import index as ix, ir
 from refuse.dtypes import I64
 from refuse.index import Index, Var
 from tests.support import examples

@@ -14,8 +14,7 @@ from refuse import driver, nn
 from refuse.dtypes import BF16, F32
 from refuse.jitting import kernels
 from refuse.runtime import program
-from refuse.runtime.arrays import device as device_array
-from refuse.runtime.arrays import foreign
+from refuse.runtime.arrays import device as device_array, foreign
 from tests.support import assert_same
 
 X = np.random.default_rng(0).standard_normal((24, 40)).astype(F32)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from refuse import index as ix
-from refuse import ir
+from refuse import index as ix, ir
 from refuse.dtypes import DType
 from refuse.errors import ArgumentError, DTypeError, ShapeError
 from refuse.frontends.nvfuser.mistakes import entry_point

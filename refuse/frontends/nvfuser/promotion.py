@@ -1,7 +1,5 @@
 """nvFuser's data types, and which one an op computes in."""
 
-from __future__ import annotations
-
 import enum
 import functools
 from dataclasses import dataclass

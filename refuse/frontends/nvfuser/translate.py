@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from refuse import index as ix
-from refuse import ir
+from refuse import index as ix, ir
 from refuse.dtypes import BOOL, F64, I64, U64, is_float
 from refuse.errors import ArgumentError, DTypeError, RefuseError, ShapeError, located
 from refuse.frontends.numpy.aliasing import may_overlap_itself

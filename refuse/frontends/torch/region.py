@@ -1,7 +1,5 @@
 """A region: ATen ops that are translated, planned and compiled for each kind of arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

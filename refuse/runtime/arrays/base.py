@@ -1,7 +1,5 @@
 """What we need of an array library: to look at its arrays, make new ones, and find its stream."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The arrays of CuPy and JAX, and any others that offer DLPack or the CUDA array interface."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

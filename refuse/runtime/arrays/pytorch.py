@@ -1,7 +1,5 @@
 """PyTorch's tensors. We allocate with its allocator and launch on its current stream."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from typing import Any
 

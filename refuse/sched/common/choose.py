@@ -1,7 +1,5 @@
 """What several schedulers choose: the width of their vectors, and their occupancy."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from refuse import index as ix

@@ -9,14 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from refuse import index as ix
-from refuse import ir
+from refuse import index as ix, ir
 from refuse.dtypes import BOOL, I32, I64, U8, U64, is_float, is_half, widened
 from refuse.fusion.placement import IterationSpace, ScheduledStage
 from refuse.index import Atom, Index, Mask, Var
 from refuse.ir import Element, Node
-from refuse.kernel import Buffer
-from refuse.kernel import statements as st
+from refuse.kernel import Buffer, statements as st
 from refuse.kernel.builder import SCALAR, Builder
 from refuse.kernel.statements import Value
 from refuse.ops import APPROXIMATE, DISCONTINUOUS

@@ -1,14 +1,11 @@
 """Loads and stores: each takes the widest form that its own address proves safe."""
 
-from __future__ import annotations
-
 from enum import Enum
 from typing import NamedTuple
 
 from refuse import index as ix
 from refuse.index import Index, Mask, Var
-from refuse.kernel import Buffer, Target
-from refuse.kernel import statements as st
+from refuse.kernel import Buffer, Target, statements as st
 from refuse.kernel.builder import SCALAR, Builder
 from refuse.kernel.statements import Value
 

@@ -1,7 +1,5 @@
 """Building a matmul's kernels: a main loop with its epilogue, and split-K's final reduction."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from refuse import ir

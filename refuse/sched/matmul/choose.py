@@ -1,7 +1,5 @@
 """Choosing a matmul's main loop, its tile, its split-K and the stages of its pipeline."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from refuse import ir

@@ -1,7 +1,5 @@
 """The epilogue: what follows a product, evaluated in the registers that hold its sums."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial

@@ -5,8 +5,6 @@ shared memory, and each thread sums squares of 4 x 4 outputs in registers. The n
 loaded while this one is multiplied.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

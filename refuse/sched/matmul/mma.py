@@ -4,8 +4,6 @@ It takes any view. An aligned operand reaches shared memory by asynchronous copi
 ahead. Any other passes through registers, one slice ahead, where it is shifted or converted.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +12,7 @@ from typing import NamedTuple
 from refuse import index as ix
 from refuse.dtypes import I32, U32, DType, is_half
 from refuse.index import ZERO, Index, Var, ceil_div
-from refuse.kernel import statements as st
-from refuse.kernel import tensor
+from refuse.kernel import statements as st, tensor
 from refuse.kernel.builder import Builder, lane_variable
 from refuse.kernel.statements import Registers, Value
 from refuse.sched.common import memory

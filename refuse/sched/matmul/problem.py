@@ -1,14 +1,11 @@
 """A matmul segment as every main loop sees it: operands to multiply, and an epilogue to run."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from refuse import index as ix
-from refuse import ir
+from refuse import index as ix, ir
 from refuse.concurrency import cached_property
 from refuse.dtypes import I32, DType, widened
 from refuse.index import ZERO, Index, Mask, Var, ceil_div, step_of

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from refuse.index import Index
-from refuse.kernel import statements as st
-from refuse.kernel import tensor
+from refuse.kernel import statements as st, tensor
 from refuse.kernel.builder import SCALAR, Builder
 from refuse.kernel.statements import Value
 from refuse.sched.common import memory

@@ -5,8 +5,6 @@ specialisation: its last warpgroup only fetches operands, so the next tile's fir
 during this tile's epilogue.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Building a pointwise kernel: each thread evaluates the results at its own coordinates."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from refuse import index as ix

@@ -1,7 +1,5 @@
 """Choosing a pointwise layout: a flat run of vectors, rows of them where that pays, or tiles."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from refuse import index as ix

@@ -4,8 +4,6 @@ A block takes a square tile. It computes with its lanes along `x`, the main arra
 arrays that run along `y` pass through shared memory, so both kinds of access are coalesced.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,8 +12,7 @@ from functools import partial
 from refuse import index as ix
 from refuse.fusion.placement import IterationSpace
 from refuse.index import Index, Var, ceil_div
-from refuse.kernel import Buffer
-from refuse.kernel import statements as st
+from refuse.kernel import Buffer, statements as st
 from refuse.kernel.builder import Builder, lane_variable
 from refuse.kernel.target import LINE
 from refuse.sched.common import memory

@@ -4,8 +4,6 @@ A state is a tuple of values. The same `merge` serves within a thread, between t
 warp, a block or a cluster, and between launches.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import numpy as np

@@ -3,14 +3,11 @@
 Every merge happens in a fixed order, so a repeated call gives the same bits.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from refuse import index as ix
 from refuse.index import ZERO, Index, Mask, ceil_div
-from refuse.kernel import Buffer
-from refuse.kernel import statements as st
+from refuse.kernel import Buffer, statements as st
 from refuse.kernel.builder import Builder, lane_variable
 from refuse.sched.common import memory
 from refuse.sched.common.layout import Threads

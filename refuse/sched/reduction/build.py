@@ -1,7 +1,5 @@
 """Building a reduction kernel: sums, norms, softmax and their gradients, by rows or columns."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

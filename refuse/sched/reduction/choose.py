@@ -5,8 +5,6 @@ persistent in the shared memory of a block or a cluster; or streamed from global
 pass, by one block, by a cluster, or split over the grid and several launches.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

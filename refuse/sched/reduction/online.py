@@ -4,8 +4,6 @@ A variance waits for the mean, and a softmax's sum for the maximum. If the row i
 registers, that wait costs a second trip to memory or a second exchange between blocks.
 """
 
-from __future__ import annotations
-
 from refuse import ir
 from refuse.dtypes import F32, is_half
 from refuse.fusion.placement import IterationSpace, Role, ScheduledStage

@@ -4,8 +4,6 @@ That run crosses between global and shared memory in whole vectors, and threads 
 elements out of shared memory one by one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial

@@ -1,12 +1,9 @@
 """A reduction kernel's work, sorted into passes over the row: each waits for the one before."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from refuse import index as ix
-from refuse import ir
+from refuse import index as ix, ir
 from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
 from refuse.index import Index
 from refuse.ir import Element, Node

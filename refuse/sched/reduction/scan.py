@@ -4,12 +4,9 @@ Rows too few to fill the device are split. A first launch then reduces each spli
 starts every split from the total of those before it.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
-from refuse import index as ix
-from refuse import ir
+from refuse import index as ix, ir
 from refuse.dtypes import is_float
 from refuse.index import ZERO, Index
 from refuse.kernel import statements as st

@@ -1,7 +1,5 @@
 """Split reductions: blocks leave partial states in a workspace, and a later launch merges them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from refuse import index as ix

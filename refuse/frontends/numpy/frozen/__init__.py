@@ -1,7 +1,5 @@
 """Telling the user when state that tracing froze does not stay still."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

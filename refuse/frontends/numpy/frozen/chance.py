@@ -1,7 +1,5 @@
 """Noticing that a function draws random numbers or reads the clock."""
 
-from __future__ import annotations
-
 import random
 import sys
 import traceback

@@ -4,8 +4,6 @@ The function is not run to find out, nor is any `__getattr__`. A walk starts fro
 the user's own code, and takes from each object the attributes that some of that code names.
 """
 
-from __future__ import annotations
-
 import builtins
 import functools
 import inspect

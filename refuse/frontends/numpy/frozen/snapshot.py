@@ -3,8 +3,6 @@
 Arrays are remembered by a checksum, so a snapshot is small and keeps none of them alive.
 """
 
-from __future__ import annotations
-
 import functools
 import io
 import math
