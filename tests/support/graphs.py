@@ -11,12 +11,14 @@ from refuse.compile import optimize
 from refuse.dtypes import F32, is_float
 from refuse.frontends import as_input
 from refuse.frontends.numpy import trace
+from refuse.fusion.buffers import bind_buffers
 from refuse.fusion.choose import choose_stages
 from refuse.fusion.stages import make_stages
 from refuse.graph.verify import verify
 from refuse.index import dense_strides
 from refuse.kernel.target import H100
 from refuse.passes.precision import decide_precision
+from refuse.segment import segment
 from tests.support import assert_same
 from tests.support.interpreter import evaluate
 from tests.support.printing import assert_text, graph_text
@@ -55,9 +57,15 @@ def staged(graph, target=H100):
     return make_stages(graph, choose_stages(graph), decide_precision(graph))
 
 
-def whole_numbers(shape, dtype=F32, seed=0):
-    """So small that their sums and products are exact, in whatever order."""
-    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
+def segmented(staged, target=H100, most_stages=None):
+    return segment(staged, bind_buffers(staged), target, most_stages or {})
+
+
+def whole_numbers(shape, dtype, seed):
+    """So small that their sums and products are exact, in whatever order. Floats include -0.0."""
+    choices = np.array([-3, -2, -1, -0.0, 0, 1, 2, 3])
+    choices = (choices if is_float(dtype) else choices.astype(int)).astype(dtype)
+    return np.asarray(choices[np.random.default_rng(seed).integers(len(choices), size=shape)])
 
 
 def outcome(graph):
@@ -100,21 +108,24 @@ def purely(step, *args):
     return result
 
 
-def check_pass(run, graph, before, after, values=True):
-    """A pass turns one text into the other, and keeps the `values` to the bit. Gives its graph."""
-    verify(graph)
-    assert_text(graph_text(graph), before)
-    result = purely(run, graph)
-    verify(result)
-    assert_text(graph_text(result), after)
-    assert (result.inputs, result.scalars, result.tf32) == (graph.inputs, graph.scalars, graph.tf32)
+def check_pass(run, graph, golden, values=True):
+    """`golden` is the graph, a line of `=>`, and what `run` makes of it with the same `values`."""
+    result = _checked(run, graph)
+    assert_text(f"{graph_text(graph)}\n=>\n{graph_text(result)}", golden)
     if values:
         for got, want in zip(outcome(result), outcome(graph), strict=True):
             assert_same(got, want, rtol=0)
-            assert not is_float(want.dtype) or np.array_equal(np.signbit(got), np.signbit(want))
-    return result
+            zeros = want == 0
+            assert np.array_equal(np.signbit(got[zeros]), np.signbit(want[zeros]))
 
 
 def check_left_alone(run, graph):
-    text = graph_text(graph)
-    check_pass(run, graph, text, text, values=False)
+    assert_text(graph_text(_checked(run, graph)), graph_text(graph))
+
+
+def _checked(run, graph):
+    verify(graph)
+    result = purely(run, graph)
+    verify(result)
+    assert (result.inputs, result.scalars, result.tf32) == (graph.inputs, graph.scalars, graph.tf32)
+    return result
