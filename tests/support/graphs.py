@@ -52,13 +52,13 @@ def traced(fn, *args):
     return trace(flat, leaves).graph
 
 
-def staged(graph, target=H100):
-    graph = optimize(graph, target)
+def staged(graph, target=H100, cut=None):
+    graph = optimize(graph, target, cut)
     return make_stages(graph, choose_stages(graph), decide_precision(graph))
 
 
-def segmented(staged, target=H100, most_stages=None):
-    return segment(staged, bind_buffers(staged), target, most_stages or {})
+def segmented(staged, target=H100):
+    return segment(staged, bind_buffers(staged), target, {})
 
 
 def whole_numbers(shape, dtype, seed):

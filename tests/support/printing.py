@@ -163,5 +163,18 @@ def segments_text(staged, segmentation):
                     facts.append("stored")
                 place = _element(names[node], member.index, member.mask)
                 lines.append(f"    {place}: {', '.join(facts)}")
-    cuts = (f"cut {names[x.value]} -> {names[x.user]}: {x.reason}" for x in segmentation.cuts)
-    return "\n".join([*lines, *sorted(cuts)])
+    return "\n".join([*lines, *_cuts(names, segmentation)])
+
+
+def outline_text(staged, segmentation):
+    """Only which stages each segment has, with a bar between its spaces, and the cuts."""
+    names, lines = stage_names(staged), []
+    for number, segment in enumerate(segmentation.segments):
+        spaces = (sorted(space.members, key=staged.order.get) for space in segment.spaces)
+        listed = " | ".join(", ".join(map(names.get, members)) for members in spaces)
+        lines.append(f"segment {number}: {listed}")
+    return "\n".join([*lines, *_cuts(names, segmentation)])
+
+
+def _cuts(names, segmentation):
+    return sorted(f"cut {names[x.value]} -> {names[x.user]}: {x.reason}" for x in segmentation.cuts)
