@@ -84,7 +84,7 @@ class _Traced(NamedTuple):
     graph: ir.Graph
     captured: Sequence[Any]
     convention: Convention
-    demanded: tuple[int, ...] = ()
+    specialized: tuple[int, ...] = ()  # the float arguments whose values it has read
 
 
 class _Loaded(NamedTuple):
@@ -109,7 +109,7 @@ class Jitted:
         self._fn, self._device, self._tf32 = fn, device, tf32
         self._name = getattr(fn, "__name__", "function")
         self._plans: PlanCache[_Loaded] = PlanCache(Options(target, forced, autotune, dynamic))
-        self._demands: list[tuple[int, ...]] = []  # each set of floats that a trace has read
+        self._guards: list[tuple[int, ...]] = []  # each set of floats that a trace has read
         self._watch = Watch(fn, self._name)
         # As a method it has a copy for each object, whose plans leave that object out of their key.
         self._by_object: dict[int, Jitted] = {}
@@ -198,9 +198,9 @@ class Jitted:
                 hint="pass it as a tuple, list or dict, or capture it",
             ) from None
         if found is None:
-            for demanded in self._demands:
-                if demanded[-1] < len(given.floats):
-                    found = found or self._plans.get((key, demanded, given.bits(demanded)))
+            for floats in self._guards:
+                if floats[-1] < len(given.floats):
+                    found = found or self._plans.get((key, floats, given.bits(floats)))
         return found
 
     def _compile(
@@ -221,9 +221,9 @@ class Jitted:
                 has_floats=bool(given.floats),
             )
             key: Any = tuple(given.key)
-            if demanded := traced.demanded:
-                self._demands = list(dict.fromkeys([*self._demands, demanded]))
-                key = (key, demanded, given.bits(demanded))
+            if floats := traced.specialized:
+                self._guards = list(dict.fromkeys([*self._guards, floats]))
+                key = (key, floats, given.bits(floats))
 
             def load(executable: Executable) -> _Loaded:
                 loaded = call.Call(executable, device, given.arrays, traced.captured)
@@ -286,7 +286,7 @@ class Jitted:
         trace = tracing.trace(run, leaves, has_swapped_bytes=has_swapped_bytes)
         graph = replace(trace.graph, tf32=self._tf32)
         convention = Convention(trace.scalars, trace.results, *structures)
-        return _Traced(graph, trace.captured, convention, tuple(sorted(trace.demanded)))
+        return _Traced(graph, trace.captured, convention, tuple(sorted(trace.specialized)))
 
     def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
         """Each leaf of the arguments, with the name by which the function knows it."""

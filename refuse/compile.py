@@ -17,7 +17,7 @@ from refuse.passes.matmul_operands import legalize_matmuls
 from refuse.passes.precision import decide_precision, undo_accidental_float64
 from refuse.passes.simplify import simplify
 from refuse.passes.writes import trim_writes
-from refuse.runtime.executable import Emitted, Executable
+from refuse.runtime.executable import Executable, KernelLaunch
 from refuse.sched import Tuner, check_topics, schedule_segment
 from refuse.sched.decisions import Choices, Chooser
 from refuse.sched.link import link
@@ -25,7 +25,7 @@ from refuse.sched.sizes import SizeHistory
 from refuse.sched.view import ScheduledKernel, SegmentView
 from refuse.segment import Segmentation, segment
 
-Emit = Callable[[Sequence[ScheduledKernel]], list[Emitted]]
+Emit = Callable[[Sequence[ScheduledKernel]], list[KernelLaunch]]
 """Gives the code of each kernel: from a back end, or from a cache of its work."""
 
 

@@ -23,19 +23,8 @@ F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 
 SHORT_NAMES: dict[DType, str] = {
-    BOOL: "bool",
-    I8: "i8",
-    I16: "i16",
-    I32: "i32",
-    I64: "i64",
-    U8: "u8",
-    U16: "u16",
-    U32: "u32",
-    U64: "u64",
-    F16: "f16",
-    BF16: "bf16",
-    F32: "f32",
-    F64: "f64",
+    dtype: {BOOL: "bool", BF16: "bf16"}.get(dtype, f"{dtype.kind}{8 * dtype.itemsize}")  # as "f32"
+    for dtype in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)
 }
 _HALVES = frozenset({F16, BF16})
 _FLOATS = _HALVES | {F32, F64}
@@ -52,6 +41,11 @@ def is_half(dtype: DType) -> bool:
 def widened(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` runs in: 16-bit floats are computed in f32."""
     return F32 if dtype in _HALVES else dtype
+
+
+def unsigned(dtype: DType) -> DType:
+    """The unsigned integer of the same size."""
+    return np.dtype(f"u{dtype.itemsize}")
 
 
 def holds_exactly(wide: DType, narrow: DType) -> bool:

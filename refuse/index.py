@@ -363,6 +363,13 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
+def by_stride(strides: Sequence[int]) -> list[int]:
+    """The axes, slowest first. Those of stride 0 keep their places."""
+    moving = [axis for axis, stride in enumerate(strides) if stride]
+    ordered = iter(sorted(moving, key=lambda axis: -strides[axis]))
+    return [next(ordered) if stride else axis for axis, stride in enumerate(strides)]
+
+
 def span(shape: Sequence[int], strides: Sequence[int]) -> range:
     """The elements of memory that an array reaches, counted from its first."""
     reaches = [stride * (n - 1) for n, stride in zip(shape, strides, strict=True)]

@@ -465,8 +465,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
                 result[axis] = n
             elif n not in (1, result[axis]):
                 listed = " ".join(map(str, shapes))
-                message = f"operands could not be broadcast together with shapes {listed}"
-                raise ShapeError(message)
+                raise ShapeError(f"operands could not be broadcast together with shapes {listed}")
     return tuple(result)
 
 

@@ -13,40 +13,18 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from refuse import errors
 from refuse.dtypes import F64, DType, is_float, widened
-from refuse.errors import (
-    ORIGIN,
-    ArgumentError,
-    BoundsError,
-    DTypeError,
-    ShapeError,
-    located,
-    user_line,
-)
+from refuse.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from refuse.frontends.numpy import Tracer, is_traced
 from refuse.frontends.numpy.operands import as_tracer, is_foreign
 from refuse.frontends.numpy.tracer import fresh
 from refuse.graph import build, formulas
 from refuse.graph.build import Axes
 
-__all__ = [
-    "addmm",
-    "batch_norm",
-    "cross_entropy",
-    "erf",
-    "gelu",
-    "group_norm",
-    "instance_norm",
-    "layer_norm",
-    "linear",
-    "log_softmax",
-    "relu",
-    "rms_norm",
-    "rsqrt",
-    "sigmoid",
-    "silu",
-    "softmax",
-]
+__all__ = ["erf", "gelu", "log_softmax", "relu", "rsqrt", "sigmoid", "silu", "softmax"]
+__all__ += ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+__all__ += ["addmm", "cross_entropy", "linear"]
 
 Array = Any  # a tracer, or an array of any library
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -67,7 +45,7 @@ def _on_any_array(function: Function) -> Function:
         is_tracing = any(map(is_traced, values))
         if not is_tracing and any(map(is_foreign, values)):
             return jitted()(*args, **kwargs)
-        with located(ORIGIN.get() or user_line(function.__name__)):
+        with errors.located(errors.ORIGIN.get() or errors.user_line(function.__name__)):
             if is_tracing:
                 keywords = {name: _captured(value) for name, value in kwargs.items()}
                 return function(*map(_captured, args), **keywords)
@@ -118,8 +96,7 @@ def _integer(value: Any, what: str, hint: str = "") -> int:
         return operator.index(value)
     except TypeError:
         found = "an array" if isinstance(value, Tracer | np.ndarray) else repr(value)
-        message = f"{what} must be an integer, not {found}"
-        raise DTypeError(message, hint=hint) from None
+        raise DTypeError(f"{what} must be an integer, not {found}", hint=hint) from None
 
 
 # Activations

@@ -23,7 +23,8 @@ def ptx(
     dtypes = [*results, *(value.dtype for value in tied)]
     types = [type_name(dtype) for dtype in dtypes]
     constraints = [f"={_CONSTRAINTS[t]}" for t in types] + [_CONSTRAINTS[arg.type] for arg in args]
-    constraints += [str(k) for k in range(len(results), len(dtypes))] + ["~{memory}"] * (not pure)
+    constraints += [str(k) for k in range(len(results), len(dtypes))]
+    constraints += [] if pure else ["~{memory}"]
     returned = "void" if not types else types[0] if len(types) == 1 else f"{{{', '.join(types)}}}"
     effects = "" if pure else "sideeffect "
     attributes = "nounwind memory(none)" if pure else "convergent nounwind"

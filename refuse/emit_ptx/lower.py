@@ -40,7 +40,7 @@ class PtxLowering(Lowering):
         attributes = {
             "reqntid": kernel.block,
             "minctasm": kernel.min_blocks_per_sm,
-            "cluster_dim": kernel.cluster * (kernel.cluster > 1),
+            "cluster_dim": kernel.cluster if kernel.cluster > 1 else None,
         }
         listed = " ".join(f'"nvvm.{name}"="{value}"' for name, value in attributes.items() if value)
         self.code.finish(symbol, f"ptx_kernel void @{symbol}({parameters}) {listed}")
@@ -76,7 +76,8 @@ class PtxLowering(Lowering):
                     ptx(code, text + ", $2;", *ends, value(mask).select(code.int32(size), 0))
             case st.AwaitCopies(pending, close):
                 if self.target.has.async_copy:
-                    ptx(code, "cp.async.commit_group; " * close + f"cp.async.wait_group {pending};")
+                    commit = "cp.async.commit_group; " if close else ""
+                    ptx(code, f"{commit}cp.async.wait_group {pending};")
             case st.Prefetch(buffer, index, mask):
                 address = self.address(buffer, value(index))
                 self.predicated("prefetch.global.L2 [$0];", optional(mask), address)

@@ -19,12 +19,9 @@ def _sum_type(dtype: DType) -> str:
 
 class TensorLowering(PtxLowering):
     def parameters(self) -> list[str]:
-        # Without "grid_constant", LLVM would copy each map to the stack, out of the engine's reach.
-        maps = [
-            f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %m{k}'
-            for k in range(len(self.kernel.maps))
-        ]
-        return super().parameters() + maps
+        # Without "grid_constant", LLVM would copy each map to the stack, out of TMA's reach.
+        declared = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'
+        return super().parameters() + [f"{declared} %m{k}" for k in range(len(self.kernel.maps))]
 
     def map_address(self, tensor_map: tensor.TensorMap) -> Value:
         return self.code.value(f"ptrtoint ptr %m{self.kernel.maps.index(tensor_map)} to i64", I64)
@@ -33,7 +30,7 @@ class TensorLowering(PtxLowering):
         code, value = self.code, self.value
         match statement:
             case tensor.LoadMatrices(result, buffer, index, transposed):
-                name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
+                name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' if transposed else ''}.shared.b16"
                 row = self.address(buffer, value(index))
                 words = ptx(code, f"{name} {operand_list(0, 4)}, [$4];", row, results=[U32] * 4)
                 self.values[result] = code.vector(words)
@@ -230,6 +227,8 @@ class Pipeline:
         shape = f"m64n{2 * count}k{32 // size}.{_sum_type(self.dtype)}.{name}.{name}"
         keep = "1" if k else f"${count}"
         operands = [operand_list(0, count), f"${count + 1 + k}", f"${count + 5 + k}", keep]
-        operands += ["1", "1"] * (size > 1)  # the signs of a and b
-        operands += [str(int(not along_k)) for along_k in self.product.along_k] * (size == 2)
+        if size > 1:
+            operands += ["1", "1"]  # the signs of a and b
+        if size == 2:  # whether each is transposed
+            operands += ["0" if along_k else "1" for along_k in self.product.along_k]
         return f"wgmma.mma_async.sync.aligned.{shape} {', '.join(operands)};"

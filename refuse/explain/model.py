@@ -7,17 +7,16 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from refuse import ir
+from refuse import emit_cpu, emit_ptx, ir
 from refuse.compile import Schedule
 from refuse.concurrency import cached_property
 from refuse.errors import Origin
 from refuse.explain import words
-from refuse.explain.roofline import roofline
 from refuse.explain.words import amount, duration, listed, printable
 from refuse.fusion.buffers import overwritten_buffers
 from refuse.fusion.stages import footprint, loop_reason
 from refuse.ir import LOOPS, Node
-from refuse.kernel import Buffer
+from refuse.kernel import Buffer, Kernel, Target
 from refuse.phrases import counted
 from refuse.sched.common.accesses import traffic
 from refuse.sched.common.memory import Access
@@ -28,13 +27,16 @@ NEXT_PART = "For work of another shape, by horizontal fusion:"
 NEAR = 1.005  # so small an excess of bytes is not worth a figure
 
 
-class Choice(NamedTuple):
-    """A decision in words. `others` would have worked too, and the nearest of them comes first."""
+def roofline(scheduled: ScheduledKernel, target: Target) -> tuple[float, float]:
+    """The seconds of a launch's bytes, and of a matmul's arithmetic. The longer one bounds it."""
+    rate = target.processors * target.sm_flops
+    if scheduled.tensor_dtype is not None:  # they take as many bytes per cycle, whatever the type
+        rate = target.tensor_flops * 2 / scheduled.tensor_dtype.itemsize
+    return scheduled.bytes_moved / target.bandwidth, scheduled.flops / rate
 
-    topic: str
-    value: str
-    others: tuple[str, ...]
-    reason: str
+
+def llvm_listing(kernel: Kernel, target: Target) -> str:
+    return emit_cpu.to_llvm(kernel) if target.is_serial else emit_ptx.to_llvm(kernel, target)
 
 
 class Crossing(NamedTuple):
@@ -87,7 +89,7 @@ class KernelReport:
         return f"{text}, in clusters of {kernel.cluster}" if kernel.cluster > 1 else text
 
     @cached_property
-    def parts(self) -> list[tuple[Choice, ...]]:
+    def parts(self) -> list[tuple[Decision, ...]]:
         """Its decisions. Horizontal fusion adds a part for each other way of working."""
         own, *spaces = (tuple(map(_in_words, each)) for each in self.scheduled.config.sections)
         first, *others = dict.fromkeys(spaces) or [()]
@@ -95,7 +97,7 @@ class KernelReport:
 
     @cached_property
     def seconds(self) -> float:
-        return roofline(self.scheduled, self.report.target).seconds
+        return max(roofline(self.scheduled, self.report.target))
 
     @property
     def traffic(self) -> str:
@@ -129,9 +131,7 @@ class KernelReport:
 class Report:
     def __init__(self, name: str, schedule: Schedule) -> None:
         self.name, self.schedule, self.target = printable(name), schedule, schedule.target
-        self.launches = [
-            KernelReport(k, scheduled, self) for k, scheduled in enumerate(schedule.kernels, 1)
-        ]
+        self.launches = [KernelReport(k, x, self) for k, x in enumerate(schedule.kernels, 1)]
         self.bytes_moved = sum(scheduled.bytes_moved for scheduled in schedule.kernels)
 
     @cached_property
@@ -150,9 +150,7 @@ class Report:
     def values(self) -> dict[Buffer, Node]:
         """The value that fills each buffer. Partial results are none of the graph's values."""
         bindings = self.schedule.bindings
-        return {
-            bindings[node].buffer: node for node in sorted(bindings, key=lambda node: node.size)
-        }
+        return {bindings[x].buffer: x for x in sorted(bindings, key=lambda node: node.size)}
 
     @cached_property
     def seconds(self) -> float:
@@ -166,9 +164,8 @@ class Report:
         verdict = "which is the minimum" if moved <= least else "within 0.5% of the minimum"
         if moved > least * NEAR:
             verdict = f"{moved / least:.2f} times the minimum of {amount(least)}"
-        kernels = (
-            "1 kernel moves" if len(self.launches) == 1 else f"{len(self.launches):,} kernels move"
-        )
+        count = len(self.launches)
+        kernels = "1 kernel moves" if count == 1 else f"{count:,} kernels move"
         return f"{kernels} {amount(moved)}, {verdict}. The roofline is {duration(self.seconds)}."
 
     @cached_property
@@ -244,7 +241,9 @@ def _names(buffers: list[Buffer]) -> str:
     return listed(list(dict.fromkeys(printable(buffer.name) for buffer in buffers)))
 
 
-def _in_words(decision: Decision) -> Choice:
+def _in_words(decision: Decision) -> Decision:
+    """With text for its value and its alternatives."""
+
     def spelled(value: object) -> str:
         if isinstance(value, bool):
             return "yes" if value else "no"
@@ -252,4 +251,4 @@ def _in_words(decision: Decision) -> Choice:
 
     topic, value, reason, others = decision
     reason = words.shortened(printable(reason))
-    return Choice(topic, printable(spelled(value)), tuple(map(spelled, others)), reason)
+    return Decision(topic, printable(spelled(value)), reason, tuple(map(spelled, others)))

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator
 
+from refuse.emit_ptx import to_ptx
 from refuse.errors import Origin
-from refuse.explain import graph, listings, threads
+from refuse.explain import graph, threads
 from refuse.explain.markup import Content, Markup, colour, style, tag
-from refuse.explain.model import NEXT_PART, KernelReport, Report, source_line
+from refuse.explain.model import NEXT_PART, KernelReport, Report, llvm_listing, source_line
 from refuse.explain.text import MANY_KERNELS
 from refuse.explain.words import amount, duration, listed, place
 from refuse.kernel.text import as_text
@@ -58,10 +59,8 @@ def _opening(report: Report) -> Iterator[Content]:
         yield tag("div.scrolls", _summary(report))
     if report.launches:
         is_long = sum(len(launch.nodes) for launch in report.launches) > MANY_OPS
-        drawing = tag(
-            "div.scrolls.long" if is_long else "div.scrolls", graph.draw(report), tabindex=0
-        )
-        yield tag("h2", "The graph"), tag("p.soft", GRAPH_KEY), drawing
+        yield tag("h2", "The graph"), tag("p.soft", GRAPH_KEY)
+        yield tag("div.scrolls.long" if is_long else "div.scrolls", graph.draw(report), tabindex=0)
 
 
 def _badge(launch: KernelReport) -> Markup:
@@ -106,7 +105,7 @@ def _details(launch: KernelReport) -> Iterator[Content]:
     for k, part in enumerate(launch.parts):
         if k > 0:
             rows.append(tag("tr", tag("th", NEXT_PART, colspan=4)))
-        for topic, value, others, reason in part:
+        for topic, value, reason, others in part:
             cells = topic, value, listed(others, "or"), reason
             rows.append(tag("tr", (tag("td", cell) for cell in cells)))
     yield tag("div.scrolls", tag("table.decisions", rows))
@@ -133,9 +132,9 @@ def _code(launch: KernelReport) -> Iterator[tuple[str, Content]]:
     arrays = (re.escape(x.name) for x in kernel.buffers if x.name.isidentifier())
     accesses = re.compile("|".join([_MEMORY.pattern, *(rf"^ .*\b{name}\[" for name in arrays)]))
     yield "Kernel IR", _listing(as_text(kernel), accesses)
-    yield "LLVM IR", _listing(listings.llvm(kernel, target), _MEMORY)
+    yield "LLVM IR", _listing(llvm_listing(kernel, target), _MEMORY)
     if target.has.compute_capability:
-        yield "PTX", _listing(listings.ptx(kernel, target), _MEMORY)
+        yield "PTX", _listing(to_ptx(kernel, target), _MEMORY)
 
 
 def _source(origins: list[Origin]) -> Iterator[Content]:

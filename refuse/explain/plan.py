@@ -2,9 +2,10 @@
 
 from refuse.compile import Schedule
 from refuse.concurrency import cached_property
+from refuse.emit_ptx import to_ptx
 from refuse.errors import UnsupportedError
-from refuse.explain import listings, page, text
-from refuse.explain.model import Report
+from refuse.explain import page, text
+from refuse.explain.model import Report, llvm_listing
 from refuse.kernel import Target
 from refuse.kernel.text import as_text
 from refuse.sched.view import ScheduledKernel
@@ -26,7 +27,7 @@ class PlannedKernel:
 
     @cached_property
     def llvm(self) -> str:
-        return listings.llvm(self._scheduled.as_compiled, self._target)
+        return llvm_listing(self._scheduled.as_compiled, self._target)
 
     @cached_property
     def ptx(self) -> str:
@@ -34,7 +35,7 @@ class PlannedKernel:
             device = "the CPU" if self._target.is_serial else self._target.arch
             hint = 'pass arch="sm_90a" to plan()'
             raise UnsupportedError(f"this plan is for {device}, and has no PTX", hint=hint)
-        return listings.ptx(self._scheduled.as_compiled, self._target)
+        return to_ptx(self._scheduled.as_compiled, self._target)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}: {self.scheduler}, {self.grid[0]} blocks of {self.block[0]}>"

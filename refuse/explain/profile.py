@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from refuse.compile import Schedule
-from refuse.explain.roofline import roofline
+from refuse.explain.model import roofline
+from refuse.explain.text import table
 from refuse.jitting import backends
 from refuse.jitting.harness import Harness
-from refuse.runtime import arrays
+from refuse.jitting.kernels import emit_all
+from refuse.kernel import Buffer
+from refuse.runtime.arrays import library_of
 from refuse.runtime.program import rounder
 from refuse.simulator import Simulator
 
@@ -37,12 +40,9 @@ class Profile:
         if not self.kernels:
             return f"{self.name} on {self.device}: no kernels"
         rows = [_cells(kernel) for kernel in self.kernels]
-        table = [list(rows[0]), *(list(row.values()) for row in rows)]
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        lines = [
-            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table
-        ]
-        return "\n".join([f"{self.name} on {self.device}", *lines])
+        cells = [list(rows[0]), *(list(row.values()) for row in rows)]
+        alignment = "<" + ">" * (len(rows[0]) - 1)
+        return "\n".join([f"{self.name} on {self.device}", *table(cells, alignment)])
 
 
 def _cells(kernel: KernelProfile) -> dict[str, str]:
@@ -68,25 +68,18 @@ def profile(
     """Run the kernels one by one, on copies of the arrays that are `given` for the inputs."""
     target, kernels = schedule.target, schedule.kernels
     simulator = Simulator(target, counting=True) if device == "sim" else None
-    inputs = {
-        schedule.bindings[x].buffer: array
-        for x, array in zip(schedule.graph.inputs, given, strict=True)
-    }
-    numbers = zip(schedule.graph.scalars, scalars, strict=True)
-    bench = Harness(
-        simulator or backends.emitter(device, target),
-        device,
-        lambda buffer: (
-            arrays.library_of(inputs[buffer]).memory(inputs[buffer]) if buffer in inputs else None
-        ),
-        {node: rounder(node.dtype)(number) for node, number in numbers},
-    )
-    records = []
+    emitter, graph = simulator or backends.emitter(device, target), schedule.graph
+    inputs = dict(zip((schedule.bindings[x].buffer for x in graph.inputs), given, strict=True))
+    numbers = {x: rounder(x.dtype)(n) for x, n in zip(graph.scalars, scalars, strict=True)}
+
+    def contents(buffer: Buffer) -> Any:
+        return library_of(inputs[buffer]).memory(inputs[buffer]) if buffer in inputs else None
+
+    bench, records = Harness(emitter, device, contents, numbers), []
     for k, scheduled in enumerate(kernels):
-        work = bench.prepare([scheduled], dynamic)
-        record = KernelProfile(
-            scheduled.kernel.name, scheduled.bytes_moved, roofline(scheduled, target).seconds
-        )
+        work = bench.bind([scheduled], emit_all(emitter, dynamic, [scheduled]))
+        least = max(roofline(scheduled, target))
+        record = KernelProfile(scheduled.kernel.name, scheduled.bytes_moved, least)
         if simulator:
             work(0)
             counts = simulator.counts[-1]

@@ -68,7 +68,7 @@ def _kernel(launch: KernelReport) -> Iterator[str]:
     for k, part in enumerate(launch.parts):
         if k > 0:
             yield f"  {NEXT_PART}"
-        for topic, value, others, reason in part:
+        for topic, value, reason, others in part:
             rather = f", not {others[0]}" if others and value not in ("yes", "no") else ""
             yield _wrapped(f"{value}{rather}: {reason}", f"    {topic:{width}}  ")
     yield _wrapped(f"{launch.traffic} {launch.bound}", "  ")

@@ -19,7 +19,7 @@ from refuse.explain.model import KernelReport
 from refuse.kernel import Buffer
 from refuse.kernel.target import SECTOR
 from refuse.phrases import counted
-from refuse.simulator.addresses import TMA, Request, requests
+from refuse.simulator.addresses import TMA, Requests, requests
 from refuse.simulator.memory import WARP
 
 LINES, CELLS = 12, 32  # the most in a picture, and in each of its lines
@@ -68,7 +68,8 @@ def _title(group: list[_Pattern]) -> str:
         verb = "fills" if each.buffer.shared else "writes" if each.buffer in written else "reads"
         names.setdefault(verb, {})[each.name] = None
     deeds = " and ".join(f"{verb} {words.listed(list(own))}" for verb, own in names.items())
-    return f"How block {first.block} {deeds}" + ", in shared memory" * first.buffer.shared
+    title = f"How block {first.block} {deeds}"
+    return f"{title}, in shared memory" if first.buffer.shared else title
 
 
 def _patterns(launch: KernelReport) -> list[_Pattern]:
@@ -90,9 +91,7 @@ def _patterns(launch: KernelReport) -> list[_Pattern]:
 class _Pattern:
     """What one block does to one array."""
 
-    def __init__(
-        self, launch: KernelReport, block: int, buffer: Buffer, made: list[Request]
-    ) -> None:
+    def __init__(self, launch: KernelReport, block: int, buffer: Buffer, made: Requests) -> None:
         self.launch, self.block, self.buffer, self.requests = launch, block, buffer, made
         self.name = clipped(words.printable(buffer.name), 24)
         self.node = launch.report.values.get(buffer)
@@ -181,7 +180,7 @@ class _Pattern:
         caption = f"{cell}. One warp's access takes {used}"
         caption += f", and uses {len(touched) / (sectors * SECTOR):.0%} of the bytes."
         sharing = max(Counter(starts.tolist()).values())
-        return caption + f" {sharing} of its threads share a cell." * (sharing > 1)
+        return f"{caption} {sharing} of its threads share a cell." if sharing > 1 else caption
 
     def draw(self, title: str) -> Markup:
         labels = [self.label(line.start) for line in self.lines]
@@ -202,7 +201,7 @@ class _Pattern:
 
 def _cell(cell: Cell, unit: float) -> Markup:
     x, width = round(cell.offset * unit, 1), round(cell.width * unit, 1)
-    classes = colour(cell.thread // WARP) + ".again" * (not cell.is_first)
+    classes = colour(cell.thread // WARP) + ("" if cell.is_first else ".again")
     text = str(cell.thread)
     if cell.thread == TMA:
         classes, text = "engine", "TMA"

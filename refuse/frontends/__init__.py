@@ -4,8 +4,7 @@ from typing import Any
 
 from refuse import ir
 from refuse.errors import ArgumentError
-from refuse.runtime.arrays import info_of, library_of
-from refuse.runtime.arrays.spec import Spec
+from refuse.runtime.arrays import Spec, info_of, library_of
 
 
 def as_input(array: Any, name: str = "") -> ir.Input:

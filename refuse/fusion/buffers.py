@@ -82,16 +82,12 @@ def overwritten_buffers(graph: ir.Graph, bindings: Bindings) -> set[Buffer]:
 
 def memory_order(stage: Stage, bindings: Bindings) -> list[int]:
     """The stage's axes, slowest first, as they lie in the largest array that it reads."""
-    axes = range(len(stage.shape))
     reads = [read for read in stage.reads if read.node in bindings]
     if not reads or isinstance(stage.node, ir.Matmul):
-        return list(axes)
+        return list(range(len(stage.shape)))
     read = max(reads, key=lambda read: footprint(read.node))
     address = bindings[read.node].address(read.index)
-    steps = [abs(ix.step_of(address, var)) for var in stage.axes]
-    moving = [axis for axis in axes if steps[axis]]  # broadcast axes keep their places
-    by_step = iter(sorted(moving, key=lambda axis: -steps[axis]))
-    return [next(by_step) if axis in moving else axis for axis in axes]
+    return ix.by_stride([abs(ix.step_of(address, var)) for var in stage.axes])
 
 
 def _new(

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from refuse import ir
-from refuse.dtypes import BOOL, I32, I64, DType, is_float, limits
+from refuse.dtypes import BOOL, I32, I64, is_float, limits, unsigned
 from refuse.graph import build
 from refuse.graph.build import Axes, cast, equal, less, narrow, where, widen
 from refuse.ir import Node, Operand, pointwise
@@ -58,6 +58,12 @@ def heaviside(x: Node, at_zero: Node) -> Node:
     return where(equal(x, 0), at_zero, step)
 
 
+def sign(x: Node) -> Node:
+    """-1, 0 or 1. Unlike NumPy's, it is 0 for NaN."""
+    positive = cast(pointwise("greater", x, 0), x.dtype)
+    return positive if x.dtype.kind in "bu" else where(less(x, 0), -1, positive)
+
+
 def literal_power(x: Node, exponent: float) -> Node:
     """x ** exponent, by cheaper ops where they are as good."""
     if exponent == 0:
@@ -93,17 +99,13 @@ def divide(a: Node, b: Node) -> Node:
 
 def lcm(a: Node, b: Node) -> Node:
     # The magnitude of the least integer has no signed form.
-    x, y = (cast(absolute(n), _unsigned(a.dtype)) for n in (a, b))
+    x, y = (cast(absolute(n), unsigned(a.dtype)) for n in (a, b))
     return cast(pointwise("floor_divide", x, pointwise("gcd", x, y)) * y, a.dtype)
 
 
 def logical_right_shift(x: Node, count: Node) -> Node:
     """Shifts zeros in, whatever the sign."""
-    return cast(cast(x, _unsigned(x.dtype)) >> cast(count, _unsigned(x.dtype)), x.dtype)
-
-
-def _unsigned(dtype: DType) -> DType:
-    return np.dtype(f"u{dtype.itemsize}")
+    return cast(cast(x, unsigned(x.dtype)) >> cast(count, unsigned(x.dtype)), x.dtype)
 
 
 # The kinds and the parts of floats

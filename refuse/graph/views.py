@@ -7,20 +7,8 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import BOOL
 from refuse.errors import ArgumentError, BoundsError, ShapeError
-from refuse.graph.build import (
-    Axes,
-    checked_axes,
-    checked_axis,
-    expand,
-    full,
-    iota,
-    replaced,
-    reshape,
-    squeeze,
-    unsqueeze,
-    where,
-    with_rank,
-)
+from refuse.graph import build
+from refuse.graph.build import Axes, expand, iota, replaced, reshape, where
 from refuse.ir import Node, Operand, Shape, broadcast_shape, pointwise
 
 # Views
@@ -37,7 +25,7 @@ def broadcast_in_dim(x: Node, shape: Sequence[int], axes: Sequence[int]) -> Node
 
 
 def permute(x: Node, axes: Sequence[int]) -> Node:
-    order = checked_axes(axes, x.ndim)
+    order = build.checked_axes(axes, x.ndim)
     if len(order) != x.ndim:
         raise ShapeError(f"axes {order} do not match shape {x.shape}")
     return x if order == tuple(range(x.ndim)) else ir.Permute(x, order)
@@ -80,7 +68,7 @@ def checked_position(index: int, length: int) -> int:
 def select(x: Node, axis: int, index: int) -> Node:
     """One position of an axis, which is dropped."""
     start = checked_position(index, x.shape[axis])
-    return squeeze(slice_axis(x, axis, slice(start, start + 1)), (axis,))
+    return build.squeeze(slice_axis(x, axis, slice(start, start + 1)), (axis,))
 
 
 def flip(x: Node, axes: Axes) -> Node:
@@ -89,7 +77,7 @@ def flip(x: Node, axes: Axes) -> Node:
 
 def diagonal(x: Node, offset: int, first: int, second: int) -> Node:
     """out[..., i] = x[i, i + offset] over two axes, which are replaced by a last one."""
-    x = move_to_end(x, checked_axes((first, second), x.ndim))
+    x = move_to_end(x, build.checked_axes((first, second), x.ndim))
     *batch, rows, columns = x.shape
     row, column = max(-offset, 0), max(offset, 0)
     length = max(min(rows - row, columns - column), 0)
@@ -105,7 +93,7 @@ def repeat(x: Node, count: int, axis: int) -> Node:
 
 def tile(x: Node, counts: Sequence[int]) -> Node:
     """Each of the last axes as a whole, its count of times in a row. Missing axes are added."""
-    x = with_rank(x, len(counts))
+    x = build.with_rank(x, len(counts))
     for axis, count in enumerate(counts, x.ndim - len(counts)):
         x = _duplicate(x, count, axis, axis)
     return x
@@ -116,7 +104,7 @@ def _duplicate(x: Node, count: int, axis: int, position: int) -> Node:
         raise ArgumentError(f"cannot repeat {count} times")
     if count == 1:
         return x
-    spaced = unsqueeze(x, position)
+    spaced = build.unsqueeze(x, position)
     copies = expand(spaced, replaced(spaced.shape, position, count))
     return reshape(copies, replaced(x.shape, axis, x.shape[axis] * count))
 
@@ -151,7 +139,7 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     if not parts or any(part.ndim == 0 for part in parts):
         raise ShapeError("concatenation needs at least one array, and none of rank 0")
     first = parts[0]
-    axis = checked_axis(axis, first.ndim)
+    axis = build.checked_axis(axis, first.ndim)
     for k, part in enumerate(parts):
         if part.ndim != first.ndim or replaced(part.shape, axis) != replaced(first.shape, axis):
             raise ShapeError(
@@ -166,8 +154,8 @@ def stack(parts: Sequence[Node], axis: int) -> Node:
     shapes = sorted({part.shape for part in parts})
     if len(shapes) != 1:
         raise ShapeError(f"stacking needs arrays of one shape, not {shapes}")
-    axis = checked_axis(axis, parts[0].ndim + 1)
-    return concat([unsqueeze(part, axis) for part in parts], axis)
+    axis = build.checked_axis(axis, parts[0].ndim + 1)
+    return concat([build.unsqueeze(part, axis) for part in parts], axis)
 
 
 def pad(x: Node, before: Sequence[int], after: Sequence[int], fill: Operand = 0) -> Node:
@@ -252,7 +240,7 @@ def update_slice(old: Node, ranges: Sequence[range], new: Node) -> Node:
         if ranges[axis] == range(rest, rest + length):
             return concat([slice_axis(old, axis, slice(rest)), new], axis)
     # Reading `old` at one index only keeps a long run of updates from growing exponentially.
-    inside = _spread(full(new.shape, True, BOOL), ranges, old.shape)
+    inside = _spread(build.full(new.shape, True, BOOL), ranges, old.shape)
     return where(inside, _spread(new, ranges, old.shape), old)
 
 
@@ -260,7 +248,7 @@ def _spread(x: Node, ranges: Sequence[range], shape: Shape) -> Node:
     """Zeros of `shape`, with `x` at the positions of the rising `ranges`."""
     for axis, r in enumerate(ranges):
         if len(r) > 1 and r.step > 1:
-            spaced = pad_axis(unsqueeze(x, axis + 1), axis + 1, 0, r.step - 1)
+            spaced = pad_axis(build.unsqueeze(x, axis + 1), axis + 1, 0, r.step - 1)
             x = reshape(spaced, replaced(x.shape, axis, len(r) * r.step))
             x = slice_axis(x, axis, slice(r[-1] - r[0] + 1))
     after = [n - 1 - r[-1] for r, n in zip(ranges, shape, strict=True)]

@@ -9,7 +9,6 @@ from refuse import driver, emit_cpu, emit_ptx
 from refuse.errors import ArgumentError, DTypeError
 from refuse.index import floor_power
 from refuse.kernel import Emitter, Kernel, Target
-from refuse.kernel.emitter import Launch
 from refuse.kernel.target import GPUS, host, named
 from refuse.llvm import native
 from refuse.runtime import cpu
@@ -42,7 +41,8 @@ class _Outside:
     """Someone else's emitter. Its name keeps its entries in the disk cache apart from others'."""
 
     def __init__(self, name: str, emitter: Emitter) -> None:
-        self.name, self.emitter, self.target = name, emitter, emitter.target
+        self.name, self.emitter = name, emitter
+        self.target, self.load = emitter.target, emitter.load
         self.version = None if emitter.version is None else f"{name}: {emitter.version}"
 
     def translate(self, kernel: Kernel) -> bytes:
@@ -50,9 +50,6 @@ class _Outside:
         if not isinstance(code, bytes):
             raise DTypeError(f"{self.name}'s translate gave {type(code).__name__}, and not bytes")
         return code
-
-    def load(self, kernel: Kernel, code: bytes) -> Launch:
-        return self.emitter.load(kernel, code)
 
 
 def target_named(arch: str) -> Target:
@@ -108,6 +105,5 @@ class CpuEmitter:
     loads_ir = False
 
     def __init__(self) -> None:
-        self.target = host(cpu.CORES)
+        self.target, self.translate, self.load = host(cpu.CORES), emit_cpu.to_object, cpu.load
         self.version: str | None = f"{native.VERSION} {emit_cpu.features()}"
-        self.translate, self.load = emit_cpu.to_object, cpu.load

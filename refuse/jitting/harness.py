@@ -8,15 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refuse.dtypes import U8
-from refuse.ir import Node
-from refuse.jitting.kernels import emit_all
 from refuse.kernel import Buffer, Emitter
-from refuse.kernel.emitter import Launch
-from refuse.runtime import devices
-from refuse.runtime.arrays.base import ArrayInfo
-from refuse.runtime.arrays.device import DeviceArray
-from refuse.runtime.arrays.host import NUMPY
-from refuse.runtime.devices import launcher
+from refuse.runtime.arrays import ArrayInfo, DeviceArray, library_of
+from refuse.runtime.devices import gpu_of, launcher
+from refuse.runtime.executable import KernelLaunch
 from refuse.sched.view import ScheduledKernel
 
 Work = Callable[[int], None]
@@ -37,26 +32,19 @@ class Harness:
         emitter: Emitter,
         device: str,
         contents: Callable[[Buffer], NDArray[Any] | None],
-        scalars: Mapping[Node, Any],
+        scalars: Mapping[Any, Any],
     ) -> None:
-        self.emitter, self.device, self.gpu = emitter, device, devices.gpu_of(device)
+        self.emitter, self.device, self.gpu = emitter, device, gpu_of(device)
         self.contents, self.scalars = contents, scalars
         self.memory: dict[Buffer, tuple[Any, int]] = {}
 
-    def prepare(self, kernels: Sequence[ScheduledKernel], dynamic: bool) -> Work:
-        emitted = emit_all(self.emitter, dynamic, kernels)
-        return self.bind(
-            kernels, [(launcher(x.code, self.emitter.load), x.constants) for x in emitted]
-        )
-
-    def bind(
-        self, kernels: Sequence[ScheduledKernel], compiled: Sequence[tuple[Launch, Sequence[Any]]]
-    ) -> Work:
+    def bind(self, kernels: Sequence[ScheduledKernel], emitted: Sequence[KernelLaunch]) -> Work:
         launches = []
-        for scheduled, (launch, extra) in zip(kernels, compiled, strict=True):
+        for scheduled, each in zip(kernels, emitted, strict=True):
+            launch = launcher(each.code, self.emitter.load)
             addresses = map(self._address, scheduled.kernel.buffers)
             scalars = (self.scalars[node] for node in scheduled.scalars)
-            launches.append((launch, scheduled.kernel, (*addresses, *scalars, *extra)))
+            launches.append((launch, scheduled.kernel, (*addresses, *scalars, *each.constants)))
 
         def work(stream: int) -> None:
             for launch, kernel, arguments in launches:
@@ -82,9 +70,7 @@ class Harness:
         size, nbytes = buffer.dtype.itemsize, buffer.nbytes
         room = ArrayInfo((nbytes + 32,), U8, (1,), self.device)
         owner = DeviceArray(room) if self.gpu else np.empty(room.shape, U8)
-        start = (
-            owner._address if isinstance(owner, DeviceArray) else NUMPY.key_and_address(owner)[1]
-        )
+        _, start = library_of(owner).key_and_address(owner)
         lead = ((buffer.misalignment + buffer.span.start) * size - start) % 16
         pattern = self.contents(buffer)
         if pattern is not None and nbytes:

@@ -1,7 +1,7 @@
 """The kernel cache. It compiles as few as possible: in memory, on disk, and one for many shapes."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,10 +14,11 @@ from refuse.kernel.emitter import NOT_COMPILED
 from refuse.kernel.specialize import Supply, likely_dynamic, parameterize, signature
 from refuse.runtime import disk
 from refuse.runtime.devices import launcher
-from refuse.runtime.executable import Code, Emitted
+from refuse.runtime.executable import Code, KernelLaunch
 from refuse.sched.view import ScheduledKernel
 
 T = TypeVar("T")
+Kernels = Sequence[ScheduledKernel]
 
 MAX_STRUCTURES = 1024
 MAX_PARAMETERS = 96  # numbers that one kernel takes in place of constants
@@ -77,9 +78,10 @@ class _Match(NamedTuple):
 
 
 _versions: LRUCache[list[_Version]] = LRUCache(MAX_STRUCTURES)
+_Pending = dict[Hashable, list[_Version]]  # entries that a preview has not put in that cache
 
 
-def emit_all(emitter: Emitter, dynamic: bool, kernels: Sequence[ScheduledKernel]) -> list[Emitted]:
+def emit_all(emitter: Emitter, dynamic: bool, kernels: Kernels) -> list[KernelLaunch]:
     """The code of each kernel, loaded. Unless `dynamic`, none takes a constant as a parameter.
 
     Loading runs in other threads, so the driver's JIT overlaps with the next translation.
@@ -96,33 +98,24 @@ def emit_all(emitter: Emitter, dynamic: bool, kernels: Sequence[ScheduledKernel]
         return emitted
 
 
-def foresee(
-    emitter: Emitter, dynamic: bool, kernels: Sequence[ScheduledKernel]
-) -> list[ScheduledKernel]:
+def foresee(emitter: Emitter, dynamic: bool, kernels: Kernels) -> list[ScheduledKernel]:
     """The kernels with the `parameters` that `emit_all` would give them. It changes no cache."""
-    pending: dict[Hashable, list[_Version]] = {}
+    pending: _Pending = {}
     found = []
     for each in kernels:
         if emitter.version is not None and not each.library:
-            match = _match(
-                emitter, dynamic, each.kernel, lambda x: pending.get(x) or _versions.get(x)
-            )
+            match = _match(emitter, dynamic, each.kernel, pending)
             pending[match.key] = match.versions
             each = replace(each, parameters=match.version.parameters)
         found.append(each)
     return found
 
 
-def _match(
-    emitter: Emitter,
-    dynamic: bool,
-    kernel: Kernel,
-    known: Callable[[Hashable], list[_Version] | None],
-) -> _Match:
+def _match(emitter: Emitter, dynamic: bool, kernel: Kernel, pending: _Pending) -> _Match:
     structure, numbers = signature(kernel)
     texts = list(map(exact_text, numbers))
     key: Any = (emitter, disk.digest(structure if dynamic else f"{structure}\n{texts}"))
-    versions = known(key) or []
+    versions = pending.get(key) or _versions.get(key) or []
     if version := next((v for v in versions if not v.misfits(texts)), None):
         return _Match(key, structure, numbers, version, versions)
     # Its parameters are the numbers that have differed, and those that are expected to.
@@ -134,13 +127,13 @@ def _match(
     return _Match(key, structure, numbers, version, [*versions[:1], *versions[1:][-7:], version])
 
 
-def _emit(emitter: Emitter, dynamic: bool, scheduled: ScheduledKernel) -> Emitted:
+def _emit(emitter: Emitter, dynamic: bool, scheduled: ScheduledKernel) -> KernelLaunch:
     kernel = scheduled.kernel
     if scheduled.library:
-        return Emitted(scheduled.library, kernel)
+        return KernelLaunch(scheduled.library, kernel)
     if emitter.version is None:
-        return Emitted(Code(kernel, emitter.translate(kernel)), kernel)
-    key, structure, numbers, version, versions = _match(emitter, dynamic, kernel, _versions.get)
+        return KernelLaunch(Code(kernel, emitter.translate(kernel)), kernel)
+    key, structure, numbers, version, versions = _match(emitter, dynamic, kernel, {})
     if version.compiled is None:
         general, supply = parameterize(kernel, version.parameters)
         text = _translate(emitter, general, f"{emitter.version}\n{structure}\n{version.fixed}")
@@ -149,7 +142,7 @@ def _emit(emitter: Emitter, dynamic: bool, scheduled: ScheduledKernel) -> Emitte
     _versions.put(key, versions)
     code, supply = version.compiled
     # A launch needs only the sizes, and a function may keep thousands of shapes.
-    return Emitted(code, replace(kernel, body=[]), tuple(supply(numbers)))
+    return KernelLaunch(code, replace(kernel, body=[]), tuple(supply(numbers)))
 
 
 def _translate(emitter: Emitter, kernel: Kernel, key: str) -> bytes:

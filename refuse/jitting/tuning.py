@@ -4,11 +4,10 @@ Each candidate changes one of the scheduler's decisions. A last one makes all th
 """
 
 import json
-import sys
+import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,11 +20,10 @@ from refuse.errors import ArgumentError
 from refuse.jitting.harness import Harness
 from refuse.jitting.kernels import COUNTERS, LRUCache
 from refuse.kernel import Buffer, Emitter
-from refuse.kernel.library import LibraryCall
 from refuse.kernel.specialize import signature
 from refuse.runtime import disk
 from refuse.runtime.devices import launcher
-from refuse.runtime.executable import Code
+from refuse.runtime.executable import Code, KernelLaunch
 from refuse.sched.limits import Build, alternatives
 from refuse.sched.view import ScheduledKernel
 
@@ -71,11 +69,8 @@ class Autotuner:
         parts = [f"tuning {self.emitter.version} {self.emitter.target}"]
         for scheduled in kernels:
             structure, numbers = signature(scheduled.kernel)
-            sizes = [
-                scheduled.kernel.grid,
-                scheduled.bytes_moved,
-                *(n for n in numbers if type(n) is int),
-            ]
+            sizes = [scheduled.kernel.grid, scheduled.bytes_moved]
+            sizes += [n for n in numbers if type(n) is int]
             parts += structure, str([n.bit_length() for n in sizes])
         return disk.digest("\n".join(parts))
 
@@ -91,9 +86,7 @@ class Autotuner:
         if len(candidates) == 1:
             return {}, ""
 
-        nodes = {
-            node for each in candidates for scheduled in each.kernels for node in scheduled.scalars
-        }
+        nodes = {node for each in candidates for x in each.kernels for node in x.scalars}
         bench = Harness(self.emitter, self.device, _contents, dict.fromkeys(nodes, 1))
         self._time(bench, candidates)
         together: dict[str, Any] = {}
@@ -111,34 +104,30 @@ class Autotuner:
 
     def _time(self, bench: Harness, candidates: Sequence[_Candidate]) -> None:
         """Losers stay out of the kernel caches, where they would pass for changing shapes."""
+        emitted, loading = [], []
         with ThreadPoolExecutor(8) as pool:
-            loading = []
             for number, each in enumerate(candidates, 1):
                 self._show(each, f"compiling plan {number} of {len(candidates)}")
-                loading.append(
-                    [submit(pool, launcher, self._code(x), self.emitter.load) for x in each.kernels]
-                )
-        shared = [
-            buffer for scheduled in candidates[0].kernels for buffer in scheduled.kernel.buffers
-        ]
-        for each, futures in zip(candidates, loading, strict=True):
-            work = bench.bind(each.kernels, [(future.result(), ()) for future in futures])
-            each.seconds = bench.seconds(work)
+                emitted.append(list(map(self._emit, each.kernels)))
+                loading += [submit(pool, launcher, x.code, self.emitter.load) for x in emitted[-1]]
+        for future in loading:
+            future.result()
+        shared = [buffer for x in candidates[0].kernels for buffer in x.kernel.buffers]
+        for each, launches in zip(candidates, emitted, strict=True):
+            each.seconds = bench.seconds(bench.bind(each.kernels, launches))
             bench.keep_only(shared)
 
-    def _code(self, scheduled: ScheduledKernel) -> Code | LibraryCall:
+    def _emit(self, scheduled: ScheduledKernel) -> KernelLaunch:
+        kernel = scheduled.kernel
         if scheduled.library:
-            return scheduled.library
+            return KernelLaunch(scheduled.library, kernel)
         COUNTERS.compiles += 1
-        return Code(scheduled.kernel, self.emitter.translate(scheduled.kernel))
+        return KernelLaunch(Code(kernel, self.emitter.translate(kernel)), kernel)
 
     def _show(self, candidate: _Candidate, doing: str) -> None:
         if time.monotonic() - self.start > QUIET_SECONDS:
-            self.start = time.monotonic()
-            with suppress(OSError):
-                print(
-                    f"refuse: tuning {candidate.kernels[0].kernel.name}, {doing}", file=sys.stderr
-                )
+            self.start, name = time.monotonic(), candidate.kernels[0].kernel.name
+            logging.getLogger("refuse").warning("refuse: tuning %s, %s", name, doing)
 
 
 def _attempt(build: Build, choices: dict[str, Any], reason: str = "") -> _Candidate | None:
@@ -149,9 +138,7 @@ def _attempt(build: Build, choices: dict[str, Any], reason: str = "") -> _Candid
 
 
 def _fingerprint(kernels: Sequence[ScheduledKernel]) -> str:
-    return disk.digest(
-        repr([(scheduled.kernel.grid, signature(scheduled.kernel)) for scheduled in kernels])
-    )
+    return disk.digest(repr([(x.kernel.grid, signature(x.kernel)) for x in kernels]))
 
 
 def _contents(buffer: Buffer) -> NDArray[Any]:

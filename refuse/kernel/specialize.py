@@ -125,12 +125,9 @@ def parameterize(kernel: Kernel, varying: Collection[int]) -> tuple[Kernel, Supp
             return [st.Let(old.result, old.op, (x, n))]
         # Dividing by a parameter is slow, so the host turns it into a multiplication and a shift.
         bits, high = 8 * n.dtype.itemsize, Value(old.result.dtype, old.result.lanes)
-        return [
-            st.Let(high, "high_product", (x, parameter(n, lambda d: _multiplier(d, bits)))),
-            st.Let(
-                old.result, "right_shift", (high, parameter(n, lambda d: (d - 1).bit_length() - 1))
-            ),
-        ]
+        product = st.Let(high, "high_product", (x, parameter(n, lambda d: _multiplier(d, bits))))
+        shift = parameter(n, lambda d: (d - 1).bit_length() - 1)
+        return [product, st.Let(old.result, "right_shift", (high, shift))]
 
     general = replace(kernel, body=rewrite(kernel.body), scalars=scalars)
     return general, lambda numbers: [convert(numbers[k]) for k, convert in supplies]

@@ -17,23 +17,16 @@ from refuse.phrases import counted
 
 MAX_INLINED = 36  # characters
 
-# Each operator's symbol, and how tightly it binds.
-_INFIX = {
-    "less": ("<", 1),
-    "less_equal": ("<=", 1),
-    "greater": (">", 1),
-    "greater_equal": (">=", 1),
-    "equal": ("==", 1),
-    "not_equal": ("!=", 1),
-    "bitwise_or": ("|", 2),
-    "bitwise_xor": ("^", 3),
-    "bitwise_and": ("&", 4),
-    "add": ("+", 5),
-    "subtract": ("-", 5),
-    "multiply": ("*", 6),
-    "divide": ("/", 6),
-    "quotient": ("//", 6),
-}
+_BY_BINDING = (  # the operators' symbols, from those that bind most loosely
+    {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
+    | {"equal": "==", "not_equal": "!="},
+    {"bitwise_or": "|"},
+    {"bitwise_xor": "^"},
+    {"bitwise_and": "&"},
+    {"add": "+", "subtract": "-"},
+    {"multiply": "*", "divide": "/", "quotient": "//"},
+)
+_INFIX = {op: (symbol, k) for k, level in enumerate(_BY_BINDING, 1) for op, symbol in level.items()}
 
 
 class _Expression(NamedTuple):

@@ -306,7 +306,7 @@ class Function:
         yield
         if not unroll:
             self.module.globals["!0"] = _NOT_UNROLLED
-        self.emit(f"br label %{test}" + ", !llvm.loop !0" * (not unroll))
+        self.emit(f"br label %{test}" if unroll else f"br label %{test}, !llvm.loop !0")
         self.emit(f"{done}:")
 
     @contextmanager

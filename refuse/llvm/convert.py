@@ -1,20 +1,7 @@
 """Conversions between dtypes. A float result is rounded once, to nearest with ties to even."""
 
-from refuse.dtypes import (
-    BF16,
-    BOOL,
-    F16,
-    F32,
-    F64,
-    I32,
-    I64,
-    U8,
-    U32,
-    U64,
-    DType,
-    is_float,
-    is_half,
-)
+from refuse import dtypes
+from refuse.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U8, U32, U64, DType, is_float
 from refuse.llvm.builder import Value, type_name
 from refuse.llvm.maths.floats import at_most, fabs, is_nan
 
@@ -23,11 +10,11 @@ def cast(x: Value, dtype: DType) -> Value:
     """`x.astype(dtype)`."""
     if x.dtype == dtype:
         return x
-    if is_half(x.dtype):
+    if dtypes.is_half(x.dtype):
         return cast(_widen_bf16(x) if x.dtype == BF16 else _widen_f16(x), dtype)
     if dtype == BOOL:
         return x.differs(0)
-    if is_half(dtype):
+    if dtypes.is_half(dtype):
         return _to_half(x, dtype)
     if is_float(x.dtype) and is_float(dtype):
         return x.instruction("fpext" if dtype == F64 else "fptrunc", dtype)

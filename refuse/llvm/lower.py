@@ -2,16 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from refuse.dtypes import I32, U32, U64, DType, wrapped
+from refuse.dtypes import I32, U32, U64, DType, unsigned, wrapped
 from refuse.kernel import statements as st
 from refuse.llvm import scalar
 from refuse.llvm.builder import Function, Machine, Module, Value, type_name
-
-
-def unsigned(dtype: DType) -> DType:
-    return np.dtype(f"u{dtype.itemsize}")
 
 
 def by_lane(index: Value, mask: Value | None) -> list[tuple[Value, Value | None]]:

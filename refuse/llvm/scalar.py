@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import TypeAlias
 
 from refuse.dtypes import F32, I16, DType, is_half
@@ -66,73 +67,32 @@ _ANY_KIND: Lowerings = {
     "invert": operator.invert,
 }
 
+
+def _from(module: ModuleType, ops: str) -> Lowerings:
+    """Each of these ops is lowered by the module's function of that name."""
+    return {op: getattr(module, op) for op in ops.split()}
+
+
 _INTEGER: Lowerings = {
-    "absolute": integers.absolute,
-    "floor_divide": integers.floor_divide,
-    "remainder": integers.remainder,
-    "fmod": integers.fmod,
-    "power": integers.power,
-    "left_shift": integers.left_shift,
-    "right_shift": integers.right_shift,
-    "bitwise_count": integers.bitwise_count,
-    "gcd": integers.gcd,
+    **_from(integers, "absolute floor_divide remainder fmod power gcd"),
+    **_from(integers, "left_shift right_shift bitwise_count"),
 }
 
 _FLOAT: Lowerings = {
-    "maximum": _intrinsic("maximum"),
-    "minimum": _intrinsic("minimum"),
+    **{op: _intrinsic(op) for op in ("maximum", "minimum", "rint", "floor", "ceil", "trunc")},
     "fmax": _intrinsic("maxnum"),
     "fmin": _intrinsic("minnum"),
-    "rint": _intrinsic("rint"),
-    "floor": _intrinsic("floor"),
-    "ceil": _intrinsic("ceil"),
-    "trunc": _intrinsic("trunc"),
-    "fma": floats.fma,
     "absolute": floats.fabs,
-    "sqrt": floats.sqrt,
-    "signbit": floats.signbit,
-    "copysign": floats.copysign,
-    "nextafter": floats.nextafter,
-    "ldexp": floats.ldexp,
     "divide": operator.truediv,
-    "floor_divide": division.floor_divide,
-    "remainder": division.remainder,
-    "fmod": division.fmod,
-    "exp": exponential.exp,
-    "exp2": exponential.exp2,
-    "expm1": exponential.expm1,
-    "log": logarithm.log,
-    "log2": logarithm.log2,
-    "log10": logarithm.log10,
-    "log1p": logarithm.log1p,
-    "logaddexp": logarithm.logaddexp,
-    "logaddexp2": logarithm.logaddexp2,
-    "power": power.power,
-    "rsqrt": power.rsqrt,
-    "cbrt": power.cbrt,
-    "hypot": power.hypot,
-    "sin": trigonometric.sin,
-    "cos": trigonometric.cos,
-    "tan": trigonometric.tan,
-    "arcsin": angles.arcsin,
-    "arccos": angles.arccos,
-    "arctan": angles.arctan,
-    "arctan2": angles.arctan2,
-    "sinh": hyperbolic.sinh,
-    "cosh": hyperbolic.cosh,
-    "tanh": hyperbolic.tanh,
-    "arcsinh": hyperbolic.arcsinh,
-    "arccosh": hyperbolic.arccosh,
-    "arctanh": hyperbolic.arctanh,
-    "erf": error_function.erf,
-    "erfc": error_function.erfc,
-    "approx_divide": division.approx_divide,
-    "approx_exp": exponential.approx_exp,
-    "flushing_exp": exponential.flushing_exp,
-    "divide_by_large": division.divide_by_large,
-    "approx_erfc": error_function.approx_erfc,
-    "approx_tanh": hyperbolic.approx_tanh,
-    "approx_erf": error_function.approx_erf,
+    **_from(floats, "fma sqrt signbit copysign nextafter ldexp"),
+    **_from(division, "floor_divide remainder fmod approx_divide divide_by_large"),
+    **_from(exponential, "exp exp2 expm1 approx_exp flushing_exp"),
+    **_from(logarithm, "log log2 log10 log1p logaddexp logaddexp2"),
+    **_from(power, "power rsqrt cbrt hypot"),
+    **_from(trigonometric, "sin cos tan"),
+    **_from(angles, "arcsin arccos arctan arctan2"),
+    **_from(hyperbolic, "sinh cosh tanh arcsinh arccosh arctanh approx_tanh"),
+    **_from(error_function, "erf erfc approx_erf approx_erfc"),
 }
 
 _BY_KIND: dict[str, Lowerings] = {

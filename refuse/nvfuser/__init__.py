@@ -8,15 +8,5 @@ from refuse.nvfuser import pytorch_utils
 
 TensorView, Val = Tensor, Scalar  # their names in nvfuser_direct
 
-__all__ = [
-    "DataType",
-    "FusionDefinition",
-    "Scalar",
-    "Tensor",
-    "TensorView",
-    "Val",
-    "Vector",
-    "compute_contiguity",
-    "compute_tensor_descriptor",
-    "pytorch_utils",
-]
+__all__ = ["DataType", "FusionDefinition", "Scalar", "Tensor", "TensorView", "Val", "Vector"]
+__all__ += ["compute_contiguity", "compute_tensor_descriptor", "pytorch_utils"]

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from refuse import index as ix, ir
-from refuse.dtypes import F32, I8, U8, DType, is_float, is_half, widened
+from refuse.dtypes import F32, I8, U8, DType, is_float, is_half
+from refuse.graph import build
 from refuse.index import Digit, Index, Var, step_of
 from refuse.ir import Node, is_widening
 from refuse.kernel import Target
@@ -50,17 +51,16 @@ def _is_thin(node: ir.Matmul, target: Target) -> bool:
 def _as_sum(node: ir.Matmul) -> Node:
     """A product as a reduction, which fuses with its operands and runs at the speed of memory."""
     *batch, m, n = node.shape
-    wide, depth = widened(node.dtype), node.depth
+    depth = node.depth
 
     def spread(operand: Node, shape: tuple[int, ...]) -> Node:
-        if wide != node.dtype:
-            rounded = ir.Pointwise("cast", (operand,), node.dtype)
-            operand = ir.Pointwise("cast", (rounded,), wide)
+        if is_half(node.dtype):
+            operand = build.widen(ir.Pointwise("cast", (operand,), node.dtype))  # rounded first
         return ir.Expand(ir.Reshape(operand, (*batch, *shape)), (*batch, m, depth, n))
 
     terms = spread(node.a, (m, depth, 1)) * spread(node.b, (1, depth, n))
-    total = ir.Reshape(ir.Reduce("add", terms, (len(batch) + 1,)), node.shape)
-    return total if wide == node.dtype else ir.Pointwise("demote", (total,), node.dtype)
+    total = ir.Reduce("add", terms, (len(batch) + 1,))
+    return build.narrow(ir.Reshape(total, node.shape), node.dtype)
 
 
 def stored_base(operand: Node) -> Node:
@@ -175,7 +175,4 @@ def _aligned_copy(operand: Node, transposed: bool) -> Node:
         return ir.Permute(x, swap) if transposed else x
 
     copied = ir.Copy(oriented(copied), aligned=True)
-    copied = ir.Expand(oriented(copied), operand.shape)
-    if copied.dtype == operand.dtype:
-        return copied
-    return ir.Pointwise("cast", (copied,), operand.dtype)
+    return build.cast(ir.Expand(oriented(copied), operand.shape), operand.dtype)

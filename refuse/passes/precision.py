@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from refuse import ir
-from refuse.dtypes import F32, F64, DType, is_float, is_half
+from refuse.dtypes import F32, F64, is_float, is_half
+from refuse.graph.build import cast
 from refuse.ir import Node, is_op
 from refuse.ops import DISCONTINUOUS
 
@@ -66,12 +67,12 @@ def undo_accidental_float64(graph: ir.Graph) -> ir.Graph:
 
     def rule(node: Node, new: Callable[[Node], Node]) -> Node:
         if is_op(node, "promote"):
-            kept = _cast(new(node.operands[0]), F64)
-            twins[node] = _cast(new(node.operands[0]), F32)
+            kept = cast(new(node.operands[0]), F64)
+            twins[node] = cast(new(node.operands[0]), F32)
             accidents.add(node)
             return kept
         if is_op(node, "cast") and is_half(node.dtype) and node.operands[0] in accidents:
-            return _cast(twins[node.operands[0]], node.dtype)
+            return cast(twins[node.operands[0]], node.dtype)
         kept, wide = ir.rebuilt(node, new), [x for x in node.operands if x.dtype == F64]
         ready = node.dtype == F64 and all(x in twins for x in wide)
         if ready and (twin := _twin(node, {x: twins.get(x, new(x)) for x in node.operands})):
@@ -83,16 +84,12 @@ def undo_accidental_float64(graph: ir.Graph) -> ir.Graph:
     return ir.rewrite(graph, rule)
 
 
-def _cast(value: Node, dtype: DType) -> Node:
-    return ir.Pointwise("cast", (value,), dtype)
-
-
 def _twin(node: Node, operands: dict[Node, Node]) -> Node | None:
     match node:
         case ir.Constant(value) if not np.isfinite(value) or not value or _in_range(value):
             return replace(node, value=float(F32.type(value)), type=F32)
         case ir.Scalar():
-            return _cast(node, F32)
+            return cast(node, F32)
         case ir.Pointwise(op, args) if op != "cast" and op not in DISCONTINUOUS:
             return replace(node, args=tuple(operands[x] for x in args), type=F32)
         case ir.Pointwise() | ir.Constant() | ir.Input():

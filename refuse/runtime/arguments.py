@@ -68,7 +68,7 @@ def _slots(kind: Any) -> list[str]:
 
 
 class Arguments:
-    """A plan depends only on `key`, and on the floats whose values it has demanded."""
+    """A plan depends only on `key`, and on the floats to whose values it is specialised."""
 
     __slots__ = ("addresses", "arrays", "floats", "key", "objects")
 

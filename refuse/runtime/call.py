@@ -11,11 +11,9 @@ from numpy.typing import NDArray
 from refuse import driver
 from refuse.errors import ArgumentError
 from refuse.runtime import arrays
-from refuse.runtime.arrays import library_of
-from refuse.runtime.arrays.base import UNKNOWN, BorrowedPointer, Library, on_host
-from refuse.runtime.arrays.device import OURS, dense_copy, kept_for_a_graph, upload
-from refuse.runtime.arrays.foreign import CUPY
-from refuse.runtime.arrays.host import NUMPY
+from refuse.runtime.arrays import CUPY, NUMPY, OURS, Library, library_of
+from refuse.runtime.arrays.base import UNKNOWN, BorrowedPointer, on_host
+from refuse.runtime.arrays.device import dense_copy, kept_for_a_graph, upload
 from refuse.runtime.arrays.overlap import Overlaps
 from refuse.runtime.devices import Load
 from refuse.runtime.executable import Executable
@@ -24,19 +22,19 @@ from refuse.runtime.program import Program
 
 def choose_device(asked: str | None, given: Sequence[Any], names: Sequence[str]) -> str:
     """Where the arrays live, unless the user has asked. Host arrays go to a GPU only if asked."""
-    homes: dict[str, str] = {}
+    first_on: dict[str, str] = {}  # the name of each device's first array
     for array, name in zip(given, names, strict=True):
-        homes.setdefault(arrays.info_of(array).device, name)
-    gpus = sorted(set(homes) - {"cpu"})
-    if len(gpus) > 1 or (len(homes) > 1 and asked is None):
+        first_on.setdefault(arrays.info_of(array).device, name)
+    gpus = sorted(set(first_on) - {"cpu"})
+    if len(gpus) > 1 or (len(first_on) > 1 and asked is None):
         first, second, *_ = *gpus, "cpu"
-        message = f"{homes[first]} is on {first} and {homes[second]} is on {second}"
+        message = f"{first_on[first]} is on {first} and {first_on[second]} is on {second}"
         raise ArgumentError(message, hint="move the arrays to one device")
     if asked is None or asked == "cuda":
         without_gpu_arrays = "cpu" if asked is None else "cuda:0"
         return gpus[0] if gpus else without_gpu_arrays
     if gpus and gpus[0] != asked:
-        message = f"{homes[gpus[0]]} is on {gpus[0]}, and device={asked!r} was asked for"
+        message = f"{first_on[gpus[0]]} is on {gpus[0]}, and device={asked!r} was asked for"
         raise ArgumentError(message, hint="move the array, or leave out device=")
     return asked
 

@@ -24,6 +24,6 @@ def to_device(array: Any, device: str = "cuda") -> DeviceArray:
         array = arrays.to_numpy(array)
     host = np.asarray(array)
     dtype = host.dtype if host.dtype.isnative else host.dtype.newbyteorder()
-    dtype = checked(dtype)
+    host = np.asarray(host, checked(dtype))
     driver.device(int(device[5:])).tidy()
-    return dense_copy(np.asarray(host, dtype), device)
+    return dense_copy(host, device)

@@ -43,23 +43,14 @@ class Code:
     text: bytes
 
 
-class Emitted(NamedTuple):
-    """Code, and how one launch uses it."""
+class KernelLaunch(NamedTuple):
+    """Some code, and its arguments. Linking numbers them among the executable's own."""
 
     code: Code | LibraryCall
     sizes: Kernel  # whose grid, buffers and tensor maps are this launch's
     constants: tuple[Any, ...] = ()  # the numbers that the code takes as parameters
-
-
-@dataclass(frozen=True)
-class KernelLaunch:
-    """Its arguments are some of the executable's buffers and scalars, by number, and constants."""
-
-    code: Code | LibraryCall
-    sizes: Kernel
-    buffers: tuple[int, ...]
-    scalars: tuple[int, ...]
-    constants: tuple[Any, ...]
+    buffers: tuple[int, ...] = ()
+    scalars: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

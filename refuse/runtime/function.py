@@ -6,8 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from refuse.runtime.arguments import Arguments
-from refuse.runtime.arrays.foreign import OTHER
-from refuse.runtime.arrays.host import NUMPY
+from refuse.runtime.arrays import NUMPY, OTHER
 from refuse.runtime.call import Call
 from refuse.runtime.trees import Structure
 

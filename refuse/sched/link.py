@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from refuse import ir
 from refuse.dtypes import U8
 from refuse.fusion.buffers import Bindings
 from refuse.ir import Node
 from refuse.kernel import Buffer
-from refuse.runtime.executable import Emitted, Executable, KernelLaunch, Kind, Memory
+from refuse.runtime.executable import Executable, KernelLaunch, Kind, Memory
 from refuse.sched.view import ScheduledKernel
 
 # An allocation takes the host half as long as a launch, so small intermediates share one.
@@ -23,7 +22,7 @@ def link(
     results: Sequence[Node],
     bindings: Bindings,
     kernels: Sequence[ScheduledKernel],
-    emitted: Sequence[Emitted],
+    emitted: Sequence[KernelLaunch],
 ) -> Executable:
     lifetimes: dict[Buffer, range] = {}
     for k, scheduled in enumerate(kernels):
@@ -50,18 +49,11 @@ def link(
             scratch_bytes += buffer.nbytes + -buffer.nbytes % ALIGNMENT
         memory[buffer] = own
 
-    numbers: dict[Any, int] = {
-        x: k for things in (memory, graph.scalars) for k, x in enumerate(things)
-    }
-    launches = tuple(
-        KernelLaunch(
-            code,
-            sizes,
-            tuple(numbers[buffer] for buffer in sizes.buffers),
-            tuple(numbers[node] for node in scheduled.scalars),
-            constants,
-        )
-        for scheduled, (code, sizes, constants) in zip(kernels, emitted, strict=True)
-    )
+    numbers = {x: k for things in (memory, graph.scalars) for k, x in enumerate(things)}
+    launches = []
+    for scheduled, launch in zip(kernels, emitted, strict=True):
+        buffers = tuple(numbers[buffer] for buffer in launch.sizes.buffers)
+        taken = tuple(numbers[node] for node in scheduled.scalars)
+        launches.append(launch._replace(buffers=buffers, scalars=taken))
     scalars = tuple(node.dtype for node in graph.scalars)
-    return Executable(arch, tuple(memory.values()), scratch_bytes, scalars, launches)
+    return Executable(arch, tuple(memory.values()), scratch_bytes, scalars, tuple(launches))

@@ -25,9 +25,12 @@ class Request(NamedTuple):
     width: int
 
 
-def requests(kernel: Kernel, block: int, rounds: int) -> dict[Buffer, list[Request]]:
+Requests = list[Request]
+
+
+def requests(kernel: Kernel, block: int, iterations: int) -> dict[Buffer, Requests]:
     """A block's reads and writes of global memory, and its writes to shared memory, in order."""
-    probe = _Probe(kernel, block, rounds)
+    probe = _Probe(kernel, block, iterations)
     with np.errstate(all="ignore"):
         probe.run(kernel.body)
     return dict(probe.requests)
@@ -40,10 +43,10 @@ def _is_shown(statement: st.Statement) -> bool:
 
 
 class _Probe(TensorBlocks):
-    def __init__(self, kernel: Kernel, block: int, rounds: int) -> None:
+    def __init__(self, kernel: Kernel, block: int, iterations: int) -> None:
         super().__init__(kernel, range(block, block + 1), {}, {}, None, {x: x for x in kernel.maps})
-        self.rounds = rounds
-        self.requests: dict[Buffer, list[Request]] = defaultdict(list)
+        self.iterations = iterations
+        self.requests: dict[Buffer, Requests] = defaultdict(list)
 
     def value(self, value: st.Value) -> Array:
         """Whatever was not worth computing is zero."""
@@ -60,7 +63,7 @@ class _Probe(TensorBlocks):
                 super().execute(statement)
             case st.For(counter, count, body, unrolled) if any(map(_is_shown, st.walk(body))):
                 whole = int(value(count).max())
-                for k in range(whole if unrolled else min(whole, self.rounds)):
+                for k in range(whole if unrolled else min(whole, self.iterations)):
                     self.values[counter] = np.full((1, 1), k, counter.dtype)
                     self.run_where(k < value(count), body)
             case tensor.ForTiles(counter, body=body):
@@ -88,12 +91,12 @@ class _Probe(TensorBlocks):
     def record(self, buffer: Buffer, index: st.Value, lanes: int, mask: st.Value | None) -> None:
         active = self.active if mask is None else self.active & self.value(mask)
         whole = index.lanes < lanes and active.shape[1] == 1
-        at = self.value(index) if whole else self.elements(index, lanes)
+        at, width = (self.value(index), lanes) if whole else (self.elements(index, lanes), 1)
         threads, at, active = np.broadcast_arrays(self.thread % self.kernel.block, at, active)
         for lane in np.flatnonzero(active.any(0)):
             chosen = active[:, lane]
             starts = at[chosen, lane].astype(np.int64)
-            self.requests[buffer].append(Request(threads[chosen, lane], starts, whole * lanes or 1))
+            self.requests[buffer].append(Request(threads[chosen, lane], starts, width))
 
     def record_box(self, box: tensor.Box, thread: int) -> None:
         corner = [int(self.everyone(x)[thread, 0]) for x in box.corner]
@@ -101,5 +104,5 @@ class _Probe(TensorBlocks):
         at, inside = self.locate_box(box.map, corner, (width, rows))
         if inside.any():
             starts = at[inside[:, 0], 0] + box.map.buffer.span.start
-            engine = np.full(len(starts), TMA)
-            self.requests[box.map.buffer].append(Request(engine, starts, int(inside[0].sum())))
+            threads = np.full(len(starts), TMA)
+            self.requests[box.map.buffer].append(Request(threads, starts, int(inside[0].sum())))

@@ -15,10 +15,8 @@ from refuse.simulator.threads import Blocks
 def _product(a: Array, b: Array, dtype: DType) -> Array:
     """`a @ b.T`, exactly enough that rounding it gives what the hardware would."""
     if a.dtype == F32:  # as TF32, which keeps 10 bits of mantissa
-        a, b = (
-            np.where(np.isnan(x), x, ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(F32))
-            for x in (a, b)
-        )
+        rounded = [((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(F32) for x in (a, b)]
+        a, b = np.where(np.isnan(a), a, rounded[0]), np.where(np.isnan(b), b, rounded[1])
     exact = a.astype(np.float64) @ b.astype(np.float64).swapaxes(-1, -2)
     return exact.astype(dtype if is_float(dtype) else np.int64).astype(dtype)
 
@@ -46,15 +44,8 @@ class TensorBlocks(Blocks):
             case tensor.StoreBox():
                 self.barrier("warp")
                 corner = [self.everyone(x)[::WARP, 0] for x in statement.box.corner]
-                self.boxes.append(
-                    partial(
-                        self.store_boxes,
-                        statement,
-                        self.everyone(statement.index),
-                        corner,
-                        self.active,
-                    )
-                )
+                index = self.everyone(statement.index)
+                self.boxes.append(partial(self.store_boxes, statement, index, corner, self.active))
             case tensor.AwaitBoxes(pending):
                 self.await_boxes(pending)
             case _:
@@ -62,9 +53,8 @@ class TensorBlocks(Blocks):
 
     def load_matrices(self, load: tensor.LoadMatrices) -> None:
         self.converged(WARP, "a matrix load")
-        rows = self.load(
-            load.buffer, self.value(load.index), 16 // load.buffer.dtype.itemsize, None
-        )
+        lanes = 16 // load.buffer.dtype.itemsize
+        rows = self.load(load.buffer, self.value(load.index), lanes, None)
         matrices = np.ascontiguousarray(rows).view(np.uint16).reshape(-1, 4, 8, 8)
         matrices = matrices.swapaxes(2, 3) if load.transposed else matrices
         words = np.ascontiguousarray(matrices).view(np.uint32).reshape(-1, 4, WARP)
@@ -119,10 +109,8 @@ class TensorBlocks(Blocks):
         for first in np.flatnonzero(self.active[:: self.kernel.block, 0]) * self.kernel.block:
             a = operand(product.a, product.along_k[0], int(first))
             b = operand(product.b, product.along_k[1], int(first))
-            fragments = _to_fragments(
-                _product(a, b, product.sums.dtype).reshape(len(a) // 16, 16, len(b))
-            )
-            self.array(product.sums)[:, first : first + 2 * len(a)] = fragments
+            by_warp = _product(a, b, product.sums.dtype).reshape(len(a) // 16, 16, len(b))
+            self.array(product.sums)[:, first : first + 2 * len(a)] = _to_fragments(by_warp)
 
     def await_boxes(self, pending: int) -> None:
         """Boxes are read at the last moment, so one that was overwritten too early shows."""
@@ -137,13 +125,11 @@ class TensorBlocks(Blocks):
         width, rows = tensor_map.box[:2]
         row, column = np.ogrid[:rows, :width]
         per_chunk = width * 16 // ROW_BYTES
-        swizzled = (
-            row * width + ((column // per_chunk) ^ (row % 8)) * per_chunk + column % per_chunk
-        )
+        chunk, in_chunk = np.divmod(column, per_chunk)
+        swizzled = row * width + (chunk ^ (row % 8)) * per_chunk + in_chunk
         for warp in np.flatnonzero(active[::WARP, 0]):
             thread = warp * WARP
             start = thread // self.kernel.block * len(store.buffer.span) + index[thread, 0]
             at, inside = self.locate_box(tensor_map, [int(x[warp]) for x in corner], (width, rows))
-            self.memory[tensor_map.buffer].write(
-                at, inside, self.thread[thread], slabs.data[start + swizzled]
-            )
+            values = slabs.data[start + swizzled]
+            self.memory[tensor_map.buffer].write(at, inside, self.thread[thread], values)

@@ -11,6 +11,8 @@ from refuse.kernel.tensor import TensorMap
 from refuse.simulator import arithmetic
 from refuse.simulator.memory import WARP, Array, Counts, Memory, SharedMemory, poison
 
+Mask = st.Value | None
+
 
 class Blocks:
     """A value is an array with a row per thread, or one row if all agree, and a column per lane."""
@@ -77,7 +79,8 @@ class Blocks:
             case st.CopyAsync():
                 self.start_copy(statement)
             case st.AwaitCopies(pending, close):
-                self.copies += [[]] * close
+                if close:
+                    self.copies.append([])
                 while len(self.copies) > pending + 1:
                     for arrive in self.copies.pop(0):
                         arrive()
@@ -111,12 +114,7 @@ class Blocks:
         return self.registers[registers]
 
     def locate(
-        self,
-        buffer: Buffer,
-        index: Array,
-        lanes: int,
-        mask: st.Value | None,
-        overhang: bool = False,
+        self, buffer: Buffer, index: Array, lanes: int, mask: Mask, overhang: bool = False
     ) -> tuple[Memory, Array, Array]:
         if buffer not in self.memory:
             self.memory[buffer] = SharedMemory(buffer, len(self.blocks), self.counts)
@@ -127,12 +125,12 @@ class Blocks:
             at = at + (self.thread // self.kernel.block - self.blocks.start) * len(buffer.span)
         return memory, at, active
 
-    def load(self, buffer: Buffer, index: Array, lanes: int, mask: st.Value | None) -> Array:
+    def load(self, buffer: Buffer, index: Array, lanes: int, mask: Mask) -> Array:
         memory, at, active = self.locate(buffer, index, lanes, mask, overhang=not buffer.shared)
         return memory.read(at, active, self.thread)
 
     def store(
-        self, buffer: Buffer, index: Array, new: Array, mask: st.Value | None, peer: st.Value | None
+        self, buffer: Buffer, index: Array, new: Array, mask: Mask, peer: st.Value | None
     ) -> None:
         memory, at, active = self.locate(buffer, index, new.shape[1], mask)
         if peer is not None:

@@ -102,7 +102,7 @@ def test_addmm_scales_at_run_time_and_ignores_the_bias_at_zero():
 
     w, bias = arguments()[1:3]
     traced = Interpreted(fn, bias, w, 1.0, 1.0)
-    assert not traced.trace.demanded
+    assert not traced.trace.specialized
     for runner in (traced, fn):
         np.testing.assert_allclose(runner(bias, w, 0.5, 2.0), 0.5 * bias + 2 * w @ w.T)
         np.testing.assert_allclose(runner(bias * np.nan, w, 0.0, 1.0), w @ w.T)

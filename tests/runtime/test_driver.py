@@ -403,7 +403,7 @@ def test_dlpack(cu, dtype, code, max_version):
     assert ("dltensor_versioned" in repr(capsule)) == bool(max_version)
     del x  # the capsule keeps the memory
 
-    tensor = dlpack.tensor_in(capsule)
+    _, tensor = dlpack._open(capsule)
     assert (tensor.device_type, tensor.device_id, tensor.byte_offset) == (2, 1, 0)
     assert (tensor.code, tensor.bits, tensor.lanes) == (code, 8 * host.itemsize, 1)
     assert tensor.shape[: tensor.ndim] == [24, 40]

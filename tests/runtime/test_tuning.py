@@ -116,10 +116,10 @@ def test_without_room_for_scratch_arrays_it_runs_untuned(timed, monkeypatch):
     assert timed
 
 
-def test_progress_is_shown_only_when_it_takes_long(timed, monkeypatch, capsys):
+def test_progress_is_logged_only_when_it_takes_long(timed, monkeypatch, caplog):
     tuned(np.exp)(X)
-    assert capsys.readouterr() == ("", "")
+    assert not caplog.records
     monkeypatch.setattr(tuning, "QUIET_SECONDS", 0)
     tuned(np.sin)(X)
-    out, err = capsys.readouterr()
-    assert not out and "refuse: tuning sin" in err and "2 of 3" in err
+    assert "refuse: tuning sin, compiling plan 2 of 3" in caplog.messages
+    assert {(x.name, x.levelname) for x in caplog.records} == {("refuse", "WARNING")}

@@ -163,7 +163,7 @@ class AddressChecker:
         return launch
 
     def check(self, schedule):
-        for each, (code, sizes, constants) in zip(
+        for each, (code, sizes, constants, *_) in zip(
             schedule.kernels, emit_all(self, True, schedule.kernels), strict=True
         ):
             addresses = [

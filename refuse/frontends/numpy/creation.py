@@ -8,16 +8,9 @@ import numpy as np
 
 from refuse import ir
 from refuse.dtypes import F64, I64, limits
-from refuse.frontends.numpy.operands import (
-    as_node,
-    as_shape,
-    as_tracer,
-    check_cast,
-    checked_dtype,
-    hollow,
-    optional_dtype,
-)
-from refuse.frontends.numpy.scalars import HostScalar, demand
+from refuse.frontends.numpy import operands
+from refuse.frontends.numpy.operands import as_node, as_shape, checked_dtype
+from refuse.frontends.numpy.scalars import HostScalar, specialize
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements
 from refuse.frontends.numpy.views import contiguous, diagonal, is_contiguous
 from refuse.graph import build, views
@@ -40,7 +33,7 @@ def _laid_out(node: Node, order: str | None, prototype: Any = None) -> Tracer:
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None
 ) -> Tracer:
-    value = as_node(fill_value, optional_dtype(dtype))
+    value = as_node(fill_value, operands.optional_dtype(dtype))
     return _laid_out(build.expand(value, as_shape(shape)), order)
 
 
@@ -92,17 +85,17 @@ def arange(*args: Any, dtype: Any = None, device: Any = None, **bounds: Any) -> 
             lowest = -highest
         if lowest <= min(ends) and max(ends) <= highest:
             return build.cast(build.progression(values.start, values.step, len(values)), wanted)
-    known = {name: demand(value) for name, value in bounds.items()}
+    known = {name: specialize(value) for name, value in bounds.items()}
     if dtype is not None:
         known["dtype"] = dtype
-    return as_node(np.arange(*demand(args), **known))
+    return as_node(np.arange(*specialize(args), **known))
 
 
 def _banded(comparison: str) -> Callable[..., Tracer]:
     def implementation(
         N: int, M: Any = None, k: int = 0, dtype: Any = None, order: str = "C", device: Any = None
     ) -> Tracer:
-        rows, columns = hollow((N, N if M is None else M)).shape
+        rows, columns = operands.hollow((N, N if M is None else M)).shape
         band = ir.pointwise(comparison, views.diagonals(rows, columns), operator.index(k))
         return _laid_out(build.cast(band, checked_dtype(dtype)), order)
 
@@ -139,7 +132,7 @@ def astype(
     device: Any = None,
 ) -> Tracer:
     wanted = checked_dtype(dtype)
-    check_cast(a.dtype, wanted, casting)
+    operands.check_cast(a.dtype, wanted, casting)
     if a.is_scalar:
         return fresh(build.cast(a.node, wanted), is_scalar=True)
     if copy or wanted != a.dtype:
@@ -165,10 +158,10 @@ def array(
 ) -> Tracer:
     is_array = hasattr(object, "__dlpack__") or isinstance(object, Tracer) and not object.is_scalar
     if is_array and not copy:
-        a = as_tracer(object)
+        a = operands.as_tracer(object)
         result = astype(a, dtype or a.dtype, order, copy=False)
     else:
-        node = as_node(object, optional_dtype(dtype))
+        node = as_node(object, operands.optional_dtype(dtype))
         result = _laid_out(node, order, object)
     return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
 
@@ -198,13 +191,6 @@ def _about_types(function: Callable[..., Any]) -> Callable[..., Any]:
     return implementation
 
 
-for _function in (
-    np.shape,
-    np.ndim,
-    np.size,
-    np.result_type,
-    np.can_cast,
-    np.iscomplexobj,
-    np.isrealobj,
-):
+_ABOUT_DTYPES = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj)
+for _function in (np.shape, np.ndim, np.size, *_ABOUT_DTYPES):
     implements(_function)(_about_types(_function))

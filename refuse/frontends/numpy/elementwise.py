@@ -9,14 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from refuse.dtypes import BOOL, F64, is_float, is_half, limits
-from refuse.frontends.numpy.operands import (
-    ABSENT,
-    as_node,
-    common_dtype,
-    kind_of,
-    operand,
-    result_dtype,
-)
+from refuse.frontends.numpy import operands
+from refuse.frontends.numpy.operands import ABSENT, as_node, common_dtype, kind_of, operand
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
 from refuse.frontends.numpy.ufuncs import apply
 from refuse.graph import build, formulas, views
@@ -25,11 +19,11 @@ from refuse.ir import Node, Pointwise, pointwise
 
 
 def _promoted(*values: Any) -> list[Node]:
-    operands = [operand(x) for x in values]
-    dtype = common_dtype(*map(kind_of, operands))
-    if dtype == F64 and all(is_half(x.dtype) for x in operands if isinstance(x, Node)):
-        operands = [Pointwise("promote", (x,), F64) if isinstance(x, Node) else x for x in operands]
-    return [as_node(x, dtype) for x in operands]
+    given = [operand(x) for x in values]
+    dtype = common_dtype(*map(kind_of, given))
+    if dtype == F64 and all(is_half(x.dtype) for x in given if isinstance(x, Node)):
+        given = [Pointwise("promote", (x,), F64) if isinstance(x, Node) else x for x in given]
+    return [as_node(x, dtype) for x in given]
 
 
 @implements(np.where)
@@ -79,7 +73,7 @@ def clip(
     if high is None:
         return apply(np.maximum, x, low)
     bounds = [operand(low), operand(high)]
-    dtype = result_dtype(np.clip, x.dtype, *map(kind_of, bounds))
+    dtype = operands.result_dtype(np.clip, x.dtype, *map(kind_of, bounds))
     return formulas.clamp(cast(x, dtype), *(as_node(bound, dtype) for bound in bounds))
 
 
@@ -87,7 +81,7 @@ def clip(
 def round_(a: Any, decimals: int = 0, out: Any = None) -> Node:
     x = as_node(a)
     decimals = operator.index(decimals)
-    dtype = result_dtype(np.round, x.dtype, decimals=decimals)
+    dtype = operands.result_dtype(np.round, x.dtype, decimals=decimals)
     if x.dtype.kind in "iu" and decimals >= 0:
         return x
     if decimals == 0:

@@ -10,16 +10,10 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import BOOL, I64
 from refuse.errors import ArgumentError, BoundsError
+from refuse.frontends.numpy import tracer
 from refuse.frontends.numpy.aliasing import Picked, Reshaped, Sliced
 from refuse.frontends.numpy.operands import as_node, check_cast, holds_tracer, to_host, with_axis
-from refuse.frontends.numpy.tracer import (
-    Tracer,
-    destination,
-    fresh,
-    implements,
-    is_really,
-    unsupported,
-)
+from refuse.frontends.numpy.tracer import Tracer, destination, fresh, implements, unsupported
 from refuse.frontends.numpy.ufuncs import as_mask
 from refuse.graph import build, formulas, views
 from refuse.ir import Node, Shape, pointwise
@@ -64,7 +58,7 @@ def _entry(item: Any) -> Any:
     """One entry of a key, as None, `...`, a slice, an int, a traced scalar or an index array."""
     if item is None or item is ... or isinstance(item, slice):
         return item
-    if is_really(item, int | np.integer) and not isinstance(item, bool):
+    if tracer.is_really(item, int | np.integer) and not isinstance(item, bool):
         return operator.index(item)
     if isinstance(item, Tracer) and item.is_scalar and item.dtype.kind in "iu":
         return item

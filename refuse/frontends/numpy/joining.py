@@ -7,16 +7,8 @@ from typing import Any
 import numpy as np
 
 from refuse import ir
-from refuse.frontends.numpy.operands import (
-    as_node,
-    as_shape,
-    check_cast,
-    checked_dtype,
-    common_dtype,
-    hollow,
-    to_host,
-    with_axis,
-)
+from refuse.frontends.numpy import operands
+from refuse.frontends.numpy.operands import as_node, as_shape, hollow, to_host, with_axis
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
 from refuse.graph import build, views
 from refuse.ir import Node
@@ -27,9 +19,9 @@ from refuse.ir import Node
 def _promoted(arrays: Sequence[Any], dtype: Any, casting: str) -> list[Node]:
     parts = [as_node(x) for x in arrays]
     dtypes = list(dict.fromkeys(part.dtype for part in parts))
-    common = common_dtype(*dtypes) if dtype is None else checked_dtype(dtype)
+    common = operands.common_dtype(*dtypes) if dtype is None else operands.checked_dtype(dtype)
     for source in dtypes:
-        check_cast(source, common, casting)
+        operands.check_cast(source, common, casting)
     return [build.cast(part, common) for part in parts]
 
 

@@ -13,10 +13,11 @@ from refuse.dtypes import BOOL, SHORT_NAMES, DType
 from refuse.errors import warn
 from refuse.frontends.numpy.aliasing import Storage
 from refuse.frontends.numpy.recording import active
-from refuse.frontends.numpy.scalars import HostScalar, demand
+from refuse.frontends.numpy.scalars import HostScalar, specialize
 from refuse.frontends.numpy.tracer import Tracer, fresh, is_really, overrides, unsupported
 from refuse.graph import build, views
 from refuse.ir import Node, Shape
+from refuse.runtime.arrays import to_numpy
 
 # What promotion sees of an operand: a dtype, or `int` or `float` for a weak Python number.
 Kind = Any
@@ -51,15 +52,13 @@ def holds_tracer(value: Any) -> bool:
 def to_host(value: Any) -> np.ndarray:
     """Anything without tracers in it, as a plain array."""
     if is_foreign(value):
-        from refuse.runtime.arrays import to_numpy
-
         return to_numpy(value)
     if is_really(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
         raise unsupported(f"an array of type {type(value).__name__}", "convert it with np.asarray")
     if overrides(type(value), "__array_ufunc__") and hasattr(value, "__array__"):
         message = f"a {type(value).__name__} is computed with as a plain ndarray"
         warn(f"{message}: its own __array_ufunc__ will not run", hint="convert it with np.asarray")
-    array = np.asarray(demand(value))
+    array = np.asarray(specialize(value))
     if array.dtype.isnative:
         return array
     active().has_swapped_bytes = True
@@ -96,7 +95,7 @@ def kind_of(value: Any) -> Kind:
 def as_node(value: Any, dtype: DType | None = None) -> Node:
     """`np.asarray(value, dtype)`."""
     if dtype is not None and isinstance(value, list | tuple) and not holds_tracer(value):
-        value = np.array(demand(value), dtype)
+        value = np.array(specialize(value), dtype)
     value = operand(value)
     if isinstance(value, Node):
         return value if dtype is None else build.cast(value, dtype)

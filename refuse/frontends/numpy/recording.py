@@ -13,9 +13,9 @@ from refuse.dtypes import I64, DType
 from refuse.errors import UnsupportedError, user_line
 from refuse.graph import build
 from refuse.index import dense_strides
+from refuse.runtime.arrays import ArrayInfo
+from refuse.runtime.arrays.host import aligned_allocator
 from refuse.runtime.function import HostProgram, HostStep
-
-ALIGNMENT = 16
 
 # NumPy passes its hooks nothing but the operands, and a plain array does not know the trace.
 ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -28,7 +28,7 @@ class Recording:
         self.float_count = len(floats)
         self.slots: list[Any] = list(floats)
         self.steps: list[HostStep] = []
-        self.demanded: set[int] = set()
+        self.specialized: set[int] = set()
         self.has_swapped_bytes = False  # whether an array was converted from the other byte order
         self.scalars: dict[tuple[int, DType], ir.Scalar] = {}
         self.captured: dict[ir.Input, np.ndarray] = {}
@@ -96,9 +96,8 @@ def _as_progression(flat: np.ndarray) -> ir.Node | None:
 
 
 def _frozen_copy(array: np.ndarray) -> np.ndarray:
-    raw = np.empty(array.nbytes + ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
-    copy = raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    info = ArrayInfo(array.shape, array.dtype, dense_strides(array.shape), "cpu")
+    copy, _ = aligned_allocator(info)()
     copy[...] = array
     copy.flags.writeable = False
     return copy

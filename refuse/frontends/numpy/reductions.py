@@ -9,15 +9,9 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import BOOL, F64, DType, is_float, widened
 from refuse.errors import ArgumentError, ShapeError
-from refuse.frontends.numpy.operands import (
-    ABSENT,
-    as_node,
-    common_dtype,
-    optional_dtype,
-    result_dtype,
-    with_axis,
-)
-from refuse.frontends.numpy.scalars import demand
+from refuse.frontends.numpy import operands
+from refuse.frontends.numpy.operands import ABSENT, as_node, optional_dtype, result_dtype
+from refuse.frontends.numpy.scalars import specialize
 from refuse.frontends.numpy.tracer import implements, unsupported
 from refuse.frontends.numpy.ufuncs import apply, as_mask
 from refuse.graph import build, formulas, views
@@ -262,7 +256,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
     if weights is None:
         return with_keepdims(build.narrow(formulas.mean(x, axes), result), axes, keepdims)
     w = as_node(weights)
-    result = common_dtype(result, w.dtype)
+    result = operands.common_dtype(result, w.dtype)
     x, w = cast(x, widened(result)), cast(w, widened(result))
     if w.shape != x.shape:
         if w.shape != tuple(x.shape[k] for k in axes):
@@ -282,13 +276,13 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> N
         raise ShapeError(f"a norm takes one or two axes, not {len(axes)}")
     if len(axes) == 2 and ord not in (None, "fro", "f"):
         raise unsupported(f"the matrix norm of order {ord}")
-    order = demand(ord) if len(axes) == 1 and ord is not None else 2
+    order = specialize(ord) if len(axes) == 1 and ord is not None else 2
     return vector_norm(node, axis=axes, keepdims=keepdims, ord=order)
 
 
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Node:
-    order = demand(ord)
+    order = specialize(ord)
     if isinstance(order, str):
         raise ArgumentError(f"invalid norm order {order!r} for vectors")
     node = as_node(x)
@@ -329,7 +323,7 @@ def _cumulative(ufunc: np.ufunc) -> Callable[..., Node]:
         *,
         include_initial: bool = False,
     ) -> Node:
-        x, axis = with_axis(a, axis)
+        x, axis = operands.with_axis(a, axis)
         result = accumulate(ufunc, x, axis, dtype)
         return views.pad_axis(result, axis, 1, 0, ufunc.identity) if include_initial else result
 

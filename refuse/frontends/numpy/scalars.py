@@ -19,14 +19,14 @@ from refuse.graph import build
 from refuse.runtime.function import HostStep
 
 
-def demand(value: Any) -> Any:
+def specialize(value: Any) -> Any:
     """`value` with each tracer replaced by its number, on which the plan then depends."""
     if type(value) in (list, tuple):
-        return type(value)(map(demand, value))
+        return type(value)(map(specialize, value))
     if not isinstance(value, HostScalar):
         return value
     value.recording.check_active()
-    value.recording.demanded |= value.sources
+    value.recording.specialized |= value.sources
     return value.example
 
 
@@ -72,14 +72,16 @@ def _real_power(base: Any, exponent: Any) -> Any:
 
 def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: HostScalar, other: Any) -> Any:
-        return function(demand(self), demand(other)) if _is_scalar(other) else NotImplemented
+        return (
+            function(specialize(self), specialize(other)) if _is_scalar(other) else NotImplemented
+        )
 
     return method
 
 
-def _demanding(function: Callable[..., Any]) -> Callable[..., Any]:
+def _specializing(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: HostScalar, *args: Any, **kwargs: Any) -> Any:
-        return function(demand(self), *args, **kwargs)
+        return function(specialize(self), *args, **kwargs)
 
     return method
 
@@ -132,7 +134,7 @@ class HostScalar:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.example, name):
             raise AttributeError(f"a float argument has no attribute {name!r}")
-        return getattr(demand(self), name)
+        return getattr(specialize(self), name)
 
     def __repr__(self) -> str:
         return f"HostScalar({type(self.example).__name__})"
@@ -173,21 +175,23 @@ class HostScalar:
     __gt__ = _comparison(operator.gt)
     __ge__ = _comparison(operator.ge)
 
-    __array__ = _demanding(np.asarray)
-    __bool__ = _demanding(bool)
-    __ceil__ = _demanding(math.ceil)
-    __float__ = _demanding(float)
-    __floor__ = _demanding(math.floor)
-    __format__ = _demanding(format)
-    __hash__ = _demanding(hash)
-    __int__ = _demanding(int)
-    __round__ = _demanding(round)
-    __str__ = _demanding(str)
-    __trunc__ = _demanding(math.trunc)
+    __array__ = _specializing(np.asarray)
+    __bool__ = _specializing(bool)
+    __ceil__ = _specializing(math.ceil)
+    __float__ = _specializing(float)
+    __floor__ = _specializing(math.floor)
+    __format__ = _specializing(format)
+    __hash__ = _specializing(hash)
+    __int__ = _specializing(int)
+    __round__ = _specializing(round)
+    __str__ = _specializing(str)
+    __trunc__ = _specializing(math.trunc)
 
 
 numbers.Real.register(HostScalar)
 
 
 def _on_the_host(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    return function(*demand(args), **{name: demand(value) for name, value in kwargs.items()})
+    return function(
+        *specialize(args), **{name: specialize(value) for name, value in kwargs.items()}
+    )

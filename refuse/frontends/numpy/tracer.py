@@ -12,15 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from refuse import errors
 from refuse.dtypes import DType, is_float
-from refuse.errors import (
-    ORIGIN,
-    DTypeError,
-    RefuseError,
-    ShapeError,
-    UnsupportedError,
-    located,
-    user_line,
-)
+from refuse.errors import DTypeError, RefuseError, UnsupportedError, user_line
 from refuse.frontends.numpy.aliasing import Storage, Strides, ViewOp, in_c_order
 from refuse.frontends.numpy.recording import active
 from refuse.graph import build
@@ -66,7 +58,7 @@ def unsupported(what: str, hint: str = "") -> UnsupportedError:
 
 def dispatch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs our version of a NumPy function, at the user's line or within an `nn` function's."""
-    with located(ORIGIN.get() or user_line()):
+    with errors.located(errors.ORIGIN.get() or user_line()):
         return _run(function, args, kwargs)
 
 
@@ -115,7 +107,9 @@ def _argument(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, A
 
 def _fill(out: Tracer, result: Node) -> Tracer:
     if out.shape != result.shape:
-        raise ShapeError(f"out has shape {out.shape}, and the result has shape {result.shape}")
+        raise errors.ShapeError(
+            f"out has shape {out.shape}, and the result has shape {result.shape}"
+        )
     if out.dtype != result.dtype and not (is_float(out.dtype) and is_float(result.dtype)):
         raise unsupported(f"an out of {out.dtype} for a result of {result.dtype}", "use astype")
     out.write(build.cast(result, out.dtype))
@@ -308,41 +302,11 @@ class Tracer(NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator[Tracer]:
         return (self[i] for i in range(len(self)))
 
-    # Methods
+    # Methods. Those that NumPy has under the same name are added below.
 
     __getitem__ = _method(operator.getitem)
     __setitem__ = _method(operator.setitem)
-    all = _method(np.all)
-    any = _method(np.any)
-    argmax = _method(np.argmax)
-    argmin = _method(np.argmin)
-    astype = _method(np.ndarray.astype)
-    clip = _method(np.clip)
     conj = conjugate = _method(np.real)
-    copy = _method(np.ndarray.copy)
-    cumprod = _method(np.cumprod)
-    cumsum = _method(np.cumsum)
-    diagonal = _method(np.diagonal)
-    dot = _method(np.dot)
-    fill = _method(np.ndarray.fill)
-    flatten = _method(np.ndarray.flatten)
-    max = _method(np.max)
-    mean = _method(np.mean)
-    min = _method(np.min)
-    prod = _method(np.prod)
-    ravel = _method(np.ravel)
-    repeat = _method(np.repeat)
-    reshape = _method(np.ndarray.reshape)
-    round = _method(np.round)
-    squeeze = _method(np.squeeze)
-    std = _method(np.std)
-    sum = _method(np.sum)
-    swapaxes = _method(np.swapaxes)
-    take = _method(np.take)
-    trace = _method(np.trace)
-    transpose = _method(np.ndarray.transpose)
-    var = _method(np.var)
-    view = _method(np.ndarray.view)
 
     def __copy__(self) -> Tracer:
         return fresh(self.node, [self], self.is_scalar)
@@ -392,3 +356,12 @@ class Tracer(NDArrayOperatorsMixin):
         "keep it an array of rank 0, use NumPy's functions on it in place of Python's, and store "
         "it only in arrays that are made with like=x",
     )
+
+
+_OF_NDARRAY = "astype copy fill flatten reshape transpose view"
+_OF_NUMPY = """all any argmax argmin clip cumprod cumsum diagonal dot max mean min prod ravel repeat
+round squeeze std sum swapaxes take trace var"""
+
+for _owner, _names in (np.ndarray, _OF_NDARRAY), (np, _OF_NUMPY):
+    for _each in _names.split():
+        setattr(Tracer, _each, _method(getattr(_owner, _each)))

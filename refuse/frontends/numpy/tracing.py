@@ -26,13 +26,13 @@ class Trace:
 
     The graph's inputs are the array arguments and then the `captured` arrays. Its outputs are the
     array results and then the mutated arguments. `scalars` maps the float arguments to the values
-    of `graph.scalars`. The trace holds only while the `demanded` float arguments keep their bits.
+    of `graph.scalars`. It holds only while the `specialized` float arguments keep their bits.
     """
 
     graph: ir.Graph
     captured: tuple[np.ndarray, ...]
     scalars: HostProgram
-    demanded: frozenset[int]
+    specialized: frozenset[int]
     results: tuple[Result, ...]
 
 
@@ -100,7 +100,7 @@ def _gather(recording: Recording, arrays: dict[ir.Input, Tracer], returned: list
         graph=ir.Graph((*arrays, *captured), tuple(outputs), tuple(slots)),
         captured=tuple(captured.values()),
         scalars=recording.host_program(list(slots.values()))._replace(unboxes=unboxes),
-        demanded=frozenset(recording.demanded),
+        specialized=frozenset(recording.specialized),
         results=tuple(results),
     )
 

@@ -10,6 +10,7 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import BF16, BOOL, F16, I64, U8, U64, DType, is_float, limits
 from refuse.errors import ArgumentError
+from refuse.frontends.numpy import tracer
 from refuse.frontends.numpy.operands import (
     Kind,
     as_node,
@@ -19,15 +20,8 @@ from refuse.frontends.numpy.operands import (
     operand,
     optional_dtype,
 )
-from refuse.frontends.numpy.scalars import demand
-from refuse.frontends.numpy.tracer import (
-    Tracer,
-    destination,
-    fresh,
-    implements,
-    is_really,
-    unsupported,
-)
+from refuse.frontends.numpy.scalars import specialize
+from refuse.frontends.numpy.tracer import Tracer, destination, fresh, implements, unsupported
 from refuse.graph import build, formulas, views
 from refuse.graph.build import cast, checked_axis, equal, less, where
 from refuse.ir import Node, pointwise
@@ -106,7 +100,7 @@ def _results(
     if extra := core_axes.keys() - ({"axis"} if name == "vecdot" else set()):
         raise unsupported(f"{name} with {', '.join(sorted(extra))}=", "use astype and moveaxis")
     if name in ("power", "float_power"):
-        inputs = [inputs[0], demand(inputs[1])]
+        inputs = [inputs[0], specialize(inputs[1])]
     operands = [operand(x) for x in inputs]
     loop = _loop(ufunc, dtype, casting, *map(kind_of, operands), *out_dtypes)
     if name in COMPARISONS and (known := _compare_out_of_range(name, operands, loop[0])):
@@ -141,7 +135,7 @@ def _loop(ufunc: np.ufunc, dtype: DType | None, casting: Any, *kinds: Kind) -> t
 
 def _check_exponent(exponent: Any) -> None:
     """Integers have no negative powers. An exponent that is traced cannot be checked."""
-    if is_really(exponent, int | np.integer | np.ndarray) and np.any(exponent < 0):
+    if tracer.is_really(exponent, int | np.integer | np.ndarray) and np.any(exponent < 0):
         message = "integers to negative integer powers are not allowed"
         raise ArgumentError(message, hint="make the base a float first")
 
@@ -183,11 +177,6 @@ def _logical(op: str) -> Callable[..., Node]:
 def _sign(x: Node) -> Node:
     zero_or_nan = x if x.dtype == BF16 else formulas.absolute(x)  # only ml_dtypes keeps -0
     return where(pointwise("greater", x, 0), 1, where(less(x, 0), -1, zero_or_nan))
-
-
-def _integer_sign(x: Node) -> Node:
-    at_most_one = formulas.minimum(x, 1)
-    return at_most_one if x.dtype.kind == "u" else formulas.maximum(at_most_one, -1)
 
 
 def _integer_reciprocal(x: Node) -> Node:
@@ -260,5 +249,5 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
 _ON_INTEGERS: dict[str, Callable[..., Node]] = {
     "isnan": lambda x: build.full(x.shape, False, BOOL),
     "reciprocal": _integer_reciprocal,
-    "sign": _integer_sign,
+    "sign": formulas.sign,
 }

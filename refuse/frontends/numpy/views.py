@@ -13,14 +13,8 @@ import numpy as np
 
 from refuse import ir
 from refuse.errors import ArgumentError, ShapeError, warn
-from refuse.frontends.numpy.aliasing import (
-    Permuted,
-    ReadOnly,
-    Reinterpreted,
-    Reshaped,
-    Sliced,
-    reshaped_strides,
-)
+from refuse.frontends.numpy import aliasing
+from refuse.frontends.numpy.aliasing import Permuted, ReadOnly, Reshaped, Sliced
 from refuse.frontends.numpy.operands import as_shape, as_tracer, checked_dtype, hollow, to_host
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
 from refuse.graph import build, views
@@ -38,15 +32,8 @@ def _permuting(function: Callable[..., Any]) -> Callable[..., Tracer]:
     return implementation
 
 
-for _function in (
-    np.transpose,
-    np.ndarray.transpose,
-    np.matrix_transpose,
-    np.linalg.matrix_transpose,
-    np.swapaxes,
-    np.moveaxis,
-    np.rollaxis,
-):
+_TRANSPOSES = (np.transpose, np.ndarray.transpose, np.matrix_transpose, np.linalg.matrix_transpose)
+for _function in (*_TRANSPOSES, np.swapaxes, np.moveaxis, np.rollaxis):
     implements(_function)(_permuting(_function))
 
 
@@ -62,7 +49,7 @@ def reshaped(a: Tracer, shape: Shape, copy: bool | None = None) -> Tracer:
         return a.through(Reshaped(shape))
     if a.layout is None:
         return _view_or_copy(a, shape)
-    if reshaped_strides(a.shape, a.layout, shape) is not None:
+    if aliasing.reshaped_strides(a.shape, a.layout, shape) is not None:
         return a.through(Reshaped(shape))
     if copy is False:
         raise ArgumentError("unable to avoid a copy while reshaping")
@@ -254,7 +241,7 @@ def view(a: Tracer, dtype: Any = None) -> Tracer:
             f"an array of the other byte order was converted, so a view as {new} sees other bytes",
             hint="convert it before the call, with x.astype(x.dtype.newbyteorder())",
         )
-    return a.through(Reinterpreted(new))
+    return a.through(aliasing.Reinterpreted(new))
 
 
 implements(np.real)(lambda val: val)

@@ -91,8 +91,7 @@ class FusionDefinition:
     def from_pytorch(self, tensor: Any, static_sizes: bool = False) -> Tensor:
         """Declares an input like `tensor`, which may be any library's array."""
         if not arrays.is_array(tensor):
-            message = f"from_pytorch needs a tensor, not {type(tensor).__name__}"
-            raise DTypeError(message)
+            raise DTypeError(f"from_pytorch needs a tensor, not {type(tensor).__name__}")
         dtype = data_type(tensor.dtype)
         our_dtype(dtype, "from_pytorch")
         shape, _, strides, device = arrays.info_of(tensor)
@@ -240,9 +239,8 @@ class FusionDefinition:
         if not graph.inputs:
             graph = ir.Graph((as_input(tensors[0]),), graph.outputs, graph.scalars)
         device = call.choose_device(device, tensors, [node.name for node in graph.inputs])
-        return self._plans.add(
-            key, graph, device, partial(call.Call, device=device, examples=tensors)
-        )
+        load = partial(call.Call, device=device, examples=tensors)
+        return self._plans.add(key, graph, device, load)
 
 
 def _by_strides(

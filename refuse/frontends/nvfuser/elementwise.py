@@ -75,12 +75,6 @@ def _same_names(names: str) -> dict[str, str]:
 
 # One operand
 
-
-def _sign(x: Node) -> Node:
-    above, below = (build.cast(pointwise(side, x, 0), x.dtype) for side in ("greater", "less"))
-    return above - below
-
-
 _unary(floating, **_same_names("exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf erfc"))
 _unary(floating, **_same_names("sin cos tan sinh cosh tanh"))
 _unary(floating, asin="arcsin", acos="arccos", atan="arctan")
@@ -91,7 +85,7 @@ _unary(floating, isnan=formulas.is_nan, isfinite=formulas.is_finite, isinf=formu
 _unary(floating, isposinf=lambda x: equal(x, math.inf), isneginf=lambda x: equal(x, -math.inf))
 _unary(floating, isreal=lambda x: build.full(x.shape, True, BOOL))
 _unary(widened, neg="negative")
-_unary(unchanged, abs="absolute", sign=_sign, relu=lambda x: formulas.maximum(x, 0))
+_unary(unchanged, abs="absolute", sign=formulas.sign, relu=lambda x: formulas.maximum(x, 0))
 _unary(unchanged, round="rint", **_same_names("ceil floor trunc"))
 _unary(unchanged, frac=lambda x: x - build.elementwise("trunc", x))
 _unary(lambda dtype: dtype if is_float(dtype) else F32, silu=formulas.silu)

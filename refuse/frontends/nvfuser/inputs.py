@@ -16,7 +16,6 @@ from refuse.frontends.nvfuser.promotion import category, our_dtype
 from refuse.ir import Node
 from refuse.runtime import arrays
 from refuse.runtime.arrays.host import addressable_copy, is_addressable
-from refuse.runtime.arrays.spec import Spec
 
 
 class Inputs:
@@ -24,8 +23,7 @@ class Inputs:
 
     def __init__(self, program: Program, values: Sequence[Any]) -> None:
         if not isinstance(values, list | tuple):
-            message = f"the inputs must be a list, not {type(values).__name__}"
-            raise DTypeError(message)
+            raise DTypeError(f"the inputs must be a list, not {type(values).__name__}")
         values = _with_vectors(program, values)
         if len(values) != len(program.inputs):
             message = f"the definition has {len(program.inputs)} inputs, and got {len(values)}"
@@ -38,7 +36,7 @@ class Inputs:
             try:
                 self._add(statement, value)
             except RefuseError as error:
-                raise type(error)(f"input {position}: {error.message}", hint=error.hint) from None
+                raise _about_input(position, error) from None
 
     def _add(self, statement: Statement, value: Any) -> None:
         handles = statement.results
@@ -77,10 +75,12 @@ class Inputs:
                         found[handle] = leaf = _leaf(self.arrays[handle], f"input {position}")
                         _check(statement, leaf)
                     except RefuseError as error:
-                        raise type(error)(
-                            f"input {position}: {error.message}", hint=error.hint
-                        ) from None
+                        raise _about_input(position, error) from None
         return found
+
+
+def _about_input(position: int, error: RefuseError) -> RefuseError:
+    return type(error)(f"input {position}: {error.message}", hint=error.hint)
 
 
 def _with_vectors(program: Program, values: Sequence[Any]) -> list[Any]:
@@ -102,7 +102,7 @@ def _dtype(statement: Statement) -> DType:
 
 
 def _leaf(value: Any, name: str) -> ir.Input:
-    if not (isinstance(value, Spec) or arrays.is_array(value)):
+    if not (isinstance(value, arrays.Spec) or arrays.is_array(value)):
         raise DTypeError(f"expected a tensor, not {type(value).__name__}")
     return as_input(value, name)
 

@@ -13,7 +13,6 @@ from refuse.dtypes import DType
 from refuse.errors import ArgumentError, DTypeError, ShapeError
 from refuse.frontends.nvfuser.mistakes import entry_point
 from refuse.frontends.nvfuser.promotion import DataType, our_dtype
-from refuse.index import step_of
 from refuse.ir import Node, Shape
 
 Strides = tuple[int, ...]
@@ -26,13 +25,6 @@ def memory_order(stride_order: Sequence[int], ndim: int) -> list[int]:
         message = f"stride_order {list(stride_order)} does not rank each of {ndim} axes once"
         raise ArgumentError(message)
     return sorted(range(ndim), key=lambda axis: -ranks[axis])
-
-
-def _by_stride(strides: Sequence[int]) -> list[int]:
-    """The axes, slowest first. Those of stride 0 keep their places."""
-    moving = [axis for axis, stride in enumerate(strides) if stride]
-    ordered = iter(sorted(moving, key=lambda axis: -strides[axis]))
-    return [next(ordered) if stride else axis for axis, stride in enumerate(strides)]
 
 
 @entry_point
@@ -56,7 +48,7 @@ def compute_tensor_descriptor(
 ) -> tuple[list[bool | None], list[int]]:
     """The `contiguity` and the `stride_order` of a tensor."""
     _check_strides(sizes, strides)
-    order = _by_stride(strides)
+    order = ix.by_stride(strides)
     contiguity = compute_contiguity([sizes[k] for k in order], [strides[k] for k in order])
     return contiguity, [order[::-1].index(axis) for axis in range(len(sizes))]
 
@@ -138,7 +130,7 @@ _inferred: WeakKeyDictionary[Node, Strides] = WeakKeyDictionary()
 
 
 def inferred_order(node: Node) -> list[int]:
-    return _by_stride(inferred_strides(node))
+    return ix.by_stride(inferred_strides(node))
 
 
 def inferred_strides(node: Node) -> Strides:
@@ -162,7 +154,7 @@ def _infer(node: Node) -> Strides:
         axes = [ix.Var(f"i{axis}", n) for axis, n in enumerate(node.shape)]
         index = tuple(var.index for var in axes)
         address = ix.dot(node.source_index(index), _inferred[node.source])
-        steps = tuple(step_of(address, var) for var in axes)
+        steps = tuple(ix.step_of(address, var) for var in axes)
         return steps if address == ix.dot(index, steps) + address.at({}) else _dense(node)
     if not node.shape or isinstance(node, ir.Iota | ir.Gather | ir.Matmul):
         return _dense(node)
@@ -173,5 +165,5 @@ def _infer(node: Node) -> Strides:
         isinstance(node, ir.Scan) or any(_inferred[x][axis] or x.shape[axis] < n for x in operands)
         for axis, n in enumerate(node.shape)
     ]
-    strides = ix.dense_strides(node.shape, _by_stride(leader))
+    strides = ix.dense_strides(node.shape, ix.by_stride(leader))
     return tuple(stride if moves else 0 for stride, moves in zip(strides, varies, strict=True))

@@ -15,10 +15,8 @@ from refuse.dtypes import DType
 from refuse.errors import ArgumentError, BoundsError, DTypeError, Origin, user_line
 from refuse.frontends.nvfuser.mistakes import entry_point
 from refuse.frontends.nvfuser.promotion import DataType, Number, Value, data_type, our_dtype
-from refuse.frontends.nvfuser.table import SPELLINGS, TABLE, Dims, Size, Sizes
+from refuse.frontends.nvfuser.table import RANDOM_STATE, SPELLINGS, TABLE, Dims, Size, Sizes
 from refuse.ir import Node
-
-RANDOM_STATE = ("rng_seed", "rng_offset")
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:

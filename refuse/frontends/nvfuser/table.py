@@ -30,6 +30,7 @@ class Op(NamedTuple):
 
 
 TABLE: dict[str, Op] = {}
+RANDOM_STATE = ("rng_seed", "rng_offset")
 
 # What older releases, and other overloads, call a parameter.
 SPELLINGS = {

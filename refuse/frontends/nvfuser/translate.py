@@ -9,16 +9,9 @@ from refuse.dtypes import BOOL, F64, I64, U64, is_float
 from refuse.errors import ArgumentError, DTypeError, RefuseError, ShapeError, located
 from refuse.frontends.numpy.aliasing import may_overlap_itself
 from refuse.frontends.nvfuser import layout
-from refuse.frontends.nvfuser.program import (
-    RANDOM_STATE,
-    Handle,
-    Program,
-    Scalar,
-    Statement,
-    annotation,
-)
+from refuse.frontends.nvfuser.program import Handle, Program, Scalar, Statement, annotation
 from refuse.frontends.nvfuser.promotion import DataType, Number, Value, folded, our_dtype
-from refuse.frontends.nvfuser.table import TABLE, Op, Size, Sizes
+from refuse.frontends.nvfuser.table import RANDOM_STATE, TABLE, Op, Size, Sizes
 from refuse.graph import build
 from refuse.ir import Node
 

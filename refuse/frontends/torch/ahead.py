@@ -26,9 +26,7 @@ def compile_ahead(calls: Sequence[tuple[Region, list[fx.Node]]], ours: set[fx.No
                 for region, key in expected
                 if key and region.device == device and not region.plans.get(key)
             }
-            plans = {
-                (x, key): x.plans.schedule(graph, device) for (x, key), graph in graphs.items()
-            }
+            plans = {(x, key): x.plans.schedule(graphs[x, key], device) for x, key in graphs}
             kernels = [kernel for plan in plans.values() for kernel in plan.kernels]
             emit_all(backends.emitter(device), True, kernels)
             for (region, key), plan in plans.items():

@@ -13,18 +13,12 @@ from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from refuse.errors import ArgumentError
-from refuse.frontends.torch import nodes, report, scalars
+from refuse.frontends.torch import nodes, report, rewrites, scalars
 from refuse.frontends.torch.ahead import compile_ahead
 from refuse.frontends.torch.decompositions import decompositions
 from refuse.frontends.torch.layouts import settle_layouts
 from refuse.frontends.torch.partition import Group, partition
 from refuse.frontends.torch.region import Region, region_of
-from refuse.frontends.torch.rewrites import (
-    align_operands,
-    name_written_tensors,
-    preserve_saved_arguments,
-    widen_totals,
-)
 from refuse.frontends.torch.signs import keep_signs
 from refuse.frontends.torch.support import sort_out
 
@@ -76,9 +70,9 @@ def compilers(**options: Any) -> dict[str, Any]:
 
 def _split(joint: fx.GraphModule, *args: Any, **more: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     keep_signs(joint.graph)
-    widen_totals(joint.graph)
+    rewrites.widen_totals(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **more)
-    preserve_saved_arguments(forward.graph, more["num_fwd_outputs"])
+    rewrites.preserve_saved_arguments(forward.graph, more["num_fwd_outputs"])
     forward.recompile()
     return forward, backward
 
@@ -93,9 +87,9 @@ def compile_graph(
     """A function that empties its list of arguments, so that each is freed after its last use."""
     tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
     keep_signs(module.graph)
-    name_written_tensors(module.graph)
+    rewrites.name_written_tensors(module.graph)
     ours, reasons = sort_out(module.graph, products, tf32, judge)
-    align_operands(module.graph, ours)
+    rewrites.align_operands(module.graph, ours)
     writer, calls = _Writer(module.graph), []
     for step in partition(module.graph, ours):
         if isinstance(step, Group):

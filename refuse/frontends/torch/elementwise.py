@@ -73,11 +73,7 @@ arithmetic("clamp")(formulas.clamp)
 arithmetic("sigmoid")(formulas.sigmoid)
 arithmetic("silu")(formulas.silu)
 arithmetic("gelu")(formulas.gelu)
-
-
-@arithmetic("sign")
-def sign(x: Node) -> Node:
-    return where(less(x, 0), typed(-1, x.dtype), cast(pointwise("greater", x, 0), x.dtype))
+arithmetic("sign")(formulas.sign)
 
 
 @translates("pow")

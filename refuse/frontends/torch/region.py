@@ -162,12 +162,12 @@ def region_of(
     group: Group, ours: set[fx.Node], device: str | None, tf32: bool
 ) -> tuple[Region, list[fx.Node]]:
     """The region, which equal groups share, and the nodes that are its arguments."""
-    home = nodes.device(group.outputs[0])
+    own = nodes.device(group.outputs[0])
     operands = dict.fromkeys(x for node in group.members for x in node.all_input_nodes)
     inside = set(group.members)
     outside = [x for x in operands if x not in inside]
-    tensors = [x for x in outside if nodes.device(x) == home]
-    scalars = [x for x in outside if nodes.device(x) not in (home, None)]
+    tensors = [x for x in outside if nodes.device(x) == own]
+    scalars = [x for x in outside if nodes.device(x) not in (own, None)]
     arguments = tensors + scalars + [x for x in outside if nodes.device(x) is None]
     slots = {node: Slot(k) for k, node in enumerate(arguments + group.members)}
 
@@ -184,7 +184,7 @@ def region_of(
         return Result(slots[node], nodes.memory_order(example(node)), padded, overwrites)
 
     instructions, results = list(map(instruction, group.members)), list(map(result, group.outputs))
-    device = device if device and home == torch.device("cpu") else str(home)
+    device = device if device and own == torch.device("cpu") else str(own)
     symbolic = any(isinstance(n, torch.SymInt) for x in tensors for n in example(x).shape)
     region = Region(device, tf32, len(tensors), len(scalars), instructions, results, symbolic)
     key = repr(region)

@@ -3,16 +3,9 @@
 import math
 
 from refuse.llvm.builder import Value, Variable
+from refuse.llvm.maths import floats
 from refuse.llvm.maths.control import any_lane, out_of_line, patched
-from refuse.llvm.maths.floats import (
-    FORMATS,
-    at_least,
-    copysign,
-    fabs,
-    fma,
-    ldexp,
-    split_exponent,
-)
+from refuse.llvm.maths.floats import FORMATS, copysign, fabs, fma, split_exponent
 
 
 def _short_fmod(a: Value, b: Value, quotient: Value) -> Value:
@@ -31,7 +24,7 @@ def _long_fmod(a: Value, b: Value) -> Value:
     with a.code.while_(lambda: any_lane(rest.get() >= b)):
         dividend = rest.get()
         _, exponent = split_exponent(dividend)
-        divisor = ldexp(b, at_least(exponent - b_exponent - digit_bits, 0))
+        divisor = floats.ldexp(b, floats.at_least(exponent - b_exponent - digit_bits, 0))
         rest.set(_short_fmod(dividend, divisor, dividend / divisor))
     return rest.get()
 

@@ -2,22 +2,8 @@
 
 from refuse.dtypes import F32, F64
 from refuse.llvm.builder import Value
-from refuse.llvm.maths import coefficients
-from refuse.llvm.maths.floats import (
-    FORMATS,
-    LN2,
-    at_least,
-    at_most,
-    bits_of,
-    clamp,
-    fabs,
-    fma,
-    nearest_integer,
-    pieces,
-    polynomial,
-    power_of_two,
-    scale,
-)
+from refuse.llvm.maths import coefficients, floats
+from refuse.llvm.maths.floats import FORMATS, LN2, clamp, fabs, fma, pieces, scale
 from refuse.llvm.maths.pairs import Pair
 
 LOG2_E = float(1 / LN2)
@@ -31,13 +17,13 @@ def _has_instruction(x: Value) -> bool:
 
 
 def _small_expm1(r: Value) -> Value:
-    return fma(polynomial(r, coefficients.EXP), r * r, r)
+    return fma(floats.polynomial(r, coefficients.EXP), r * r, r)
 
 
 def _reduce(x: Value, low: Value | None = None) -> tuple[Value, Value]:
     """q and an i32 n with `exp(x + low) = (1 + q) * 2**n`."""
     ln2_high, ln2_low = pieces(LN2, x.dtype)
-    whole, n = nearest_integer(x, LOG2_E)
+    whole, n = floats.nearest_integer(x, LOG2_E)
     r = fma(whole, -ln2_high, x)  # exact
     r = fma(whole, -ln2_low, r) if low is None else r + fma(whole, -ln2_low, low)
     return _small_expm1(r), n
@@ -56,7 +42,7 @@ def _exp_by_instruction(x: Value) -> Value:
     shifted = code.intrinsic("maxnum", shifted, zero - 126)
     shifted = code.intrinsic("minnum", shifted, zero + 127)
     fraction = fma(x, low, fma(x, high, zero - shifted))
-    return code.machine.exp2(fraction) * (bits_of(shifted) << 23).view(F32)
+    return code.machine.exp2(fraction) * (floats.bits_of(shifted) << 23).view(F32)
 
 
 def exp(x: Value) -> Value:
@@ -68,7 +54,7 @@ def exp(x: Value) -> Value:
 
 def half_exp(x: Value) -> Value:
     """`exp(x) / 2` for x >= 0, which overflows later than exp does."""
-    q, n = _reduce(at_most(x, _LIMIT[x.dtype]))
+    q, n = _reduce(floats.at_most(x, _LIMIT[x.dtype]))
     return scale(q + 1.0, n - 1)
 
 
@@ -85,7 +71,7 @@ def exp2(x: Value) -> Value:
         result = x.code.machine.exp2(is_subnormal.select(x + 32.0, x))
         return is_subnormal.select(result * 2.0**-32, result)
     x = clamp(x, _LIMIT[x.dtype] * LOG2_E)
-    whole, n = nearest_integer(x, 1.0)
+    whole, n = floats.nearest_integer(x, 1.0)
     return scale(_small_expm1((x - whole) * float(LN2)) + 1.0, n)
 
 
@@ -94,16 +80,16 @@ def normal_exp2(x: Value) -> Value:
     if _has_instruction(x):
         return x.code.machine.exp2(x)
     x = clamp(x, FORMATS[x.dtype].bias - 1)
-    whole, n = nearest_integer(x, 1.0)
-    power = power_of_two(n, x.dtype)
+    whole, n = floats.nearest_integer(x, 1.0)
+    power = floats.power_of_two(n, x.dtype)
     return fma(_small_expm1((x - whole) * float(LN2)), power, power)
 
 
 def expm1(x: Value) -> Value:
     # Work on half the result: 2**n may overflow where the result does not.
     highest = (FORMATS[x.dtype].bias + 1.25) * float(LN2)
-    q, n = _reduce(at_most(at_least(x, -50.0), highest))
-    half_power = power_of_two(n - 1, x.dtype)
+    q, n = _reduce(floats.at_most(floats.at_least(x, -50.0), highest))
+    half_power = floats.power_of_two(n - 1, x.dtype)
     result = fma(q, half_power, half_power - 0.5) * 2.0
     return (fabs(x) < 2.0**-60).select(x, result)
 

@@ -1,7 +1,6 @@
 """Integer ops with NumPy's result for every operand, where LLVM's would trap or be poison."""
 
-import numpy as np
-
+from refuse.dtypes import unsigned
 from refuse.llvm.builder import Value, Variable
 from refuse.llvm.maths.control import any_lane, out_of_line
 
@@ -11,7 +10,7 @@ def _is_signed(x: Value) -> bool:
 
 
 def _unsigned(x: Value) -> Value:
-    return x.view(np.dtype(f"u{x.dtype.itemsize}"))
+    return x.view(unsigned(x.dtype))
 
 
 def absolute(x: Value) -> Value:

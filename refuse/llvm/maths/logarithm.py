@@ -5,18 +5,10 @@ from fractions import Fraction
 
 from refuse.dtypes import F32, U32, U64
 from refuse.llvm.builder import Value
-from refuse.llvm.maths import coefficients
+from refuse.llvm.maths import coefficients, floats
 from refuse.llvm.maths.control import in_f64, out_of_line
 from refuse.llvm.maths.exponential import exp_of_pair
-from refuse.llvm.maths.floats import (
-    LN2,
-    LN10,
-    fma,
-    pieces,
-    polynomial,
-    reciprocal,
-    split_exponent,
-)
+from refuse.llvm.maths.floats import LN2, LN10, fma, pieces, polynomial, split_exponent
 from refuse.llvm.maths.pairs import Pair, as_pair, constant_pair, exact_product, exact_sum
 
 
@@ -71,7 +63,7 @@ def log1p(x: Value) -> Value:
     total = x + 1.0
     lost = x - (total - 1.0)
     n, f, c = _reduce(total)
-    small = fma(f, c, lost * reciprocal(total))
+    small = fma(f, c, lost * floats.reciprocal(total))
     result = _with_special_values(total, fma(n, float(LN2), f + small))
     return total.equals(1.0).select(x, result)
 

@@ -5,25 +5,16 @@ from collections.abc import Callable
 
 from refuse.dtypes import F32, F64, I32, I64, U64
 from refuse.llvm.builder import Value
-from refuse.llvm.maths import coefficients
+from refuse.llvm.maths import coefficients, floats
 from refuse.llvm.maths.control import in_f64, patched
-from refuse.llvm.maths.floats import (
-    PI,
-    fabs,
-    fma,
-    nearest_integer,
-    odd_series,
-    pieces,
-    polynomial,
-    signbit,
-)
+from refuse.llvm.maths.floats import PI, fabs, fma, pieces, polynomial, signbit
 
 # Up to here, three floats hold enough of pi.
 _MODERATE = {F32: 2.0**17, F64: 2.0**30}
 
 
 def _reduce_moderate(size: Value) -> tuple[Value, Value]:
-    whole, quadrant = nearest_integer(size, 2 / math.pi)
+    whole, quadrant = floats.nearest_integer(size, 2 / math.pi)
     r = size
     for piece in pieces(PI / 2, size.dtype, 3):
         r = fma(whole, -piece, r)
@@ -80,7 +71,9 @@ def _reduce_huge(size: Value) -> tuple[Value, Value]:
 
 def _small_sin_and_cos(r: Value) -> tuple[Value, Value]:
     square = r * r
-    return odd_series(r, coefficients.SIN), fma(polynomial(square, coefficients.COS), square, 1.0)
+    return floats.odd_series(r, coefficients.SIN), fma(
+        polynomial(square, coefficients.COS), square, 1.0
+    )
 
 
 def _sine(r: Value, quadrant: Value) -> Value:

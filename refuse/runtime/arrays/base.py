@@ -58,9 +58,7 @@ _BOOKKEEPING = {
 class Library:
     """What we need of an array library. The defaults suit most."""
 
-    lends = (
-        False  # whether its addresses are borrowed, and its results are `adopt`ed arrays of ours
-    )
+    lends = False  # whether its addresses are borrowed, and it adopts our arrays as results
 
     def key_and_address(self, array: Any) -> tuple[Any, int]:
         """Quickly: anything hashable that changes when `info` does, and the array's address."""
@@ -84,7 +82,7 @@ class Library:
         return True
 
     def check_argument(self, array: Any, name: str) -> None:
-        """Raise if computing with the array would lose something. its key must show that too."""
+        """Raise if computing with the array would lose something. Its key must tell that too."""
 
     def check_copy(self, array: Any) -> None:
         """Raise if a copy of the array's values would lose something."""

@@ -61,10 +61,6 @@ def _open(capsule: Any) -> tuple[_Header | None, Tensor]:
     return _Header.from_address(start), Tensor.from_address(start + ctypes.sizeof(_Header))
 
 
-def tensor_in(capsule: Any) -> Tensor:
-    return _open(capsule)[1]
-
-
 def by_dlpack(array: Any) -> tuple[ArrayInfo, BorrowedPointer]:
     """Another library's array. If it is on a GPU, the default stream now waits for its values."""
     what = type(array).__name__

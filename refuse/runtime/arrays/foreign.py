@@ -9,16 +9,8 @@ from refuse import driver
 from refuse.dtypes import BF16
 from refuse.errors import OutOfMemoryError, UnsupportedError
 from refuse.index import dense_strides
-from refuse.runtime.arrays.base import (
-    UNKNOWN,
-    Allocate,
-    ArrayInfo,
-    BorrowedPointer,
-    Library,
-    check_subclass,
-    checked,
-    in_elements,
-)
+from refuse.runtime.arrays import base
+from refuse.runtime.arrays.base import UNKNOWN, Allocate, ArrayInfo, BorrowedPointer, Library
 from refuse.runtime.arrays.device import DEFAULT_STREAM, OURS, DeviceArray
 from refuse.runtime.arrays.dlpack import by_dlpack
 from refuse.runtime.arrays.host import aligned_allocator
@@ -32,8 +24,8 @@ class CuPy(Library):
         return (array.shape, array.strides, array.dtype, memory.device_id, type(array)), memory.ptr
 
     def info(self, array: Any) -> ArrayInfo:
-        dtype = checked(array.dtype)
-        strides = in_elements(array.strides, dtype)
+        dtype = base.checked(array.dtype)
+        strides = base.in_elements(array.strides, dtype)
         return ArrayInfo(array.shape, dtype, strides, f"cuda:{array.data.device_id}")
 
     def allocator(self, info: ArrayInfo) -> Allocate:
@@ -51,7 +43,7 @@ class CuPy(Library):
         return allocate
 
     def check_argument(self, array: Any, name: str) -> None:
-        check_subclass(type(array), (sys.modules["cupy"].ndarray,), name)
+        base.check_subclass(type(array), (sys.modules["cupy"].ndarray,), name)
 
     def stream(self, ordinal: int) -> int:
         return sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr
@@ -65,7 +57,7 @@ class Other(Library):
     def borrow(self, array: Any) -> tuple[ArrayInfo, BorrowedPointer]:
         # This interface names the lender's stream, which DLPack does not.
         if interface := getattr(array, "__cuda_array_interface__", None):
-            return _borrow_by_interface(array, interface)
+            return _by_interface(array, interface)
         return by_dlpack(array)
 
     def key_and_address(self, array: Any) -> tuple[Any, int]:
@@ -84,22 +76,19 @@ class Other(Library):
         return self.borrow(array)[1].is_writable
 
 
-def _borrow_by_interface(
-    array: Any, interface: dict[str, Any]
-) -> tuple[ArrayInfo, BorrowedPointer]:
+def _by_interface(array: Any, interface: dict[str, Any]) -> tuple[ArrayInfo, BorrowedPointer]:
     if interface.get("mask") is not None:
         raise UnsupportedError("masked arrays are not supported", hint="pass the mask on its own")
     shape, (address, read_only) = tuple(interface["shape"]), interface["data"]
-    dtype = BF16 if interface["typestr"] == BF16.str else checked(np.dtype(interface["typestr"]))
+    dtype = (
+        BF16 if interface["typestr"] == BF16.str else base.checked(np.dtype(interface["typestr"]))
+    )
     steps = interface.get("strides")
-    strides = dense_strides(shape) if steps is None else in_elements(steps, dtype)
+    strides = dense_strides(shape) if steps is None else base.in_elements(steps, dtype)
     gpu = driver.device(driver.ordinal_of(address) if address else 0)
     pointer = BorrowedPointer(address or 0)
-    pointer.lender, pointer.is_writable, pointer.stream = (
-        array,
-        not read_only,
-        interface.get("stream"),
-    )
+    pointer.lender, pointer.stream = array, interface.get("stream")
+    pointer.is_writable = not read_only
     if pointer.stream is not None and not gpu.is_capturing(pointer.stream):  # or we launch on it
         gpu.order(pointer.stream, DEFAULT_STREAM)
     return ArrayInfo(shape, dtype, strides, f"cuda:{gpu.ordinal}"), pointer

@@ -14,9 +14,8 @@ class NumPy(Library):
 
     def info(self, array: NDArray[Any]) -> ArrayInfo:
         dtype = checked(array.dtype)
-        return ArrayInfo(
-            array.shape, dtype, tuple(n // dtype.itemsize for n in array.strides), "cpu"
-        )
+        strides = tuple(n // dtype.itemsize for n in array.strides)
+        return ArrayInfo(array.shape, dtype, strides, "cpu")
 
     def allocator(self, info: ArrayInfo) -> Allocate:
         if not info.is_dense:

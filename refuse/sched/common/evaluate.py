@@ -39,9 +39,8 @@ class Coordinates:
     lane: Var = SCALAR
 
     def moved(self, var: Var, value: Index, guard: Mask, lane: Var | None = None) -> Coordinates:
-        return Coordinates(
-            {**self.values, var: value}, {**self.guards, var: guard}, lane or self.lane
-        )
+        values, guards = {**self.values, var: value}, {**self.guards, var: guard}
+        return Coordinates(values, guards, lane or self.lane)
 
     @property
     def valid(self) -> Mask:
@@ -97,8 +96,8 @@ class Evaluator:
         return self._known[wanted]
 
     def _as_read(self, element: Element, value: Value) -> Value:
-        iterations = self.view.is_rounded(element.node) and not self.view.is_loaded(element.node)
-        return self.rounded(value, element.node) if iterations else value
+        must_round = self.view.is_rounded(element.node) and not self.view.is_loaded(element.node)
+        return self.rounded(value, element.node) if must_round else value
 
     def write(self, members: Iterable[ScheduledStage], only: Mask = ()) -> None:
         """Store members. All are computed first, as one may overwrite what another reads."""
@@ -215,7 +214,6 @@ class Evaluator:
 
 def _at_least_one(node: Node) -> bool:
     """Whether this is `1 + exp(x)`, the divisor of every sigmoid."""
-    if not (isinstance(node, ir.Pointwise) and node.op == "add"):
-        return False
-    one = any(isinstance(arg, ir.Constant) and arg.value >= 1 for arg in node.args)
-    return one and any(isinstance(arg, ir.Pointwise) and arg.op == "exp" for arg in node.args)
+    terms = node.operands if ir.is_op(node, "add") else ()
+    one = any(isinstance(term, ir.Constant) and term.value >= 1 for term in terms)
+    return one and any(ir.is_op(term, "exp") for term in terms)

@@ -161,9 +161,8 @@ class Threads:
         def ends(slot: Index) -> Coordinates:
             k = slot * stride + start
             here = cols - tail + k if head == ZERO else (k - tail + col.extent) % col.extent
-            return row.moved(
-                col, here, ix.require(ix.below(k, head + tail), *ix.is_zero(self.split))
-            )
+            guard = ix.require(ix.below(k, head + tail), *ix.is_zero(self.split))
+            return row.moved(col, here, guard)
 
         return [*parts, RowPart(self.b, 1, ceil_div(most, stride), ends)] if most > 0 else parts
 
@@ -197,11 +196,9 @@ class RowPart:
 
     def _unrolled(self) -> Iterator[Index]:
         """If only the last step can pass the end of the row, the others are spared the test."""
-        last = self.unroll - 1
+        last, at = self.unroll - 1, self.at
         is_straight = last > 0 and self.iterations == 1 and self.b.target.has.unrolling
-        apart = is_straight and len(self.at(ZERO + last - 1).valid) < len(
-            self.at(ZERO + last).valid
-        )
+        apart = is_straight and len(at(ZERO + last - 1).valid) < len(at(ZERO + last).valid)
         with self.b.loop("step", last if apart else self.unroll, unrolled=True) as step:
             yield step
         if apart:

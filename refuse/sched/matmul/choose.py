@@ -158,10 +158,8 @@ def _choose_wgmma(chooser: Chooser, problem: Problem, m: int, dtype: DType) -> M
     narrow = [access for access in stores if access.buffer.dtype.itemsize == 2]
     axes = {access: axes_of(problem, access, problem.n, problem.m, 16) for access in narrow}
     staged = [a for a in narrow if axes[a] or a.address.stride(problem.n) == 1][:MOST_STAGED]
-    by_tma, slab_bytes = (
-        sum(bool(axes[a]) for a in staged),
-        2 * tile.rows // 16 * SLAB * len(staged),
-    )
+    by_tma = sum(bool(axes[a]) for a in staged)
+    slab_bytes = 2 * tile.rows // 16 * SLAB * len(staged)
     most = (room - (4 if steps > 4 else 3) * each) // slab_bytes if by_tma else 1
     slabs = max(n for n in range(1, 5) if tile.cols // 64 % n == 0 and n <= max(1, most))
     if stores:

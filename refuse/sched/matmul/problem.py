@@ -104,10 +104,8 @@ class Problem:
             split, z, x, y = ix.unflatten(b.bind("tile", width * down, number), (*columns, down))
             return Corner(split, z, y * rows, x * cols)
         tile = b.bind("tile", width * (down + GROUP_ROWS), number)
-        top, offset = (
-            tile // (GROUP_ROWS * width) * GROUP_ROWS,
-            b.index(tile % (GROUP_ROWS * width)),
-        )
+        top = tile // (GROUP_ROWS * width) * GROUP_ROWS
+        offset = b.index(tile % (GROUP_ROWS * width))
         height = b.let("minimum", b.index(self.count(b, down) - top), b.const(GROUP_ROWS, I32))
         column = b.let("quotient", offset, height)
         below = b.let("subtract", offset, b.let("multiply", column, height))

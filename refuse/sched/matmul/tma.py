@@ -1,4 +1,4 @@
-"""Describing an access to TMA, the copy engine that moves boxes of a tensor map."""
+"""Describing an access to TMA, the unit that moves boxes of a tensor map."""
 
 from collections.abc import Sequence
 

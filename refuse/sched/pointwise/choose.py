@@ -8,16 +8,9 @@ from refuse.index import Div, Var, ceil_div, ceil_power, floor_power
 from refuse.kernel import Target
 from refuse.kernel.builder import lane_variable
 from refuse.kernel.target import LINE
-from refuse.sched.common import memory
+from refuse.sched.common import choose, memory
 from refuse.sched.common.accesses import AccessPattern, in_memory_order
-from refuse.sched.common.choose import (
-    Vectors,
-    cheapest_vectors,
-    decide_occupancy,
-    decide_vectors,
-    least_cost,
-    widest,
-)
+from refuse.sched.common.choose import Vectors, cheapest_vectors, least_cost, widest
 from refuse.sched.common.layout import Layout
 from refuse.sched.common.memory import Access, Form
 from refuse.sched.decisions import Chooser
@@ -36,13 +29,11 @@ def choose_pointwise(view: SegmentView, chooser: Chooser) -> PointwiseConfig:
     if target.is_serial:
         options, reason = [], "a core runs a block alone"
     else:
-        options, reason = (
-            ix.powers(target.warp, target.max_block),
-            "several such blocks share an SM",
-        )
+        options = ix.powers(target.warp, target.max_block)
+        reason = "several such blocks share an SM"
     limit = f"a block has a power of two of threads, from one warp to {target.max_block:,}"
     threads = chooser.decide("threads", target.threads, reason, options, limit if options else "")
-    min_blocks = decide_occupancy(chooser, target, threads)
+    min_blocks = choose.decide_occupancy(chooser, target, threads)
     decisions = chooser.take()
 
     # Parts that sweep the same columns run in the same threads, and so share their loads.
@@ -71,7 +62,7 @@ def _choose_part(
     varies = not sweep and chooser.rows_hint(space.col, number) != space.col
     if width < size:
         space, pattern, vectors = _cut(view, space, width)
-    _, lanes, head, _ = decide_vectors(chooser, pattern, target, space.col, vectors)
+    _, lanes, head, _ = choose.decide_vectors(chooser, pattern, target, space.col, vectors)
     layout = Layout(space.row, space.col, lanes, head=head, max_groups=1 if sweep else None)
     if varies:
         layout = replace(layout, varying=(space.row if width < size else space.col,))

@@ -17,17 +17,12 @@ from refuse.sched.common.evaluate import Coordinates, Evaluator
 from refuse.sched.common.layout import Layout, RowPart, Sources, Threads
 from refuse.sched.common.memory import Access
 from refuse.sched.decisions import Config
+from refuse.sched.reduction import split
 from refuse.sched.reduction.accumulators import ArgMax, RunningState, State
 from refuse.sched.reduction.allreduce import all_reduce
 from refuse.sched.reduction.packed import PackedRows
 from refuse.sched.reduction.passes import Pass, Reduction
-from refuse.sched.reduction.split import (
-    FinalConfig,
-    Workspace,
-    Workspaces,
-    build_final,
-    merge_workspaces,
-)
+from refuse.sched.reduction.split import FinalConfig, Workspace, Workspaces
 from refuse.sched.view import ScheduledKernel, SegmentView
 
 
@@ -51,7 +46,9 @@ def build_reduction(view: SegmentView, config: ReductionConfig) -> list[Schedule
     launches = [passes] if config.layout.splits == 1 else [(work,) for work in passes if work]
     workspaces: Workspaces = {}
     kernels = [_RowKernel(view, config, workspaces).build(own) for own in launches]
-    return [*kernels, build_final(view, config.final, workspaces)] if config.final else kernels
+    return (
+        [*kernels, split.build_final(view, config.final, workspaces)] if config.final else kernels
+    )
 
 
 class _RowKernel:
@@ -82,7 +79,7 @@ class _RowKernel:
             self._start_columns(reduction)
         with b.loop("wave", layout.grid_iterations) as wave:
             row = threads.at_row(wave)
-            self.results = merge_workspaces(threads, row, self.workspaces)
+            self.results = split.merge_workspaces(threads, row, self.workspaces)
             self.packed.fetch(list(dict.fromkeys(a for each in patterns for a in each.loads)))
             kept = self._keep(threads.parts(row))
             self._prefetch(wave + 1)

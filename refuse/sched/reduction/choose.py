@@ -15,16 +15,9 @@ from refuse.index import ZERO, Index, Var, ceil_div, ceil_power, floor_power, po
 from refuse.kernel import Target
 from refuse.kernel.target import LINE, SECTOR
 from refuse.phrases import counted
+from refuse.sched.common import choose
 from refuse.sched.common.accesses import AccessPattern, in_memory_order
-from refuse.sched.common.choose import (
-    Vectors,
-    cheapest_vectors,
-    decide_occupancy,
-    decide_vectors,
-    dynamic_vectors,
-    even_parts,
-    occupancy,
-)
+from refuse.sched.common.choose import Vectors, decide_occupancy, decide_vectors
 from refuse.sched.common.layout import Layout
 from refuse.sched.common.memory import Access
 from refuse.sched.decisions import Chooser
@@ -66,18 +59,13 @@ class _Strategy:
         self.pattern = AccessPattern.of(view, space, writes, terms)
 
     def choose(self) -> ReductionConfig:
-        view, chooser, space = self.view, self.chooser, self.space
+        view, chooser, space, target = self.view, self.chooser, self.space, self.target
         layout, packed = self.orient()
         config = ReductionConfig(space, layout, tuple(self.passes), "global", packed=packed)
-        config, registers = (
-            (self.on_cpu(config), 0) if self.target.is_serial else self.on_gpu(config)
-        )
-        layout = config.layout.fitted(space.row, space.col)
-        _describe(chooser, layout)
-        min_blocks = decide_occupancy(chooser, self.target, layout.block, registers)
-        config = replace(
-            config, layout=layout, min_blocks_per_sm=min_blocks, decisions=chooser.take()
-        )
+        config, registers = (self.on_cpu(config), 0) if target.is_serial else self.on_gpu(config)
+        layout = _fitted(chooser, config.layout, space)
+        blocks = decide_occupancy(chooser, target, layout.block, registers)
+        config = replace(config, layout=layout, min_blocks_per_sm=blocks, decisions=chooser.take())
 
         if layout.splits == 1:
             role, results, parts = Role.COLUMN, space.col, layout.groups * layout.thread_rows
@@ -98,11 +86,9 @@ class _Strategy:
         if not self.target.is_serial or any(self.passes[1:]):
             return None
         is_outer = main is not None and main.address.stride(row) == 1
-        fits = (
-            LEAST_TURNED <= row.extent <= self.target.column_results and col.extent >= LEAST_TURNED
-        )
+        is_large = min(row.extent, col.extent) >= LEAST_TURNED
         is_plain = all(m.col == col and m.role is not Role.COLUMN for m in space.members.values())
-        if not (is_outer and fits and is_plain):
+        if not (is_outer and is_large and is_plain and row.extent <= self.target.column_results):
             return None
         self.decide("direction", "by rows", "the sums of all columns fit in the cache")
         turned = space.substitute({}, col, row)
@@ -121,10 +107,10 @@ class _Strategy:
         outer = bool(along_row) and not 0 < along_col <= along_row and not self.has_columns
         var, hint = (row, layout.row) if outer else (col, layout.col)
         if var == hint:
-            vectors = cheapest_vectors(pattern, target, var, peel=not outer)
+            vectors = choose.cheapest_vectors(pattern, target, var, peel=not outer)
         else:
             large = row.extent * ceil_power(col.extent) > SMALL
-            vectors = dynamic_vectors(pattern, target, var, hint.extent, large)
+            vectors = choose.dynamic_vectors(pattern, target, var, hint.extent, large)
         if outer:
             steps = f"rows are {along_row * size} B apart, columns {along_col * size:,} B"
             self.decide("direction", "across rows", f"it is an outer reduction: {steps}")
@@ -161,10 +147,8 @@ class _Strategy:
         (along_row, along_col), size = _steps(main, self.space), main.buffer.dtype.itemsize
         turned = [a for a in pattern.stores if a in pattern.major and a.address.stride(row) == 1]
         if turned and along_row > 1:
-            buffer = turned[0].buffer
-            rows = min(
-                SECTOR // buffer.dtype.itemsize, ceil_power(layout.row.extent), 16, target.warp
-            )
+            buffer, most = turned[0].buffer, min(16, target.warp)
+            rows = min(SECTOR // buffer.dtype.itemsize, ceil_power(layout.row.extent), most)
             reason = f"{buffer.name} is transposed, so {rows} rows share its sectors"
             self.decide("direction", "slabs", reason)
             return replace(layout, thread_rows=rows, fast=target.warp // rows)
@@ -188,9 +172,8 @@ class _Strategy:
         kept = tuple(self.pattern.streamed(self.space.col))
         persistent = replace(config, memory_space="registers", kept=kept)
         # Each element in registers is an f32; wide values, many operands or column sums take more.
-        crowded = (
-            self.has_columns or len(kept) > 2 or any(a.buffer.dtype.itemsize > 4 for a in kept)
-        )
+        sizes = [access.buffer.dtype.itemsize for access in kept]
+        crowded = self.has_columns or len(kept) > 2 or any(size > 4 for size in sizes)
         held = max(1, target.register_elements // (2 if crowded else 1) // layout.lanes)
         held = held if packed else min(held, 4 * target.loads_in_flight)  # vectors per thread
         if self.has_columns:
@@ -200,18 +183,14 @@ class _Strategy:
 
         online = tuple(sort_into_passes(self.view, self.space, online=True))
         plain, fewest = _count(config.passes), _count(online)
-        element_bytes = sum(a.buffer.dtype.itemsize for a in kept)
-        row_bytes = layout.col.extent * layout.rows_per_block * element_bytes
+        row_bytes = layout.col.extent * layout.rows_per_block * sum(sizes)
         memory_space = self.memory_space(config, row_bytes, held, fewest)
         if memory_space == "registers":
             weights = sum(a.address.uses(self.space.col) for a in self.pattern.loads) - len(kept)
             return replace(persistent, layout=self.in_registers(layout, packed, held, weights)), 64
-        passes, reason = (
-            config.passes,
-            f"online softmax or Welford's variance spares {plain - fewest}",
-        )
-        if plain > fewest and self.decide("passes", fewest, reason, [plain]) == fewest:
-            passes = online
+        reason = f"online softmax or Welford's variance spares {plain - fewest}"
+        is_online = plain > fewest and self.decide("passes", fewest, reason, [plain]) == fewest
+        passes = online if is_online else config.passes
         if memory_space == "global":
             return replace(config, layout=self.streamed(layout, _count(passes)), passes=passes), 64
         layout, registers = self.in_shared(layout, row_bytes)
@@ -219,18 +198,16 @@ class _Strategy:
 
     def memory_space(self, config: ReductionConfig, row_bytes: int, held: int, passes: int) -> str:
         layout, packed, room = config.layout, bool(config.packed), self.target.on_chip_bytes
-        capacity = self.target.max_threads // layout.thread_rows * held
+        capacity, vectors = self.target.max_threads // layout.thread_rows * held, layout.vectors
         fits = {
-            "registers": layout.vectors <= 2 * capacity or packed,
+            "registers": vectors <= 2 * capacity or packed,
             "shared": 0 < row_bytes <= room and not packed,
             "global": not packed,
         }
         worth_holding = capacity if _count(config.passes) > 1 else min(capacity, 8 * held)
-        if packed or layout.vectors <= worth_holding:
+        if packed or vectors <= worth_holding:
             best = "registers"
-            reason = (
-                f"a persistent block holds {capacity:,} vectors, and a row has {layout.vectors:,}"
-            )
+            reason = f"a persistent block holds {capacity:,} vectors, and a row has {vectors:,}"
         elif passes == 1:
             best, reason = "global", "the row is needed only once"
         elif fits["shared"]:
@@ -240,18 +217,15 @@ class _Strategy:
             best = "global"
             reason = f"{row_bytes:,} B do not fit on chip, and are read {passes} times"
         limit = (
-            f"a row has {layout.vectors:,} vectors in {row_bytes:,} B; a block's registers hold "
+            f"a row has {vectors:,} vectors in {row_bytes:,} B; a block's registers hold "
             f"{2 * capacity:,} vectors at most, and shared memory {room:,} B"
         )
         return self.decide("memory space", best, reason, filter(fits.get, fits), limit)
 
     def threads(self, threads: int, reason: str, least: int = 1) -> int:
-        least = ceil_power(max(least, self.target.warp))
-        options = powers(least, self.target.max_block)
-        limit = (
-            f"a block has a power of two of threads, here from {least} to {self.target.max_block}"
-        )
-        return self.decide("threads", max(threads, least), reason, options, limit)
+        least, most = ceil_power(max(least, self.target.warp)), self.target.max_block
+        limit = f"a block has a power of two of threads, here from {least} to {most}"
+        return self.decide("threads", max(threads, least), reason, powers(least, most), limit)
 
     def in_registers(self, layout: Layout, packed: bool, held: int, weights: int) -> Layout:
         """A thread can hold `held` vectors, but half as many suit it beside several `weights`."""
@@ -292,11 +266,9 @@ class _Strategy:
             if layout.vectors < 8 * layout.threads_per_row * cluster:
                 break
             cluster, reason = 2 * cluster, _too_few(layout)
-        most = target.shared_bytes * 7 // 8
-        options = powers(ceil_div(row_bytes, most), target.max_cluster)
-        limit = (
-            f"up to {target.max_cluster} blocks share {row_bytes:,} B, and each keeps {most:,} B"
-        )
+        room, largest = target.shared_bytes * 7 // 8, target.max_cluster
+        options = powers(ceil_div(row_bytes, room), largest)
+        limit = f"up to {largest} blocks share {row_bytes:,} B, and each keeps {room:,} B"
         cluster = self.decide("cluster", cluster, reason, options, limit)
 
         slots = ceil_div(layout.vectors, layout.threads_per_row * cluster)
@@ -336,9 +308,8 @@ class _Strategy:
         wanted = self.decide("blocks per SM", BLOCKS_PER_SM, reason, powers(1, 32))
         splits = max(1, min(wanted * target.processors // groups, iterations // 2))
         largest = min(floor_power(iterations), target.max_cluster)
-        cluster = min(
-            floor_power(splits), largest, target.portable_cluster if passes == 1 else largest
-        )
+        usual = min(largest, target.portable_cluster) if passes == 1 else largest
+        cluster = min(floor_power(splits), usual)
         terms, blocks = iterations * layout.unroll, counted(groups * cluster, "block")
 
         # A second launch costs a few microseconds, and for a norm it is a second kernel.
@@ -352,29 +323,24 @@ class _Strategy:
         split = (underfills_gpu and worth_a_launch) or loses_accuracy
         if not self.decide("split", split, reason, [True, False]):
             limit = f"a cluster is a power of two, and here {largest} blocks at most"
-            cluster = self.decide(
-                "cluster", cluster, f"it makes {blocks}", powers(1, largest), limit
-            )
+            options = powers(1, largest)
+            cluster = self.decide("cluster", cluster, f"it makes {blocks}", options, limit)
             return replace(layout, cluster=cluster)
         splits = max(2, splits, ceil_div(terms, target.serial_terms))
         if passes > 1:  # every block of the next pass merges all the parts again
             splits = min(splits, max(2, floor_power(math.isqrt(layout.vectors)) // 2))
-        return replace(layout, splits=even_parts(iterations, splits))
+        return replace(layout, splits=choose.even_parts(iterations, splits))
 
     def with_columns(self, layout: Layout, held: int) -> tuple[Layout, int]:
         """A few persistent blocks stride through the rows, each keeping its own column sums."""
         target, vectors = self.target, layout.vectors
         needed = ceil_power(ceil_div(vectors, held))
-        cluster = min(
-            ceil_div(needed, target.max_threads), target.portable_cluster, target.max_cluster
-        )
-        per_row = max(
-            min(needed // cluster, target.max_threads), min(floor_power(vectors), target.warp)
-        )
+        least, most = min(floor_power(vectors), target.warp), target.max_threads
+        cluster = min(ceil_div(needed, most), target.portable_cluster, target.max_cluster)
+        per_row = max(min(needed // cluster, most), least)
+        reason = f"each holds up to {held} vectors"
         options = powers(per_row // 2, min(2 * per_row, target.max_block))
-        per_row = self.decide(
-            "threads per row", per_row, f"each holds up to {held} vectors", options
-        )
+        per_row = self.decide("threads per row", per_row, reason, options)
         layout = _with_threads(target, layout, per_row, target.threads)
         layout = replace(layout, cluster=cluster, unroll=ceil_div(vectors, per_row * cluster))
         options = [n for n in range(1, 9) if n * layout.block <= target.max_block]
@@ -431,14 +397,15 @@ def choose_final(
             layout = replace(layout, lanes=4)
         rows = min(8, ceil_power(_busy_rows(layout)))  # at least one sector of f32
         enough = ceil_power(target.wave // _busy_rows(layout))
-        per_row = min(
-            ceil_power(ceil_div(parts, target.loads_in_flight)), target.threads // rows, enough
-        )
+        busy = ceil_power(ceil_div(parts, target.loads_in_flight))
+        per_row = min(busy, enough, target.threads // rows)
         layout = _with_threads(target, replace(layout, thread_rows=rows), per_row, target.threads)
     layout = layout.fitted(row, layout.col)
     reason = f"it merges {parts:,} parts of {counted(row.extent, 'result')}"
     chooser.decide("layout", layout.describe(), reason)
-    return FinalConfig(space, layout, occupancy(target, layout.block, 64), decisions=chooser.take())
+    return FinalConfig(
+        space, layout, choose.occupancy(target, layout.block, 64), decisions=chooser.take()
+    )
 
 
 def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig:
@@ -448,7 +415,7 @@ def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig:
     along_row, along_col = _steps(pattern.main, space)
     outer = 0 < along_row < along_col
     var = space.row if outer else space.col
-    vectors = cheapest_vectors(pattern, target, var, peel=False)
+    vectors = choose.cheapest_vectors(pattern, target, var, peel=False)
     lanes = decide_vectors(chooser, pattern, target, var, vectors, peel=False).lanes
     layout = Layout(chooser.rows_hint(space.row), space.col, lanes, outer)
     if outer:
@@ -468,16 +435,17 @@ def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig:
     splits = max(filling if filling >= 4 else 1, for_accuracy)
     reason = f"whole rows give {threads:,} threads {iterations:,} iterations each"
     if chooser.decide("split", splits > 1, reason, [False, iterations > 1]):
-        layout = replace(layout, splits=even_parts(iterations, max(2, splits)))
-    layout = layout.fitted(space.row, space.col)
-    _describe(chooser, layout)
+        layout = replace(layout, splits=choose.even_parts(iterations, max(2, splits)))
+    layout = _fitted(chooser, layout, space)
     min_blocks = decide_occupancy(chooser, target, layout.block)
     return ScanConfig(layout, min_blocks, decisions=chooser.take())
 
 
-def _describe(chooser: Chooser, layout: Layout) -> None:
+def _fitted(chooser: Chooser, for_hints: Layout, space: IterationSpace) -> Layout:
+    layout = for_hints.fitted(space.row, space.col)
     sizes = f"{counted(layout.row.extent, 'row')} of {layout.col.extent:,}"
     chooser.decide("layout", layout.describe(), f"the iteration space is {sizes}")
+    return layout
 
 
 def _steps(access: Access | None, space: IterationSpace) -> tuple[int, int]:

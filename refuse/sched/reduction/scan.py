@@ -98,10 +98,8 @@ def _scan(threads: Threads, carry: RunningState, term: Value, slot: Index) -> St
         total = merge(total, other)
     in_warp = 1 << len(distances)
     if layout.threads_per_row > in_warp:
-        warp = threads.in_row // in_warp
-        scratch = Scratch(
-            threads, [(accumulator, (total,))], layout.threads_per_row // in_warp, slot
-        )
+        warp, warps = threads.in_row // in_warp, layout.threads_per_row // in_warp
+        scratch = Scratch(threads, [(accumulator, (total,))], warps, slot)
         scratch.store(warp, where=ix.is_zero(threads.in_row % in_warp))
         b.emit(st.Barrier("block"))
         (total,) = carry.identity

@@ -239,7 +239,7 @@ def test_float_arguments_change_without_a_new_trace(dtype):
 
     x = np.array([1, 2, 3], dtype)
     traced = Interpreted(fn, x, 0.5, 2.0)
-    assert traced.trace.demanded == frozenset()
+    assert traced.trace.specialized == frozenset()
     assert_same(traced(x, 1.25, 7.5), fn(x, 1.25, 7.5))
 
 
@@ -257,7 +257,7 @@ def test_float_arguments_change_without_a_new_trace(dtype):
 )
 def test_specializing_on_a_float_is_recorded(fn):
     args = (np.ones(3, F32), 0.5, 2.0)
-    assert Interpreted(fn, *args).trace.demanded == {1}
+    assert Interpreted(fn, *args).trace.specialized == {1}
     check(fn, *args)
 
 

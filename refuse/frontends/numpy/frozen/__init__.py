@@ -61,7 +61,7 @@ class Watch:
         )
         self._tell(
             _exact_types(reach, has_floats),
-            "{function} compares a type with {names}, which the stand-in for an argument is not",
+            "{function} compares a type with {names}, which the tracer of an argument is not",
             "use isinstance",
         )
         return traced, after

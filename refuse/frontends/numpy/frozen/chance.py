@@ -110,7 +110,7 @@ def _comparable(state: Any) -> Any:
 
 def _words(reach: Reach) -> set[str]:
     """The names in the code, and those of the modules that what it reaches comes from."""
-    homes = [stored(key, part.value) for part in reach.parts for key in ("__module__", "__name__")]
-    homes += reach.mentions.imports
-    words = {word for home in homes if type(home) is str for word in home.split(".")}
+    names = [stored(key, part.value) for part in reach.parts for key in ("__module__", "__name__")]
+    names += reach.mentions.imports
+    words = {word for name in names if type(name) is str for word in name.split(".")}
     return words | reach.mentions.attributes

@@ -9,19 +9,13 @@ import functools
 import inspect
 import itertools
 import sys
+import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from operator import attrgetter, itemgetter
 from pathlib import Path
-from types import (
-    BuiltinMethodType,
-    FunctionType,
-    MappingProxyType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +26,7 @@ MISSING: Any = object()  # the value of a name that has none
 UNKNOWN: Any = object()  # that of a cached property which has not been computed
 MOST_PARTS = 10_000
 
-MAPPINGS = (dict, MappingProxyType)
+MAPPINGS = (dict, types.MappingProxyType)
 CONTAINERS = (*MAPPINGS, list, tuple, deque, set, frozenset)
 # Python's own objects that are nothing but these attributes, or those that the code names.
 WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -125,7 +119,7 @@ class Reach:
             return
         if kind is FunctionType and self.is_users(value.__globals__.get("__name__")):
             yield from self._variables(value)
-        elif kind is BuiltinMethodType:
+        elif kind is types.BuiltinMethodType:
             yield name, attrgetter("__self__")
         elif issubclass(kind, ModuleType) and not self.is_users(value.__name__):
             return

@@ -192,6 +192,6 @@ def _is_on_gpu(array: Any) -> bool:
 def _on_host(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         return np.asarray(array)
-    if (facts := arrays.info_of(array)).device != "cpu":
+    if (info := arrays.info_of(array)).device != "cpu":
         raise _CannotWatchError
-    return on_host(facts, arrays.library_of(array).key_and_address(array)[1])
+    return on_host(info, arrays.library_of(array).key_and_address(array)[1])
