@@ -135,6 +135,18 @@ def total(fn, x, *, terms, ulps=0, approximate=False):
     return _rounded(native, fn(x.wide), spread, ulps, approximate)
 
 
+def soft_maximum(fn, x, *, terms):
+    """A reduction or scan of at most `terms` elements by `hypot` or a `logaddexp`, in any order.
+
+    Each step rounds a partial result, and no later step makes that error larger.
+    """
+    native = _native(fn, [x])
+    require(x.is_exact and _cannot_overflow(x.wide[np.isfinite(x.wide)]))
+    truth = fn(x.wide)
+    size = np.where(np.isfinite(truth), np.abs(truth) + 1, 0)  # a logarithm may cancel to 0
+    return _rounded(native, truth, terms * FUNCTION_ERROR * epsilon(widened(native.dtype)) * size)
+
+
 def product(fn, a, b):
     """A matrix product."""
     native = _native(fn, [a, b])

@@ -54,6 +54,11 @@ JUMPS = [
 SIGNED_JUMPS = ["{0} // {1}", "np.signbit({0})", "np.copysign({0}, {1})"]
 SIGNED_FUNCTIONS = ["np.power({0}, {1})", "{0} ** 3", "np.arctan2({0}, {1})"]
 
+# Ufuncs that reduce and accumulate, beside `add` and `multiply`.
+ON_ANY_DTYPE = ["maximum", "minimum", "fmax", "fmin", "logical_and", "logical_or", "logical_xor"]
+ON_INTEGERS = ["bitwise_and", "bitwise_or", "bitwise_xor", "gcd"]
+ROUNDING = ["hypot", "logaddexp", "logaddexp2"]
+
 
 def numbers(seed, count, dtype, extreme):
     """Small whole numbers. If `extreme`, any integers, or floats with some NaN and infinity."""
@@ -324,7 +329,7 @@ class Builder:
 
     def reduce(self, op, x, axis, keepdims):
         template = f"{{0}}.{op}(axis={axis}, keepdims={keepdims})"
-        terms = x.size if axis is None else math.prod(np.take(x.shape, np.array(axis, int)).flat)
+        terms = _terms(x, axis)
         inexact = {"terms": terms, "approximate": self.has_halves}
         match op:
             case "sum":
@@ -340,6 +345,10 @@ class Builder:
                 template = f"np.linalg.norm({{0}}, axis={axis}, keepdims={keepdims})"
                 return self.emit(estimates.deviation, template, x, power=1, **inexact)
         return self.emit(estimates.discrete, template, x)
+
+
+def _terms(x, axis):
+    return x.size if axis is None else math.prod(np.take(x.shape, np.array(axis, int)).flat)
 
 
 def _broadcast(a, b):
@@ -544,6 +553,21 @@ def scan(b):
     b.emit(estimates.total, f"np.cumsum({{0}}, axis={axis})", x, terms=terms)
 
 
+def by_another_ufunc(b):
+    x = b.exact_value()
+    name = b.pick(ROUNDING + ON_ANY_DTYPE + ([] if is_float(x.dtype) else ON_INTEGERS))
+    if b.chance(3):
+        axis = b.axis(x)
+        template = f"np.{name}.accumulate({{0}}, axis={axis})"
+    else:
+        axis = b.axes(x)
+        template = f"np.{name}.reduce({{0}}, axis={axis}, keepdims={b.chance(2)})"
+    if name in ROUNDING:
+        b.emit(estimates.soft_maximum, template, x, terms=_terms(x, axis))
+    else:
+        b.emit(estimates.discrete, template, x)
+
+
 def use_a_reduction(b):
     """The shape of every norm, in exact arithmetic."""
     x = b.value()
@@ -623,7 +647,7 @@ def mutation(b):
 
 POINTWISE = [arithmetic, arithmetic, jump, jump, function, cast, where, division, signed, constant]
 VIEWS = [reshape, transpose, slicing, rearrange, rearrange, pad, join, gather]
-REDUCTIONS = [reduction, reduction, reduction, scan]
+REDUCTIONS = [reduction, reduction, reduction, scan, by_another_ufunc]
 NORMS = [use_a_reduction, use_a_reduction, softmax, layer_norm, rows_and_columns]
 GLUE = [arithmetic, arithmetic, cast, reshape, transpose, slicing]
 
