@@ -236,6 +236,40 @@ def test_two_large_operands_whose_rows_straddle_sectors_are_both_copied():
     check_pass(for_h100, product(2048, 72, 2056), golden, values=False)
 
 
+def in_runs(length):
+    """A matrix whose rows come in runs of `length`, with gaps between them."""
+    runs = array("a", 256 // length, length, 4096, dtype=F16, strides=(1 << 20, 4096, 1))
+    return ir.Reshape(runs, (256, 4096))
+
+
+def in_batches(axes):
+    """Matrices along some batch axes, no two of which merge."""
+    strides = (*(3**axis << 20 for axis in reversed(range(axes))), 4096, 1)
+    return array("a", *(2,) * axes, 256, 4096, dtype=F16, strides=strides)
+
+
+ADDRESSABLE = {
+    "runs of whole boxes": (in_runs(64), True),
+    "runs shorter than a box": (in_runs(32), False),
+    "gaps along the depth": (
+        ir.Reshape(array("a", 256, 64, 64, dtype=F16, strides=(8192, 128, 1)), (256, 4096)),
+        False,
+    ),
+    "five axes": (in_batches(3), True),
+    "six axes": (in_batches(4), False),
+    "every other column": (array("a", 256, 4096, dtype=F16, strides=(8192, 2)), False),
+    "rows backwards": (array("a", 256, 4096, dtype=F16, strides=(-4096, 1)), False),
+    "a repeated column": (array("a", 256, 4096, dtype=F16, strides=(1, 0)), False),
+}
+
+
+@pytest.mark.parametrize("name", ADDRESSABLE)
+def test_a_view_is_copied_unless_the_fast_main_loops_can_address_it(name):
+    a, is_addressed = ADDRESSABLE[name]
+    result = for_h100(graph_of(ir.Matmul(a, array("b", *a.shape[:-2], 4096, 256, dtype=F16))))
+    assert sum(isinstance(node, ir.Copy) for node in result.nodes) == (0 if is_addressed else 1)
+
+
 NOT_WORTH_A_COPY = {
     "aligned rows": product(256, 4096, 256),
     "too few terms": product(256, 4095, 256),

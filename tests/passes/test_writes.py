@@ -126,6 +126,9 @@ NEAR_MISSES = {
     "the rest runs backwards": lambda x, y: np.concatenate([y[:5], x[5:2:-1]]),
     "the rest has gaps": lambda x, y: np.concatenate([x[::2], y[:4]]),
     "the rest is another array's": lambda x, y: np.concatenate([-x[:2], y[2:]]),
+    "the rest is a longer array's": lambda x, y: np.concatenate(
+        [np.concatenate([x[:6], y[:4]])[:2], y[2:]]
+    ),
     "the mask holds outside its box": lambda x, y: np.where(
         np.pad(y[:4] > 0, 2, constant_values=True), y, x
     ),

@@ -89,6 +89,17 @@ REFUSALS = {
         cut sum -> out0: ...
         """,
     ),
+    "a sibling that would have to wait": Case(
+        "another kernel has to run between the two",
+        lambda x, y: (x.sum(1), x * y.cumsum()[0]),
+        [ROWS, (5,)],
+        """
+        segment 0: sum, out0
+        segment 1: cumsum
+        segment 2: out1
+        cut cumsum -> out1: no order of its [4, 8] elements lines up with the kernel's loops
+        """,
+    ),
     "an unfinished concatenation": Case(
         "a concatenation is complete only when all its parts are stored",
         scaled_concatenation,
@@ -375,6 +386,15 @@ REFUSALS = {
         cut sum -> sum2: ...
         """,
     ),
+    "work per column that needs no sum": Case(
+        "a column's result is complete only when every block has finished",
+        lambda x, w: ((x * w).sum(1), w * 2),
+        [ROWS, (8,)],
+        """
+        segment 0: sum, out0
+        segment 1: out1
+        """,
+    ),
     "two reductions across memory": Case(
         "neither reduction runs along memory",
         lambda x, y: (y * x.sum(0)).sum(1),
@@ -464,6 +484,15 @@ def test_a_kernel_takes_no_more_than_64_stages(raised):
     assert "195 ops on 66 arrays would take too long to compile" in dict(raised)
 
 
+def test_a_value_that_is_made_under_a_mask_reaches_its_users_through_memory():
+    def fn(x):
+        part = x.cumsum(1)[1:]
+        return (costly := np.sin(part)), costly + part
+
+    plan = schedule(traced(fn, ROWS), H100)
+    assert outline(plan).splitlines()[:2] == ["segment 0: cumsum, sin", "segment 1: out1"]
+
+
 # Writes into arguments
 
 
@@ -477,6 +506,14 @@ def shifts(x):
 
 def writes_row_sums(x, y):
     y[...] = x.sum(1)
+
+
+def writes_a_slice_of_a_scan(x, y):
+    y[...] = x.cumsum(1)[1:]
+
+
+def writes_wider_rows(x, y):
+    y *= x.sum(1, keepdims=True)
 
 
 def is_read_by_its_own_product(x, w):
@@ -514,6 +551,22 @@ WRITE_BACKS = {
     ),
     "it is made once per row": (
         (writes_row_sums, ROWS, (4,)),
+        """
+        segment 0: sum, out0
+        segment 1: out0_back
+        cut out0 -> out0_back: ...
+        """,
+    ),
+    "it is made under a mask": (
+        (writes_a_slice_of_a_scan, ROWS, (3, 8)),
+        """
+        segment 0: cumsum, out0
+        segment 1: out0_back
+        cut out0 -> out0_back: ...
+        """,
+    ),
+    "it has columns of its own": (
+        (writes_wider_rows, ROWS, (4, 20)),
         """
         segment 0: sum, out0
         segment 1: out0_back
@@ -599,6 +652,11 @@ LAUNCHES = {
 def test_only_independent_pointwise_kernels_that_share_an_array_share_a_launch(name):
     fn, golden = LAUNCHES[name]
     assert_text(outline(schedule(traced(fn, (8,), ROWS), H100)), golden)
+
+
+def test_a_small_common_operand_is_worth_a_launch_and_no_loop_nest():
+    graph = traced(lambda x, y, bias: (x + bias, y + bias), (64, 8), (64, 8), (8,))
+    assert_text(outline(schedule(graph, H100)), "segment 0: out0 | out1")
 
 
 def test_a_launch_takes_no_more_than_32_spaces():
