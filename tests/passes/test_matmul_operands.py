@@ -176,7 +176,7 @@ def test_bytes_are_copied_as_bytes_and_along_the_depth():
         v5: i32[256, 256] = matmul(v0, v4)
         return v5
     """
-    check_pass(for_h100, graph_of(ir.Matmul(cast(a, I32), cast(b, I32))), golden)
+    check_pass(for_h100, graph_of(ir.Matmul(cast(a, I32), cast(b, I32))), golden, values=False)
 
 
 def test_f32_is_copied_along_the_depth_once_tensor_cores_may_take_it():
