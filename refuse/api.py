@@ -193,10 +193,9 @@ class Jitted:
             found = self._plans.get(key)
         except TypeError as error:
             _check_has_data(given)
-            raise DTypeError(
-                f"an argument that is no array is a constant, and must be hashable: {error}",
-                hint="pass it as a tuple, list or dict, or capture it",
-            ) from None
+            message = f"an argument that is no array is a constant, and must be hashable: {error}"
+            hint = "pass it as a tuple, list or dict, or capture it"
+            raise DTypeError(message, hint=hint) from None
         if found is None:
             for floats in self._guards:
                 if floats[-1] < len(given.floats):

@@ -77,7 +77,7 @@ def schedule(
         bindings = reuse_arguments(graph, segmentation.results, unshared)
         kernels, too_large = [], []
         for number, each in enumerate(segmentation.segments):
-            view = SegmentView(staged, segmentation, bindings, target, each)
+            view = SegmentView(staged, segmentation, bindings, target, each.spaces)
             built = schedule_segment(view, Chooser(forced, history, (attempt, number)), tuner)
             kernels += built
             if not built:

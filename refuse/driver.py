@@ -32,6 +32,7 @@ PORTABLE_CLUSTER = 8  # blocks: every GPU that has clusters runs so many
 _EMPTY_KERNEL = b".version 7.8 .target sm_90 .address_size 64 .visible .entry empty() { ret; }"
 
 _BYTES = itemgetter(2)
+Items = Sequence[Any]
 
 
 @cache
@@ -133,10 +134,8 @@ class Device:
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.capability = 10 * major + minor
         if self.capability < OLDEST_GPU:
-            raise DeviceError(
-                f"the {self.name} is sm_{self.capability}, and refuse needs sm_{OLDEST_GPU}",
-                hint=ON_THE_CPU,
-            )
+            message = f"the {self.name} is sm_{self.capability}, and refuse needs sm_{OLDEST_GPU}"
+            raise DeviceError(message, hint=ON_THE_CPU)
         self.context = call("cuDevicePrimaryCtxRetain", self.handle)
         self._context_address = int(self.context)
         self._api = api()
@@ -183,9 +182,8 @@ class Device:
     def check_indices(self) -> None:
         if self._error.value:
             self._error.value = 0
-            raise BoundsError(
-                f"an index array was out of bounds in an earlier call on cuda:{self.ordinal}"
-            )
+            message = f"an index array was out of bounds in an earlier call on cuda:{self.ordinal}"
+            raise BoundsError(message)
 
     # Memory
 
@@ -430,13 +428,7 @@ class Function:
         self._launch, self._stream_object = api().cuLaunchKernel, gpu._stream_object
 
     def launch(
-        self,
-        grid: int,
-        block: int,
-        shared: int,
-        arguments: Sequence[Any],
-        stream: int,
-        maps: Sequence[Any] = (),
+        self, grid: int, block: int, shared: int, arguments: Items, stream: int, maps: Items = ()
     ) -> None:
         on = self._stream_object(stream)
         with self._lock:
@@ -449,13 +441,7 @@ class Function:
 
 
 @lru_cache(4096)
-def tensor_map(
-    address: int,
-    itemsize: int,
-    sizes: tuple[int, ...],
-    strides: tuple[int, ...],
-    box: tuple[int, ...],
-) -> Any:
+def tensor_map(address: int, itemsize: int, sizes: Items, strides: Items, box: Items) -> Any:
     """Describe an array to TMA, with the 128-byte swizzle. It rounds f32 to TF32."""
     cu = api()
     kind = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}[itemsize]

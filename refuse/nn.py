@@ -295,7 +295,7 @@ def instance_norm(
     _check_rank("instance_norm", x, 3, "(N, C, L, ...)")
     _check_channels("instance_norm", x, weight=weight, bias=bias)
     axes = tuple(range(2, x.ndim)) if use_input_stats else None
-    y = _by_channel("instance_norm", x, axes, running_mean, running_var, momentum, eps)
+    y = _by_channel("instance_norm", x, axes, (running_mean, running_var), momentum, eps)
     return _narrow(_affine(y, weight, bias, per_channel=True), dtype)
 
 
@@ -318,20 +318,15 @@ def batch_norm(
     _check_rank("batch_norm", x, 2, "(N, C, ...)")
     _check_channels("batch_norm", x, weight=weight, bias=bias)
     axes = (0, *range(2, x.ndim)) if training else None
-    y = _by_channel("batch_norm", x, axes, running_mean, running_var, momentum, eps)
+    y = _by_channel("batch_norm", x, axes, (running_mean, running_var), momentum, eps)
     return _narrow(_affine(y, weight, bias, per_channel=True), dtype)
 
 
 def _by_channel(
-    name: str,
-    x: Array,
-    axes: Axes | None,
-    running_mean: Array,
-    running_var: Array,
-    momentum: float,
-    eps: float,
+    name: str, x: Array, axes: Axes | None, running: Sequence[Array], momentum: float, eps: float
 ) -> Array:
     """Normalises over `axes`, or by the running statistics if there are none."""
+    running_mean, running_var = running
     _check_channels(name, x, running_mean=running_mean, running_var=running_var)
     if axes is None:
         if running_mean is None or running_var is None:

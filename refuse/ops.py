@@ -12,6 +12,7 @@ is also the result's, except that a predicate gives bool. The other ops of a gra
     erf, erfc        the error function and its complement
     rsqrt(x)         1 / sqrt(x)
     ldexp(x, n)      NumPy's, with an int32 n
+    power(x, n)      NumPy's, and a negative power of an integer is truncated
 """
 
 import math

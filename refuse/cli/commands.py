@@ -184,10 +184,9 @@ def _argument(text: str) -> tuple[str, Any]:
     except RefuseError:
         raise
     except (KeyError, SyntaxError, TypeError, ValueError):
-        raise ArgumentError(
-            f"{value!r} is neither an array nor a Python literal",
-            hint=f"write 'f16[4096,1024]', with one of {', '.join(SHORT_NAMES.values())}",
-        ) from None
+        message = f"{value!r} is neither an array nor a Python literal"
+        hint = f"write 'f16[4096,1024]', with one of {', '.join(SHORT_NAMES.values())}"
+        raise ArgumentError(message, hint=hint) from None
 
 
 def _choice(text: str) -> tuple[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import refuse
+from refuse import driver
 
 Array = NDArray[Any]
 
@@ -71,8 +72,6 @@ def _seconds_per_call(call: Callable[[], object], on_gpu: bool) -> float:
         for _ in range(calls):
             call()
         if on_gpu:
-            from refuse import driver
-
             driver.device(0).synchronize()
         times.append((time.perf_counter() - start) / calls)
     return min(times)

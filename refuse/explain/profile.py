@@ -1,6 +1,5 @@
 """`Profile`: what each kernel of a plan costs when it runs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,12 +57,7 @@ def _cells(kernel: KernelProfile) -> dict[str, str]:
 
 
 def profile(
-    name: str,
-    schedule: Schedule,
-    device: str,
-    given: Sequence[Any],
-    scalars: Sequence[Any],
-    dynamic: bool,
+    name: str, schedule: Schedule, device: str, given: list[Any], scalars: list[Any], dynamic: bool
 ) -> Profile:
     """Run the kernels one by one, on copies of the arrays that are `given` for the inputs."""
     target, kernels = schedule.target, schedule.kernels

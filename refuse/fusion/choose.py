@@ -15,12 +15,13 @@ MAX_INLINED_PARTS = 4  # an inlined concatenation tests every part for every ele
 COSTLY = 48  # instructions per element that take as long as storing and rereading it
 LARGE = 1 << 20  # elements from which a second launch costs little
 
+Nodes = frozenset[Node]
+
 
 def choose_stages(graph: ir.Graph) -> dict[Node, str]:
     """The values that should be stages, each with its reason."""
-    nodes, users, outputs = graph.live, graph.users, graph.results
     chosen: dict[Node, str] = {}
-    for node in nodes:
+    for node in graph.live:
         if isinstance(node, LOOPS):
             chosen[node] = loop_reason(node)
         elif isinstance(node, ir.Copy):
@@ -29,25 +30,22 @@ def choose_stages(graph: ir.Graph) -> dict[Node, str]:
             for base in map(stored_base, node.operands):
                 if not isinstance(base, ir.Input):
                     chosen.setdefault(base, "a matmul reads its operands many times over")
-    for node in nodes:
+    for node in graph.live:
         if isinstance(node, ir.Matmul):
-            _end_epilogue(node, users, chosen, outputs)
-    _limit_recomputation(nodes, users, chosen, outputs)
+            _end_epilogue(graph, node, chosen)
+    _limit_recomputation(graph, chosen)
     return chosen
 
 
-def _end_epilogue(
-    product: Node, users: dict[Node, list[Node]], chosen: dict[Node, str], outputs: set[Node]
-) -> None:
+def _end_epilogue(graph: ir.Graph, product: Node, chosen: dict[Node, str]) -> None:
     """Follow the pointwise work after a matmul, and cut it where the fewest bytes cross."""
-    best = product
-    waiting = [(product.serial, product)]
-    seen = {product}
+    best, users = product, graph.users
+    waiting, seen = [(product.serial, product)], {product}
     while waiting:
         _, node = heapq.heappop(waiting)
         if not waiting and node.nbytes <= best.nbytes and isinstance(node, ir.Pointwise):
             best = node  # all that comes later passes through this one value
-        if node in outputs or (node in chosen and node is not product):
+        if node in graph.results or (node in chosen and node is not product):
             break
         if not all(_follows_elementwise(user, node) for user in users[node]):
             break
@@ -65,13 +63,9 @@ def _follows_elementwise(user: Node, node: Node) -> bool:
     return isinstance(user, ir.Pointwise | ir.Reshape | ir.Permute) and user.size == node.size
 
 
-def _limit_recomputation(
-    nodes: Sequence[Node],
-    users: dict[Node, list[Node]],
-    chosen: dict[Node, str],
-    outputs: set[Node],
-) -> None:
+def _limit_recomputation(graph: ir.Graph, chosen: dict[Node, str]) -> None:
     """Make a stage of each value that is dearer to compute again than to store and reread."""
+    nodes, users, outputs = graph.live, graph.users, graph.results
     owners: dict[Node, set[object]] = {}  # up to two of the stages that would inline each node
     forks: dict[Node, bool] = {}  # whether the paths to those stages part here
     for node in reversed(nodes):
@@ -87,7 +81,7 @@ def _limit_recomputation(
     too_large: set[Node] = set()
     for node, ops, leaves in _pieces(nodes, chosen, too_large):
         shared = forks[node] and len(owners[node]) > 1
-        if reason := _why_not_inline(node, ops, leaves, users[node], shared, outputs):
+        if reason := _why_not_inline(graph, node, ops, leaves, shared):
             chosen[node] = reason
         elif reason := _why_too_large(ops, leaves):
             too_large.add(node)
@@ -110,15 +104,13 @@ def _limit_size(nodes: Sequence[Node], chosen: dict[Node, str], outputs: set[Nod
         chosen |= anyway | cuts
 
 
-def _pieces(
-    nodes: Sequence[Node], *cuts: Collection[Node]
-) -> Iterator[tuple[Node, frozenset[Node], frozenset[Node]]]:
+def _pieces(nodes: Sequence[Node], *cuts: Collection[Node]) -> Iterator[tuple[Node, Nodes, Nodes]]:
     """Each op that could be cut, with the ops that it would inline and the arrays it would read.
 
     The caller may add the op to `cuts` before it asks for the next.
     """
-    ops: dict[Node, frozenset[Node]] = {}
-    leaves: dict[Node, frozenset[Node]] = {}
+    ops: dict[Node, Nodes] = {}
+    leaves: dict[Node, Nodes] = {}
 
     def is_leaf(node: Node) -> bool:
         return isinstance(node, ir.Input | ir.Scalar) or any(node in each for each in cuts)
@@ -135,20 +127,16 @@ def _pieces(
             ops[node], leaves[node] = frozenset(), frozenset({node})
 
 
-def _why_too_large(ops: frozenset[Node], leaves: frozenset[Node]) -> str | None:
+def _why_too_large(ops: Nodes, leaves: Nodes) -> str | None:
     if len(ops) > MAX_INLINED_OPS or len(leaves) > MAX_INLINED_OPERANDS:
         return f"{len(ops)} ops on {len(leaves)} operands are enough for one piece"
     return None
 
 
 def _why_not_inline(
-    node: Node,
-    ops: frozenset[Node],
-    leaves: frozenset[Node],
-    users: list[Node],
-    shared: bool,
-    outputs: set[Node],
+    graph: ir.Graph, node: Node, ops: Nodes, leaves: Nodes, shared: bool
 ) -> str | None:
+    users, outputs = graph.users[node], graph.results
     if isinstance(node, ir.Concat):
         if len(node.parts) > MAX_INLINED_PARTS:
             return f"each of its {len(node.parts)} parts is stored straight into its slice"

@@ -90,15 +90,11 @@ class IterationSpace:
 
     def substitute(self, values: Mapping[Var, Index], row: Var, col: Var) -> IterationSpace:
         """The same members, visited in another order or under other names."""
-        members = {
-            node: replace(
-                member,
-                index=tuple(i.substitute(values) for i in member.index),
-                mask=tuple(i.substitute(values) for i in member.mask),
-                col=col if member.col == self.col else member.col,
-            )
-            for node, member in self.members.items()
-        }
+        members = {}
+        for node, m in self.members.items():
+            index, mask = (tuple(i.substitute(values) for i in each) for each in (m.index, m.mask))
+            own = col if m.col == self.col else m.col
+            members[node] = replace(m, index=index, mask=mask, col=own)
         return IterationSpace(row, col, self.root, members)
 
 

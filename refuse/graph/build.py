@@ -198,10 +198,8 @@ def with_keepdims(reduced: Node, axes: Axes, keepdims: bool) -> Node:
 def matmul(a: Node, b: Node) -> Node:
     """a @ b, with vectors and broadcast batches."""
     if not a.shape or not b.shape or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
-        raise ShapeError(
-            f"cannot multiply matrices of shapes {a.shape} and {b.shape}",
-            hint="the last axis of the first must match the last but one of the second",
-        )
+        hint = "the last axis of the first must match the last but one of the second"
+        raise ShapeError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}", hint=hint)
     if a.dtype == BOOL:
         return cast(matmul(cast(a, I32), cast(b, I32)), BOOL)
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])

@@ -26,10 +26,8 @@ def register_emitter(name: str, emitter: Emitter) -> None:
         and all(callable(getattr(emitter, method, None)) for method in ("translate", "load"))
         and not isinstance(emitter, type)
     ):
-        raise DTypeError(
-            f"{emitter!r} is not an emitter",
-            hint="pass an object with `target`, `version`, `translate` and `load`",
-        )
+        hint = "pass an object with `target`, `version`, `translate` and `load`"
+        raise DTypeError(f"{emitter!r} is not an emitter", hint=hint)
     if is_built_in(name) or name.startswith("cuda"):
         raise ArgumentError(f"the device name {name!r} is refuse's own", hint="choose another")
     registered = OUTSIDE.setdefault(name, _Outside(name, emitter))

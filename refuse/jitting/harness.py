@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,21 +22,20 @@ BURST_SECONDS = 1e-3  # long enough for a clock, and too short to heat a GPU
 MOST_REPEATS = 50
 
 
+@dataclass
 class Harness:
     """Memory for buffers, made when a kernel first needs it and filled by `contents`.
 
     `contents` gives a buffer's first elements, which repeat to its end, or None for any.
     """
 
-    def __init__(
-        self,
-        emitter: Emitter,
-        device: str,
-        contents: Callable[[Buffer], NDArray[Any] | None],
-        scalars: Mapping[Any, Any],
-    ) -> None:
-        self.emitter, self.device, self.gpu = emitter, device, gpu_of(device)
-        self.contents, self.scalars = contents, scalars
+    emitter: Emitter
+    device: str
+    contents: Callable[[Buffer], NDArray[Any] | None]
+    scalars: Mapping[Any, Any]  # by node
+
+    def __post_init__(self) -> None:
+        self.gpu = gpu_of(self.device)
         self.memory: dict[Buffer, tuple[Any, int]] = {}
 
     def bind(self, kernels: Sequence[ScheduledKernel], emitted: Sequence[KernelLaunch]) -> Work:

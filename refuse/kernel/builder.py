@@ -16,6 +16,8 @@ from refuse.kernel import Buffer, Kernel, Target, statements as st
 from refuse.kernel.statements import Const, Registers, Statement, Value
 from refuse.ops import PREDICATES
 
+Make = Callable[[Value], Statement]  # the statement that defines a value
+
 
 @dataclass
 class _Scope:
@@ -47,14 +49,7 @@ class Builder:
         """The result of a statement that must stay where it is emitted."""
         return Value(dtype, lanes, len(self._scopes) - 1)
 
-    def pure(
-        self,
-        key: Hashable,
-        dtype: DType,
-        lanes: int,
-        depth: int,
-        make: Callable[[Value], Statement],
-    ) -> Value:
+    def pure(self, key: Hashable, dtype: DType, lanes: int, depth: int, make: Make) -> Value:
         """The result of a statement that depends only on operands as deep as `depth`."""
         if key not in self._known:
             value = Value(dtype, lanes, max(depth, self._scopes[-1].floor))

@@ -46,8 +46,6 @@ class Emitter(Protocol):
 
     def translate(self, kernel: Kernel) -> bytes:
         """The kernel in the back end's own language."""
-        ...
 
     def load(self, kernel: Kernel, code: bytes) -> Launch:
         """Make translated code ready to launch. Several threads may call this at once."""
-        ...

@@ -92,20 +92,9 @@ class Lowering:
             case "quotient":
                 x, n = (arg.view(unsigned(arg.dtype)) for arg in args)
                 return (x // n).view(result.dtype)
-            case "high_product":
-                return self.high_product(*self.code.align(*args))
             case "window":
                 return window(*args)
         return scalar.apply(op, args, result.dtype).spread(result.lanes)
-
-    def high_product(self, x: Value, y: Value) -> Value:
-        bits, let = 8 * x.dtype.itemsize, self.code.let
-        wide, shift = f"i{2 * bits}", str(bits)
-        if x.lanes > 1:
-            wide, shift = f"<{x.lanes} x {wide}>", f"splat ({wide} {bits})"
-        product = let(f"mul {wide} {let(f'zext {x} to {wide}')}, {let(f'zext {y} to {wide}')}")
-        upper = let(f"lshr {wide} {product}, {shift}")
-        return self.code.value(f"trunc {wide} {upper} to {x.type}", x.dtype, x.lanes)
 
     def get(self, registers: st.Registers, slot: Value) -> Value:
         text = f"load {_held_type(registers)}, ptr {self._slot(registers, slot)}"

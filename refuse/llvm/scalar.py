@@ -75,7 +75,7 @@ def _from(module: ModuleType, ops: str) -> Lowerings:
 
 _INTEGER: Lowerings = {
     **_from(integers, "absolute floor_divide remainder fmod power gcd"),
-    **_from(integers, "left_shift right_shift bitwise_count"),
+    **_from(integers, "left_shift right_shift bitwise_count high_product"),
 }
 
 _FLOAT: Lowerings = {

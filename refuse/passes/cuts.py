@@ -18,10 +18,9 @@ def cut_after(graph: ir.Graph, where: object) -> ir.Graph:
     ends = {node for node in named if not inside.issuperset(users[node])}
     if not ends:
         known = {name for node in nodes if users[node] for name in _names(node)}
-        raise ArgumentError(
-            f"cannot force a cut after {where!r}: no later work reads a value made there",
-            hint=f"name an op or a line, out of {', '.join(sorted(map(repr, known))) or 'none'}",
-        )
+        message = f"cannot force a cut after {where!r}: no later work reads a value made there"
+        hint = f"name an op or a line, out of {', '.join(sorted(map(repr, known))) or 'none'}"
+        raise ArgumentError(message, hint=hint)
     stored: dict[Node, Node] = {}  # for users on the other side of the cut
 
     def rule(node: Node, new: Callable[[Node], Node]) -> Node:

@@ -15,12 +15,13 @@ from refuse.runtime.arrays import CUPY, NUMPY, OURS, Library, library_of
 from refuse.runtime.arrays.base import UNKNOWN, BorrowedPointer, on_host
 from refuse.runtime.arrays.device import dense_copy, kept_for_a_graph, upload
 from refuse.runtime.arrays.overlap import Overlaps
-from refuse.runtime.devices import Load
 from refuse.runtime.executable import Executable
 from refuse.runtime.program import Program
 
+Arrays = Sequence[Any]  # of any libraries
 
-def choose_device(asked: str | None, given: Sequence[Any], names: Sequence[str]) -> str:
+
+def choose_device(asked: str | None, given: Arrays, names: Sequence[str]) -> str:
     """Where the arrays live, unless the user has asked. Host arrays go to a GPU only if asked."""
     first_on: dict[str, str] = {}  # the name of each device's first array
     for array, name in zip(given, names, strict=True):
@@ -59,12 +60,7 @@ class Call:
     """A program, for arrays of the same libraries and devices as the `examples`."""
 
     def __init__(
-        self,
-        executable: Executable,
-        device: str,
-        examples: Sequence[Any],
-        captured: Sequence[Any] = (),
-        load: Load | None = None,
+        self, executable: Executable, device: str, examples: Arrays, captured: Arrays = ()
     ) -> None:
         self.device, inputs, on_gpu = device, executable.inputs, device.startswith("cuda")
         self.names = [x.name or "an array" for x in inputs]
@@ -80,7 +76,7 @@ class Call:
         self.downloads = on_gpu and not resident
         owner = OURS if self.downloads else self.kind
         constants = [_constant(array, device) for array in captured]
-        self.program = Program(executable, device, owner, constants, load)
+        self.program = Program(executable, device, owner, constants)
         self.gpu, self.stream = self.program.gpu, owner.stream
         # Our own arrays have no current stream, so they join whichever capture is under way.
         self.follows_captures = on_gpu and (owner is OURS or owner.lends)
@@ -91,7 +87,7 @@ class Call:
         self.is_mixed = bool(self.others or self.uploaded or self.downloads or self.kind.lends)
         self.is_plain = not (self.is_mixed or self.mutated)
 
-    def run(self, given: Sequence[Any], addresses: list[int], scalars: Sequence[Any]) -> list[Any]:
+    def run(self, given: Arrays, addresses: list[int], scalars: Sequence[Any]) -> list[Any]:
         """Returns the fresh outputs."""
         gpu, stream, capturing = self.gpu, 0, 0
         if gpu:
@@ -132,7 +128,7 @@ class Call:
         """Run after the work of every library that has an argument, and before its later work."""
         places, copies = list(addresses), {}
         for k in self.uploaded:
-            copies[k] = upload(self.info[k], addresses[k], self.device)
+            copies[k] = upload(self.info[k], addresses[k], self.device, addresses[k] % 16)
             places[k] = copies[k]._address
         streams = {library.stream(gpu.ordinal) for library in self.others}
         for other in streams:
@@ -146,7 +142,7 @@ class Call:
             on_host(self.info[k], addresses[k])[...] = copies[k].numpy()
         return results
 
-    def _check_mutation(self, given: Sequence[Any], addresses: list[int]) -> None:
+    def _check_mutation(self, given: Arrays, addresses: list[int]) -> None:
         for k in self.mutated:
             if not self.libraries[k].is_writable(given[k]):
                 message = f"cannot write into {self.names[k]}, which is read-only or unaligned"

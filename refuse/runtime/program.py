@@ -16,7 +16,7 @@ from refuse.kernel import Kernel
 from refuse.kernel.emitter import Launch
 from refuse.runtime.arrays import library_of
 from refuse.runtime.arrays.base import Allocate, ArrayInfo, Library
-from refuse.runtime.devices import Load, gpu_of, launcher, loader
+from refuse.runtime.devices import gpu_of, launcher, loader
 from refuse.runtime.executable import Executable
 
 # A CUDA graph points at a program's code and constants, and nothing tells us when it is gone.
@@ -38,12 +38,7 @@ class Program:
     """
 
     def __init__(
-        self,
-        executable: Executable,
-        device: str,
-        library: Library,
-        constants: Sequence[Any] = (),
-        load: Load | None = None,  # if not the device's own
+        self, executable: Executable, device: str, library: Library, constants: Sequence[Any] = ()
     ) -> None:
         self.executable, self.gpu, self.constants = executable, gpu_of(device), constants
         self.rounding = list(map(rounder, executable.scalars))
@@ -81,7 +76,7 @@ class Program:
             self.rest += each.constants
             arguments = [*(slots[x] for x in each.buffers), *(passed + x for x in each.scalars)]
             picker = _picker([*arguments, *range(start, start + len(each.constants))])
-            launch = launcher(each.code, load or loader(device))
+            launch = launcher(each.code, loader(device))
             self.steps.append(_Step(allocations[k], launch, each.sizes, picker, finished[k]))
 
     def run(self, addresses: list[int], scalars: Sequence[Any], stream: int) -> list[Any]:

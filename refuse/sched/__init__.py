@@ -68,7 +68,5 @@ def check_topics(forced: Choices, kernels: Sequence[ScheduledKernel]) -> None:
     for name in forced:
         if all(decision.topic != topic_of(name) for decision in decisions):
             topics = sorted({d.topic.replace(" ", "_") for d in decisions if d.others} | {"cut"})
-            raise ArgumentError(
-                f"cannot force {name!r}: no kernel of this plan makes such a choice",
-                hint=f"it can be given {', '.join(topics)}",
-            )
+            message = f"cannot force {name!r}: no kernel of this plan makes such a choice"
+            raise ArgumentError(message, hint=f"it can be given {', '.join(topics)}")

@@ -67,10 +67,8 @@ class Chooser:
         name = next((x for x in self.forced if topic_of(x) == topic), topic)
         forced = self.forced.get(name, value)
         if forced not in legal or isinstance(forced, bool) != isinstance(value, bool):
-            raise ArgumentError(
-                f"cannot force {name} to {forced!r}: {limit or reason}",
-                hint=f"here it can be {', '.join(map(repr, sorted(legal, key=_in_order)))}",
-            )
+            hint = f"here it can be {', '.join(map(repr, sorted(legal, key=_in_order)))}"
+            raise ArgumentError(f"cannot force {name} to {forced!r}: {limit or reason}", hint=hint)
         if forced != value:
             reason = f"it was forced; left alone it is {value}, as {reason}"
             value = legal[legal.index(forced)]

@@ -17,7 +17,7 @@ from refuse.kernel.specialize import parameterize
 from refuse.sched.common.memory import Access
 from refuse.sched.common.names import kernel_name
 from refuse.sched.decisions import Config, Decision
-from refuse.segment import Segment, Segmentation
+from refuse.segment import Segmentation
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,21 +66,19 @@ class ScheduledKernel:
         return [node for node in self.segment_nodes if node in needed]
 
 
+@dataclass(eq=False, repr=False)
 class SegmentView:
     """The graph as one kernel sees it: which values it computes, loads and stores."""
 
-    def __init__(
-        self,
-        staged: StagedGraph,
-        segmentation: Segmentation,
-        bindings: Bindings,
-        target: Target,
-        segment: Segment,
-    ) -> None:
-        self.staged, self.segmentation, self.bindings = staged, segmentation, bindings
-        self.target, self.spaces = target, segment.spaces
-        self.inside = {stage.node for stage in segment.stages}
-        self.overwritten = overwritten_buffers(staged.graph, bindings)
+    staged: StagedGraph
+    segmentation: Segmentation
+    bindings: Bindings
+    target: Target
+    spaces: list[IterationSpace]
+
+    def __post_init__(self) -> None:
+        self.inside = {node for space in self.spaces for node in space.members}
+        self.overwritten = overwritten_buffers(self.staged.graph, self.bindings)
         self._needs: dict[Element, list[Element]] = {}
 
     def is_loaded(self, node: Node) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from refuse.dtypes import F64, DType
+from refuse.dtypes import F64, DType, unsigned
 from refuse.kernel.ops import EXACT
 from refuse.ops import compute
 from refuse.simulator.memory import Array
@@ -22,7 +22,7 @@ def _fma(x: Array, y: Array, z: Array) -> Array:
 
 
 def _unsigned(x: Array) -> Array:
-    return x.view(f"u{x.itemsize}")
+    return x.view(unsigned(x.dtype))
 
 
 def _high_product(x: Array, y: Array) -> Array:

@@ -1,6 +1,7 @@
 """Each path through the schedulers is taken when it should be, and gives NumPy's result."""
 
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -62,7 +63,8 @@ def simulated(case):
     plan, arguments = plan_of(case), case.arguments()
     simulator = Simulator(case.target or H100, counting=True)
     executable = assemble(plan._schedule, partial(emit_all, simulator, True))
-    launches = call.Call(executable, "sim", arguments, load=simulator.load)
+    with patch("refuse.runtime.program.loader", return_value=simulator.load):
+        launches = call.Call(executable, "sim", arguments)
     launches.run(arguments, [x.ctypes.data for x in arguments], ())
     return plan, simulator.counts
 

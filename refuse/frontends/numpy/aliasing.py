@@ -66,11 +66,8 @@ class Storage:
         """Replaces the elements that `view_ops` lead to."""
         self.check_fresh()
         if reason := self.why_read_only(view_ops):
-            raise ArgumentError(
-                f"assignment destination is read-only: it is {reason}",
-                hint="write to a .copy() of it",
-                where=user_line(),
-            )
+            message = f"assignment destination is read-only: it is {reason}"
+            raise ArgumentError(message, hint="write to a .copy() of it", where=user_line())
         olds = [self.node]
         for op in view_ops[:-1]:
             olds.append(op.read(olds[-1]))
@@ -135,7 +132,7 @@ class ViewOp:
 
     def strides(self, shape: Shape, strides: Strides) -> Strides | None:
         """The view's strides, given its source's, or None if they are not known."""
-        return None
+        return strides
 
 
 @dataclass(frozen=True)
@@ -191,9 +188,6 @@ class Reinterpreted(ViewOp):
     def write(self, source: Node, new: Node) -> Node:
         return build.bitcast(new, source.dtype)
 
-    def strides(self, shape: Shape, strides: Strides) -> Strides:
-        return strides
-
 
 @dataclass(frozen=True)
 class Picked(ViewOp):
@@ -209,9 +203,6 @@ class Picked(ViewOp):
         position = views.checked_index(self.index, source.shape[self.axis])
         hit = build.equal(build.iota(source.shape, self.axis), position)
         return build.where(hit, new, source)
-
-    def strides(self, shape: Shape, strides: Strides) -> Strides:
-        return strides
 
 
 @dataclass(frozen=True)

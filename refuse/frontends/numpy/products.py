@@ -6,15 +6,9 @@ from typing import Any
 import numpy as np
 
 from refuse.errors import ShapeError
+from refuse.frontends.numpy import operands
 from refuse.frontends.numpy.aliasing import ReadOnly
-from refuse.frontends.numpy.operands import (
-    as_node,
-    as_tracer,
-    check_cast,
-    checked_dtype,
-    common_dtype,
-    result_dtype,
-)
+from refuse.frontends.numpy.operands import as_node, as_tracer, common_dtype, result_dtype
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
 from refuse.frontends.numpy.ufuncs import apply
 from refuse.graph import build
@@ -86,7 +80,7 @@ def matmul(a: Any, b: Any) -> Node:
 @implements(np.einsum)
 def einsum(
     subscripts: Any,
-    *operands: Any,
+    *arrays: Any,
     out: Any = None,
     dtype: Any = None,
     casting: str = "safe",
@@ -94,14 +88,14 @@ def einsum(
 ) -> Node | Tracer:
     if not isinstance(subscripts, str):
         raise unsupported("einsum with lists of axes", "give the subscripts as a string")
-    nodes = [as_node(x) for x in operands]
-    common = common_dtype(*(x.dtype for x in nodes)) if dtype is None else checked_dtype(dtype)
+    nodes = [as_node(x) for x in arrays]
+    common = operands.optional_dtype(dtype) or common_dtype(*(x.dtype for x in nodes))
     for node in nodes:
-        check_cast(node.dtype, common, casting)
+        operands.check_cast(node.dtype, common, casting)
     terms, labels = parse(subscripts, [build.cast(node, common) for node in nodes])
 
     if len(terms) == 1 and labels and set(terms[0].labels) == set(labels) and out is None:
         view = ReadOnly("a view by einsum", lambda x: contract([Term(x, terms[0].labels)], labels))
-        return as_tracer(operands[0]).through(view)
+        return as_tracer(arrays[0]).through(view)
     result = contract(terms, labels)
     return fresh(result, None) if result.shape and out is None else result

@@ -36,11 +36,9 @@ class Recording:
 
     def check_active(self) -> None:
         if ACTIVE.get() is not self:
-            raise UnsupportedError(
-                "a traced value was used outside the jitted call that made it",
-                hint="return it or pass it as an argument, rather than keeping it in a variable",
-                where=user_line(),
-            )
+            message = "a traced value was used outside the jitted call that made it"
+            hint = "return it or pass it as an argument, rather than keeping it in a variable"
+            raise UnsupportedError(message, hint=hint, where=user_line())
 
     def new_slot(self, value: Any) -> int:
         self.slots.append(value)

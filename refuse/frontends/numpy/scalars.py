@@ -62,24 +62,19 @@ def _real_power(base: Any, exponent: Any) -> Any:
     """Python's `**`, whose result may turn complex in a later call than the traced one."""
     result = base**exponent
     if isinstance(result, complex):
-        raise UnsupportedError(
-            f"({base}) ** {exponent} is complex, which is not supported inside jit",
-            hint="np.power gives NaN instead",
-            where=user_line(),
-        )
+        message = f"({base}) ** {exponent} is complex, which is not supported inside jit"
+        raise UnsupportedError(message, hint="np.power gives NaN instead", where=user_line())
     return result
 
 
 def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: HostScalar, other: Any) -> Any:
-        return (
-            function(specialize(self), specialize(other)) if _is_scalar(other) else NotImplemented
-        )
+        return function(*specialize([self, other])) if _is_scalar(other) else NotImplemented
 
     return method
 
 
-def _specializing(function: Callable[..., Any]) -> Callable[..., Any]:
+def _specializing(function: Any) -> Callable[..., Any]:
     def method(self: HostScalar, *args: Any, **kwargs: Any) -> Any:
         return function(specialize(self), *args, **kwargs)
 
@@ -142,17 +137,13 @@ class HostScalar:
     def __neg__(self) -> HostScalar:
         return _record(operator.neg, self)
 
-    def __pos__(self) -> HostScalar:
-        return self
-
     def __abs__(self) -> HostScalar:
         return _record(abs, self)
 
-    def __copy__(self) -> HostScalar:
+    def __deepcopy__(self, memo: Any = None) -> HostScalar:
         return self
 
-    def __deepcopy__(self, memo: Any) -> HostScalar:
-        return self
+    __copy__ = __pos__ = __deepcopy__
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -168,30 +159,17 @@ class HostScalar:
     __mod__, __rmod__ = _arithmetic(operator.mod)
     __pow__, __rpow__ = _arithmetic(_real_power)
 
-    __eq__ = _comparison(operator.eq)
-    __ne__ = _comparison(operator.ne)
-    __lt__ = _comparison(operator.lt)
-    __le__ = _comparison(operator.le)
-    __gt__ = _comparison(operator.gt)
-    __ge__ = _comparison(operator.ge)
+    __eq__, __ne__ = map(_comparison, (operator.eq, operator.ne))
+    __lt__, __le__ = map(_comparison, (operator.lt, operator.le))
+    __gt__, __ge__ = map(_comparison, (operator.gt, operator.ge))
 
-    __array__ = _specializing(np.asarray)
-    __bool__ = _specializing(bool)
-    __ceil__ = _specializing(math.ceil)
-    __float__ = _specializing(float)
-    __floor__ = _specializing(math.floor)
-    __format__ = _specializing(format)
-    __hash__ = _specializing(hash)
-    __int__ = _specializing(int)
-    __round__ = _specializing(round)
-    __str__ = _specializing(str)
-    __trunc__ = _specializing(math.trunc)
+    __array__, __bool__, __float__, __int__ = map(_specializing, (np.asarray, bool, float, int))
+    __ceil__, __floor__, __trunc__ = map(_specializing, (math.ceil, math.floor, math.trunc))
+    __format__, __hash__, __round__, __str__ = map(_specializing, (format, hash, round, str))
 
 
 numbers.Real.register(HostScalar)
 
 
 def _on_the_host(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    return function(
-        *specialize(args), **{name: specialize(value) for name, value in kwargs.items()}
-    )
+    return function(*specialize(args), **{name: specialize(x) for name, x in kwargs.items()})

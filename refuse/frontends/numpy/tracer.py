@@ -12,7 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from refuse import errors
 from refuse.dtypes import DType, is_float
-from refuse.errors import DTypeError, RefuseError, UnsupportedError, user_line
+from refuse.errors import DTypeError, RefuseError, ShapeError, UnsupportedError, user_line
 from refuse.frontends.numpy.aliasing import Storage, Strides, ViewOp, in_c_order
 from refuse.frontends.numpy.recording import active
 from refuse.graph import build
@@ -107,9 +107,7 @@ def _argument(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, A
 
 def _fill(out: Tracer, result: Node) -> Tracer:
     if out.shape != result.shape:
-        raise errors.ShapeError(
-            f"out has shape {out.shape}, and the result has shape {result.shape}"
-        )
+        raise ShapeError(f"out has shape {out.shape}, and the result has shape {result.shape}")
     if out.dtype != result.dtype and not (is_float(out.dtype) and is_float(result.dtype)):
         raise unsupported(f"an out of {out.dtype} for a result of {result.dtype}", "use astype")
     out.write(build.cast(result, out.dtype))
@@ -327,19 +325,11 @@ class Tracer(NDArrayOperatorsMixin):
             return np.square(self)
         return super().__pow__(exponent)
 
-    __iadd__ = _in_place(np.add)
-    __isub__ = _in_place(np.subtract)
-    __imul__ = _in_place(np.multiply)
-    __imatmul__ = _in_place(np.matmul)
-    __itruediv__ = _in_place(np.divide)
-    __ifloordiv__ = _in_place(np.floor_divide)
-    __imod__ = _in_place(np.remainder)
-    __ipow__ = _in_place(np.power)
-    __ilshift__ = _in_place(np.left_shift)
-    __irshift__ = _in_place(np.right_shift)
-    __iand__ = _in_place(np.bitwise_and)
-    __ixor__ = _in_place(np.bitwise_xor)
-    __ior__ = _in_place(np.bitwise_or)
+    __iadd__, __isub__, __imul__ = map(_in_place, (np.add, np.subtract, np.multiply))
+    __itruediv__, __ifloordiv__ = map(_in_place, (np.divide, np.floor_divide))
+    __imod__, __ipow__, __imatmul__ = map(_in_place, (np.remainder, np.power, np.matmul))
+    __ilshift__, __irshift__ = map(_in_place, (np.left_shift, np.right_shift))
+    __iand__, __ixor__, __ior__ = map(_in_place, (np.bitwise_and, np.bitwise_xor, np.bitwise_or))
 
     __array__ = _needs_values(
         "conversion to a plain NumPy array",

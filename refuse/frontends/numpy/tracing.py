@@ -41,11 +41,9 @@ def is_traced(value: Any) -> bool:
 
 
 def trace(
-    fn: Callable[[list[Any]], list[Any]],
-    leaves: Sequence[ir.Input | float],
-    has_swapped_bytes: bool = False,
+    fn: Callable[..., Any], leaves: Sequence[ir.Input | float], has_swapped_bytes: bool = False
 ) -> Trace:
-    """Calls `fn` with a tracer for each leaf."""
+    """Calls `fn` with a list that has a tracer for each leaf. It returns a list of results."""
     recording = Recording([leaf for leaf in leaves if not isinstance(leaf, ir.Input)])
     recording.has_swapped_bytes = has_swapped_bytes
     token = ACTIVE.set(recording)
@@ -84,10 +82,9 @@ def _gather(recording: Recording, arrays: dict[ir.Input, Tracer], returned: list
             results.append(Result("output", len(outputs)))
             outputs.append(ir.Output(as_node(value)))
         elif _holds_traced(value):
-            raise UnsupportedError(
-                f"a {type(value).__name__} that holds traced values cannot be returned",
-                hint="return them in tuples, named tuples, lists or dicts",
-            )
+            message = f"a {type(value).__name__} that holds traced values cannot be returned"
+            hint = "return them in tuples, named tuples, lists or dicts"
+            raise UnsupportedError(message, hint=hint)
         else:
             results.append(Result("fixed", value))
     outputs += [ir.Output(tracer.node, overwrites=leaf) for leaf, tracer in mutated.items()]

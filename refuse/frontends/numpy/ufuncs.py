@@ -10,16 +10,8 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import BF16, BOOL, F16, I64, U8, U64, DType, is_float, limits
 from refuse.errors import ArgumentError
-from refuse.frontends.numpy import tracer
-from refuse.frontends.numpy.operands import (
-    Kind,
-    as_node,
-    checked_dtype,
-    example,
-    kind_of,
-    operand,
-    optional_dtype,
-)
+from refuse.frontends.numpy import operands, tracer
+from refuse.frontends.numpy.operands import Kind, as_node, example, kind_of, operand
 from refuse.frontends.numpy.scalars import specialize
 from refuse.frontends.numpy.tracer import Tracer, destination, fresh, implements, unsupported
 from refuse.graph import build, formulas, views
@@ -46,7 +38,7 @@ def call(
     if isinstance(out, tuple):
         targets = [None if x is None else destination(x) for x in out]
     out_dtypes = [None if target is None else target.dtype for target in targets]
-    nodes = _results(ufunc, inputs, optional_dtype(dtype), casting, out_dtypes, core_axes)
+    nodes = _results(ufunc, inputs, operands.optional_dtype(dtype), casting, out_dtypes, core_axes)
     mask = None if where is True else as_mask(where)
 
     results = []
@@ -101,12 +93,12 @@ def _results(
         raise unsupported(f"{name} with {', '.join(sorted(extra))}=", "use astype and moveaxis")
     if name in ("power", "float_power"):
         inputs = [inputs[0], specialize(inputs[1])]
-    operands = [operand(x) for x in inputs]
-    loop = _loop(ufunc, dtype, casting, *map(kind_of, operands), *out_dtypes)
-    if name in COMPARISONS and (known := _compare_out_of_range(name, operands, loop[0])):
+    given = [operand(x) for x in inputs]
+    loop = _loop(ufunc, dtype, casting, *map(kind_of, given), *out_dtypes)
+    if name in COMPARISONS and (known := _compare_out_of_range(name, given, loop[0])):
         return [known]
 
-    args = [as_node(x, wanted) for x, wanted in zip(operands, loop, strict=False)]
+    args = [as_node(x, wanted) for x, wanted in zip(given, loop, strict=False)]
     if name == "power" and not is_float(loop[0]):
         _check_exponent(inputs[1])
     return _lower(name, args, core_axes)
@@ -130,7 +122,7 @@ def _loop(ufunc: np.ufunc, dtype: DType | None, casting: Any, *kinds: Kind) -> t
     """The dtypes of the inputs and outputs of the loop that NumPy would run."""
     signature = (None,) * ufunc.nin + (dtype,) * ufunc.nout
     loop = ufunc.resolve_dtypes(kinds, signature=signature, casting=casting)
-    return tuple(map(checked_dtype, loop))
+    return tuple(map(operands.checked_dtype, loop))
 
 
 def _check_exponent(exponent: Any) -> None:
@@ -143,15 +135,15 @@ def _check_exponent(exponent: Any) -> None:
 # Comparisons
 
 
-def _compare_out_of_range(name: str, operands: Sequence[Any], dtype: DType) -> Node | None:
+def _compare_out_of_range(name: str, given: Sequence[Any], dtype: DType) -> Node | None:
     """A Python integer that `dtype` cannot hold compares the same way with every element."""
     if dtype.kind not in "iu":
         return None
     lowest, highest = limits(dtype)
-    if not any(isinstance(x, int) and not lowest <= x <= highest for x in operands):
+    if not any(isinstance(x, int) and not lowest <= x <= highest for x in given):
         return None
-    shape = ir.broadcast_shape(*(x.shape for x in operands if isinstance(x, Node)))
-    answer = getattr(np, name)(*(example(x.dtype) if isinstance(x, Node) else x for x in operands))
+    shape = ir.broadcast_shape(*(x.shape for x in given if isinstance(x, Node)))
+    answer = getattr(np, name)(*(example(x.dtype) if isinstance(x, Node) else x for x in given))
     return build.full(shape, answer.item(), BOOL)
 
 
@@ -164,10 +156,6 @@ def _compare_mixed_signs(name: str, a: Node, b: Node) -> Node:
 
 
 # Ufuncs made of other ops
-
-
-def _same(x: Node) -> Node:
-    return x
 
 
 def _logical(op: str) -> Callable[..., Node]:
@@ -214,9 +202,9 @@ def _vecdot(a: Node, b: Node, axis: int = -1) -> Node:
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
     "bitwise_count": lambda x: cast(pointwise("bitwise_count", x), U8),
-    "conjugate": _same,
-    "deg2rad": _scaled(math.pi / 180),
-    "degrees": _scaled(180 / math.pi),
+    **dict.fromkeys(("conjugate", "positive"), lambda x: x),
+    **dict.fromkeys(("deg2rad", "radians"), _scaled(math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), _scaled(180 / math.pi)),
     "divmod": lambda a, b: (pointwise("floor_divide", a, b), pointwise("remainder", a, b)),
     "fabs": formulas.absolute,
     "float_power": lambda a, b: pointwise("power", a, b),
@@ -234,10 +222,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "matmul": build.matmul,
     "matvec": build.matvec,
     "modf": formulas.modf,
-    "positive": _same,
     "power": _power,
-    "rad2deg": _scaled(180 / math.pi),
-    "radians": _scaled(math.pi / 180),
     "reciprocal": lambda x: 1 / x,
     "sign": _sign,
     "spacing": _spacing,

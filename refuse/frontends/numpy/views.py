@@ -167,10 +167,8 @@ def array_split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[Tr
 def split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
     parts = array_split(ary, indices_or_sections, axis)
     if not np.iterable(indices_or_sections) and parts[0].shape != parts[-1].shape:
-        raise ShapeError(
-            f"axis {axis} of shape {ary.shape} does not split into {len(parts)} equal parts",
-            hint="np.array_split allows unequal ones",
-        )
+        message = f"axis {axis} of shape {ary.shape} does not split into {len(parts)} equal parts"
+        raise ShapeError(message, hint="np.array_split allows unequal ones")
     return parts
 
 

@@ -44,10 +44,8 @@ def our_dtype(dtype: object, caller: str) -> DType:
     if not isinstance(dtype, DataType) or dtype is DataType.Null:
         raise DTypeError(f"{caller} needs a DataType, not {dtype!r}")
     if dtype not in _OURS:
-        raise UnsupportedError(
-            f"{caller}: {dtype!r} is not supported",
-            hint="refuse has no complex numbers, and no floats of 8 or 4 bits",
-        )
+        hint = "refuse has no complex numbers, and no floats of 8 or 4 bits"
+        raise UnsupportedError(f"{caller}: {dtype!r} is not supported", hint=hint)
     return _OURS[dtype]
 
 

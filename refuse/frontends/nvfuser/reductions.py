@@ -130,10 +130,8 @@ def matmul(arg1: Node, arg2: Node) -> Node:
 def linear(arg1: Node, arg2: Node, bias: Node | None = None) -> Node:
     _check_one_dtype(*(x for x in (arg1, arg2, bias) if x is not None))
     if arg2.ndim not in (1, 2) or arg1.shape[-1:] != arg2.shape[-1:]:
-        raise ShapeError(
-            f"a weight of shape {arg2.shape} does not fit an input of shape {arg1.shape}",
-            hint="the weight is (out_features, in_features)",
-        )
+        message = f"a weight of shape {arg2.shape} does not fit an input of shape {arg1.shape}"
+        raise ShapeError(message, hint="the weight is (out_features, in_features)")
     weight = views.permute(arg2, range(arg2.ndim)[::-1])
     result = build.matmul(widen(arg1), widen(weight))
     if bias is not None:

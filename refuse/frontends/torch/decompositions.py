@@ -120,16 +120,11 @@ def _group_norm(
 
 
 def _nll_loss(
-    decompose: Callable[..., Any],
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    reduction: int,
-    ignore_index: int,
+    decompose: Callable[..., Any], x: Tensor, target: Tensor, weight: Tensor | None, *options: int
 ) -> tuple[Tensor, Tensor]:
     """Adds and counts in float32: float16 ends at 65,504, and bfloat16 miscounts from 257."""
     weight = None if weight is None else _widened(weight)
-    loss, total_weight = decompose(_widened(x), target.long(), weight, reduction, ignore_index)
+    loss, total_weight = decompose(_widened(x), target.long(), weight, *options)
     return loss.to(x.dtype), total_weight.to(x.dtype)
 
 

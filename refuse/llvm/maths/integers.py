@@ -57,6 +57,17 @@ def right_shift(x: Value, count: Value) -> Value:
     return fits.select(x >> count, 0)
 
 
+def high_product(x: Value, y: Value) -> Value:
+    x, y = x.code.align(x, y)
+    bits, let = 8 * x.dtype.itemsize, x.code.let
+    wide, shift = f"i{2 * bits}", str(bits)
+    if x.lanes > 1:
+        wide, shift = f"<{x.lanes} x {wide}>", f"splat ({wide} {bits})"
+    product = let(f"mul {wide} {let(f'zext {x} to {wide}')}, {let(f'zext {y} to {wide}')}")
+    upper = let(f"lshr {wide} {product}, {shift}")
+    return x.code.value(f"trunc {wide} {upper} to {x.type}", x.dtype, x.lanes)
+
+
 def bitwise_count(x: Value) -> Value:
     return x.code.intrinsic("ctpop", absolute(x))
 

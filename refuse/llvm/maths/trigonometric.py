@@ -8,6 +8,7 @@ from refuse.llvm.builder import Value
 from refuse.llvm.maths import coefficients, floats
 from refuse.llvm.maths.control import in_f64, patched
 from refuse.llvm.maths.floats import PI, fabs, fma, pieces, polynomial, signbit
+from refuse.llvm.maths.integers import high_product
 
 # Up to here, three floats hold enough of pi.
 _MODERATE = {F32: 2.0**17, F64: 2.0**30}
@@ -30,14 +31,6 @@ def _turns_word(position: Value) -> Value:
     return code.value(f"load i64, ptr {address}", U64)
 
 
-def _multiply_high(a: Value, b: Value) -> Value:
-    code = a.code
-    wide_a, wide_b = (code.let(f"zext {x} to i128") for x in (a, b))
-    product = code.let(f"mul i128 {wide_a}, {wide_b}")
-    upper = code.let(f"lshr i128 {product}, 64")
-    return code.value(f"trunc i128 {upper} to i64", U64)
-
-
 def _fraction_of_turn(size: Value) -> tuple[Value, Value]:
     """The first 128 bits after the point of `size / (2 pi)`, by Payne and Hanek's method.
 
@@ -51,9 +44,9 @@ def _fraction_of_turn(size: Value) -> tuple[Value, Value]:
         size.code.intrinsic("fshl", words[k], words[k + 1], skipped) for k in range(3)
     )
     partial = m * second
-    low = partial + _multiply_high(m, third)
+    low = partial + high_product(m, third)
     carry = (low < partial).instruction("zext", U64)
-    return m * first + _multiply_high(m, second) + carry, low
+    return m * first + high_product(m, second) + carry, low
 
 
 def _reduce_huge(size: Value) -> tuple[Value, Value]:
@@ -70,10 +63,8 @@ def _reduce_huge(size: Value) -> tuple[Value, Value]:
 
 
 def _small_sin_and_cos(r: Value) -> tuple[Value, Value]:
-    square = r * r
-    return floats.odd_series(r, coefficients.SIN), fma(
-        polynomial(square, coefficients.COS), square, 1.0
-    )
+    square, sine = r * r, floats.odd_series(r, coefficients.SIN)
+    return sine, fma(polynomial(square, coefficients.COS), square, 1.0)
 
 
 def _sine(r: Value, quadrant: Value) -> Value:

@@ -119,10 +119,8 @@ class Library:
 
 def checked(dtype: Any) -> DType:
     if dtype not in SHORT_NAMES:
-        raise DTypeError(
-            f"arrays of dtype {dtype} are not supported",
-            hint="convert to bool, an integer, float16, bfloat16, float32 or float64",
-        )
+        hint = "convert to bool, an integer, float16, bfloat16, float32 or float64"
+        raise DTypeError(f"arrays of dtype {dtype} are not supported", hint=hint)
     return dtype
 
 
@@ -140,10 +138,8 @@ def check_subclass(kind: type, plain: tuple[type, ...], name: str) -> None:
 
 def in_elements(strides: Sequence[int], dtype: DType) -> tuple[int, ...]:
     if any(stride % dtype.itemsize for stride in strides):
-        raise ArgumentError(
-            f"strides of {tuple(strides)} bytes do not step over whole {dtype} elements",
-            hint="pass a contiguous copy",
-        )
+        message = f"strides of {tuple(strides)} bytes do not step over whole {dtype} elements"
+        raise ArgumentError(message, hint="pass a contiguous copy")
     return tuple(stride // dtype.itemsize for stride in strides)
 
 

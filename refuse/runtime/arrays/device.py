@@ -134,9 +134,9 @@ def _free(gpu: driver.Device, address: int, nbytes: int, lent: list[bool]) -> No
         gpu.free(address, nbytes)
 
 
-def upload(info: ArrayInfo, address: int, device: str) -> DeviceArray:
-    """A copy of host memory, with the same strides and alignment."""
-    array = DeviceArray(info._replace(device=device), misalignment=address % 16)
+def upload(info: ArrayInfo, address: int, device: str, misalignment: int) -> DeviceArray:
+    """A copy of host memory, with the same strides. It starts `misalignment` bytes past 16."""
+    array = DeviceArray(info._replace(device=device), misalignment=misalignment)
     first, nbytes = (n * info.dtype.itemsize for n in (array._span.start, len(array._span)))
     if nbytes:
         array._gpu.upload(array._address + first, address + first, nbytes, DEFAULT_STREAM)
@@ -145,10 +145,8 @@ def upload(info: ArrayInfo, address: int, device: str) -> DeviceArray:
 
 def dense_copy(host: NDArray[Any], device: str) -> DeviceArray:
     host = np.require(host, requirements=["C", "A"])
-    result = DeviceArray(ArrayInfo(host.shape, host.dtype, dense_strides(host.shape), device))
-    if host.size:
-        result._gpu.upload(result._address, host.ctypes.data, host.nbytes, DEFAULT_STREAM)
-    return result
+    info = ArrayInfo(host.shape, host.dtype, dense_strides(host.shape), "cpu")
+    return upload(info, host.ctypes.data, device, misalignment=0)
 
 
 class Ours(Library):

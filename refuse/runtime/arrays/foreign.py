@@ -80,10 +80,8 @@ def _by_interface(array: Any, interface: dict[str, Any]) -> tuple[ArrayInfo, Bor
     if interface.get("mask") is not None:
         raise UnsupportedError("masked arrays are not supported", hint="pass the mask on its own")
     shape, (address, read_only) = tuple(interface["shape"]), interface["data"]
-    dtype = (
-        BF16 if interface["typestr"] == BF16.str else base.checked(np.dtype(interface["typestr"]))
-    )
-    steps = interface.get("strides")
+    typestr, steps = interface["typestr"], interface.get("strides")
+    dtype = BF16 if typestr == BF16.str else base.checked(np.dtype(typestr))
     strides = dense_strides(shape) if steps is None else base.in_elements(steps, dtype)
     gpu = driver.device(driver.ordinal_of(address) if address else 0)
     pointer = BorrowedPointer(address or 0)

@@ -70,18 +70,15 @@ class PyTorch(Library):
 
     def check_argument(self, array: Any, name: str) -> None:
         if _is_tracked(array):
-            raise UnsupportedError(
-                f"{name} requires grad, and refuse.jit would lose its gradient",
-                hint='use torch.no_grad() or detach(), or train by torch.compile(backend="refuse")',
-            )
+            message = f"{name} requires grad, and refuse.jit would lose its gradient"
+            hint = 'use torch.no_grad() or detach(), or train by torch.compile(backend="refuse")'
+            raise UnsupportedError(message, hint=hint)
         check_subclass(type(array), (torch.Tensor, torch.nn.Parameter), name)
 
     def check_copy(self, array: Any) -> None:
         if array.requires_grad or _is_tracked(array):
-            raise UnsupportedError(
-                "a tensor requires grad, and a copy would miss its gradient and its updates",
-                hint="pass it as an argument, or detach() it",
-            )
+            message = "a tensor requires grad, and a copy would miss its gradient and its updates"
+            raise UnsupportedError(message, hint="pass it as an argument, or detach() it")
 
     def version(self, array: Any) -> Hashable | None:
         return None if array.is_inference() else (array._version, array.data_ptr())

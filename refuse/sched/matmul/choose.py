@@ -65,8 +65,7 @@ def choose_matmul(view: SegmentView, chooser: Chooser) -> Config:
     if config.split_k == 1:
         return config
     at = space.row.index * space.col.extent + space.col.index
-    final = choose_final(view, chooser, space, space.members.values(), at, config.split_k)
-    return replace(config, final=final)
+    return replace(config, final=choose_final(target, chooser, space, at, config.split_k))
 
 
 def _obstacle(problem: Problem, dtype: DType) -> str | None:

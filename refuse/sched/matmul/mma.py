@@ -7,7 +7,6 @@ ahead. Any other passes through registers, one slice ahead, where it is shifted 
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from refuse import index as ix
 from refuse.dtypes import I32, U32, DType, is_half
@@ -19,7 +18,7 @@ from refuse.sched.common import memory
 from refuse.sched.common.evaluate import Coordinates
 from refuse.sched.common.memory import Access, Form
 from refuse.sched.matmul.epilogue import Epilogue, WarpTile
-from refuse.sched.matmul.problem import MatmulConfig, Operand, Problem, Tile
+from refuse.sched.matmul.problem import Corner, MatmulConfig, Operand, Tile
 from refuse.sched.reduction.accumulators import working_type
 
 WARP_COLUMNS = 32
@@ -31,16 +30,14 @@ def mma_threads(tile: Tile) -> int:
 
 def build_mma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
     problem, tile, dtype = config.problem, config.tile, config.dtype
-    steps, depth, stages, strips = config.steps, config.depth, config.stages, tile.warp_rows // 16
+    steps, stages, strips = config.steps, config.stages, tile.warp_rows // 16
     b = problem.view.builder(config.blocks, mma_threads(tile), config.min_blocks_per_sm)
     corner = problem.locate(b, b.let("block", dtype=I32), tile.rows, tile.cols, config.split_k)
     warps = tile.rows // tile.warp_rows, tile.cols // WARP_COLUMNS
     warp_down, warp_across = ix.unflatten(b.thread // 32, warps)
     y, x = warp_down * tile.warp_rows, warp_across * WARP_COLUMNS
-    span = _Span(corner.z, corner.split * steps, steps, depth, stages)
-    left = _Pipeline(b, problem, problem.a, dtype, span, corner.m, tile.rows)
-    rights = [_Pipeline(b, problem, each, dtype, span, corner.n, tile.cols) for each in problem.bs]
-    pipelines, fragments = [left, *rights], WARP_COLUMNS // 8
+    pipelines = [_Pipeline(b, config, operand, corner) for operand in problem.operands]
+    (left, *rights), fragments = pipelines, WARP_COLUMNS // 8
     sums = [Registers(working_type(problem.sum_type), 4, strips * fragments) for _ in rights]
     for registers in sums:
         with b.loop("step", registers.count, unrolled=True) as slot:
@@ -84,38 +81,22 @@ def _multiply(
         b.set(sums, total, ZERO + slot)
 
 
-class _Span(NamedTuple):
-    """The slices that a block multiplies: `length` from the `first`, each `depth` deep."""
-
-    z: Index
-    first: Index
-    length: int
-    depth: int
-    stages: int
-
-
 class _Pipeline:
     """An operand's ring of slices in shared memory. Rows are padded, to avoid bank conflicts."""
 
-    def __init__(
-        self,
-        b: Builder,
-        problem: Problem,
-        operand: Operand,
-        dtype: DType,
-        span: _Span,
-        start: Index,
-        side: int,
-    ) -> None:
-        self.b, self.problem, self.operand, self.span, self.start = b, problem, operand, span, start
+    def __init__(self, b: Builder, config: MatmulConfig, operand: Operand, corner: Corner) -> None:
+        self.b, self.config, self.problem, self.operand = b, config, config.problem, operand
+        is_left, dtype, depth = operand is config.problem.a, config.dtype, config.depth
+        self.corner, self.start = corner, corner.m if is_left else corner.n
+        side = config.tile.rows if is_left else config.tile.cols
         self.along_k = operand.along_k or not is_half(dtype)  # only 16-bit matrices transpose
-        self.shape = (side, span.depth) if self.along_k else (span.depth, side)
+        self.shape = (side, depth) if self.along_k else (depth, side)
         self.pitch = self.shape[1] + 16 // dtype.itemsize
         self.lane = lane_variable(16 // dtype.itemsize)
         self.direct = operand.stored == dtype and self._is_aligned()
-        self.stages = span.stages if self.direct else 2
+        self.stages = config.stages if self.direct else 2
         self.shared = b.shared("ring", dtype, self.stages * self.shape[0] * self.pitch)
-        vectors = ceil_div(side * span.depth, b.kernel.block * self.lane.extent)
+        vectors = ceil_div(side * depth, b.kernel.block * self.lane.extent)
         self.held = Registers(operand.stored, self.lane.extent, vectors)
 
     def _is_aligned(self) -> bool:
@@ -129,14 +110,18 @@ class _Pipeline:
     @contextmanager
     def _share(self, step: Index) -> Iterator[tuple[Index, Coordinates, Access]]:
         """This thread's vectors of a slice: their slot, coordinates and spot in the ring."""
-        b, span, lane = self.b, self.span, self.lane
+        b, corner, lane, steps = self.b, self.corner, self.lane, self.config.steps
         with b.loop("step", self.held.count, unrolled=True) as slot:
             vector = slot * b.kernel.block + b.thread
             y, x = ix.unflatten(vector * lane.extent + lane.index, self.shape)
             at, k = (y, x) if self.along_k else (x, y)
             exists = ix.below(y, self.shape[0])
-            element = span.z, self.start + at, (span.first + step) * span.depth + k
-            wanted = ix.require(exists, span.length - 1 - step)
+            element = (
+                corner.z,
+                self.start + at,
+                (corner.split * steps + step) * self.config.depth + k,
+            )
+            wanted = ix.require(exists, steps - 1 - step)
             coords = self.problem.operand_coords(b, self.operand, lane, element, wanted)
             yield slot, coords, Access(self.shared, self._spot(step, y, x), exists)
 
@@ -145,7 +130,7 @@ class _Pipeline:
 
     def copy(self, step: Index) -> None:
         if self.direct:
-            exists = ix.below(step, self.span.length)
+            exists = ix.below(step, self.config.steps)
             with self.b.when(exists), self._share(step) as (_, coords, spot):
                 memory.copy(self.b, spot, coords.writing(self.operand.access), self.lane)
 

@@ -25,6 +25,8 @@ from refuse.sched.reduction.passes import Pass, Reduction
 from refuse.sched.reduction.split import FinalConfig, Workspace, Workspaces
 from refuse.sched.view import ScheduledKernel, SegmentView
 
+Kept = dict[RowPart, Sources]  # the loads that stay on the chip between passes
+
 
 @dataclass(frozen=True)
 class ReductionConfig(Config):
@@ -46,9 +48,9 @@ def build_reduction(view: SegmentView, config: ReductionConfig) -> list[Schedule
     launches = [passes] if config.layout.splits == 1 else [(work,) for work in passes if work]
     workspaces: Workspaces = {}
     kernels = [_RowKernel(view, config, workspaces).build(own) for own in launches]
-    return (
-        [*kernels, split.build_final(view, config.final, workspaces)] if config.final else kernels
-    )
+    if config.final:
+        kernels.append(split.build_final(view, config.final, workspaces))
+    return kernels
 
 
 class _RowKernel:
@@ -94,7 +96,7 @@ class _RowKernel:
         name = "norm" if sum(map(bool, self.config.passes)) > 1 else "row"
         return view.finish(b, "column" if layout.outer else name, self.config, moved)
 
-    def _keep(self, parts: list[RowPart]) -> dict[RowPart, Sources]:
+    def _keep(self, parts: list[RowPart]) -> Kept:
         """Load the row into its memory space. Peeled ends always go to registers."""
         config, (body, *ends) = self.config, parts
         kept = [access for access in config.kept if access not in config.packed]
@@ -113,12 +115,7 @@ class _RowKernel:
                     memory.prefetch(self.b, coords.reading(access), coords.lane)
 
     def _make_pass(
-        self,
-        work: Pass,
-        pattern: AccessPattern,
-        row: Coordinates,
-        kept: dict[RowPart, Sources],
-        wave: Index,
+        self, work: Pass, pattern: AccessPattern, row: Coordinates, kept: Kept, wave: Index
     ) -> None:
         b, layout, threads = self.b, self.layout, self.threads
         if not work:

@@ -6,11 +6,11 @@ pass, by one block, by a cluster, or split over the grid and several launches.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from refuse import index as ix
-from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
+from refuse.fusion.placement import IterationSpace, Role
 from refuse.index import ZERO, Index, Var, ceil_div, ceil_power, floor_power, powers
 from refuse.kernel import Target
 from refuse.kernel.target import LINE, SECTOR
@@ -59,7 +59,7 @@ class _Strategy:
         self.pattern = AccessPattern.of(view, space, writes, terms)
 
     def choose(self) -> ReductionConfig:
-        view, chooser, space, target = self.view, self.chooser, self.space, self.target
+        chooser, space, target = self.chooser, self.space, self.target
         layout, packed = self.orient()
         config = ReductionConfig(space, layout, tuple(self.passes), "global", packed=packed)
         config, registers = (self.on_cpu(config), 0) if target.is_serial else self.on_gpu(config)
@@ -71,11 +71,12 @@ class _Strategy:
             role, results, parts = Role.COLUMN, space.col, layout.groups * layout.thread_rows
         else:
             role, results, parts = Role.ROW, space.row, layout.splits
-        late = [member for member in space.members.values() if member.role is role]
+        late = {node: member for node, member in space.members.items() if member.role is role}
         last_pass_merges = layout.splits > 1 and bool(config.passes[-1])
         if not late or last_pass_merges:
             return config
-        return replace(config, final=choose_final(view, chooser, space, late, results.index, parts))
+        final = choose_final(target, chooser, replace(space, members=late), results.index, parts)
+        return replace(config, final=final)
 
     # The direction
 
@@ -373,21 +374,15 @@ class _Strategy:
 
 
 def choose_final(
-    view: SegmentView,
-    chooser: Chooser,
-    space: IterationSpace,
-    members: Iterable[ScheduledStage],
-    at: Index,
-    parts: int,
+    target: Target, chooser: Chooser, space: IterationSpace, at: Index, parts: int
 ) -> FinalConfig:
     """The launch that merges so many `parts` of each result. The results lie in the order `at`."""
-    target = view.target
     variables = [var for var in (space.row, space.col) if at.uses(var)]
     extents = [var.extent for var in variables]
     row = Var("result", math.prod(extents))
     values = dict.fromkeys((space.row, space.col), ZERO)
     values.update(zip(variables, ix.unflatten(row.index, extents), strict=True))
-    space = replace(space, members={m.node: m for m in members}).substitute(values, row, space.col)
+    space = space.substitute(values, row, space.col)
 
     layout = Layout(chooser.rows_hint(row, "results"), Var("part", parts), outer=True)
     if target.is_serial:
@@ -403,9 +398,8 @@ def choose_final(
     layout = layout.fitted(row, layout.col)
     reason = f"it merges {parts:,} parts of {counted(row.extent, 'result')}"
     chooser.decide("layout", layout.describe(), reason)
-    return FinalConfig(
-        space, layout, choose.occupancy(target, layout.block, 64), decisions=chooser.take()
-    )
+    min_blocks = choose.occupancy(target, layout.block, 64)
+    return FinalConfig(space, layout, min_blocks, decisions=chooser.take())
 
 
 def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig:
