@@ -11,6 +11,7 @@ from refuse.dtypes import BF16, F16, F32
 from refuse.jitting import kernels, plans
 from refuse.jitting.kernels import emit_all
 from refuse.kernel.target import H100, TINY
+from refuse.kernel.text import as_text
 from refuse.sched.sizes import SizeHistory
 from refuse.simulator import Simulator
 from tests.support import assert_same, widen
@@ -172,6 +173,8 @@ def test_a_plan_shows_what_runs_and_changes_nothing(launches):
     (planned,) = jitted.plan(X).kernels
     jitted.profile(X), jitted(X)
     assert {sizes.grid for _, sizes in launches[1:]} == {planned.grid[0]}
+    running, _ = launches[-1]
+    assert running.scalars and planned.ir.splitlines()[2:] == as_text(running).splitlines()[2:]
     assert jitted.plan(X).explain() != first == jitted.plan(X, arch="sm_90a").explain()
 
 

@@ -1,11 +1,16 @@
 """Whatever a decision offers as an alternative gives the right result, and the rest is refused."""
 
+from dataclasses import FrozenInstanceError
+
 import numpy as np
 import pytest
 
 import refuse
 from refuse import nn
 from refuse.api import Jitted
+from refuse.kernel.text import as_text
+from refuse.sched import SCHEDULERS, Scheduler
+from refuse.sched.decisions import Chooser
 from tests.sched.test_schedules import outcome
 from tests.support import assert_same, widen
 from tests.support.schedule_cases import CASES
@@ -45,6 +50,46 @@ def test_the_nearest_alternative_of_each_decision_is_right(name, device):
 def test_an_impossible_choice_is_refused_with_its_cause(choice, cause):
     with pytest.raises(refuse.RefuseError, match=cause):
         refuse.jit(nn.softmax, device="sim").force(**choice)(X)
+
+
+@pytest.mark.parametrize(
+    "old, new, value, fn, shapes",
+    [
+        ("team", "threads_per_row", 16, nn.softmax, [(64, 256)]),
+        ("row_home", "memory_space", "global", nn.softmax, [(64, 256)]),
+        ("steps", "unroll", 4, np.exp, [(4096, 4096)]),
+        ("abreast", "rows_per_block", 8, lambda x: x.sum(0), [(65536, 1024)]),
+        ("splits", "split_k", 2, np.matmul, [(256, 4096), (4096, 256)]),
+    ],
+)
+def test_an_older_name_forces_the_same_choice(old, new, value, fn, shapes):
+    specs = [refuse.Spec(shape, "float16") for shape in shapes]
+
+    def decided(jitted):
+        return {d.topic: d.value for d in jitted.plan(*specs).kernels[0].decisions}
+
+    jitted, topic = refuse.jit(fn), new.replace("_", " ")
+    assert decided(jitted)[topic] != value == decided(jitted.force(**{old: value}))[topic]
+    assert decided(jitted.force(**{old: value})) == decided(jitted.force(**{new: value}))
+    assert decided(jitted.force(**{old: "unheard of"}).force(**{new: value}))[topic] == value
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_is_built_from_its_configuration_alone(name, monkeypatch):
+    case, chosen = CASES[name], []
+    for kind, (choose, build) in SCHEDULERS.items():
+
+        def keep(view, config, build=build):
+            chosen.append((build, view, config))
+            return build(view, config)
+
+        monkeypatch.setitem(SCHEDULERS, kind, Scheduler(choose, keep))
+    plan = Jitted(case.fn, "sim", case.target).plan(*case.arguments())
+    monkeypatch.delattr(Chooser, "decide")
+    again = [as_text(x.kernel) for build, view, config in chosen for x in build(view, config)]
+    assert {as_text(x.kernel) for x in plan._schedule.kernels} <= set(again)
+    with pytest.raises(FrozenInstanceError):
+        chosen[0][2].decisions = ()
 
 
 def test_a_cut_after_a_function_leaves_that_function_whole():

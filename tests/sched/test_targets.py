@@ -1,0 +1,58 @@
+"""Schedulers ask a target what it can do, and never go by its name."""
+
+from dataclasses import fields, replace
+
+import numpy as np
+import pytest
+
+from refuse import nn
+from refuse.api import Jitted
+from refuse.kernel import TINY, statements as st, tensor
+from refuse.kernel.target import Capabilities
+from tests.support import assert_same
+
+X = np.random.default_rng(0).standard_normal((48, 520)).astype(np.float32)
+HALVES = (X[:, :512] / 8).astype(np.float16)
+
+PROGRAMS = [
+    (lambda x: np.exp(x.T) + 1, X),
+    (nn.softmax, X),
+    (lambda x: x.sum(0), X),
+    (lambda x: x.var(), X),
+    (lambda x: x.cumsum(1), X),
+    (lambda x: x @ x.T, HALVES),
+]
+PLAINEST = replace(TINY, arch="unheard_of", max_cluster=1)
+FLAGS = [field.name for field in fields(Capabilities) if getattr(TINY.has, field.name) is True]
+TARGETS = {
+    "the plainest": PLAINEST,
+    "without shuffles": replace(PLAINEST, warp=1),
+    **{x: replace(TINY, capabilities=replace(TINY.has, **{x: False})) for x in FLAGS},
+}
+
+
+def statements(target):
+    plans = (Jitted(fn, "sim", target).plan(x)._schedule for fn, x in PROGRAMS)
+    return {type(x) for plan in plans for k in plan.kernels for x in st.walk(k.kernel.body)}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_target_that_lacks_something_still_gets_the_result(name):
+    for fn, x in PROGRAMS:
+        expected = np.asarray(fn(x.astype(np.float64))).astype(x.dtype)
+        assert_same(np.asarray(Jitted(fn, "sim", TARGETS[name])(x)), expected, atol=1e-4)
+
+
+def test_kernels_use_only_what_the_target_has():
+    special = {st.Shuffle, st.CopyAsync, tensor.Multiply}
+    assert special <= statements(TINY)
+    assert (special | {tensor.Mma}) & statements(PLAINEST) == {st.Shuffle}
+    assert not special & statements(TARGETS["without shuffles"])
+    assert tensor.Mma in statements(TARGETS["wgmma"])
+
+
+def test_a_name_changes_no_kernel():
+    renamed = replace(TINY, arch="unheard_of", capabilities=TINY.has)
+    for fn, x in PROGRAMS:
+        first, second = (Jitted(fn, "sim", target).plan(x) for target in (TINY, renamed))
+        assert [k.ir for k in first.kernels] == [k.ir for k in second.kernels]
