@@ -244,8 +244,10 @@ def _check_values(
             raise Refusal("the program asks for a kernel boundary here")
         by_construction = user is member and (position(read), made) == solved
         wanted = made if by_construction else user.position(read)
-        if maker.mask or wanted != made:
+        if wanted != made:
             raise Refusal(f"a thread that makes element [{made}] would need [{wanted}]")
+        if maker.mask:
+            raise Refusal("only some of the kernel's threads make it")
     elements = (*stage.reads, stage.result)
     common = (member.position(e) in space.touched.get(e.node, ()) for e in elements)
     if not (inside or solved or any(common)):

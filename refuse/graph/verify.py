@@ -2,7 +2,7 @@
 
 from refuse import ir
 from refuse.dtypes import BOOL, SHORT_NAMES, DType, is_float
-from refuse.ops import OPS
+from refuse.ops import OPS, PREDICATES
 
 
 def verify(graph: ir.Graph) -> None:
@@ -13,10 +13,11 @@ def verify(graph: ir.Graph) -> None:
             case ir.Input() | ir.Scalar():
                 assert node in graph.inputs or node in graph.scalars, node
             case ir.Pointwise(op, args):
-                typed = {"where": args[1:], "ldexp": args[:1]}.get(op, args)
-                (dtype,) = {arg.dtype for arg in typed}
+                first, *others = {"where": args[1:], "ldexp": args[:1]}.get(op, args)
+                assert _takes(op, first.dtype) and all(x.dtype == first.dtype for x in others), op
                 converts = op in ("cast", "demote", "promote", "bitcast")
-                assert _takes(op, dtype) and (converts or node.dtype in (dtype, BOOL)), (op, dtype)
+                assert converts or node.dtype == (BOOL if op in PREDICATES else first.dtype), op
+                assert op != "bitcast" or node.dtype.itemsize == first.dtype.itemsize
             case ir.Reduce(op) | ir.Scan(op):
                 assert _takes(ir.ARG_REDUCTIONS.get(op, op), node.source.dtype), (op, node)
             case ir.Gather():

@@ -97,7 +97,9 @@ def test_literal_powers(exponent):
 
 def test_negative_powers_of_integers_truncate():
     bases, exponents = [-2, -1, 1, 3], [-3, -2, 0, 3]
-    got = evaluated(lambda x, n: ir.pointwise("power", x, n), np.array(bases)[:, None], np.array(exponents))
+    got = evaluated(
+        lambda x, n: ir.pointwise("power", x, n), np.array(bases)[:, None], np.array(exponents)
+    )
     assert got.tolist() == [[int(x**n) for n in exponents] for x in bases]
 
 

@@ -248,6 +248,9 @@ BAD_GRAPHS = {
     "operands of two dtypes": graph_of(X + INTEGERS),
     "branches of two dtypes": graph_of(ir.Pointwise("where", (BOOLS, X, INTEGERS), F32)),
     "a result of another dtype": graph_of(ir.Pointwise("add", (X, X), F64)),
+    "a sum that is a bool": graph_of(ir.Pointwise("add", (X, X), BOOL)),
+    "a test that is no bool": graph_of(ir.Pointwise("less", (X, X), F32)),
+    "bits of another size": graph_of(ir.Pointwise("bitcast", (X,), F64)),
     "a function of integers": graph_of(ir.pointwise("exp", INTEGERS)),
     "bits of floats": graph_of(X & X),
     "a sum of bools": graph_of(ir.Reduce("add", BOOLS, (0,))),
@@ -259,7 +262,7 @@ BAD_GRAPHS = {
 
 @pytest.mark.parametrize("name", BAD_GRAPHS)
 def test_verify_rejects(name):
-    with pytest.raises((AssertionError, ValueError)):
+    with pytest.raises(AssertionError):
         verify(BAD_GRAPHS[name])
 
 

@@ -70,6 +70,11 @@ def scaled_scan(x, angles):
     return scales, np.cumsum(x * scales[:, None], 1)
 
 
+def later_rows(x):
+    part = x.cumsum(1)[1:]
+    return (costly := np.sin(part)), costly + part
+
+
 def total(*arrays):
     return reduce(np.add, arrays)
 
@@ -296,6 +301,17 @@ REFUSALS = {
         cut sum -> out0: ...
         """,
     ),
+    "a value that is made under a mask": Case(
+        "only some of the kernel's threads make it",
+        later_rows,
+        [ROWS],
+        """
+        segment 0: cumsum, sin
+        segment 1: out1
+        cut cumsum -> out1: ...
+        cut sin -> out1: ...
+        """,
+    ),
     "twenty axes": Case(
         "its index would be too intricate",
         lambda x: x.cumsum(0) + 1,
@@ -482,15 +498,6 @@ def test_a_kernel_takes_no_more_than_64_stages(raised):
     plan = schedule(traced(lambda x: [x * k for k in range(65)], (8,)), H100)
     assert [len(each.stages) for each in plan.segmentation.segments] == [64, 1]
     assert "195 ops on 66 arrays would take too long to compile" in dict(raised)
-
-
-def test_a_value_that_is_made_under_a_mask_reaches_its_users_through_memory():
-    def fn(x):
-        part = x.cumsum(1)[1:]
-        return (costly := np.sin(part)), costly + part
-
-    plan = schedule(traced(fn, ROWS), H100)
-    assert outline(plan).splitlines()[:2] == ["segment 0: cumsum, sin", "segment 1: out1"]
 
 
 # Writes into arguments
