@@ -77,6 +77,18 @@ def broken_links(page: Path) -> Iterator[str]:
                 yield f"{page.name}: {error}"
 
 
+def linked_lines(page: Path, heading: str) -> int:
+    """The length of the files and definitions that a section of a page links to."""
+    section = page.read_text("utf-8").split(f"## {heading}\n")[1].split("\n## ")[0]
+    total = 0
+    for text, address in _LINK.findall(section):
+        name, file = text.strip("`"), page.parent / address
+        if file.suffix == ".py":
+            source = file.read_text("utf-8") if name.endswith(".py") else _definition(file, name)
+            total += source.count("\n")
+    return total
+
+
 class _Run:
     def __init__(self, page: Path) -> None:
         self.page, self.pictures = page, {}

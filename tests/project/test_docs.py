@@ -45,6 +45,10 @@ def test_a_link_needs_its_file_and_its_definition(tmp_path):
     ]
 
 
+def test_the_first_reading_is_as_short_as_it_says():
+    assert 3000 < docs.linked_lines(docs.ROOT / "docs/code.md", "A first reading") < 4000
+
+
 def test_the_site_builds_and_lists_every_page(tmp_path):
     pytest.importorskip("mkdocs")
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", str(tmp_path)]
