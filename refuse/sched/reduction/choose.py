@@ -427,7 +427,7 @@ def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig:
     filling = min(target.wave // (2 * threads), iterations // 4, math.isqrt(layout.vectors))
     for_accuracy = ceil_div(iterations * layout.unroll, target.serial_terms)
     splits = max(filling if filling >= 4 else 1, for_accuracy)
-    reason = f"whole rows give {threads:,} threads {iterations:,} iterations each"
+    reason = f"whole rows give {threads:,} threads {counted(iterations, 'iteration')} each"
     if chooser.decide("split", splits > 1, reason, [False, iterations > 1]):
         layout = replace(layout, splits=choose.even_parts(iterations, max(2, splits)))
     layout = _fitted(chooser, layout, space)
