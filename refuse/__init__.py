@@ -7,6 +7,8 @@ import concurrent.futures.thread  # noqa: F401  # it cannot load once the main t
 from importlib import import_module, util
 from typing import TYPE_CHECKING, Any
 
+from refuse.concurrency import COMPILER_LOCK
+
 if TYPE_CHECKING:
     from refuse import nn
     from refuse.api import cache_info, jit
@@ -31,14 +33,17 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return globals().setdefault(name, getattr(import_module(f"refuse.{module}"), name))
-    is_automatic = name.isidentifier() and name[0] != "_" and name != "pytorch"  # it needs PyTorch
-    if is_automatic and util.find_spec(f"refuse.{name}"):
-        return import_module(f"refuse.{name}")
-    raise AttributeError(f"module 'refuse' has no attribute {name!r}")
+    if name not in __all__:  # a module, as in `refuse.errors`; `pytorch` would need PyTorch
+        may_be_module = name.isidentifier() and name[0] != "_" and name != "pytorch"
+        if may_be_module and util.find_spec(f"refuse.{name}"):
+            return import_module(f"refuse.{name}")
+        raise AttributeError(f"module 'refuse' has no attribute {name!r}")
+    with COMPILER_LOCK:  # or a forked child could inherit half an import
+        if name == "nn":
+            return import_module("refuse.nn")
+        module = next(module for module, names in _MODULES.items() if name in names)
+        return globals().setdefault(name, getattr(import_module(f"refuse.{module}"), name))
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return [*__all__, "__version__"]

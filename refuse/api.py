@@ -247,7 +247,7 @@ class Jitted:
         given = [x for x in trees.leaves((args, kwargs)) if _is_array_or_spec(x)]
         real = [k for k, array in enumerate(given) if not isinstance(array, Spec)]
         names = [traced.graph.inputs[k].name for k in real]
-        device = call.choose_device(self._device, [given[k] for k in real], names)
+        device = call.choose_device(self._device, Arguments(given, {}).arrays, names)
         is_known = self._device or device != "cpu" or len(real) == len(given)
         return traced, device if is_known else None
 

@@ -1,4 +1,4 @@
-"""The pipeline, on one page. Each step returns a new value, and changes none that it is given.
+"""The pipeline, on one page. Each step returns a new value, and changes no earlier one.
 
 front end -> Graph -> passes -> stages -> segments -> kernels -> Executable -> Program
 """
@@ -63,7 +63,8 @@ def schedule(
 ) -> Schedule:
     """`forced` choices hold for every kernel that meets them. A `tuner` adds some per segment.
 
-    Graphs that share a `history` get kernels that also serve other sizes, where sizes change.
+    The `history` alone is changed: it notes the sizes, and where they vary between graphs that
+    share it, their kernels also serve other sizes.
     """
     forced, history = dict(forced or {}), history or SizeHistory()
     graph = optimize(graph, target, forced.pop("cut", None))

@@ -70,12 +70,12 @@ class RefuseError(Exception):
     """Base of every error that refuse raises: what went wrong, where, and a way out."""
 
     def __init__(self, message: str, *, hint: str = "", where: Origin | None = None) -> None:
-        super().__init__(message)
-        self.message, self.hint, self.where = message, hint, where or ORIGIN.get()
+        self.message, self.hint = message, hint
+        self.locate(where or ORIGIN.get())
 
-    def __str__(self) -> str:
-        place = f"\n  at {self.where}" if self.where else ""
-        return self.message + place + (f"\n  hint: {self.hint}" if self.hint else "")
+    def locate(self, where: Origin | None) -> None:
+        self.where, place = where, f"\n  at {where}" if where else ""
+        super().__init__(self.message + place + (f"\n  hint: {self.hint}" if self.hint else ""))
 
 
 class ArgumentError(RefuseError, ValueError):

@@ -73,7 +73,7 @@ class Node:
         return self.size * self.dtype.itemsize
 
     def needs(self, index: Indices, mask: Mask) -> list[Element]:
-        """The elements of its operands that one element of this node is made from."""
+        """The elements that one of this node's is made from. A loop's are in `Stage.operands`."""
         return []
 
     # There are no comparisons: `==` is identity, and `if x < 0` would always hold.
@@ -532,7 +532,7 @@ class Graph:
 def rewrite(graph: Graph, rule: Callable[[Node, Callable[[Node], Node]], Node]) -> Graph:
     """The graph with `rule(node, new)` for each node. `new` gives what an operand has become."""
     done: dict[Node, Node] = {}
-    with located(None):
+    with located(None):  # which resets it at the end: a block for each node would be slow
         for node in graph.nodes:
             ORIGIN.set(node.origin)
             done[node] = rule(node, done.__getitem__)

@@ -45,12 +45,16 @@ def _on_any_array(function: Function) -> Function:
         is_tracing = any(map(is_traced, values))
         if not is_tracing and any(map(is_foreign, values)):
             return jitted()(*args, **kwargs)
-        with errors.located(errors.ORIGIN.get() or errors.user_line(function.__name__)):
-            if is_tracing:
+        if is_tracing:
+            with errors.located(errors.ORIGIN.get() or errors.user_line(function.__name__)):
                 keywords = {name: _captured(value) for name, value in kwargs.items()}
                 return function(*map(_captured, args), **keywords)
+        try:
             with np.errstate(over="ignore"):  # exp overflows on purpose in the tails
                 return function(*args, **kwargs)
+        except errors.RefuseError as error:
+            error.locate(error.where or errors.user_line())
+            raise
 
     return cast(Function, wrapper)
 

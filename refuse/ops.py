@@ -12,7 +12,6 @@ is also the result's, except that a predicate gives bool. The other ops of a gra
     erf, erfc        the error function and its complement
     rsqrt(x)         1 / sqrt(x)
     ldexp(x, n)      NumPy's, with an int32 n
-    power(x, n)      NumPy's, and a negative power of an integer is truncated
 """
 
 import math
@@ -62,25 +61,25 @@ def _each(names: str, op: Op) -> dict[str, Op]:
     return dict.fromkeys(names.split(), op)
 
 
-_JUMPS, _TEST = Trait.DISCONTINUOUS, Trait.PREDICATE | Trait.DISCONTINUOUS
-_SMOOTH, _ROUGH = Trait.TRANSCENDENTAL, Trait.TRANSCENDENTAL | Trait.APPROXIMABLE
+_DISCONTINUOUS, _PREDICATE = Trait.DISCONTINUOUS, Trait.PREDICATE | Trait.DISCONTINUOUS
+_FUNCTION, _APPROXIMABLE = Trait.TRANSCENDENTAL, Trait.TRANSCENDENTAL | Trait.APPROXIMABLE
 
 OPS: dict[str, Op] = {
     "cast": Op(1, "bif", 1, reference=_same),
-    "bitcast": Op(1, "bif", 1, _JUMPS),
+    "bitcast": Op(1, "bif", 1, _DISCONTINUOUS),
     **_each("demote promote", Op(1, "f", 0, reference=_same)),
     "where": Op(3, "bif", 1),
-    **_each("equal not_equal", Op(2, "bif", 1, _TEST | Trait.COMMUTATIVE)),
-    **_each("less less_equal greater greater_equal", Op(2, "bif", 1, _TEST)),
-    "signbit": Op(1, "f", 1, _TEST),
+    **_each("equal not_equal", Op(2, "bif", 1, _PREDICATE | Trait.COMMUTATIVE)),
+    **_each("less less_equal greater greater_equal", Op(2, "bif", 1, _PREDICATE)),
+    "signbit": Op(1, "f", 1, _PREDICATE),
     "maximum": Op(2, "bif", 1, identity=-math.inf, reduction="max"),
     "minimum": Op(2, "bif", 1, identity=math.inf, reduction="min"),
     "add": Op(2, "if", 1, Trait.COMMUTATIVE | Trait.DROPS_SIGN, identity=0, reduction="sum"),
     "multiply": Op(2, "if", 1, Trait.COMMUTATIVE, identity=1, reduction="prod"),
     "subtract": Op(2, "if", 1),
     **_each("negative absolute", Op(1, "if", 1)),
-    **_each("floor_divide remainder fmod", Op(2, "if", 50, _JUMPS)),
-    "power": Op(2, "if", 50, _SMOOTH, reference=_power),
+    **_each("floor_divide remainder fmod", Op(2, "if", 50, _DISCONTINUOUS)),
+    "power": Op(2, "if", 50, _FUNCTION, reference=_power),
     "bitwise_and": Op(2, "bi", 1, Trait.COMMUTATIVE, identity=-1),
     "bitwise_or": Op(2, "bi", 1, Trait.COMMUTATIVE, identity=0),
     "bitwise_xor": Op(2, "bi", 1, identity=0),
@@ -88,25 +87,25 @@ OPS: dict[str, Op] = {
     **_each("left_shift right_shift", Op(2, "i", 2)),
     "bitwise_count": Op(1, "i", 2),
     "gcd": Op(2, "i", 100, Trait.DROPS_SIGN, identity=0),
-    **_each("rint floor ceil trunc", Op(1, "f", 1, _JUMPS)),
+    **_each("rint floor ceil trunc", Op(1, "f", 1, _DISCONTINUOUS)),
     **_each("fmax fmin", Op(2, "f", 1, identity=math.nan)),
     "copysign": Op(2, "f", 1),
     "divide": Op(2, "f", 8, Trait.APPROXIMABLE),
-    "nextafter": Op(2, "f", 8, _JUMPS),
+    "nextafter": Op(2, "f", 8, _DISCONTINUOUS),
     "ldexp": Op(2, "f", 8),
     "sqrt": Op(1, "f", 8),
     "rsqrt": Op(1, "f", 8, reference=lambda x: 1 / np.sqrt(x.astype(F64))),
-    "exp": Op(1, "f", 8, _ROUGH),
-    "exp2": Op(1, "f", 8, _SMOOTH),
-    "tanh": Op(1, "f", 20, _ROUGH),
-    "erf": Op(1, "f", 20, _ROUGH, reference=np.vectorize(math.erf, otypes=[F64])),
-    "erfc": Op(1, "f", 20, _ROUGH, reference=np.vectorize(math.erfc, otypes=[F64])),
-    **_each("expm1 log log2 log10 log1p cbrt sinh cosh", Op(1, "f", 20, _SMOOTH)),
-    **_each("arcsin arccos arctan arcsinh arccosh arctanh", Op(1, "f", 30, _SMOOTH)),
-    "arctan2": Op(2, "f", 40, _SMOOTH),
+    "exp": Op(1, "f", 8, _APPROXIMABLE),
+    "exp2": Op(1, "f", 8, _FUNCTION),
+    "tanh": Op(1, "f", 20, _APPROXIMABLE),
+    "erf": Op(1, "f", 20, _APPROXIMABLE, reference=np.vectorize(math.erf, otypes=[F64])),
+    "erfc": Op(1, "f", 20, _APPROXIMABLE, reference=np.vectorize(math.erfc, otypes=[F64])),
+    **_each("expm1 log log2 log10 log1p cbrt sinh cosh", Op(1, "f", 20, _FUNCTION)),
+    **_each("arcsin arccos arctan arcsinh arccosh arctanh", Op(1, "f", 30, _FUNCTION)),
+    "arctan2": Op(2, "f", 40, _FUNCTION),
     "hypot": Op(2, "f", 40, Trait.DROPS_SIGN, identity=0),
-    **_each("logaddexp logaddexp2", Op(2, "f", 40, _SMOOTH | Trait.DROPS_SIGN, identity=-math.inf)),
-    **_each("sin cos tan", Op(1, "f", 50, _SMOOTH)),
+    **_each("logaddexp logaddexp2", Op(2, "f", 40, _FUNCTION | Trait.DROPS_SIGN, -math.inf)),
+    **_each("sin cos tan", Op(1, "f", 50, _FUNCTION)),
 }
 
 
@@ -125,7 +124,7 @@ def identity(op: str, dtype: DType) -> Any:
     if is_float(dtype):
         return number
     if math.isinf(number):
-        return int(limits(dtype)[number > 0])
+        return int(min(limits(dtype)) if number < 0 else max(limits(dtype)))
     return int(np.array(number).astype(dtype))
 
 

@@ -23,7 +23,7 @@ from refuse.sched.common.memory import Access
 from refuse.sched.decisions import Decision
 from refuse.sched.view import ScheduledKernel
 
-NEXT_PART = "For work of another shape, by horizontal fusion:"
+NEXT_PART = "Horizontal fusion adds a part. For its work of another shape:"
 NEAR = 1.005  # so small an excess of bytes is not worth a figure
 
 
@@ -36,7 +36,7 @@ def roofline(scheduled: ScheduledKernel, target: Target) -> tuple[float, float]:
 
 
 def llvm_listing(kernel: Kernel, target: Target) -> str:
-    return emit_cpu.to_llvm(kernel) if target.is_serial else emit_ptx.to_llvm(kernel, target)
+    return emit_cpu.to_llvm(kernel) if target.has.serial else emit_ptx.to_llvm(kernel, target)
 
 
 class Crossing(NamedTuple):

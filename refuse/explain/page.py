@@ -112,7 +112,7 @@ def _details(launch: KernelReport) -> Iterator[Content]:
     yield tag("p", f"{launch.traffic} {launch.bound}")
 
     unfolded = {"open": ""} if len(launch.report.kinds) < MANY_KERNELS else {}
-    if not launch.report.target.is_serial:
+    if not launch.report.target.has.serial:
         figures = [
             tag("figure", tag("figcaption", tag("b", f"{title}. "), caption), tag("div.scrolls", x))
             for title, caption, x in threads.pictures(launch)

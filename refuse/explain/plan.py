@@ -32,7 +32,7 @@ class PlannedKernel:
     @cached_property
     def ptx(self) -> str:
         if not self._target.has.compute_capability:
-            device = "the CPU" if self._target.is_serial else self._target.arch
+            device = "the CPU" if self._target.has.serial else self._target.arch
             hint = 'pass arch="sm_90a" to plan()'
             raise UnsupportedError(f"this plan is for {device}, and has no PTX", hint=hint)
         return to_ptx(self._scheduled.as_compiled, self._target)

@@ -81,6 +81,15 @@ def literal_power(x: Node, exponent: float) -> Node:
     return pointwise("power", x, exponent)
 
 
+def power(x: Node, exponent: Node) -> Node:
+    """x ** exponent. A negative power of an integer truncates to 0, unless x is 1 or -1."""
+    if x.dtype.kind != "i":
+        return pointwise("power", x, exponent)
+    negative = less(exponent, 0)  # which the op, like NumPy's, need not take
+    result = pointwise("power", x, where(negative, exponent & 1, exponent))
+    return where(negative & pointwise("not_equal", absolute(x), 1), 0, result)
+
+
 def divide(a: Node, b: Node) -> Node:
     """a / b as in C: integers truncate toward zero."""
     if is_float(a.dtype):

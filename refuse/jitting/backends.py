@@ -64,7 +64,7 @@ def emitter(device: str, target: Target | None = None) -> Emitter:
 
 
 @cache
-def _made(kind: Callable[..., Emitter], *args: Any) -> Emitter:
+def _made(kind: Callable[..., Any], *args: Any) -> Emitter:
     return kind(*args)
 
 
@@ -104,4 +104,7 @@ class CpuEmitter:
 
     def __init__(self) -> None:
         self.target, self.translate, self.load = host(cpu.CORES), emit_cpu.to_object, cpu.load
-        self.version: str | None = f"{native.VERSION} {emit_cpu.features()}"
+
+    @property
+    def version(self) -> str:  # asking loads LLVM
+        return f"{native.VERSION} {emit_cpu.features()}"

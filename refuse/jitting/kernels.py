@@ -5,13 +5,14 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import getattr_static
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from refuse.concurrency import COMPILER_LOCK, at_once, submit
 from refuse.dtypes import exact_text
-from refuse.kernel import Emitter, Kernel
+from refuse.kernel import Emitter, Kernel, specialize
 from refuse.kernel.emitter import NOT_COMPILED
-from refuse.kernel.specialize import Supply, likely_dynamic, parameterize, signature
+from refuse.kernel.specialize import LaunchArguments, likely_dynamic, parameterize
 from refuse.runtime import disk
 from refuse.runtime.devices import launcher
 from refuse.runtime.executable import Code, KernelLaunch
@@ -20,7 +21,7 @@ from refuse.sched.view import ScheduledKernel
 T = TypeVar("T")
 Kernels = Sequence[ScheduledKernel]
 
-MAX_STRUCTURES = 1024
+MAX_KEYS = 1024
 MAX_PARAMETERS = 96  # numbers that one kernel takes in place of constants
 
 
@@ -62,7 +63,7 @@ class _Version:
 
     fixed: list[str]
     parameters: frozenset[int]
-    compiled: tuple[Code, Supply] | None = None
+    compiled: tuple[Code, LaunchArguments] | None = None
 
     def misfits(self, numbers: list[str]) -> frozenset[int]:
         pairs = enumerate(zip(self.fixed, numbers, strict=True))
@@ -71,13 +72,13 @@ class _Version:
 
 class _Match(NamedTuple):
     key: Hashable
-    structure: str
+    signature: str
     numbers: list[Any]
     version: _Version  # the one to use, which may be yet to compile
     versions: list[_Version]  # all that the cache should then hold for the key
 
 
-_versions: LRUCache[list[_Version]] = LRUCache(MAX_STRUCTURES)
+_versions: LRUCache[list[_Version]] = LRUCache(MAX_KEYS)
 _Pending = dict[Hashable, list[_Version]]  # entries that a preview has not put in that cache
 
 
@@ -101,9 +102,9 @@ def emit_all(emitter: Emitter, dynamic: bool, kernels: Kernels) -> list[KernelLa
 def foresee(emitter: Emitter, dynamic: bool, kernels: Kernels) -> list[ScheduledKernel]:
     """The kernels with the `parameters` that `emit_all` would give them. It changes no cache."""
     pending: _Pending = {}
-    found = []
+    found, is_cached = [], getattr_static(emitter, "version", "") is not None  # and load no LLVM
     for each in kernels:
-        if emitter.version is not None and not each.library:
+        if is_cached and not each.library:
             match = _match(emitter, dynamic, each.kernel, pending)
             pending[match.key] = match.versions
             each = replace(each, parameters=match.version.parameters)
@@ -112,19 +113,19 @@ def foresee(emitter: Emitter, dynamic: bool, kernels: Kernels) -> list[Scheduled
 
 
 def _match(emitter: Emitter, dynamic: bool, kernel: Kernel, pending: _Pending) -> _Match:
-    structure, numbers = signature(kernel)
+    signature, numbers = specialize.signature(kernel)
     texts = list(map(exact_text, numbers))
-    key: Any = (emitter, disk.digest(structure if dynamic else f"{structure}\n{texts}"))
+    key: Any = (emitter, disk.digest(signature if dynamic else f"{signature}\n{texts}"))
     versions = pending.get(key) or _versions.get(key) or []
     if version := next((v for v in versions if not v.misfits(texts)), None):
-        return _Match(key, structure, numbers, version, versions)
+        return _Match(key, signature, numbers, version, versions)
     # Its parameters are the numbers that have differed, and those that are expected to.
     needed = versions[-1].parameters | versions[-1].misfits(texts) if versions else frozenset()
     room = (emitter.target.parameter_bytes - kernel.parameter_bytes) // 16  # a divisor takes 16
     choices = [needed | likely_dynamic(kernel), needed]
     parameters = next((x for x in choices if len(x) <= min(MAX_PARAMETERS, room)), frozenset())
     version = _Version(["?" if k in parameters else x for k, x in enumerate(texts)], parameters)
-    return _Match(key, structure, numbers, version, [*versions[:1], *versions[1:][-7:], version])
+    return _Match(key, signature, numbers, version, [*versions[:1], *versions[1:][-7:], version])
 
 
 def _emit(emitter: Emitter, dynamic: bool, scheduled: ScheduledKernel) -> KernelLaunch:
@@ -133,16 +134,16 @@ def _emit(emitter: Emitter, dynamic: bool, scheduled: ScheduledKernel) -> Kernel
         return KernelLaunch(scheduled.library, kernel)
     if emitter.version is None:
         return KernelLaunch(Code(kernel, emitter.translate(kernel)), kernel)
-    key, structure, numbers, version, versions = _match(emitter, dynamic, kernel, {})
+    key, signature, numbers, version, versions = _match(emitter, dynamic, kernel, {})
     if version.compiled is None:
-        general, supply = parameterize(kernel, version.parameters)
-        text = _translate(emitter, general, f"{emitter.version}\n{structure}\n{version.fixed}")
+        general, arguments = parameterize(kernel, version.parameters)
+        text = _translate(emitter, general, f"{emitter.version}\n{signature}\n{version.fixed}")
         loaded = general if getattr(emitter, "loads_ir", True) else replace(general, body=[])
-        version.compiled = Code(loaded, text), supply
+        version.compiled = Code(loaded, text), arguments
     _versions.put(key, versions)
-    code, supply = version.compiled
+    code, arguments = version.compiled
     # A launch needs only the sizes, and a function may keep thousands of shapes.
-    return KernelLaunch(code, replace(kernel, body=[]), tuple(supply(numbers)))
+    return KernelLaunch(code, replace(kernel, body=[]), tuple(arguments(numbers)))
 
 
 def _translate(emitter: Emitter, kernel: Kernel, key: str) -> bytes:

@@ -68,10 +68,10 @@ class Autotuner:
         """Sizes count by their bit length, so a growing input is tuned once per doubling."""
         parts = [f"tuning {self.emitter.version} {self.emitter.target}"]
         for scheduled in kernels:
-            structure, numbers = signature(scheduled.kernel)
+            key, numbers = signature(scheduled.kernel)
             sizes = [scheduled.kernel.grid, scheduled.bytes_moved]
             sizes += [n for n in numbers if type(n) is int]
-            parts += structure, str([n.bit_length() for n in sizes])
+            parts += key, str([n.bit_length() for n in sizes])
         return disk.digest("\n".join(parts))
 
     def _search(

@@ -1,8 +1,7 @@
 """Specialised constants: telling when one compiled kernel can do another's work.
 
-A kernel's *structure*, its cache key, is its IR with the sizes, strides and scale factors blanked.
-Kernels of one structure differ only in those numbers, so a version that takes them as parameters
-serves them all.
+A kernel's cache key is its IR without its sizes, strides and scale factors. Kernels that have one
+key differ only in those constants, so a version that takes them as parameters serves them all.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -22,9 +21,9 @@ def _names(kind: type) -> tuple[str, ...]:
 
 
 def signature(kernel: Kernel) -> tuple[str, list[Any]]:
-    """The kernel's structure, and the numbers that were blanked, in order."""
-    structure, blanked = _describe(kernel)
-    return structure, [const.number for const in blanked]
+    """The kernel's cache key, and the constants that are left out of it, in order."""
+    key, constants = _describe(kernel)
+    return key, [const.number for const in constants]
 
 
 def likely_dynamic(kernel: Kernel) -> set[int]:
@@ -36,10 +35,10 @@ def likely_dynamic(kernel: Kernel) -> set[int]:
     def stays(number: Any) -> bool:
         return isinstance(number, int) and abs(number) < 8192 and number.bit_count() <= 1
 
-    _, blanked = _describe(kernel)
-    if not any(const.varies for const in blanked):
+    _, constants = _describe(kernel)
+    if not any(const.varies for const in constants):
         return set()
-    return {k for k, const in enumerate(blanked) if const.varies or not stays(const.number)}
+    return {k for k, const in enumerate(constants) if const.varies or not stays(const.number)}
 
 
 def _describe(kernel: Kernel) -> tuple[str, list[Const]]:
@@ -81,29 +80,29 @@ def _describe(kernel: Kernel) -> tuple[str, list[Const]]:
     return " ".join(parts), numbers
 
 
-Supply = Callable[[Sequence[Any]], list[Any]]
-"""From a kernel's blanked numbers, the further arguments of its general version."""
+LaunchArguments = Callable[[Sequence[Any]], list[Any]]
+"""From a kernel's constants, the further arguments of its general version."""
 
 
-def parameterize(kernel: Kernel, varying: Collection[int]) -> tuple[Kernel, Supply]:
-    """The kernel with parameters in place of the blanked numbers at the `varying` positions."""
+def parameterize(kernel: Kernel, varying: Collection[int]) -> tuple[Kernel, LaunchArguments]:
+    """The kernel with parameters in place of the constants at the `varying` positions."""
     if not varying:
         return kernel, lambda numbers: []
     scalars = list(kernel.scalars)
-    supplies: list[tuple[int, Callable[[Any], Any]]] = []
+    conversions: list[tuple[int, Callable[[Any], Any]]] = []
     position = -1
 
     def parameter(like: Value, convert: Callable[[Any], Any] = lambda number: number) -> Value:
         scalars.append(Value(like.dtype))
-        supplies.append((position, convert))
+        conversions.append((position, convert))
         return scalars[-1]
 
     def varies(thing: Any) -> bool:
         nonlocal position
-        blanked = type(thing) is Const and thing.size
-        if blanked:
+        is_size = type(thing) is Const and thing.size
+        if is_size:
             position += 1
-        return blanked and position in varying
+        return is_size and position in varying
 
     def rewrite(thing: Any) -> Any:
         if varies(thing):
@@ -130,7 +129,7 @@ def parameterize(kernel: Kernel, varying: Collection[int]) -> tuple[Kernel, Supp
         return [product, st.Let(old.result, "right_shift", (high, shift))]
 
     general = replace(kernel, body=rewrite(kernel.body), scalars=scalars)
-    return general, lambda numbers: [convert(numbers[k]) for k, convert in supplies]
+    return general, lambda numbers: [convert(numbers[k]) for k, convert in conversions]
 
 
 def _multiplier(divisor: int, bits: int) -> int:

@@ -15,6 +15,7 @@ LINE = 128  # bytes in a GPU's cache line
 class Capabilities:
     """The defaults describe the plainest GPU."""
 
+    serial: bool = False  # a block is a single thread, as on a CPU
     unrolling: bool = True  # short loops unroll, so that arrays stay in registers
     unaligned_vectors: bool = False  # a vector may start anywhere, and be masked lane by lane
     launch_bounds: bool = False  # a kernel can trade registers for occupancy
@@ -32,13 +33,13 @@ def _nvidia(number: int, wgmma: bool = False) -> Capabilities:
     return Capabilities(**always, **since_ampere, wgmma=wgmma, compute_capability=number)
 
 
-_CPU = Capabilities(unrolling=False, unaligned_vectors=True, library_matmul=True)
-_BY_ARCH = {f"sm_{number}": _nvidia(number) for number in (75, 80, 86, 87, 89, 90, 100, 120)}
+_CPU = Capabilities(serial=True, unrolling=False, unaligned_vectors=True, library_matmul=True)
+_BY_ARCH = {f"sm_{n}{suffix}": _nvidia(n) for n in range(70, 130) for suffix in ("", "a", "f")}
 _BY_ARCH["sm_90a"] = _nvidia(90, wgmma=True)
 
 
 class Rates(NamedTuple):
-    """What an SM does in one cycle, for the model that picks the tile of a `wgmma` kernel."""
+    """What an SM does in one cycle, and two delays, for the model that picks a `wgmma` tile."""
 
     products: int = 2048  # of 16-bit floats
     instructions: int = 128
@@ -47,6 +48,8 @@ class Rates(NamedTuple):
     from_idle_memory: int = 20  # when few do
     stored_by_tma: int = 48  # bytes of results
     stored_by_threads: int = 12  # bytes of partial sums, a sector at a time
+    tile_cycles: int = 700  # to drain the tensor cores and fill them again
+    launch_cycles: float = 5000 / 132  # for each SM
 
 
 @dataclass(frozen=True)
@@ -97,20 +100,15 @@ class Target:
     bytes_in_flight: int = 32  # per thread: with every SM full, they cover the latency of memory
     sm_flops: float = 128 * 2 * 1.75e9  # without tensor cores: 128 FMAs per cycle
     rates: Rates = Rates()
-    capabilities: Capabilities | None = None  # left out, those of `arch`, or else the plainest
+    capabilities: Capabilities | None = None  # left out, a CPU's if `warp` is 1, or else by `arch`
 
     @cached_property
     def has(self) -> Capabilities:
-        usual = _CPU if self.is_serial else _BY_ARCH.get(self.arch, Capabilities())
+        usual = _CPU if self.warp == 1 else _BY_ARCH.get(self.arch, Capabilities())
         return self.capabilities or usual
 
-    @property
-    def is_serial(self) -> bool:
-        """Whether a block is a single thread, as on a CPU."""
-        return self.threads == 1
-
     # Emitters may read these two. The compiler asks for the capability that it needs.
-    is_gpu = property(lambda self: not self.is_serial)
+    is_gpu = property(lambda self: not self.has.serial)
     capability = property(lambda self: self.has.compute_capability)
 
     @property

@@ -5,12 +5,15 @@ from typing import Any
 
 import llvmlite
 
+from refuse.concurrency import LLVM_LOCK
+
 VERSION = f"llvmlite {llvmlite.__version__}"  # each release bundles one LLVM
 
 
 @cache
 def binding() -> Any:
-    import llvmlite.binding as llvm
+    with LLVM_LOCK:  # or a forked child could inherit half an import
+        import llvmlite.binding as llvm
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

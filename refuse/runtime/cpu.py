@@ -3,12 +3,13 @@
 import ctypes
 import itertools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from refuse.concurrency import LLVM_LOCK, submit
 from refuse.kernel import Kernel
@@ -22,6 +23,14 @@ GROWTH = 64  # from a quick portion of blocks to the next
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int32, ctypes.c_int32)
 _libraries = itertools.count()
+
+
+class _Library(NamedTuple):
+    tracker: Any
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # llvmlite does not notice, if it was first used by an `atexit` hook
+            self.tracker.detach()
 
 
 def load(kernel: Kernel, code: bytes) -> Launch:
@@ -49,7 +58,7 @@ def load(kernel: Kernel, code: bytes) -> Launch:
             wait(others)
         return None
 
-    launch.keeps_code_alive = library  # type: ignore[attr-defined]
+    launch.keeps_code_alive = _Library(library)  # type: ignore[attr-defined]
     return launch
 
 

@@ -51,6 +51,18 @@ def test_keywords_may_have_any_name_and_order():
     assert_same((fused(self=X, other=2 * X), fused(other=X, self=2 * X)), (-X, X))
 
 
+def test_an_array_of_the_other_byte_order_can_be_planned_for():
+    swapped = np.ones(3, np.dtype("f4").newbyteorder())
+    assert refuse.jit(np.exp).plan(swapped).bytes_moved == 24
+
+
+def test_an_error_holds_its_whole_text_in_its_args():
+    with pytest.raises(refuse.RefuseError) as caught:
+        refuse.jit(lambda x: x.reshape(7) @ x)(X[0, :7, None].T)
+    assert caught.value.args == (str(caught.value),)
+    assert "test_api.py" in str(caught.value) and "hint:" in str(caught.value)
+
+
 def test_each_layout_gets_its_own_plan(device):
     fused, square = refuse.jit(lambda x: x + x, device=device), X[:, :8]
     for x in (square.copy(), square.copy().T, square, X[:, 1:9], square.view(np.int32)):

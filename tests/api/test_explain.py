@@ -69,7 +69,7 @@ def test_a_cut_names_its_value_and_its_reason():
 
 def test_each_shape_in_a_shared_launch_has_its_own_decisions():
     plan = refuse.jit(lambda x, y, z: (x + y, x + z)).plan(f16(999), f16(7, 1), f16(9, 1))
-    first, second = plan.explain().split("For work of another shape, by horizontal fusion:")
+    first, second = plan.explain().split("For its work of another shape:")
     assert first.count("    lanes") == second.count("    lanes") == 1
 
 

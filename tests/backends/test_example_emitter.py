@@ -6,6 +6,7 @@ import pytest
 import refuse
 from benchmarks.workloads import WORKLOADS
 from examples.python_emitter import PythonEmitter
+from refuse.nvfuser import DataType, FusionDefinition
 from tests.support import as_tuple, assert_same, check, widen
 
 DEVICE = "example"
@@ -33,6 +34,14 @@ def test_workloads_match_the_cpu(name):
 def test_scans_bits_gathers_and_bools(fn):
     x = np.random.default_rng(0).standard_normal((9, 37), np.float32)
     check(fn, x, device=DEVICE, atol=1e-5)
+
+
+def test_it_is_never_asked_for_a_negative_power_of_an_integer():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1], True, DataType.Int)
+        fd.add_output(fd.ops.pow(x, x))
+    (powers,) = fd.execute([np.array([-2, -1, 3])], device=DEVICE)
+    assert powers.tolist() == [0, -1, 27]
 
 
 def test_a_few_translations_serve_many_shapes_and_scalars():

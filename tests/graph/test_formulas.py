@@ -10,8 +10,8 @@ from refuse import ir
 from refuse.dtypes import BOOL, F16, F32, F64, I8, I32, I64, U8
 from refuse.errors import BoundsError, ShapeError
 from refuse.graph import build, formulas, interpret, special, views
-from refuse.graph.verify import verify
 from refuse.index import dense_strides
+from tests.support.verify import verify
 
 EDGES = np.array([-np.inf, -2.5, -1, -0.0, 0.0, 1e-40, 0.5, 1, 3.25, np.inf, np.nan], F32)
 SMALL = np.array([-128, -7, -2, -1, 0, 1, 2, 7, 127], I8)
@@ -97,9 +97,7 @@ def test_literal_powers(exponent):
 
 def test_negative_powers_of_integers_truncate():
     bases, exponents = [-2, -1, 1, 3], [-3, -2, 0, 3]
-    got = evaluated(
-        lambda x, n: ir.pointwise("power", x, n), np.array(bases)[:, None], np.array(exponents)
-    )
+    got = evaluated(formulas.power, np.array(bases)[:, None], np.array(exponents))
     assert got.tolist() == [[int(x**n) for n in exponents] for x in bases]
 
 

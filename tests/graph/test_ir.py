@@ -10,12 +10,12 @@ import pytest
 from refuse import ir, nn
 from refuse.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, SHORT_NAMES, U8, is_float
 from refuse.errors import ORIGIN, Origin, RangeError, ShapeError, located
-from refuse.graph.verify import verify
 from refuse.ops import OPS, PREDICATES, Trait, compute, identity
 from tests.frontends.numpy.test_ufuncs import edge_values
 from tests.support import assert_same
 from tests.support.graphs import array, check_left_alone, check_pass, graph_of, traced
 from tests.support.printing import assert_text, graph_text
+from tests.support.verify import verify
 
 # Operators
 

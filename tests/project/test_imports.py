@@ -94,12 +94,13 @@ def test_a_native_library_has_one_importer(library, owner):
 
 
 def test_importing_refuse_loads_nothing_more():
-    assert {name for name in loaded_by("import refuse") if name in MODULES} == {"refuse"}
+    assert loaded_by("import refuse") & {*MODULES} == {"refuse", "refuse.concurrency"}
 
 
-def test_using_jit_loads_nothing_heavy():
+def test_planning_loads_nothing_heavy():
     heavy = {"torch", "jax", "cupy", "cuda.bindings", "llvmlite.binding"}
-    assert not heavy & loaded_by("from refuse import jit")
+    planning = "import numpy; from refuse import jit; jit(abs).plan(numpy.ones(9)).explain()"
+    assert not heavy & loaded_by(planning)
 
 
 def test_the_runtime_loads_without_the_compiler():

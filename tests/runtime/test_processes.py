@@ -72,7 +72,41 @@ threading.Thread(target=lambda: (threading.main_thread().join(), late(1))).start
 
 def test_calls_after_the_main_thread_has_ended():
     done = subprocess.run([sys.executable, "-c", LATE], capture_output=True, text=True)
-    assert done.stdout.split() == ["1025.0"] * 2, done.stderr
+    assert (done.stdout.split(), done.stderr) == (["1025.0"] * 2, "")
+
+
+def test_a_first_call_at_exit_leaves_quietly():
+    first = "import atexit, numpy, refuse; atexit.register(lambda: refuse.jit(abs)(numpy.ones(2)))"
+    done = subprocess.run([sys.executable, "-c", first], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+DURING_AN_IMPORT = """
+import os, signal, sys, threading, time, numpy as np, refuse
+
+def run():
+    return refuse.jit(abs)(-np.ones(2)).sum()
+
+def pause(event, args):
+    if event == "import" and args[0] == sys.argv[1] and not inside.is_set():
+        inside.set()
+        time.sleep(0.3)
+
+inside = threading.Event()
+sys.addaudithook(pause)
+threading.Thread(target=run).start()
+assert inside.wait(30)
+if not os.fork():
+    signal.alarm(30)
+    os._exit(int(run()))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.parametrize("module", ["refuse.ir", "llvmlite.binding.ffi"])
+def test_a_child_that_is_forked_while_another_thread_makes_the_first_call(module):
+    printed = subprocess.check_output([sys.executable, "-c", DURING_AN_IMPORT, module], text=True)
+    assert printed.split() == ["2"]
 
 
 @pytest.mark.parametrize("cores", [1, 2])

@@ -8,7 +8,7 @@ import pytest
 from refuse import nn
 from refuse.api import Jitted
 from refuse.kernel import TINY, statements as st, tensor
-from refuse.kernel.target import Capabilities
+from refuse.kernel.target import Capabilities, Target, host
 from tests.support import assert_same
 
 X = np.random.default_rng(0).standard_normal((48, 520)).astype(np.float32)
@@ -26,7 +26,7 @@ PLAINEST = replace(TINY, arch="unheard_of", max_cluster=1)
 FLAGS = [field.name for field in fields(Capabilities) if getattr(TINY.has, field.name) is True]
 TARGETS = {
     "the plainest": PLAINEST,
-    "without shuffles": replace(PLAINEST, warp=1),
+    "without shuffles": replace(PLAINEST, warp=1, capabilities=Capabilities()),
     **{x: replace(TINY, capabilities=replace(TINY.has, **{x: False})) for x in FLAGS},
 }
 
@@ -49,6 +49,12 @@ def test_kernels_use_only_what_the_target_has():
     assert (special | {tensor.Mma}) & statements(PLAINEST) == {st.Shuffle}
     assert not special & statements(TARGETS["without shuffles"])
     assert tensor.Mma in statements(TARGETS["wgmma"])
+
+
+def test_capabilities_that_are_left_out_follow_from_the_warp_and_the_arch():
+    assert Target(arch="c", warp=1).has == host(1).has and not Target(warp=1).is_gpu
+    assert (Target(arch="sm_103").capability, Target(arch="sm_100a").capability) == (103, 100)
+    assert Target(arch="sm_100a").has.mma and not Target(arch="sm_100a").has.wgmma
 
 
 def test_a_name_changes_no_kernel():

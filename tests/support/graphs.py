@@ -14,7 +14,6 @@ from refuse.frontends.numpy import trace
 from refuse.fusion.buffers import bind_buffers
 from refuse.fusion.choose import choose_stages
 from refuse.fusion.stages import make_stages
-from refuse.graph.verify import verify
 from refuse.index import dense_strides
 from refuse.kernel.target import H100
 from refuse.passes.precision import decide_precision
@@ -22,6 +21,7 @@ from refuse.segment import segment
 from tests.support import assert_same
 from tests.support.interpreter import evaluate
 from tests.support.printing import assert_text, graph_text
+from tests.support.verify import verify
 
 
 def array(name, *shape, dtype=F32, strides=None, misalignment=0):

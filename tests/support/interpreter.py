@@ -6,7 +6,7 @@ from refuse import ir
 from refuse.dtypes import is_float
 from refuse.frontends.numpy import trace
 from refuse.graph import interpret
-from refuse.graph.verify import verify
+from tests.support.verify import verify
 
 
 def evaluate(graph, arrays, scalars=()):

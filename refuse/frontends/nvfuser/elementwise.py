@@ -108,7 +108,7 @@ def cast(arg: Value, dtype: DType) -> Node:
 def _power(x: Node, exponent: Node) -> Node:
     if isinstance(exponent, ir.Constant) and (is_float(x.dtype) or exponent.value >= 0):
         return formulas.literal_power(x, exponent.value)
-    return pointwise("power", x, exponent)
+    return formulas.power(x, exponent)
 
 
 @op("logical_right_shift")

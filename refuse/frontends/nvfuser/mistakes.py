@@ -17,7 +17,7 @@ def entry_point(function: Function) -> Function:
         try:
             return function(*args, **kwargs)
         except RefuseError as error:
-            error.where = error.where or user_line()
+            error.locate(error.where or user_line())
             _as_runtime_error(error)
             raise
         except TypeError as error:

@@ -84,7 +84,7 @@ def power(out: DType, base: Value, exponent: Value) -> Node:
     if exponent == -0.5:
         return narrow(pointwise("rsqrt", x), out)
     if isinstance(exponent, Node):
-        return narrow(pointwise("power", x, cast(exponent, x.dtype)), out)
+        return narrow(formulas.power(x, cast(exponent, x.dtype)), out)
     return narrow(formulas.literal_power(x, exponent), out)
 
 

@@ -131,7 +131,7 @@ class Threads:
         row = wave * (layout.groups * layout.thread_rows) + self.first_row
         if layout.outer:
             row = row * layout.lanes + self.lane.index
-        guard = memory.merge_lanes((self.rows - 1 - row,), self.lane)
+        guard = memory.merge_lanes(ix.below(row, self.rows), self.lane)
         lane = self.lane if layout.outer else SCALAR
         return Coordinates({layout.row: row}, {layout.row: guard}, lane)
 
@@ -148,7 +148,7 @@ class Threads:
             first = head + vector * lanes
             here = first if layout.outer else first + self.lane.index
             last = here if layout.head is None else first + (lanes - 1)
-            guard = memory.merge_lanes((cols - 1 - last,), self.lane)
+            guard = memory.merge_lanes(ix.below(last, cols), self.lane)
             return row.moved(col, here, guard, self.lane)
 
         parts = [RowPart(self.b, layout.iterations, layout.unroll, body, col in layout.varying)]

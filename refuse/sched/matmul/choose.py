@@ -5,7 +5,7 @@ from dataclasses import replace
 from refuse import ir
 from refuse.dtypes import DType, is_half
 from refuse.index import ceil_div
-from refuse.kernel.target import H100, KB
+from refuse.kernel.target import KB
 from refuse.kernel.tensor import ROW_BYTES
 from refuse.ops import OPS, Trait
 from refuse.passes.matmul_operands import tensor_type
@@ -29,8 +29,6 @@ SMALL, SKINNY = Tile(64, 64, 128, warp_rows=32), Tile(16, 128, 128, warp_rows=16
 WGMMA_SHARED_BYTES = 227 * KB  # that its tiles are made for
 MAX_STAGES = 8
 MOST_STAGED = 2  # results
-TILE_CYCLES = 700  # to drain the tensor cores and fill them again
-LAUNCH_CYCLES = 5000  # of an H100
 FUNCTION_INSTRUCTIONS = 12  # of a transcendental op, as an epilogue approximates it
 SHARED_PACE = 0.9  # of two blocks on an SM, whose pipelines are short
 
@@ -159,8 +157,8 @@ def _choose_wgmma(chooser: Chooser, problem: Problem, m: int, dtype: DType) -> M
     staged = [a for a in narrow if axes[a] or a.address.stride(problem.n) == 1][:MOST_STAGED]
     by_tma = sum(bool(axes[a]) for a in staged)
     slab_bytes = 2 * tile.rows // 16 * SLAB * len(staged)
-    most = (room - (4 if steps > 4 else 3) * each) // slab_bytes if by_tma else 1
-    slabs = max(n for n in range(1, 5) if tile.cols // 64 % n == 0 and n <= max(1, most))
+    spare = (room - (4 if steps > 4 else 3) * each) // slab_bytes if by_tma else 1
+    slabs = max(n for n in range(1, 5) if tile.cols // 64 % n == 0 and n <= max(1, spare))
     if stores:
         reason = "it takes up to two 16-bit results whose rows are aligned"
         chooser.decide("stores", f"{by_tma} of {len(stores)} by TMA", reason)
@@ -229,11 +227,11 @@ def _cycles(problem: Problem, m: int, steps: int, work: int, tile: Tile, splits:
     waves, elements = ceil_div(count, sms), rows * tile.cols
     if splits > 1:
         partial = 4 * elements * products
-        finishing = LAUNCH_CYCLES * sms / H100.processors + partial * count / (sms * 8)
+        finishing = rate.launch_cycles * sms + partial * count / (sms * 8)
         operands = problem.z.extent * (m + n * products) * steps * ROW_BYTES
         loops = max(waves * loop * tile.blocks, operands / (sms * rate.from_memory))
-        return loops + waves * (partial / rate.stored_by_threads + TILE_CYCLES) + finishing
-    epilogue = elements * (2 / rate.stored_by_tma + work / rate.instructions) + TILE_CYCLES
+        return loops + waves * (partial / rate.stored_by_threads + rate.tile_cycles) + finishing
+    epilogue = elements * (2 / rate.stored_by_tma + work / rate.instructions) + rate.tile_cycles
     if tile.blocks == 1:
         return waves * (loop + epilogue)
     return waves * max(loop, epilogue) / SHARED_PACE + min(loop, epilogue)

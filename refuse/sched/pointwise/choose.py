@@ -26,7 +26,7 @@ SHORTEST = 16  # below this most of a tile would be idle, and the cache copes
 
 def choose_pointwise(view: SegmentView, chooser: Chooser) -> PointwiseConfig:
     target = view.target
-    if target.is_serial:
+    if target.has.serial:
         options, reason = [], "a core runs a block alone"
     else:
         options = ix.powers(target.warp, target.max_block)
@@ -69,7 +69,7 @@ def _choose_part(
     open_ended = space.col in layout.varying
     least_splits = 2 if open_ended else 1  # a count of 1 would vanish from the kernel
 
-    if target.is_serial:
+    if target.has.serial:
         layout = replace(layout, splits=max(ceil_div(layout.vectors, CPU_CHUNK), least_splits))
         return Rows(space, pattern, layout, decisions=chooser.take())
     unroll, reason = _unroll(target, pattern, layout)

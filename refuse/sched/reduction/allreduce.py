@@ -9,6 +9,7 @@ from refuse import index as ix
 from refuse.index import ZERO, Index, Mask, ceil_div
 from refuse.kernel import Buffer, statements as st
 from refuse.kernel.builder import Builder, lane_variable
+from refuse.kernel.statements import Value
 from refuse.sched.common import memory
 from refuse.sched.common.layout import Threads
 from refuse.sched.common.memory import Access
@@ -64,12 +65,17 @@ def _without_shuffles(threads: Threads, partials: list[Partial], wave: Index) ->
     return scratch.merged()
 
 
+def is_upper(b: Builder, distance: int) -> Value | None:
+    """Whether this thread is the later one of the two that shuffle at this distance."""
+    return b.mask(ix.below(ZERO, b.thread // distance % 2))
+
+
 def _butterfly(b: Builder, partial: Partial, distances: Sequence[int]) -> Partial:
     accumulator, state = partial
     for distance in distances:
         other = tuple(b.shuffle(value, distance) for value in state)
         if not accumulator.symmetric:  # both threads must merge in the same order
-            upper = b.mask((b.thread // distance % 2 - 1,))
+            upper = is_upper(b, distance)
             pairs = list(zip(state, other, strict=True))
             state = tuple(b.select(upper, theirs, mine) for mine, theirs in pairs)
             other = tuple(b.select(upper, mine, theirs) for mine, theirs in pairs)

@@ -123,8 +123,10 @@ class _RowKernel:
         totals: list[State] = []
         for k, (part, held) in enumerate(kept.items()):
             states = self._sweep(work, pattern, k, part, held)
-            pairs = zip(work.rows, totals, states, strict=False)
-            totals = [each.accumulator.merge(b, old, new) for each, old, new in pairs] or states
+            if totals:
+                pairs = zip(work.rows, totals, states, strict=True)
+                states = [each.accumulator.merge(b, old, new) for each, old, new in pairs]
+            totals = states
         for col in dict.fromkeys(m.col for m in work.writes if m.col != layout.col):
             self._write_own_columns([m for m in work.writes if m.col == col], col, row)
         if not work.rows:
@@ -147,7 +149,7 @@ class _RowKernel:
         """Do a pass's work on part `k` of the row. Returns the state of each reduction."""
         b, layout = self.b, self.layout
         # A GPU reduces each vector at once, which saves registers. A CPU merges its lanes last.
-        at_once = not (b.target.is_serial or layout.outer)
+        at_once = not (b.target.has.serial or layout.outer)
         lanes = 1 if at_once else part.at(ZERO).lane.extent
         sums = [RunningState(b, x.accumulator, x.accumulator.identity(b, lanes)) for x in work.rows]
         early = [a for a in pattern.streamed(layout.col) if a not in held]
@@ -204,7 +206,7 @@ class _RowKernel:
     def _traffic(self, patterns: list[AccessPattern]) -> int:
         loads = [access for each in patterns for access in each.loads]
         moved = traffic(loads) + traffic(access for each in patterns for access in each.stores)
-        if self.config.memory_space == "global" and not self.view.target.is_serial:
+        if self.config.memory_space == "global" and not self.view.target.has.serial:
             large = [each.streamed(self.layout.col) for each in patterns[:-1]]
             moved += sum(map(traffic, large)) - traffic(access for each in large for access in each)
         return moved + sum(workspace.nbytes for workspace in self.workspaces.values())

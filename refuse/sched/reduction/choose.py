@@ -62,7 +62,7 @@ class _Strategy:
         chooser, space, target = self.chooser, self.space, self.target
         layout, packed = self.orient()
         config = ReductionConfig(space, layout, tuple(self.passes), "global", packed=packed)
-        config, registers = (self.on_cpu(config), 0) if target.is_serial else self.on_gpu(config)
+        config, registers = (self.on_cpu(config), 0) if target.has.serial else self.on_gpu(config)
         layout = _fitted(chooser, config.layout, space)
         blocks = decide_occupancy(chooser, target, layout.block, registers)
         config = replace(config, layout=layout, min_blocks_per_sm=blocks, decisions=chooser.take())
@@ -84,7 +84,7 @@ class _Strategy:
         """A core cannot prefetch down a column, so it reads rows and keeps a sum per column."""
         space, main = self.space, self.pattern.largest
         row, col = space.row, space.col
-        if not self.target.is_serial or any(self.passes[1:]):
+        if not self.target.has.serial or any(self.passes[1:]):
             return None
         is_outer = main is not None and main.address.stride(row) == 1
         is_large = min(row.extent, col.extent) >= LEAST_TURNED
@@ -117,7 +117,7 @@ class _Strategy:
             self.decide("direction", "across rows", f"it is an outer reduction: {steps}")
             return self.outer(layout, vectors, size), ()
 
-        free = not (target.is_serial or self.has_columns)  # to put several rows in a block
+        free = not (target.has.serial or self.has_columns)  # to put several rows in a block
         ragged = vectors.head is not None or vectors.lanes * size < 8
         flat = row.index * col.extent + col.index
         dense = [a for a in pattern.major if a.address - a.address.const == flat and not a.mask]
@@ -132,11 +132,11 @@ class _Strategy:
 
     def outer(self, layout: Layout, vectors: Vectors, size: int) -> Layout:
         target, pattern, row = self.target, self.pattern, self.space.row
-        if not target.is_serial and vectors.lanes > MOST_SUMS:
+        if not target.has.serial and vectors.lanes > MOST_SUMS:
             vectors = vectors._replace(lanes=MOST_SUMS, reason="each lane keeps a sum of its own")
         lanes = decide_vectors(self.chooser, pattern, target, row, vectors, peel=False).lanes
         contiguous = all(a.address.stride(row) in (0, 1) for a in pattern.bytes)
-        if target.is_serial and contiguous and layout.row.extent > target.column_results:
+        if target.has.serial and contiguous and layout.row.extent > target.column_results:
             lanes *= CPU_LINES
         needed = ceil_power(ceil_div(layout.row.extent, lanes))
         thread_rows = min(needed, ceil_div(LINE, lanes * size), target.warp)
@@ -243,7 +243,7 @@ class _Strategy:
         while per_row < most and 2 * _busy_rows(layout) * per_row < target.wave:
             per_row, reason = 2 * per_row, _too_few(layout)
         options = powers(least // 2, min(ceil_power(vectors), target.max_block // rows))
-        limit = f"a power of two of them share {vectors:,} vectors, {2 * held} at most each"
+        limit = f"a power of two of threads share {vectors:,} vectors, {2 * held} at most each"
         per_row = self.decide("threads per row", per_row, reason, options, limit)
 
         # Small blocks wait least at a barrier, but a GPU starts about one block per nanosecond.
@@ -297,7 +297,7 @@ class _Strategy:
         while per_row < min(most, vectors // unroll) and 2 * busy * per_row < target.wave:
             per_row *= 2
         reason = f"they share out {counted(layout.row.extent, 'row')} of {vectors:,} vectors"
-        limit = f"they are a power of two, and here a block has room for {most}"
+        limit = f"a row has a power of two of threads, and here a block has room for {most}"
         per_row = self.decide("threads per row", per_row, reason, powers(1, most), limit)
         layout = replace(_with_threads(target, layout, per_row, threads), unroll=unroll)
         return self.over_blocks(layout, passes) if layout.iterations >= 4 else layout
@@ -385,7 +385,7 @@ def choose_final(
     space = space.substitute(values, row, space.col)
 
     layout = Layout(chooser.rows_hint(row, "results"), Var("part", parts), outer=True)
-    if target.is_serial:
+    if target.has.serial:
         layout = replace(layout, lanes=min(8, floor_power(layout.row.extent)))
     else:
         if layout.row.extent * parts >= target.wave and row.extent % 4 == 0:

@@ -17,7 +17,7 @@ from refuse.sched.common.evaluate import Evaluator
 from refuse.sched.common.layout import Layout, Threads
 from refuse.sched.decisions import Config
 from refuse.sched.reduction.accumulators import Accumulator, RunningState, State
-from refuse.sched.reduction.allreduce import Scratch, all_reduce, shuffle_distances
+from refuse.sched.reduction.allreduce import Scratch, all_reduce, is_upper, shuffle_distances
 from refuse.sched.reduction.split import Workspace
 from refuse.sched.view import ScheduledKernel, SegmentView
 
@@ -94,7 +94,7 @@ def _scan(threads: Threads, carry: RunningState, term: Value, slot: Index) -> St
     distances = shuffle_distances(threads)
     for distance in distances:  # the upper half of each pair comes after all of the lower half
         other = b.shuffle(total, distance)
-        before = b.select(b.mask((b.thread // distance % 2 - 1,)), merge(other, before), before)
+        before = b.select(is_upper(b, distance), merge(other, before), before)
         total = merge(total, other)
     in_warp = 1 << len(distances)
     if layout.threads_per_row > in_warp:

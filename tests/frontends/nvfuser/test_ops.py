@@ -10,9 +10,9 @@ from refuse import RefuseError
 from refuse.dtypes import BF16, U32
 from refuse.frontends.nvfuser.promotion import our_dtype
 from refuse.frontends.nvfuser.table import MISSING, TABLE
-from refuse.graph.verify import verify
 from refuse.nvfuser import DataType, FusionDefinition
 from tests.support import assert_same
+from tests.support.verify import verify
 
 f16, f32, f64, i32, i64 = np.float16, np.float32, np.float64, np.int32, np.int64
 rng = np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""What nodes leave unchecked, as it would slow tracing. Tests ask it of front ends and passes."""
+"""What nodes leave unchecked, as it would slow tracing: asked of front ends and passes."""
 
 from refuse import ir
 from refuse.dtypes import BOOL, SHORT_NAMES, DType, is_float
