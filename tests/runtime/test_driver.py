@@ -13,8 +13,8 @@ import pytest
 import refuse
 from refuse import driver, nn
 from refuse.dtypes import BF16, F32, SHORT_NAMES
-from refuse.runtime import program
 from refuse.runtime.arrays import dlpack
+from refuse.sched import link
 from tests.support import assert_same, check
 from tests.support.fake_driver import bindings
 
@@ -359,7 +359,7 @@ def test_small_intermediates_share_an_allocation(cu):
 
 
 def test_others_are_freed_after_their_last_reader(cu, monkeypatch):
-    monkeypatch.setattr(program, "SCRATCH_BYTES", X.nbytes - 1)
+    monkeypatch.setattr(link, "SCRATCH_BYTES", X.nbytes - 1)
     x = refuse.to_device(X)
     y = refuse.jit(chain)(x)
     assert [launch.used_bytes // X.nbytes for launch in cu.launches] == [2, 3, 3, 3, 3, 3]

@@ -103,7 +103,7 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
-@pytest.mark.parametrize("module", ["refuse.ir", "llvmlite.binding.ffi"])
+@pytest.mark.parametrize("module", ["refuse.compile", "llvmlite.binding.ffi"])
 def test_a_child_that_is_forked_while_another_thread_makes_the_first_call(module):
     printed = subprocess.check_output([sys.executable, "-c", DURING_AN_IMPORT, module], text=True)
     assert printed.split() == ["2"]
