@@ -48,7 +48,10 @@ class _CpuLowering(Lowering):
             dtype = U8 if value.dtype == BOOL else value.dtype
             passed = code.value(f"load {type_name(dtype)}, ptr {next(slots)}, align 1", dtype)
             self.values[value] = scalar.apply("cast", [passed], value.dtype)
-        self.scratch = code.allocate("[64 x i64]")  # masked accesses go here, which needs no branch
+        # Masked accesses go here, which needs no branch.
+        accesses = (x for x in st.walk(kernel.body) if isinstance(x, st.Load | st.Store))
+        lanes = ((x.result if isinstance(x, st.Load) else x.value).lanes for x in accesses)
+        self.scratch = code.allocate(f"[{max(lanes, default=1)} x i64]")
 
     def text(self) -> str:
         start, stop = (Value(self.code, name, I32) for name in ("%start", "%stop"))

@@ -625,6 +625,16 @@ def nan_constants_of_both_signs():
     return fn, [(np.ones(3, dtype), first) for dtype in (f32, f64, f16) for first in (1, -1)]
 
 
+@case
+def masked_store_of_a_wide_vector():
+    """A CPU sends masked accesses to scratch memory, which must hold 128 lanes of int64."""
+
+    def fn(x):
+        return np.count_nonzero(x, 0)[x.shape[1] // 2 :].reshape(-1)
+
+    return fn, [(np.ones(shape, f16),) for shape in ((4, 7312, 24), (9, 2368, 25), (5, 8860, 23))]
+
+
 @pytest.mark.parametrize("dtype", [f32, f64])
 @pytest.mark.parametrize("shape", [2**16, 2**22 + 3, (3, 2**18), (2**16, 200), (2**17, 3)], ids=str)
 def test_long_sums_of_equal_terms_on_the_cpu(shape, dtype):
