@@ -107,7 +107,7 @@ class Contender:
 def importing(who: Contender, size: str) -> Figures:
     if who.name != "refuse":
         return
-    program = "import numpy, time; t = time.time(); import refuse; print(time.time() - t)"
+    program = "import numpy, time; t = time.time(); from refuse import jit; print(time.time() - t)"
     command = [sys.executable, "-c", program]
     with tempfile.TemporaryDirectory() as bytecode:  # as an installed package has
         settings = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
