@@ -13,7 +13,6 @@ from tests.support import ROOT
 torch = pytest.importorskip("torch")
 
 
-
 def declare_entry_points(folder):
     """What installing would write, so that a bare checkout is found too."""
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
