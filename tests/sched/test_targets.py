@@ -60,5 +60,6 @@ def test_capabilities_that_are_left_out_follow_from_the_warp_and_the_arch():
 def test_a_name_changes_no_kernel():
     renamed = replace(TINY, arch="unheard_of", capabilities=TINY.has)
     for fn, x in PROGRAMS:
-        first, second = (Jitted(fn, "sim", target).plan(x) for target in (TINY, renamed))
+        # Not dynamic, or a plan would show a kernel that another test compiled for many sizes.
+        first, second = (Jitted(fn, "sim", t, dynamic=False).plan(x) for t in (TINY, renamed))
         assert [k.ir for k in first.kernels] == [k.ir for k in second.kernels]
