@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import refuse
-from refuse.jitting import backends, kernels
+from refuse.jitting import backends
 from refuse.llvm import native
 from refuse.runtime import disk
-from tests.support import check
+from tests.support import check, forget_kernels
 
 X = np.random.default_rng(0).standard_normal((24, 40)).astype(np.float32)
 
@@ -38,7 +38,7 @@ def folder(tmp_path, monkeypatch):
 
 def work(device="cpu"):
     """Run as if in a new process. Returns how many compiles and disk hits that took."""
-    kernels._versions.entries.clear()
+    forget_kernels()
     before = refuse.cache_info()
     check(lambda x: x * 3, X, device=device)
     after = refuse.cache_info()

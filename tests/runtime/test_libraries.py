@@ -12,10 +12,9 @@ import pytest
 import refuse
 from refuse import driver, nn
 from refuse.dtypes import BF16, F32
-from refuse.jitting import kernels
 from refuse.runtime import program
 from refuse.runtime.arrays import device as device_array, foreign
-from tests.support import assert_same
+from tests.support import assert_same, forget_kernels
 
 X = np.random.default_rng(0).standard_normal((24, 40)).astype(F32)
 
@@ -248,7 +247,7 @@ def test_a_graph_outlives_the_function_that_was_captured_at_its_first_call(cu, c
         return refuse.jit(lambda x: x * X)(x)
 
     y, graph = capture(first_call)
-    kernels._versions.entries.clear()
+    forget_kernels()
     gc.collect()
     driver.device(0).synchronize()
     refuse.jit(double_in_place)(x)

@@ -9,9 +9,8 @@ import pytest
 import refuse
 from refuse import driver, nn
 from refuse.dtypes import BF16, F32
-from refuse.jitting import kernels
 from tests.runtime.test_libraries import ByDLPack, ByInterface, double, double_in_place
-from tests.support import assert_same, succeeds_in_a_fork
+from tests.support import assert_same, forget_kernels, succeeds_in_a_fork
 
 pytestmark = pytest.mark.gpu
 X = np.random.default_rng(0).standard_normal((512, 256)).astype(F32)
@@ -86,7 +85,7 @@ CAPTURED = {
 @pytest.mark.parametrize("warm", [False, True])
 @pytest.mark.parametrize("name", CAPTURED)
 def test_capture_in_pytorchs_graph(torch, name, warm):
-    kernels._versions.entries.clear()
+    forget_kernels()
     fused, graph = refuse.jit(CAPTURED[name]), torch.cuda.CUDAGraph()
     x = torch.zeros(X.shape, device="cuda")
     if warm:
@@ -94,7 +93,7 @@ def test_capture_in_pytorchs_graph(torch, name, warm):
     with torch.cuda.graph(graph):
         results = fused(x)
     del fused
-    kernels._versions.entries.clear()
+    forget_kernels()
     gc.collect()
     driver.device(0).synchronize()
     x.copy_(torch.from_numpy(X))
@@ -128,7 +127,7 @@ def test_retired_memory_waits_for_every_stream_and_spares_a_capture(torch):
     gpu, busy, graph = driver.device(0), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     x = torch.zeros(8, device="cuda")
     refuse.jit(lambda x: np.tanh(x) - 7)(refuse.to_device(X)).__dlpack__()
-    kernels._versions.entries.clear()
+    forget_kernels()
     gc.collect()
     assert {kind for kind, _, _ in gpu._retired} == {"memory", "module"}
     with ThreadPoolExecutor(1) as other, torch.cuda.graph(graph, capture_error_mode="thread_local"):

@@ -6,8 +6,8 @@ import pytest
 import refuse
 from refuse import driver, nn
 from refuse.errors import OutOfMemoryError
-from refuse.jitting import harness, kernels, tuning
-from tests.support import assert_same
+from refuse.jitting import harness, tuning
+from tests.support import assert_same, forget_kernels
 
 X = np.random.default_rng(0).standard_normal((128, 256)).astype(np.float32)
 
@@ -24,7 +24,7 @@ CASES = {
 
 def new_process():
     tuning._winners.entries.clear()
-    kernels._versions.entries.clear()
+    forget_kernels()
 
 
 @pytest.fixture(autouse=True)

@@ -8,13 +8,13 @@ from refuse import nn
 from refuse.api import Jitted
 from refuse.compile import schedule
 from refuse.dtypes import BF16, F16, F32
-from refuse.jitting import kernels, plans
+from refuse.jitting import plans
 from refuse.jitting.kernels import emit_all
 from refuse.kernel.target import H100, TINY
 from refuse.kernel.text import as_text
 from refuse.sched.sizes import SizeHistory
 from refuse.simulator import Simulator
-from tests.support import assert_same, widen
+from tests.support import assert_same, forget_kernels, widen
 
 
 class CountingEmitter:
@@ -150,7 +150,7 @@ def launches(monkeypatch):
         launch(self, kernel, sizes, *rest)
 
     monkeypatch.setattr(Simulator, "launch", noting)
-    kernels._versions.entries.clear()
+    forget_kernels()
     return seen
 
 

@@ -12,6 +12,7 @@ import pytest
 
 import refuse
 from refuse.dtypes import F64, is_float, is_half
+from refuse.jitting import kernels
 
 ROOT = Path(__file__).parents[2]
 DEVICES = ["sim", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -29,6 +30,11 @@ def has_gpu():
 def examples(count):
     """`count` Hypothesis examples, times REFUSE_TEST_SCALE."""
     return max(1, round(count * float(os.environ.get("REFUSE_TEST_SCALE", "1"))))
+
+
+def forget_kernels():
+    """Empty the process's kernel cache, which every jitted function and every test shares."""
+    kernels._versions.entries.clear()
 
 
 def succeeds_in_a_fork(work, seconds=60):

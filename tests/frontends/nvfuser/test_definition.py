@@ -13,14 +13,15 @@ from refuse import RefuseError, Spec
 from refuse.dtypes import BF16
 from refuse.errors import ShapeError
 from refuse.frontends.nvfuser.table import MISSING, TABLE
-from refuse.jitting import kernels, plans
+from refuse.jitting import plans
+from refuse.jitting.kernels import foresee
 from refuse.kernel.text import as_text
 from refuse.nvfuser import DataType, FusionDefinition, compute_contiguity, compute_tensor_descriptor
 from refuse.nvfuser.pytorch_utils import (
     python_scalar_to_nvfuser_dtype,
     torch_dtype_to_nvfuser_dtype,
 )
-from tests.support import ROOT, assert_same
+from tests.support import ROOT, assert_same, forget_kernels
 
 f32 = np.float32
 TORCH_DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
@@ -291,7 +292,7 @@ def test_a_plan_shows_what_the_next_call_launches_and_changes_nothing():
     def planned(fd, x, **options):
         return [kernel.ir for kernel in fd.plan([x], **options).kernels]
 
-    kernels._versions.entries.clear()
+    forget_kernels()
     fd, first, second = softmax(), values(8, 64), values(8, 48)
     alone = planned(softmax(), second)
     planned(fd, first)
@@ -301,7 +302,7 @@ def test_a_plan_shows_what_the_next_call_launches_and_changes_nothing():
     with mock.patch.object(plans, "emit_all", wraps=plans.emit_all) as emitted:
         fd.execute([second])
     emitter, dynamic, scheduled = emitted.call_args.args
-    launched = [as_text(each.as_compiled) for each in kernels.foresee(emitter, dynamic, scheduled)]
+    launched = [as_text(each.as_compiled) for each in foresee(emitter, dynamic, scheduled)]
     assert foreseen == launched != alone
     assert planned(fd, second, arch="cpu") == alone
 
