@@ -32,7 +32,7 @@ def softmax(x):
 
 
 def attention(qkv):
-    tokens = len(qkv)
+    tokens = qkv.shape[0]
     q, k, v = qkv.reshape(tokens, 3, HEADS, -1).transpose(1, 2, 0, 3)
     scores = q @ k.swapaxes(1, 2) / math.sqrt(q.shape[-1])
     position = np.arange(tokens, like=qkv)

@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from refuse.jitting.backends import register_emitter
     from refuse.runtime.arrays import DeviceArray, Spec
     from refuse.runtime.device_array import to_device
+    from refuse.runtime.exported import load
+    from refuse.sizes.dims import Dim
 
 __version__ = "0.1.0"
 __all__ = ["DeviceArray", "Plan", "RefuseError", "RefuseWarning", "Spec", "cache_info", "jit", "nn"]
-__all__ += ["register_emitter", "to_device"]
+__all__ += ["Dim", "load", "register_emitter", "to_device"]
 
 _MODULES = {
     "api": ("cache_info", "jit"),
@@ -29,6 +31,8 @@ _MODULES = {
     "jitting.backends": ("register_emitter",),
     "runtime.arrays": ("DeviceArray", "Spec"),
     "runtime.device_array": ("to_device",),
+    "runtime.exported": ("load",),
+    "sizes.dims": ("Dim",),
 }
 
 

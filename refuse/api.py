@@ -3,33 +3,38 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 import types
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple, overload
 
-from refuse import ir
+from refuse import ir, sizes as sz
+from refuse.compile import Schedule, schedule
 from refuse.errors import ArgumentError, DTypeError, UnsupportedError
 from refuse.explain import Plan
 from refuse.explain.profile import Profile, profile
-from refuse.frontends import as_input, numpy as tracing
+from refuse.frontends import geometry_of, numpy as tracing
+from refuse.frontends.numpy.calls import Invocation, Traced
 from refuse.frontends.numpy.frozen import Snapshot, Watch
 from refuse.frontends.numpy.recording import ACTIVE
+from refuse.jitting.backends import target_named
 from refuse.jitting.kernels import COUNTERS
-from refuse.jitting.plans import Entry, Options, PlanCache
+from refuse.jitting.plans import Entry, Options, PlanCache, Source
+from refuse.jitting.variants import Load, largest_variant
 from refuse.kernel import Target
 from refuse.kernel.target import H100
-from refuse.runtime import arrays, call, devices, trees
+from refuse.runtime import arrays, devices
 from refuse.runtime.arguments import FLOATS, Arguments
-from refuse.runtime.arrays.host import NUMPY, addressable_copy, is_addressable
 from refuse.runtime.arrays.spec import Spec
+from refuse.runtime.call import Call, as_constant, choose_device
 from refuse.runtime.executable import Executable
 from refuse.runtime.function import Convention, Function
 from refuse.sched.decisions import topic_of
+from refuse.sizes.formulas import Values
+from refuse.sizes.region import Region
+from refuse.sizes.template import Geometry, Template
 
 
 class CacheInfo(NamedTuple):
@@ -80,16 +85,13 @@ def jit(
     return Jitted(fn, None if device is None else str(device), None, None, **options)
 
 
-class _Traced(NamedTuple):
-    graph: ir.Graph
-    captured: Sequence[Any]
-    convention: Convention
-    specialized: tuple[int, ...] = ()  # the float arguments whose values it has read
-
-
 class _Loaded(NamedTuple):
     function: Function
     state: Snapshot  # what tracing has frozen
+    specialized: tuple[int, ...]  # the float arguments whose values it has read
+
+    def resized(self, values: Values, given: Arguments) -> _Loaded:
+        return _Loaded(self.function.resized(values, given.arrays), self.state, self.specialized)
 
 
 class Jitted:
@@ -121,23 +123,47 @@ class Jitted:
         given = Arguments(args[self._unkeyed :], kwargs)
         entry = self._find(given)
         if entry is None:
-            return self._compile(given, args, kwargs).loaded.function.run(given)
-        function, state = entry.loaded
+            entry = self._resize(given, args) or self._compile(given, args, kwargs)
+            return entry.loaded.function.run(given)
+        function, state, _ = entry.loaded
         self._watch.check(state, self._roots(given, args))
         return function.run(given)
 
     def plan(self, /, *args: Any, arch: str | None = None, **kwargs: Any) -> Plan:
         """What a call with these arrays or Specs would launch now.
 
-        With `arch`, it is what a first call would launch there, and needs no GPU.
+        With `arch`, it is what a first call would launch there, and needs no GPU. With Dims, it is
+        the variant that `export` would make for their largest sizes.
         """
-        if arch is not None:
-            graph = self._trace(args, kwargs).graph
-            return Plan(self._name, self._plans.first_call(graph, arch))
-        traced, device = self._as_called(args, kwargs)
-        if device is None:
-            return Plan(self._name, self._plans.first_call(traced.graph, H100.arch))
-        return Plan(self._name, self._plans.preview(traced.graph, device))
+        call = self._invocation(args, kwargs)
+        device = None if arch else self._device_of(call)
+        target = self._plans.emitter(device).target if device else target_named(arch or H100.arch)
+        _, ranks, numbers = geometry_of(call.inputs)
+        template = Template.of(ranks, numbers)
+        if device and not template.dims:
+            return Plan(self._name, self._preview(call, device)[0])
+        plan = functools.partial(schedule, target=target, forced=self._forced)
+        if not template.dims:
+            return Plan(self._name, plan(call.trace().graph))
+        return Plan(self._name, largest_variant(template, functools.partial(_traced, call), plan))
+
+    def export(self, path: Any, /, *args: Any, arch: str | None = None, **kwargs: Any) -> None:
+        """Compile for these arrays or Specs, and all sizes of their Dims, into a file for `load`.
+
+        It needs no GPU. Left out, `arch` is that of the device on which the call would run.
+        """
+        from refuse.frontends.numpy.export import export
+        from refuse.runtime.exported import as_path
+
+        call = self._invocation(args, kwargs)
+        if arch is None:
+            device = self._device_of(call)
+            arch = self._plans.emitter(device).target.arch if device else H100.arch
+
+        def trace(numbers: list[int], region: Region | None) -> Traced:
+            return self._watched(call, [self._fn], numbers, region)[0]
+
+        export(as_path(path), call, trace, arch, self._forced)
 
     def force(self, /, **choices: Any) -> Jitted:
         """The same function with some of the scheduler's decisions fixed, as in `lanes=2`."""
@@ -149,10 +175,11 @@ class Jitted:
         """Measure each kernel of a call. It runs on copies, so no argument changes."""
         given = Arguments(args[self._unkeyed :], kwargs)
         _check_has_data(given)
-        traced, device = self._as_called(args, kwargs)
+        call = self._invocation(args, kwargs)
+        device = self._device_of(call)
         assert device is not None
-        inputs, scalars = [*given.arrays, *traced.captured], traced.convention.scalars(given.floats)
-        plan = self._plans.preview(traced.graph, device)
+        plan, captured, convention = self._preview(call, device)
+        inputs, scalars = [*given.arrays, *captured], convention.scalars(given.floats)
         return profile(self._name, plan, device, inputs, scalars, self._plans.options.dynamic)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -202,107 +229,101 @@ class Jitted:
                     found = found or self._plans.get((key, floats, given.bits(floats)))
         return found
 
+    def _geometry(self, given: Arguments) -> Geometry:
+        """Calls share a variant only if they agree on each float that a trace has read."""
+        read = [k for floats in self._guards for k in floats if k < len(given.floats)]
+        return given.geometry((*read, given.bits(read)) if read else None)
+
+    def _keep(self, given: Arguments, entry: Entry[_Loaded]) -> Entry[_Loaded]:
+        key, floats = tuple(given.key), entry.loaded.specialized
+        return self._plans.put((key, floats, given.bits(floats)) if floats else key, entry)
+
+    def _resize(self, given: Arguments, args: tuple[Any, ...]) -> Entry[_Loaded] | None:
+        """A variant that was traced for other sizes, unless what it froze has changed since."""
+        known, geometry = self._guards, self._geometry(given)
+        entry = self._plans.find(geometry, lambda loaded, values: loaded.resized(values, given))
+        if entry is None or known is not self._guards:
+            return None
+        if self._watch.changes(entry.loaded.state, self._roots(given, args)):
+            self._plans.forget(geometry)
+            return None
+        return self._keep(given, entry)
+
     def _compile(
         self, given: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Entry[_Loaded]:
         _check_has_data(given)
+        call = self._invocation(args, kwargs)
+        names = [name for name, _ in call.arrays]
+        device = choose_device(self._device, given.arrays, names)
+
+        def translate(numbers: list[int], region: Region | None) -> tuple[ir.Graph, Load]:
+            traced, state = self._watched(call, self._roots(given, args), numbers, region)
+            if traced.specialized and traced.specialized not in self._guards:
+                self._guards = [*self._guards, traced.specialized]
+
+            def load(executable: Executable, ref: Callable[[Any], Any]) -> _Loaded:
+                constants = [as_constant(array, device) for array in traced.captured]
+                convention = traced.convention.with_slots(functools.partial(map, ref))
+                function = Function(Call(executable, device, given.arrays, constants), convention)
+                return _Loaded(function, state, traced.specialized)
+
+            return traced.graph, load
+
         with self._plans.lock:
-            if found := self._find(given):  # another thread has just made it
+            if found := self._find(given) or self._resize(given, args):  # by another thread
                 return found
-            leaves = self._leaves(args, kwargs)
-            names = [name for name, x in leaves if arrays.is_array(x)]
-            device = call.choose_device(self._device, given.arrays, names)
-            roots, name_of = self._roots(given, args), {id(x): name for name, x in leaves[::-1]}
-            traced, state = self._watch.trace(
-                lambda: self._trace(args, kwargs),
-                [self._name, *(name_of.get(id(root), "self") for root in roots[1:])],
-                roots,
-                has_floats=bool(given.floats),
-            )
-            key: Any = tuple(given.key)
-            if floats := traced.specialized:
-                self._guards = list(dict.fromkeys([*self._guards, floats]))
-                key = (key, floats, given.bits(floats))
+            source = Source(self._geometry(given), names, device, translate)
+            entry = self._plans.compile(source, lambda loaded, values: loaded.resized(values, given))
+            return self._keep(given, entry)
 
-            def load(executable: Executable) -> _Loaded:
-                loaded = call.Call(executable, device, given.arrays, traced.captured)
-                return _Loaded(Function(loaded, traced.convention), state)
-
-            return self._plans.add(key, traced.graph, device, load)
+    def _watched(
+        self, call: Invocation, roots: list[Any], numbers: list[int], region: Region | None
+    ) -> tuple[Traced, Snapshot]:
+        name_of = {id(x): name for name, x in call.leaves[::-1]}
+        return self._watch.trace(
+            lambda: call.trace(numbers, region),
+            [self._name, *(name_of.get(id(root), "self") for root in roots[1:])],
+            roots,
+            has_floats=any(type(x) in FLOATS for _, x in call.leaves),
+            has_sizes=bool(region and region.dims),
+        )
 
     def _roots(self, given: Arguments, args: tuple[Any, ...]) -> list[Any]:
         """All that the function's state can be reached from."""
         return [self._fn, *args[: self._unkeyed], *given.objects]
 
-    def _as_called(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[_Traced, str | None]:
-        """The trace that a call would run, and where: nowhere, if only Specs could say."""
+    def _invocation(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
+        return Invocation(self._fn, self._name, args, kwargs, self._tf32)
+
+    def _device_of(self, call: Invocation) -> str | None:
+        """Where a call would run: nowhere, if only Specs could say."""
+        real = [(name, x) for name, x in call.arrays if not isinstance(x, Spec)]
+        arrays = Arguments([x for _, x in real], {}).arrays
+        device = choose_device(self._device, arrays, [name for name, _ in real])
+        return device if self._device or device != "cpu" or len(real) == len(call.arrays) else None
+
+    def _preview(self, call: Invocation, device: str) -> tuple[Schedule, Sequence[Any], Convention]:
+        """The plan that a call would run, with its constants and its convention."""
+        geometry = geometry_of(call.inputs)
         with suppress(DTypeError):  # a constant that is no key can still be planned for
-            if entry := self._find(Arguments(args[self._unkeyed :], kwargs)):
+            given = Arguments(call.args[self._unkeyed :], call.kwargs)
+            entry = self._find(given)
+            if len(given.arrays) == len(call.arrays):
+                geometry = self._geometry(given)
+                entry = entry or self._plans.find(geometry, lambda x, values: x.resized(values, given))
+            if entry:
                 function = entry.loaded.function
-                constants = function.call.program.constants
-                return _Traced(entry.graph, constants, function.convention), entry.device
-        traced = self._trace(args, kwargs)
-        given = [x for x in trees.leaves((args, kwargs)) if _is_array_or_spec(x)]
-        real = [k for k, array in enumerate(given) if not isinstance(array, Spec)]
-        names = [traced.graph.inputs[k].name for k in real]
-        device = call.choose_device(self._device, Arguments(given, {}).arrays, names)
-        is_known = self._device or device != "cpu" or len(real) == len(given)
-        return traced, device if is_known else None
-
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Traced:
-        leaves: list[ir.Input | float] = []
-        structures, has_swapped_bytes = [], False
-        for name, value in self._leaves(args, kwargs):
-            if type(value) in FLOATS:
-                leaves.append(value)
-            elif arrays.find_library(value) is NUMPY and not is_addressable(value):
-                leaves.append(as_input(addressable_copy(value), name))
-                has_swapped_bytes |= not value.dtype.isnative
-            elif _is_array_or_spec(value):
-                leaves.append(as_input(value, name))
-
-        def run(tracers: list[Any]) -> list[Any]:
-            remaining = iter(tracers)
-
-            def substitute(value: Any, _: str) -> Any:
-                is_leaf = type(value) in FLOATS or _is_array_or_spec(value)
-                return next(remaining) if is_leaf else value
-
-            positional, keywords = trees.map_leaves(substitute, (args, kwargs))
-            before = trees.outline((positional, keywords))
-            returned = self._fn(*positional, **keywords)
-            if trees.outline((positional, keywords)) != before:
-                raise UnsupportedError(
-                    f"{self._name} changes a list or dict that it is given, which would be lost",
-                    hint="return the new value, or write into the array: x[key][...] = value",
-                )
-            structures.append(trees.Structure.of(returned))
-            return trees.leaves(returned)
-
-        COUNTERS.traces += 1
-        trace = tracing.trace(run, leaves, has_swapped_bytes=has_swapped_bytes)
-        graph = replace(trace.graph, tf32=self._tf32)
-        convention = Convention(trace.scalars, trace.results, *structures)
-        return _Traced(graph, trace.captured, convention, tuple(sorted(trace.specialized)))
-
-    def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
-        """Each leaf of the arguments, with the name by which the function knows it."""
-        found: list[tuple[str, Any]] = []
-        for name, value in (*zip(self._names(len(args)), args, strict=True), *kwargs.items()):
-            trees.map_leaves(lambda leaf, path: found.append((path, leaf)), value, name)
-        return found
-
-    def _names(self, count: int) -> list[str]:
-        code = getattr(inspect.unwrap(self._fn), "__code__", None)
-        first = 1 if isinstance(self._fn, types.MethodType) else 0
-        names = list(code.co_varnames[first : code.co_argcount]) if code else []
-        return (names + [f"args[{k}]" for k in range(count - len(names))])[:count]
+                return self._plans.review(entry), function.call.program.constants, function.convention
+        names = [name for name, _ in call.arrays]
+        plan, traced = self._plans.preview(Source(geometry, names, device, functools.partial(_traced, call)))
+        numbers = functools.partial(map, lambda x: int(x) if sz.varies(x) else x)
+        return plan, traced.captured, traced.convention.with_slots(numbers)
 
 
-def _is_array_or_spec(value: Any) -> bool:
-    return isinstance(value, Spec) or arrays.is_array(value)
+def _traced(call: Invocation, numbers: list[int], region: Region | None) -> tuple[ir.Graph, Any]:
+    traced = call.trace(numbers, region)
+    return traced.graph, traced
 
 
 def _check_has_data(given: Arguments) -> None:
@@ -323,6 +344,11 @@ class _Method(functools.partial):
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         return self.func.profile(*self.args, *args, **kwargs)
+
+    def export(self, path: Any, /, *args: Any, **kwargs: Any) -> None:
+        """The object is captured, so the file does not take it."""
+        fn, *options = self.func._options(self.func._forced)
+        Jitted(types.MethodType(fn, *self.args), *options).export(path, *args, **kwargs)
 
     def force(self, /, **choices: Any) -> _Method:
         return self.func.force(**choices).__get__(*self.args)

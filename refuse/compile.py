@@ -3,7 +3,6 @@
 front end -> Graph -> passes -> stages -> segments -> kernels -> Executable -> Program
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -19,9 +18,9 @@ from refuse.passes.simplify import simplify
 from refuse.passes.writes import trim_writes
 from refuse.runtime.executable import Executable, KernelLaunch
 from refuse.sched import Tuner, check_topics, schedule_segment
-from refuse.sched.decisions import Choices, Chooser
+from refuse.sched.buckets import guard_index_width
+from refuse.sched.decisions import Choices
 from refuse.sched.link import link
-from refuse.sched.sizes import SizeHistory
 from refuse.sched.view import ScheduledKernel, SegmentView
 from refuse.segment import Segmentation, segment
 
@@ -38,6 +37,7 @@ class Schedule:
     segmentation: Segmentation
     bindings: Bindings
     kernels: list[ScheduledKernel]
+    serves: str = ""  # for a report: which other sizes, if they vary
 
     @property
     def graph(self) -> ir.Graph:
@@ -55,31 +55,24 @@ def optimize(graph: ir.Graph, target: Target, cut: object = None) -> ir.Graph:
 
 
 def schedule(
-    graph: ir.Graph,
-    target: Target,
-    forced: Choices | None = None,
-    tuner: Tuner | None = None,
-    history: SizeHistory | None = None,
+    graph: ir.Graph, target: Target, forced: Choices | None = None, tuner: Tuner | None = None
 ) -> Schedule:
-    """`forced` choices hold for every kernel that meets them. A `tuner` adds some per segment.
-
-    The `history` alone is changed: it notes the sizes, and where they vary between graphs that
-    share it, their kernels also serve other sizes.
-    """
-    forced, history = dict(forced or {}), history or SizeHistory()
+    """`forced` choices hold for every kernel that meets them. A `tuner` adds some per segment."""
+    forced = dict(forced or {})
+    guard_index_width(graph)
     graph = optimize(graph, target, forced.pop("cut", None))
     staged = make_stages(graph, choose_stages(graph), decide_precision(graph))
     unshared = bind_buffers(staged)
 
     # A segment whose kernel would pass the device's limits is cut smaller, until all fit.
     most_stages: dict[ir.Node, int] = {}
-    for attempt in itertools.count():
+    while True:
         segmentation = segment(staged, unshared, target, most_stages)
         bindings = reuse_arguments(graph, segmentation.results, unshared)
         kernels, too_large = [], []
-        for number, each in enumerate(segmentation.segments):
+        for each in segmentation.segments:
             view = SegmentView(staged, segmentation, bindings, target, each.spaces)
-            built = schedule_segment(view, Chooser(forced, history, (attempt, number)), tuner)
+            built = schedule_segment(view, forced, tuner)
             kernels += built
             if not built:
                 too_large.append(view.inside)

@@ -39,7 +39,7 @@ def located(origin: Origin | None) -> Iterator[None]:
         ORIGIN.reset(token)
 
 
-def _is_ours(frame: FrameType) -> bool:
+def is_ours(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     if file == "<string>":  # generated code, such as a dataclass's, or else `python -c`
         return frame.f_globals.get("__name__") != "__main__"
@@ -49,7 +49,7 @@ def _is_ours(frame: FrameType) -> bool:
 def user_line(call: str = "") -> Origin | None:
     """The innermost running line that is neither ours nor NumPy's. A front end asks once per op."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _is_ours(frame):
+    while frame is not None and is_ours(frame):
         frame = frame.f_back
     return frame and Origin(frame.f_code.co_filename, frame.f_lineno, call)
 
@@ -61,7 +61,7 @@ class RefuseWarning(UserWarning):
 def warn(message: str, *, hint: str) -> None:
     """Warn at the user's line."""
     frame, level = sys._getframe(), 1
-    while _is_ours(frame) and frame.f_back:
+    while is_ours(frame) and frame.f_back:
         frame, level = frame.f_back, level + 1
     warnings.warn(f"{message}\n  hint: {hint}", RefuseWarning, stacklevel=level)
 
@@ -104,6 +104,10 @@ class RangeError(RefuseError, OverflowError):
 
 class UnsupportedError(RefuseError, TypeError, NotImplementedError):
     """NumPy could do this, and refuse cannot."""
+
+
+class FileError(RefuseError, OSError):
+    """An exported file cannot be written or read, or is not one that this release knows."""
 
 
 class DeviceError(RefuseError, RuntimeError):

@@ -3,14 +3,17 @@
 Every expression is `constant + sum(coefficient * atom)`. An atom is a bounded variable, a floor
 division, or a value looked up in an array. `x % n` is written `x - n * (x // n)`, so splitting an
 index and joining it again cancels by plain addition, and equal maps mostly compare equal.
+Any of the numbers may be a size that varies.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
+
+from refuse import sizes as sz
 
 # Results kept per memoised function, so that memory stays flat. All plans share them, so atoms
 # may be equal only if nothing can tell them apart.
@@ -34,7 +37,9 @@ class Atom:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Atom) and self._key == other._key)
+        if self is other:
+            return True
+        return isinstance(other, Atom) and self._hash == other._hash and self._key == other._key
 
 
 class Var(Atom):
@@ -47,7 +52,7 @@ class Var(Atom):
         self._identify(name, extent, per_lane)
         self.low, self.high, self.size, self.order = 0, extent - 1, 1, (0, name)
         self.variables = frozenset({self})
-        self.index = Index(((self, 1),)) if extent > 1 else ZERO
+        self.index = Index(((self, 1),)) if sz.most(extent) > 1 else ZERO
 
     def __repr__(self) -> str:
         return self.name
@@ -66,7 +71,8 @@ class Div(Atom):
         self._identify(numerator, divisor)
         self.low, self.high = (bound // divisor for bound in numerator.bounds)
         self.size, self.variables = 1 + numerator.size, numerator.variables
-        self.order = (1, tuple((a.order, k) for a, k in numerator.terms), divisor, numerator.const)
+        terms = tuple((atom.order, sz.rank(k)) for atom, k in numerator.terms)
+        self.order = (1, terms, sz.rank(divisor), sz.rank(numerator.const))
 
     def __repr__(self) -> str:
         numerator = repr(self.numerator)
@@ -84,12 +90,15 @@ class Lookup(Atom):
     def __init__(self, array: Hashable, at: tuple[Index, ...], extent: int) -> None:
         self.array, self.at = array, at
         self._identify(array, at, extent)
-        self.low, self.high, self.order = 0, extent - 1, (2, extent)
+        self.low, self.high, self.order = 0, extent - 1, (2, sz.rank(extent))
         self.size = 1 + sum(i.size for i in at)
         self.variables = frozenset().union(*(i.variables for i in at))
 
     def __repr__(self) -> str:
         return f"lookup{list(self.at)}"
+
+    def __reduce__(self) -> Any:
+        return Lookup, self._key
 
 
 class Index:
@@ -108,11 +117,14 @@ class Index:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and self.const == other.const and self.terms == other.terms
+        """The hashes come first, so that no sizes are compared which might or might not differ."""
+        if not isinstance(other, Index) or hash(self) != hash(other):
+            return False
+        return self.const == other.const and self.terms == other.terms
 
     def __repr__(self) -> str:
-        parts = [f"{atom}" if k == 1 else f"{k}*{atom}" for atom, k in self.terms]
-        if self.const or not parts:
+        parts = [f"{atom}" if sz.same(k, 1) else f"{k}*{atom}" for atom, k in self.terms]
+        if not sz.same(self.const, 0) or not parts:
             parts.append(str(self.const))
         return " + ".join(parts).replace("+ -", "- ")
 
@@ -122,7 +134,7 @@ class Index:
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, Index):
             return dot((self, other), (1, 1))
-        return Index(self.terms, self.const + other) if other else self
+        return Index(self.terms, self.const + other)
 
     __radd__ = __add__
 
@@ -133,12 +145,12 @@ class Index:
         return self * -1 + other
 
     def __mul__(self, n: int) -> Index:
-        if n in (0, 1):
+        if type(n) is int and n in (0, 1):
             return self if n else ZERO
         return Index(tuple([(atom, k * n) for atom, k in self.terms]), self.const * n)
 
     def __floordiv__(self, n: int) -> Index:
-        return self if n == 1 else _floor_divide(self, n)
+        return self if sz.same(n, 1) else _floor_divide(self, n)
 
     def __mod__(self, n: int) -> Index:
         return dot((self, self // n), (1, -n))
@@ -180,22 +192,27 @@ class Index:
             return 0
         return users[0][1] if len(users) == 1 and users[0][0] == var else None
 
+    def has_stride(self, var: Var, *strides: int) -> bool:
+        """Whether it is sure to have one of these."""
+        own = self.stride(var)
+        return not sz.varies(own) and own in strides
+
     def is_multiple_of(self, n: int) -> bool:
-        return self.const % n == 0 and all(k % n == 0 for _, k in self.terms)
+        return sz.is_multiple(self.const, n) and all(sz.is_multiple(k, n) for _, k in self.terms)
 
     def substitute(self, values: Mapping[Any, Index]) -> Index:
         """The expression with some atoms replaced, simplified again."""
         parts = [_substitute(atom, values) for atom, _ in self.terms]
         return dot(parts, [k for _, k in self.terms]) + self.const
 
-    def at(self, values: Mapping[Var, Any]) -> Any:
+    def at(self, values: Mapping[Var, Any], size: Callable[[int], int] = lambda n: n) -> Any:
         """The value for given integers or arrays. Other variables, and lookups, count as 0."""
-        total = self.const
+        total = size(self.const)
         for atom, k in self.terms:
             if isinstance(atom, Div):
-                total = total + k * (atom.numerator.at(values) // atom.divisor)
+                total = total + size(k) * (atom.numerator.at(values, size) // size(atom.divisor))
             elif isinstance(atom, Var):
-                total = total + k * values.get(atom, 0)
+                total = total + size(k) * values.get(atom, 0)
         return total
 
 
@@ -210,7 +227,7 @@ def dot(indices: Iterable[Index], weights: Iterable[int]) -> Index:
         const += index.const * weight
         for atom, k in index.terms:
             merged[atom] = merged.get(atom, 0) + k * weight
-    terms = [term for term in merged.items() if term[1]]
+    terms = [term for term in merged.items() if type(term[1]) is not int or term[1]]
     if len(terms) > 1:
         terms.sort(key=lambda term: term[0].order)
     return Index(tuple(terms), const)
@@ -253,10 +270,10 @@ def _remainders(index: Index) -> list[_Addend]:
     atoms = [atom for atom, _ in index.terms if isinstance(atom, Div)]
     for atom in sorted(atoms, key=lambda atom: -atom.size):  # the outermost first
         finer, finest[atom.numerator] = finest.get(atom.numerator, 1), atom.divisor
-        x, base = atom.numerator // finer, atom.divisor // finer
-        if atom.divisor % finer == 0 and x.terms:
+        if sz.is_multiple(atom.divisor, finer) and (x := atom.numerator // finer).terms:
+            base = atom.divisor // finer
             (lead, k), remainder = x.terms[0], x - of(atom) * base
-            times = dict(index.terms).get(lead, 0) // k
+            times, _ = sz.split(dict(index.terms).get(lead, 0), k)
             found.append(_Addend(remainder, times, 0, base - 1))
             index -= remainder * times
     return found + _terms(index)
@@ -265,7 +282,13 @@ def _remainders(index: Index) -> list[_Addend]:
 def _reach(addends: list[_Addend], const: int) -> tuple[int, int]:
     low = high = const - sum(part.const * k for part, k, _, _ in addends)
     for _, k, least, most in addends:
-        low, high = low + k * (least if k > 0 else most), high + k * (most if k > 0 else least)
+        if sz.least(k) >= 0:
+            low, high = low + k * least, high + k * most
+        elif sz.most(k) <= 0:
+            low, high = low + k * most, high + k * least
+        else:
+            ends = [x * y for x in (sz.least(k), sz.most(k)) for y in (sz.least(least), sz.most(most))]
+            low, high = low + min(ends), high + max(ends)
     return low, high
 
 
@@ -275,18 +298,18 @@ def _bounds(index: Index) -> tuple[int, int]:
     divisions = [(atom, k) for atom, k in index.terms if isinstance(atom, Div)]
     if divisions:
         least, most = _reach(_remainders(index), index.const)
-        low, high = max(low, least), min(high, most)
+        low, high = sz.tighter(low, least, max), sz.tighter(high, most, min)
     # m * (x - n * (x // n)) lies in m * [0, n), even where the rest of the sum uses x too.
     # One such remainder is taken out at a time: to try every order would take exponentially long.
-    whole = [(atom, -k // atom.divisor) for atom, k in divisions if k % atom.divisor == 0]
+    whole = [(atom, -k // atom.divisor) for atom, k in divisions if sz.is_multiple(k, atom.divisor)]
     rests = [
-        (dot((index, atom.numerator, of(atom)), (1, -m, m * atom.divisor)), m * (atom.divisor - 1))
+        (dot((index, atom.numerator, of(atom)), (1, -m, m * atom.divisor)), m, atom.divisor)
         for atom, m in whole
     ]
-    rest, reach = min(rests, key=lambda pair: pair[0].size, default=(index, 0))
+    rest, m, n = min(rests, key=lambda each: each[0].size, default=(index, 0, 1))
     if rest.size < index.size:
-        least, most = rest.bounds
-        low, high = max(low, least + min(0, reach)), min(high, most + max(0, reach))
+        least, most = _reach([_Addend(ZERO, 1, *rest.bounds), _Addend(ZERO, m, 0, n - 1)], 0)
+        low, high = sz.tighter(low, least, max), sz.tighter(high, most, min)
     return low, high
 
 
@@ -305,27 +328,29 @@ def _intricacy(index: Index) -> tuple[int, int]:
 def _divide(index: Index, n: int, addends: Callable[[Index], list[_Addend]]) -> Index:
     def split(index: Index, n: int) -> tuple[Index, Index]:
         """`whole` and `rest` with `index == n * whole + rest`."""
-        multiples = [addend for addend in addends(index) if addend.times % n == 0]
+        multiples = [addend for addend in addends(index) if sz.is_multiple(addend.times, n)]
         whole = dot([a.part for a in multiples], [a.times // n for a in multiples])
         rest = index - whole * n
-        return whole + rest.const // n, Index(rest.terms, rest.const % n)
+        carried, const = sz.split(rest.const, n)
+        return whole + carried, Index(rest.terms, const)
 
     # 1. Multiples of n pass through: (n*a + b) // n == a + b // n.
     whole, rest = split(index, n)
     # 2. What stays between two multiples of n is a constant.
     low, high = rest.bounds
-    if low // n == high // n:
+    if sz.same(low // n, high // n):
         return whole + low // n
     # 3. A low part that cannot carry is dropped: (g*a + b) // (g*m) == a // m if 0 <= b < g.
-    for g in sorted({math.gcd(a.times, n) for a in addends(rest)} - {1, n}, reverse=True):
+    factors = {sz.gcd(a.times, n) for a in addends(rest)} - {1, n}
+    for g in sorted(factors, key=sz.rank, reverse=True):
         upper, lower = split(rest, g)
         low, high = lower.bounds
-        if low // g == high // g:
+        if sz.same(low // g, high // g):
             return whole + (upper + low // g) // (n // g)
     if addends is not _terms:
         return whole + _divide(rest, n, _terms)
     # 4. Divisions nest: (a // m + b) // n == (a + m*b) // (m*n).
-    nested = [atom for atom, k in rest.terms if isinstance(atom, Div) and k == 1]
+    nested = [atom for atom, k in rest.terms if isinstance(atom, Div) and sz.same(k, 1)]
     if len(nested) == 1:
         (inner,) = nested
         numerator = inner.numerator + (rest - of(inner)) * inner.divisor
@@ -373,8 +398,8 @@ def by_stride(strides: Sequence[int]) -> list[int]:
 def span(shape: Sequence[int], strides: Sequence[int]) -> range:
     """The elements of memory that an array reaches, counted from its first."""
     reaches = [stride * (n - 1) for n, stride in zip(shape, strides, strict=True)]
-    low, high = sum(min(0, r) for r in reaches), sum(max(0, r) for r in reaches)
-    return range(low, high + 1) if all(shape) else range(0)
+    low = sum(r for r in reaches if sz.least(r) < 0 and r <= 0)
+    return sz.span(low, sum(reaches) - 2 * low + 1) if all(shape) else range(0)
 
 
 def flatten(index: Sequence[Index], shape: Sequence[int]) -> Index:
@@ -385,7 +410,7 @@ def flatten(index: Sequence[Index], shape: Sequence[int]) -> Index:
 def unflatten(position: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     """The inverse of `flatten`. A position past the end overflows the first axis longer than 1."""
     index = [ZERO] * len(shape)
-    axes = [axis for axis, n in enumerate(shape) if n > 1]
+    axes = [axis for axis, n in enumerate(shape) if sz.most(n) > 1]
     for axis in reversed(axes[1:]):
         index[axis], position = position % shape[axis], position // shape[axis]
     if axes:
@@ -395,7 +420,7 @@ def unflatten(position: Index, shape: Sequence[int]) -> tuple[Index, ...]:
 
 def step_of(address: Index, var: Var) -> int:
     """What a typical step of `var` adds. Two are tried, since one may be where a roll wraps."""
-    values = [address.at({var: n}) for n in range(min(3, var.extent))]
+    values = [address.at({var: n}, sz.estimate) for n in range(min(3, sz.most(var.extent)))]
     return min((b - a for a, b in zip(values, values[1:], strict=False)), key=abs, default=0)
 
 
@@ -413,20 +438,22 @@ def digits(index: Index, var: Var) -> list[Digit] | None:
     This recovers the shape and strides of a view. It gives None for a map that has none, such as
     a roll or a gather.
     """
-    places = {1, var.extent}
-    for atom, _ in index.terms:
+    places = {1: 0, var.extent: 0}  # each with the coefficient of `var // place`
+    for atom, k in index.terms:
         if isinstance(atom, Div) and atom.numerator == var.index:
-            places.add(atom.divisor)
-        elif atom != var and var in atom.variables:
+            places[atom.divisor] = k
+        elif atom == var:
+            places[1] = k
+        elif var in atom.variables:
             return None
-    ordered = sorted(places, reverse=True)
-    if any(upper % lower for upper, lower in zip(ordered, ordered[1:], strict=False)):
-        return None
-    start = index.at({})
-    return [
-        Digit(lower, upper // lower, index.at({var: lower}) - start)
-        for upper, lower in zip(ordered, ordered[1:], strict=False)
-    ]
+    found, stride = [], 0
+    for lower, upper in pairwise(sorted(places, key=sz.rank)):
+        if not sz.is_multiple(upper, lower):
+            return None
+        stride += places[lower]
+        found.append(Digit(lower, upper // lower, stride))
+        stride *= upper // lower
+    return found[::-1]
 
 
 @lru_cache(_CACHED)
@@ -440,16 +467,16 @@ def is_permutation(index: Index, size: int) -> bool:
             return False
         found += own
     count = 1
-    for digit in sorted(found, key=lambda digit: abs(digit.stride)):
-        if abs(digit.stride) != count:
+    for digit in sorted(found, key=lambda digit: abs(sz.estimate(digit.stride))):
+        if not (sz.same(digit.stride, count) or sz.same(digit.stride, -count)):
             return False
         count *= digit.extent
-    return count == size and lowest(index.at({}), found) == 0 and not index.has_lookup
+    return sz.same((count, lowest(index.at({}), found)), (size, 0)) and not index.has_lookup
 
 
 def lowest(start: int, found: Iterable[Digit]) -> int:
     """The least value of an expression with these digits, which is `start` where all are 0."""
-    return start + sum(min(0, digit.stride * (digit.extent - 1)) for digit in found)
+    return start + sum(digit.stride * (digit.extent - 1) for digit in found if digit.stride < 0)
 
 
 # Masks
@@ -464,14 +491,17 @@ def require(mask: Mask, *conditions: Index) -> Mask:
     """`mask` and more conditions, leaving out those that bounds or a stricter one decide."""
     for condition in conditions:
         low, high = condition.bounds
-        if high < 0 or mask == NEVER:
+        if sz.most(high) < 0 or mask == NEVER:
             return NEVER
-        if low >= 0 or any(c.terms == condition.terms and c.const <= condition.const for c in mask):
+        if sz.least(low) >= 0:
+            continue
+        gaps = {c: c.const - condition.const for c in mask if sz.same(c.terms, condition.terms)}
+        if any(sz.most(gap) <= 0 for gap in gaps.values()):
             continue
         opposite = (condition * -1).terms
-        if any(c.terms == opposite and c.const + condition.const < 0 for c in mask):
+        if any(sz.same(c.terms, opposite) and sz.most(c.const + condition.const) < 0 for c in mask):
             return NEVER
-        mask = (*(c for c in mask if c.terms != condition.terms), condition)
+        mask = (*(c for c in mask if c not in gaps or sz.least(gaps[c]) < 0), condition)
     return mask
 
 

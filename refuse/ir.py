@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refuse import index as ix
+from refuse import index as ix, sizes as sz
 from refuse.concurrency import cached_property
-from refuse.dtypes import BOOL, I64, DType, holds_exactly, is_float
+from refuse.dtypes import BOOL, I32, I64, DType, holds_exactly, is_float, limits
 from refuse.errors import ORIGIN, Origin, RangeError, ShapeError, located
 from refuse.index import NEVER, ZERO, Index, Mask
 from refuse.ops import OPS, PREDICATES
@@ -121,7 +121,7 @@ class Scalar(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Constant(Node):
-    """A rank-0 literal. `value` is a Python number that `type` holds exactly."""
+    """A rank-0 literal. `value` is a Python number that `type` holds exactly, or a size."""
 
     value: Any
     type: DType
@@ -152,11 +152,11 @@ class Pointwise(Node):
     type: DType
 
     def __post_init__(self) -> None:
-        shapes = {arg.shape for arg in self.args} - {()}
-        assert len(shapes) <= 1, (self.op, shapes)
+        shapes = [arg.shape for arg in self.args if arg.shape]
+        assert all(shape == shapes[0] for shape in shapes), (self.op, shapes)
         assert len(self.args) == OPS[self.op].arity, self.op
         assert self.op != "where" or self.args[0].dtype == BOOL
-        self._is(shapes.pop() if shapes else (), self.type, *self.args)
+        self._is(shapes[0] if shapes else (), self.type, *self.args)
 
     def needs(self, index: Indices, mask: Mask) -> list[Element]:
         return [Element(arg, index, mask) if arg.shape else Element(arg, ()) for arg in self.args]
@@ -187,12 +187,17 @@ class Expand(View):
     def __post_init__(self) -> None:
         pairs = zip(self.source.shape[::-1], self.sizes[::-1], strict=False)
         assert self.source.ndim <= len(self.sizes)
-        assert all(have in (1, want) for have, want in pairs), (self.source, self.sizes)
+        assert all(sz.most(n) == 1 or n == want for n, want in pairs), (self.source, self.sizes)
         self._is(self.sizes, self.source.dtype, self.source)
 
     def source_index(self, index: Indices) -> Indices:
         own = index[self.ndim - self.source.ndim :]
-        return tuple(i if n > 1 else ZERO for i, n in zip(own, self.source.shape, strict=True))
+        return without_units(own, self.source.shape)
+
+
+def without_units(index: Indices, shape: Shape) -> Indices:
+    """The index, with 0 on each axis of size 1."""
+    return tuple(i if sz.most(n) > 1 else ZERO for i, n in zip(index, shape, strict=True))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -209,14 +214,14 @@ class Reshape(View):
         # Axes are regrouped in the smallest runs of equal size, so the others need no division.
         result: list[Index] = []
         position, have, want, run = ZERO, 1, 1, []
-        axes = iter(zip(index, self.shape, strict=True))
-        for n in self.source.shape:
-            want *= n
+        axes = list(zip(without_units(index, self.shape), self.shape, strict=True))[::-1]
+        for count, n in enumerate(self.source.shape, 1):
+            want, is_last = want * n, count == self.source.ndim
             run.append(n)
-            while have < want:
-                i, extent = next(axes)
-                position, have = position * extent + (i if extent > 1 else 0), have * extent
-            if have == want:
+            while axes and (is_last or sz.rank(have) < sz.rank(want)):
+                i, extent = axes.pop()
+                position, have = position * extent + i, have * extent
+            if is_last or sz.same(have, want):
                 result += ix.unflatten(position, run)
                 position, have, want, run = ZERO, 1, 1, []
         return tuple(result)
@@ -246,11 +251,15 @@ class Slice(View):
 
     def __post_init__(self) -> None:
         axes = zip(self.starts, self.steps, self.sizes, self.source.shape, strict=True)
-        assert all(n == 0 or (0 <= a < m and 0 <= a + k * (n - 1) < m) for a, k, n, m in axes)
+        assert all(n == 0 or _may_lie_below(m, a, a + k * (n - 1)) for a, k, n, m in axes)
         self._is(self.sizes, self.source.dtype, self.source)
 
     def source_index(self, index: Indices) -> Indices:
         return tuple(i * k + a for i, k, a in zip(index, self.steps, self.starts, strict=True))
+
+
+def _may_lie_below(limit: int, *positions: int) -> bool:
+    return all(sz.most(i) >= 0 and sz.most(limit - i) > 0 for i in positions)
 
 
 # Nodes that move elements, and are more than an index map
@@ -284,7 +293,7 @@ class Pad(Node):
     fill: Node
 
     def __post_init__(self) -> None:
-        assert min(self.before + self.after, default=0) >= 0
+        assert all(sz.most(n) >= 0 for n in self.before + self.after)
         assert (self.fill.shape, self.fill.dtype) == ((), self.source.dtype)
         sizes = map(sum, zip(self.before, self.source.shape, self.after, strict=True))
         self._is(sizes, self.source.dtype, self.source, self.fill)
@@ -292,7 +301,7 @@ class Pad(Node):
     def needs(self, index: Indices, mask: Mask) -> list[Element]:
         inner = tuple(i - n for i, n in zip(index, self.before, strict=True))
         for i, n, padded in zip(inner, self.source.shape, self.shape, strict=True):
-            mask = ix.within(mask, i, n) if n < padded else mask
+            mask = mask if sz.same(n, padded) else ix.within(mask, i, n)
         fill = Element(self.fill, ())
         return [fill] if mask == NEVER else [fill, Element(self.source, inner, mask)]
 
@@ -306,7 +315,8 @@ class Concat(Node):
 
     def __post_init__(self) -> None:
         first, axis = self.parts[0], self.axis
-        assert len({(p.shape[:axis], p.shape[axis + 1 :], p.dtype) for p in self.parts}) == 1
+        rests = [(p.shape[:axis], p.shape[axis + 1 :], p.dtype) for p in self.parts]
+        assert all(rest == rests[0] for rest in rests)
         length = sum(part.shape[axis] for part in self.parts)
         self._is((*first.shape[:axis], length, *first.shape[axis + 1 :]), first.dtype, *self.parts)
 
@@ -338,7 +348,7 @@ class Gather(Node):
 
     def __post_init__(self) -> None:
         assert len(self.indices) == self.source.ndim
-        assert len({array.shape for array in self.indices}) == 1
+        assert all(array.shape == self.indices[0].shape for array in self.indices)
         self._is(self.indices[0].shape, self.source.dtype, self.source, *self.indices)
 
     def lookups(self, index: Indices, mask: Mask) -> list[Index | ix.Lookup]:
@@ -348,7 +358,7 @@ class Gather(Node):
             at = index
             while isinstance(array, View):
                 at, array = array.source_index(at), array.source
-            known = isinstance(array, Iota) and array.length <= extent
+            known = isinstance(array, Iota) and sz.most(array.length - extent) <= 0
             found.append(at[0] if known else ix.Lookup((array, mask), at, extent))
         return found
 
@@ -445,6 +455,11 @@ def is_widening(node: Node) -> bool:
 
 def constant(value: Any, dtype: DType) -> Node:
     """`value` rounded to `dtype`. An integer that does not fit is an error."""
+    if sz.varies(value):
+        if dtype.kind in "iu" and not limits(dtype)[0] <= value <= limits(dtype)[1]:
+            raise RangeError(f"{value} is out of bounds for {dtype}")
+        exact = Constant(value, I32 if sz.least(value) >= -(2**31) and sz.most(value) < 2**31 else I64)
+        return exact if exact.dtype == dtype else Pointwise("cast", (exact,), dtype)
     try:
         with np.errstate(all="ignore"):
             rounded = dtype.type(float(value) if is_float(dtype) else value)
@@ -454,16 +469,21 @@ def constant(value: Any, dtype: DType) -> Node:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    distinct = set(shapes) - {()}
+    distinct = [shape for shape in dict.fromkeys(shapes) if shape]
     if len(distinct) <= 1:
-        return distinct.pop() if distinct else ()
+        return distinct[0] if distinct else ()
     ndim = max(map(len, distinct))
     result = [1] * ndim
     for shape in distinct:
         for axis, n in enumerate(shape, ndim - len(shape)):
-            if result[axis] == 1:
+            so_far = result[axis]
+            if sz.same(so_far, 1):
                 result[axis] = n
-            elif n not in (1, result[axis]):
+            elif sz.same(n, 1) or n in (so_far, 1):
+                continue
+            elif so_far == 1:
+                result[axis] = n
+            else:
                 listed = " ".join(map(str, shapes))
                 raise ShapeError(f"operands could not be broadcast together with shapes {listed}")
     return tuple(result)
@@ -477,7 +497,7 @@ def as_nodes(operands: Sequence[Operand]) -> list[Node]:
 def broadcast(nodes: Sequence[Node]) -> tuple[Node, ...]:
     """The nodes at one shape, except that rank 0 stays."""
     shape = broadcast_shape(*(node.shape for node in nodes))
-    return tuple(x if x.shape in ((), shape) else Expand(x, shape) for x in nodes)
+    return tuple(x if not x.shape or sz.same(x.shape, shape) else Expand(x, shape) for x in nodes)
 
 
 def pointwise(op: str, *operands: Operand) -> Node:

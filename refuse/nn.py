@@ -7,13 +7,12 @@ the dtype of its input.
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from refuse import errors
+from refuse import errors, sizes as sz
 from refuse.dtypes import F64, DType, is_float, widened
 from refuse.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from refuse.frontends.numpy import Tracer, is_traced
@@ -97,7 +96,7 @@ def _apply(formula: Callable[..., Any], x: Array, *args: Any) -> Any:
 
 def _integer(value: Any, what: str, hint: str = "") -> int:
     try:
-        return operator.index(value)
+        return sz.integer(value)
     except TypeError:
         found = "an array" if isinstance(value, Tracer | np.ndarray) else repr(value)
         raise DTypeError(f"{what} must be an integer, not {found}", hint=hint) from None
@@ -357,7 +356,7 @@ def _move_towards(what: str, running: Array, statistic: Array, momentum: float) 
     if not isinstance(running, Tracer | np.ndarray) or not is_float(running.dtype):
         raise DTypeError(f"{what} is updated in place, so it must be an array of floats")
     per_sample = statistic.reshape(statistic.shape[:2])
-    average = per_sample.mean(0) if len(per_sample) > 1 else per_sample[0]
+    average = per_sample.mean(0) if sz.most(per_sample.shape[0]) > 1 else per_sample[0]
     old, dtype = _wide(running)
     running[...] = _narrow((1 - momentum) * old + momentum * average, dtype)
 

@@ -1,5 +1,7 @@
 """Wording that reasons and reports share."""
 
+from refuse import sizes as sz
+
 
 def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+    return f"1 {noun}" if sz.same(count, 1) else f"{count:,} {noun}s"

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.fusion import placement
 from refuse.fusion.buffers import Bindings, memory_order, overwritten_buffers, reuse_arguments
 from refuse.fusion.choose import MAX_INLINED_OPS
@@ -120,7 +120,7 @@ class _Segmenter:
         for producer in producers:
             producer.readers.add(own)
         operands = dict.fromkeys(read.node for read in stage.reads)
-        large = [value for value in operands if 4 * footprint(value) >= stage.size]
+        large = [value for value in operands if 4 * footprint(value) >= sz.estimate(stage.size)]
         siblings = [x for value in large for x in reversed(self.users[value][-RECENT_READERS:])]
         for value in operands:
             self.users[value].append(stage)
@@ -179,13 +179,13 @@ class _Segmenter:
     def rank(self, root: Stage) -> tuple[bool, bool, int]:
         """The stage with the highest rank gives a kernel its iteration space."""
         looping = isinstance(root.node, LOOPS)
-        return looping, self.runs_along_memory(root), root.size
+        return looping, self.runs_along_memory(root), sz.estimate(root.size)
 
     def runs_along_memory(self, stage: Stage) -> bool:
         if not isinstance(stage.node, ir.Reduce):
             return False
-        order = [axis for axis in memory_order(stage, self.bindings) if stage.shape[axis] > 1]
-        return order[-1] in stage.node.axes
+        order = memory_order(stage, self.bindings)
+        return [axis for axis in order if sz.most(stage.shape[axis]) > 1][-1] in stage.node.axes
 
     def check_size(self, stages: Sequence[Stage]) -> None:
         nodes = {stage.node for stage in stages}

@@ -55,6 +55,8 @@ def framed(page: str) -> str:
 def _opening(report: Report) -> Iterator[Content]:
     name = tag("h1", tag("code", report.name), tag("span.soft", f" on {report.target.arch}"))
     yield tag("header", name, tag("p.lead", report.headline))
+    if report.schedule.serves:
+        yield tag("p", report.schedule.serves)
     if len(report.launches) > 1:
         yield tag("div.scrolls", _summary(report))
     if report.launches:

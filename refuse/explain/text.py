@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from refuse.explain.model import NEXT_PART, KernelReport, Report, source_line
-from refuse.explain.words import amount, duration, place
+from refuse.explain.words import amount, duration, place, printable
 
 WIDTH = 100
 MANY_KERNELS = 4  # from here on, a table comes first
@@ -34,6 +34,8 @@ def _wrapped(text: str, lead: str = "") -> str:
 def _lines(report: Report) -> Iterator[str]:
     yield f"{report.name} on {report.target.arch}"
     yield _wrapped(report.headline)
+    if report.schedule.serves:
+        yield _wrapped(printable(report.schedule.serves))
     if len(report.launches) >= MANY_KERNELS:
         yield ""
         yield from _summary(report)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from refuse import index as ix, ir
+from refuse import index as ix, ir, sizes as sz
 from refuse.dtypes import BOOL, U8, DType, widened
 from refuse.errors import ShapeError
 from refuse.fusion.stages import Stage, StagedGraph, footprint
@@ -94,6 +94,6 @@ def _new(
     name: str, dtype: DType, shape: ir.Shape, strides: tuple[int, ...], misalignment: int = 0
 ) -> Binding:
     span = ix.span(shape, strides)
-    if span.stop - span.start > MAX_ELEMENTS:
+    if sz.least(span.stop - span.start) > MAX_ELEMENTS:
         raise ShapeError(f"an array of shape {shape} would pass the limit of 2**48 elements")
     return Binding(Buffer(name, U8 if dtype == BOOL else dtype, span, misalignment), strides)

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Collection, Iterator, Sequence
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.fusion.stages import footprint, loop_reason, trace_reads
 from refuse.ir import LOOPS, Node
 from refuse.ops import OPS
@@ -43,7 +43,7 @@ def _end_epilogue(graph: ir.Graph, product: Node, chosen: dict[Node, str]) -> No
     waiting, seen = [(product.serial, product)], {product}
     while waiting:
         _, node = heapq.heappop(waiting)
-        if not waiting and node.nbytes <= best.nbytes and isinstance(node, ir.Pointwise):
+        if not waiting and node.dtype.itemsize <= best.dtype.itemsize and isinstance(node, ir.Pointwise):
             best = node  # all that comes later passes through this one value
         if node in graph.results or (node in chosen and node is not product):
             break
@@ -60,7 +60,8 @@ def _end_epilogue(graph: ir.Graph, product: Node, chosen: dict[Node, str]) -> No
 
 
 def _follows_elementwise(user: Node, node: Node) -> bool:
-    return isinstance(user, ir.Pointwise | ir.Reshape | ir.Permute) and user.size == node.size
+    is_elementwise = isinstance(user, ir.Pointwise | ir.Reshape | ir.Permute)
+    return is_elementwise and sz.same(user.size, node.size)
 
 
 def _limit_recomputation(graph: ir.Graph, chosen: dict[Node, str]) -> None:
@@ -142,15 +143,16 @@ def _why_not_inline(
             return f"each of its {len(node.parts)} parts is stored straight into its slice"
         if node in outputs and any(leaf.operands for leaf in leaves):
             return "each of its parts is stored straight into its slice"
-    repeats = max((u.size // node.size for u in users if isinstance(u, ir.Expand)), default=1)
-    repeated = repeats >= 8 and repeats * node.size >= LARGE
+    size, nbytes = sz.estimate(node.size), sz.estimate(node.nbytes)
+    expanded = max((sz.estimate(u.size) for u in users if isinstance(u, ir.Expand)), default=0)
+    repeated = expanded >= max(8 * size, LARGE)
     if not (shared or repeated):
         return None
     cost = sum(OPS[x.op].cost for x in ops if isinstance(x, ir.Pointwise))
     if cost > COSTLY:
         return f"it is used several times, and takes about {cost} instructions per element"
     # Two users read the operands twice, or read them once and then write and read the value.
-    reread = sum(min(footprint(leaf), node.size * leaf.dtype.itemsize) for leaf in leaves)
-    if shared and reread > (1.25 if node in outputs else 2.5) * node.nbytes:
-        return f"computing it again would read {reread:,} B, and it has {node.nbytes:,} B"
+    reread = sum(min(footprint(leaf), size * leaf.dtype.itemsize) for leaf in leaves)
+    if shared and reread > (1.25 if node in outputs else 2.5) * nbytes:
+        return f"computing it again would read {reread:,} B, and it has {nbytes:,} B"
     return None

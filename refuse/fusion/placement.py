@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from refuse import index as ix, ir
+from refuse import index as ix, ir, sizes as sz
 from refuse.concurrency import cached_property
 from refuse.fusion.stages import MAX_INDEX_SIZE, Stage, position
 from refuse.index import Index, Mask, Var
@@ -163,12 +163,12 @@ def _guesses(
     space: IterationSpace, stage: Stage
 ) -> Iterator[tuple[ScheduledStage, tuple[Index, Index] | None]]:
     """Places to try, each with the pair of positions that it makes equal by construction."""
-    alike = (m for m in space.members.values() if m.stage.size == stage.size and not m.mask)
+    alike = (m for m in space.members.values() if sz.same(m.stage.size, stage.size) and not m.mask)
     for index, shape, col in dict.fromkeys((m.index, m.stage.shape, m.col) for m in alike):
-        if shape != stage.shape:
+        if not sz.same(shape, stage.shape):
             index = ix.unflatten(ix.flatten(index, shape), stage.shape)
         yield ScheduledStage(stage, index, (), Role.ELEMENT, col), None
-    for element in sorted((*stage.reads, stage.result), key=lambda e: -e.node.size):
+    for element in sorted((*stage.reads, stage.result), key=lambda e: -sz.rank(e.node.size)):
         for known in space.touched.get(element.node, ()):
             once = ix.is_permutation(known, element.node.size)
             if once and (member := _solve(space, stage, element, known)):
@@ -195,18 +195,18 @@ def _solve(
     col = Var("col", width) if free else space.col
     values = dict(zip(free, ix.unflatten(col.index, [d.extent for d in free]), strict=True))
 
-    moving = sorted(set(digits) - set(free), key=lambda digit: -abs(digit.stride))
+    moving = sorted(set(digits) - set(free), key=lambda digit: -sz.rank(abs(digit.stride)))
     first = ix.lowest(wanted.at({}), moving)
     mask: Mask = ()
     room = element.node.size
     for k, digit in enumerate(moving):
-        if not 0 <= first < room - sum(abs(d.stride) * (d.extent - 1) for d in moving[k:]):
+        if not _is_below(first, room - sum(abs(d.stride) * (d.extent - 1) for d in moving[k:])):
             return None  # the view overlaps itself, or runs off the end
         room = abs(digit.stride)
         count = known // room - first // room
         values[digit] = count if digit.stride > 0 else digit.extent - 1 - count
         mask, known, first = ix.within(mask, count, digit.extent), known % room, first % room
-    if not 0 <= first < room:
+    if not _is_below(first, room):
         return None
     mask = ix.within(mask, known - first, 1)
 
@@ -216,9 +216,13 @@ def _solve(
     filled = {names[digit]: value for digit, value in values.items()}
     index = tuple(i.substitute(filled) for i in ix.unflatten(total, stage.shape))
     member = ScheduledStage(stage, index, mask, Role.ELEMENT, col)
-    if free and free[-1].place > 1 and not _shares_elements(space, member):
+    if free and sz.most(free[-1].place) > 1 and not _shares_elements(space, member):
         return None  # its columns would run across memory
     return member
+
+
+def _is_below(position: int, limit: int) -> bool:
+    return sz.least(position) >= 0 and sz.least(limit - position) > 0
 
 
 def _shares_elements(space: IterationSpace, member: ScheduledStage) -> bool:
@@ -260,7 +264,7 @@ def _role(space: IterationSpace, member: ScheduledStage) -> Role:
     rows, cols = space.row.extent, space.col.extent
 
     def spans(var: Var, index: Indices) -> bool:
-        return var.extent == 1 or any(i.uses(var) for i in index)
+        return sz.most(var.extent) == 1 or any(i.uses(var) for i in index)
 
     everywhere = member.index + member.mask
     per_element = spans(space.row, everywhere) and spans(member.col, everywhere)
@@ -275,7 +279,7 @@ def _role(space: IterationSpace, member: ScheduledStage) -> Role:
         if per_element and member.col == space.col:
             return Role.ELEMENT
         raise Refusal("it has other elements than the kernel makes")
-    if member.col.extent > max(MAX_WIDENING * cols, SMALL_ROW):
+    if member.col.extent > MAX_WIDENING * cols and member.col.extent > SMALL_ROW:
         raise Refusal(f"its rows of {member.col.extent:,} are too wide beside rows of {cols:,}")
 
     at = member.result.index + member.mask
@@ -287,7 +291,7 @@ def _role(space: IterationSpace, member: ScheduledStage) -> Role:
         role = Role.COLUMN
     else:
         raise Refusal("it reduces neither the kernel's rows nor its columns")
-    if isinstance(node, ir.Reduce) and node.size != (rows if role is Role.ROW else cols):
+    if isinstance(node, ir.Reduce) and not sz.same(node.size, rows if role is Role.ROW else cols):
         raise Refusal("it reduces only part of the kernel's rows or columns")
 
     _check_phase(space, replace(member, role=role))

@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from refuse import index as ix, ir
+from refuse import index as ix, ir, sizes as sz
 from refuse.concurrency import cached_property
 from refuse.dtypes import is_half
-from refuse.index import ZERO, Index, Var
+from refuse.index import Index, Var
 from refuse.ir import Element, Node
 from refuse.passes.precision import Precision
 
@@ -42,8 +42,7 @@ class Stage:
         self.size = math.prod(self.shape)
         self.axes = tuple(Var(f"i{axis}", n) for axis, n in enumerate(self.shape))
         self.index = tuple(var.index for var in self.axes)
-        own = tuple(i if n > 1 else ZERO for i, n in zip(self.index, node.shape, strict=True))
-        self.result = Element(node, own)
+        self.result = Element(node, ir.without_units(self.index, node.shape))
 
     def operands(self) -> list[Element]:
         """What one point of the stage's loop nest needs."""
@@ -107,11 +106,12 @@ def make_stages(graph: ir.Graph, chosen: Mapping[Node, str], precision: Precisio
 
 
 def footprint(node: Node) -> int:
-    """The bytes that a value takes in memory: an input's expanded axes take none."""
+    """About the bytes that a value takes in memory: an input's expanded axes take none."""
+    count = node.size
     if isinstance(node, ir.Input):
         axes = zip(node.shape, node.strides, strict=True)
-        return math.prod(n if stride else min(n, 1) for n, stride in axes) * node.dtype.itemsize
-    return node.nbytes
+        count = math.prod(n if stride else min(n, 1) for n, stride in axes)
+    return sz.estimate(count) * node.dtype.itemsize
 
 
 def trace_reads(

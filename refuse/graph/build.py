@@ -9,7 +9,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import BOOL, F32, I32, I64, DType, is_float, is_half, widened
 from refuse.errors import ArgumentError, AxisError, ShapeError
 from refuse.ir import Node, Operand, Shape, broadcast_shape, constant, pointwise
@@ -49,28 +49,32 @@ def replaced(values: Sequence[int], axis: int, *new: int) -> Shape:
 
 def can_expand(shape: Shape, target: Shape) -> bool:
     pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and all(have in (1, want) for have, want in pairs)
+    return len(shape) <= len(target) and all(sz.same(n, 1) or n in (want, 1) for n, want in pairs)
 
 
 def expand(x: Node, shape: Shape) -> Node:
-    if x.shape == shape:
+    if sz.same(x.shape, shape):
         return x
-    if not can_expand(x.shape, shape) or min(shape) < 0:
+    if not can_expand(x.shape, shape) or any(n < 0 for n in shape):
         raise ShapeError(f"cannot broadcast shape {x.shape} to {shape}")
     return ir.Expand(x, shape)
 
 
-def reshape(x: Node, shape: Shape) -> Node:
+def reshaped(old: Shape, shape: Shape) -> Shape:
     """One size may be -1, which stands for what the others leave."""
+    size = math.prod(old)
     if shape.count(-1) == 1:
         known = -math.prod(shape)
-        if known > 0 and x.size % known == 0:
-            shape = replaced(shape, shape.index(-1), x.size // known)
-    if x.shape == shape:
-        return x
-    if math.prod(shape) != x.size or min(shape, default=0) < 0:
-        raise ShapeError(f"cannot reshape shape {x.shape} into {shape}")
-    return ir.Reshape(x, shape)
+        if known > 0 and size % known == 0:
+            shape = replaced(shape, shape.index(-1), size // known)
+    if math.prod(shape) != size or any(n < 0 for n in shape):
+        raise ShapeError(f"cannot reshape shape {old} into {shape}")
+    return shape
+
+
+def reshape(x: Node, shape: Shape) -> Node:
+    shape = reshaped(x.shape, shape)
+    return x if sz.same(x.shape, shape) else ir.Reshape(x, shape)
 
 
 def flatten(x: Node) -> Node:
@@ -106,9 +110,9 @@ def iota(shape: Shape, axis: int) -> Node:
 def progression(start: int, step: int, length: int) -> Node:
     """out[i] = start + step * i, as int64."""
     node: Node = ir.Iota(length)
-    if step != 1:
+    if not sz.same(step, 1):
         node = node * step
-    return node + start if start else node
+    return node if sz.same(start, 0) else node + start
 
 
 def cast(x: Node, dtype: DType) -> Node:
@@ -173,7 +177,7 @@ def reduce(op: str, x: Node, axes: Axes) -> Node:
 
 def scan(op: str, x: Node, axis: int) -> Node:
     """out[0] = x[0], and out[i] = op(out[i - 1], x[i]) along `axis`."""
-    if x.shape[axis] <= 1:
+    if sz.most(x.shape[axis]) <= 1:
         return x
     result = ir.Scan(_combiner(op, x.dtype), x, axis)
     if Trait.DROPS_SIGN in OPS[op].traits and op != "add":  # a scan's sum starts from -0.0
@@ -206,7 +210,7 @@ def matmul(a: Node, b: Node) -> Node:
     shape = batch + a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ())
     a, b = with_rank(a, 2), (b if b.ndim > 1 else unsqueeze(b, 1))
     rows, depth, columns = a.shape[-2], a.shape[-1], b.shape[-1]
-    if math.prod(b.shape[:-2]) == 1:
+    if sz.same(math.prod(b.shape[:-2]), 1):
         a, b = reshape(a, (math.prod(a.shape[:-1]), depth)), reshape(b, (depth, columns))
     else:
         a, b = expand(a, (*batch, rows, depth)), expand(b, (*batch, depth, columns))

@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from refuse import sizes as sz
 from refuse.errors import ArgumentError, ShapeError
 from refuse.graph import build, views
-from refuse.ir import Node
+from refuse.ir import Node, broadcast_shape
 
 Label = str | int  # a letter, or a number for an axis that has none
 
@@ -73,11 +74,11 @@ def contract(terms: Sequence[Term], result: Sequence[Label]) -> Node:
     sizes: dict[Label, int] = {}
     for term in terms:
         for label, n in zip(term.labels, term.node.shape, strict=True):
-            if sizes.get(label, 1) == 1:
-                sizes[label] = n
-            elif n not in (1, sizes[label]):
+            try:
+                (sizes[label],) = broadcast_shape((sizes.get(label, 1),), (n,))
+            except ShapeError:
                 message = f"axis {label!r} of a product has both size {sizes[label]} and size {n}"
-                raise ShapeError(message)
+                raise ShapeError(message) from None
 
     product, *others = [_without_units(_diagonals(term)) for term in terms]
     while others:
@@ -103,7 +104,7 @@ def _diagonals(term: Term) -> Term:
 
 def _without_units(term: Term) -> Term:
     """An axis of size 1 broadcasts, just as one that is missing."""
-    sizes = {label: n for label, n in term.sizes.items() if n != 1}
+    sizes = {label: n for label, n in term.sizes.items() if not sz.least(n) == sz.most(n) == 1}
     return Term(build.reshape(term.node, tuple(sizes.values())), list(sizes))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import BOOL, I32, I64, is_float, limits, unsigned
 from refuse.graph import build
 from refuse.graph.build import Axes, cast, equal, less, narrow, where, widen
@@ -179,8 +179,11 @@ def mean(x: Values, axes: Axes, mask: Node | None = None, correction: float = 0)
         assert mask is None and not correction, "only nodes take these"
         return x.mean(axes, keepdims=True)
     if mask is None:
-        total = build.reduce("add", widen(x), axes)
-        return narrow(total / max(build.count(x, axes) - correction, 0), x.dtype)
+        total, count = build.reduce("add", widen(x), axes), build.count(x, axes)
+        if not sz.varies(count):
+            return narrow(total / max(count - correction, 0), x.dtype)
+        divisor = ir.constant(count, total.dtype)
+        return narrow(total / (maximum(divisor - correction, 0) if correction else divisor), x.dtype)
     picked, wide = build.expand(mask, x.shape), widen(x)
     counts = cast(build.reduce("add", cast(picked, I64), axes), wide.dtype)
     if correction:

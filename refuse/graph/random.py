@@ -37,7 +37,7 @@ def _fractions(shape: Shape, seed: Node, offset: Node, dtype: DType) -> list[Nod
     """Two independent arrays, uniform in [0, 1), in the dtype that `dtype` is computed in."""
     if not is_float(dtype):
         raise DTypeError(f"random numbers must be floats, not {dtype}")
-    if min(shape, default=0) < 0:
+    if any(n < 0 for n in shape):
         raise ShapeError(f"shape {list(shape)} has a negative size")
     position = cast(reshape(ir.Iota(math.prod(shape)), shape), U64)
     words = philox(_halves(offset) + _halves(position), _halves(seed))

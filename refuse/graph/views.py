@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import BOOL
 from refuse.errors import ArgumentError, BoundsError, ShapeError
 from refuse.graph import build
@@ -42,16 +42,16 @@ def move_to_end(x: Node, axes: Axes) -> Node:
 
 def ranges_of(shape: Shape, axes: Axes, part: slice) -> tuple[range, ...]:
     """What `part` picks on each of `axes`, and the whole of every other axis."""
-    return tuple(range(n)[part] if axis in axes else range(n) for axis, n in enumerate(shape))
+    whole = [sz.span(0, n) for n in shape]
+    return tuple(sz.part_of(r, part) if axis in axes else r for axis, r in enumerate(whole))
 
 
 def sliced(x: Node, ranges: Sequence[range]) -> Node:
     """The positions of one range per axis."""
-    if all(r == range(n) for r, n in zip(ranges, x.shape, strict=True)):
-        return x
-    starts = tuple(r.start if r else 0 for r in ranges)
-    steps = tuple(r.step if len(r) > 1 else 1 for r in ranges)
-    return ir.Slice(x, starts, steps, tuple(map(len, ranges)))
+    starts, sizes = tuple(r.start if r else 0 for r in ranges), tuple(map(sz.length, ranges))
+    steps = tuple(r.step if sz.most(n) > 1 else 1 for r, n in zip(ranges, sizes, strict=True))
+    is_whole = sz.same((sizes, steps), (x.shape, (1,) * x.ndim))
+    return x if is_whole else ir.Slice(x, starts, steps, sizes)
 
 
 def slice_axis(x: Node, axis: int, part: slice) -> Node:
@@ -62,7 +62,7 @@ def checked_position(index: int, length: int) -> int:
     """`index`, counted from the front."""
     if not -length <= index < length:
         raise BoundsError(f"index {index} is out of bounds for an axis of size {length}")
-    return index % length
+    return index + length if index < 0 else index
 
 
 def select(x: Node, axis: int, index: int) -> Node:
@@ -102,7 +102,7 @@ def tile(x: Node, counts: Sequence[int]) -> Node:
 def _duplicate(x: Node, count: int, axis: int, position: int) -> Node:
     if count < 0:
         raise ArgumentError(f"cannot repeat {count} times")
-    if count == 1:
+    if sz.same(count, 1):
         return x
     spaced = build.unsqueeze(x, position)
     copies = expand(spaced, replaced(spaced.shape, position, count))
@@ -114,7 +114,8 @@ def cycle(x: Node, axis: int, start: int, length: int) -> Node:
     period = x.shape[axis]
     if period == 0:
         return x
-    start %= period
+    start = start + period if start < 0 else start
+    start = start if 0 <= start < period else start % period
     copies = (start + length + period - 1) // period
     return slice_axis(_duplicate(x, copies, axis, axis), axis, slice(start, start + length))
 
@@ -151,17 +152,17 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
 
 
 def stack(parts: Sequence[Node], axis: int) -> Node:
-    shapes = sorted({part.shape for part in parts})
-    if len(shapes) != 1:
+    shapes = list(dict.fromkeys(part.shape for part in parts))
+    if not shapes or any(shape != shapes[0] for shape in shapes):
         raise ShapeError(f"stacking needs arrays of one shape, not {shapes}")
     axis = build.checked_axis(axis, parts[0].ndim + 1)
     return concat([build.unsqueeze(part, axis) for part in parts], axis)
 
 
 def pad(x: Node, before: Sequence[int], after: Sequence[int], fill: Operand = 0) -> Node:
-    if min([*before, *after], default=0) < 0:
+    if any(n < 0 for n in (*before, *after)):
         raise ArgumentError("pad widths cannot be negative")
-    if not any(before) and not any(after):
+    if all(sz.same(n, 0) for n in (*before, *after)):
         return x
     return ir.Pad(x, tuple(before), tuple(after), ir.as_nodes([x, fill])[1])
 
@@ -181,7 +182,7 @@ def pad_or_crop(x: Node, widths: Sequence[int], fill: Operand = 0) -> Node:
         raise ShapeError(f"widths {widths} crop more than shape {x.shape} has")
     padded = pad(x, [max(a, 0) for a in before], [max(b, 0) for b in after], fill)
     axes = zip(before, padded.shape, after, strict=True)
-    return sliced(padded, [range(max(-a, 0), n + min(b, 0)) for a, n, b in axes])
+    return sliced(padded, [sz.span(max(-a, 0), n + min(a, 0) + min(b, 0)) for a, n, b in axes])
 
 
 def extend(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
@@ -228,16 +229,16 @@ def update_slice(old: Node, ranges: Sequence[range], new: Node) -> Node:
     if new.size == 0:
         return old
     new = flip(new, tuple(axis for axis, r in enumerate(ranges) if r.step < 0))
-    ranges = [r[::-1] if r.step < 0 else r for r in ranges]
-    partial = [axis for axis, r in enumerate(ranges) if len(r) < old.shape[axis]]
+    ranges = [sz.part_of(r, slice(None, None, -1)) if r.step < 0 else r for r in ranges]
+    partial = [axis for axis, n in enumerate(old.shape) if not sz.same(new.shape[axis], n)]
     if not partial:
         return new
-    if len(partial) == 1:
-        axis, length = partial[0], len(ranges[partial[0]])
+    axis, length = partial[0], new.shape[partial[0]]
+    if len(partial) == 1 and (ranges[axis].step == 1 or sz.same(length, 1)):
         rest = old.shape[axis] - length
-        if ranges[axis] == range(length):
+        if sz.same(ranges[axis].start, 0):
             return concat([new, slice_axis(old, axis, slice(length, None))], axis)
-        if ranges[axis] == range(rest, rest + length):
+        if sz.same(ranges[axis].start, rest):
             return concat([slice_axis(old, axis, slice(rest)), new], axis)
     # Reading `old` at one index only keeps a long run of updates from growing exponentially.
     inside = _spread(build.full(new.shape, True, BOOL), ranges, old.shape)
@@ -247,12 +248,13 @@ def update_slice(old: Node, ranges: Sequence[range], new: Node) -> Node:
 def _spread(x: Node, ranges: Sequence[range], shape: Shape) -> Node:
     """Zeros of `shape`, with `x` at the positions of the rising `ranges`."""
     for axis, r in enumerate(ranges):
-        if len(r) > 1 and r.step > 1:
+        count = sz.length(r)
+        if sz.most(count) > 1 and r.step > 1:
             spaced = pad_axis(build.unsqueeze(x, axis + 1), axis + 1, 0, r.step - 1)
-            x = reshape(spaced, replaced(x.shape, axis, len(r) * r.step))
-            x = slice_axis(x, axis, slice(r[-1] - r[0] + 1))
-    after = [n - 1 - r[-1] for r, n in zip(ranges, shape, strict=True)]
-    return pad(x, [r[0] for r in ranges], after)
+            x = reshape(spaced, replaced(x.shape, axis, count * r.step))
+            x = slice_axis(x, axis, slice((count - 1) * r.step + 1))
+    after = [n - r.start - own for r, n, own in zip(ranges, shape, x.shape, strict=True)]
+    return pad(x, [r.start for r in ranges], after)
 
 
 # Gathers

@@ -51,7 +51,17 @@ class _Outside:
 
 
 def target_named(arch: str) -> Target:
-    return emitter("cpu").target if arch == "cpu" else named(arch)
+    return emitter_for(arch).target
+
+
+def emitter_for(arch: str) -> Emitter:
+    """One that translates for an architecture, which this machine need not have."""
+    return emitter("cpu") if arch == "cpu" else _made(PtxEmitter, named(arch))
+
+
+def must_translate_each(emitter: Emitter) -> bool:
+    """Whether its code may depend on a kernel's grid and the sizes of its buffers."""
+    return isinstance(emitter, _Outside) and emitter.version is None
 
 
 def emitter(device: str, target: Target | None = None) -> Emitter:
@@ -88,15 +98,21 @@ def describe(gpu: driver.Device) -> Target:
     )
 
 
-class CudaEmitter:
+class PtxEmitter:
     loads_ir = False
 
-    def __init__(self, gpu: driver.Device, target: Target) -> None:
-        self.target, self.load = target, CudaLoader(gpu)
-        self.version: str | None = f"{native.VERSION} {target.arch} CUDA {driver.version()}"
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.version: str | None = f"{native.VERSION} {target.arch}"
 
     def translate(self, kernel: Kernel) -> bytes:
         return emit_ptx.to_ptx(kernel, self.target).encode()
+
+
+class CudaEmitter(PtxEmitter):
+    def __init__(self, gpu: driver.Device, target: Target) -> None:
+        super().__init__(target)
+        self.load, self.version = CudaLoader(gpu), f"{self.version} CUDA {driver.version()}"
 
 
 class CpuEmitter:

@@ -1,24 +1,23 @@
 """The kernel cache. It compiles as few as possible: in memory, on disk, and one for many shapes."""
 
-import itertools
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import getattr_static
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from refuse.concurrency import COMPILER_LOCK, at_once, submit
 from refuse.dtypes import exact_text
 from refuse.kernel import Emitter, Kernel, specialize
 from refuse.kernel.emitter import NOT_COMPILED
-from refuse.kernel.specialize import LaunchArguments, likely_dynamic, parameterize
+from refuse.kernel.specialize import LaunchArguments, parameterize
 from refuse.runtime import disk
 from refuse.runtime.devices import launcher
 from refuse.runtime.executable import Code, KernelLaunch
+from refuse.runtime.lru import LRUCache
 from refuse.sched.view import ScheduledKernel
 
-T = TypeVar("T")
 Kernels = Sequence[ScheduledKernel]
 
 MAX_KEYS = 1024
@@ -33,28 +32,6 @@ class Counters:
 
 
 COUNTERS = Counters()
-
-
-class LRUCache(Generic[T]):
-    """A table that forgets its least recently used entries. Reading it takes no lock."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit, self.clock = limit, itertools.count()
-        self.entries: dict[Hashable, list[Any]] = {}  # the time of its last use, and a value
-
-    def get(self, key: Hashable) -> T | None:
-        entry = self.entries.get(key)
-        if entry is None:
-            return None
-        entry[0] = next(self.clock)
-        return entry[1]
-
-    def put(self, key: Hashable, value: T) -> T:
-        self.entries[key] = [next(self.clock), value]
-        if len(self.entries) > self.limit:
-            oldest, _ = min(self.entries.copy().items(), key=lambda item: item[1][0])
-            self.entries.pop(oldest, None)
-        return value
 
 
 @dataclass
@@ -99,6 +76,12 @@ def emit_all(emitter: Emitter, dynamic: bool, kernels: Kernels) -> list[KernelLa
         return emitted
 
 
+def translate_all(emitter: Emitter, kernels: Kernels) -> list[KernelLaunch]:
+    """The code of each kernel, for a file: it is not loaded, and owes nothing to earlier calls."""
+    with COMPILER_LOCK:
+        return [_emit(emitter, False, each) for each in kernels]
+
+
 def foresee(emitter: Emitter, dynamic: bool, kernels: Kernels) -> list[ScheduledKernel]:
     """The kernels with the `parameters` that `emit_all` would give them. It changes no cache."""
     pending: _Pending = {}
@@ -119,11 +102,10 @@ def _match(emitter: Emitter, dynamic: bool, kernel: Kernel, pending: _Pending) -
     versions = pending.get(key) or _versions.get(key) or []
     if version := next((v for v in versions if not v.misfits(texts)), None):
         return _Match(key, signature, numbers, version, versions)
-    # Its parameters are the numbers that have differed, and those that are expected to.
+    # Its parameters are the numbers that have differed.
     needed = versions[-1].parameters | versions[-1].misfits(texts) if versions else frozenset()
     room = (emitter.target.parameter_bytes - kernel.parameter_bytes) // 16  # a divisor takes 16
-    choices = [needed | likely_dynamic(kernel), needed]
-    parameters = next((x for x in choices if len(x) <= min(MAX_PARAMETERS, room)), frozenset())
+    parameters = needed if len(needed) <= min(MAX_PARAMETERS, room) else frozenset()
     version = _Version(["?" if k in parameters else x for k, x in enumerate(texts)], parameters)
     return _Match(key, signature, numbers, version, [*versions[:1], *versions[1:][-7:], version])
 
@@ -133,7 +115,7 @@ def _emit(emitter: Emitter, dynamic: bool, scheduled: ScheduledKernel) -> Kernel
     if scheduled.library:
         return KernelLaunch(scheduled.library, kernel)
     if emitter.version is None:
-        return KernelLaunch(Code(kernel, emitter.translate(kernel)), kernel)
+        return KernelLaunch(Code(kernel, emitter.translate(kernel)), kernel, scheduled.sizes)
     key, signature, numbers, version, versions = _match(emitter, dynamic, kernel, {})
     if version.compiled is None:
         general, arguments = parameterize(kernel, version.parameters)
@@ -143,7 +125,7 @@ def _emit(emitter: Emitter, dynamic: bool, scheduled: ScheduledKernel) -> Kernel
     _versions.put(key, versions)
     code, arguments = version.compiled
     # A launch needs only the sizes, and a function may keep thousands of shapes.
-    return KernelLaunch(code, replace(kernel, body=[]), tuple(arguments(numbers)))
+    return KernelLaunch(code, replace(kernel, body=[]), (*scheduled.sizes, *arguments(numbers)))
 
 
 def _translate(emitter: Emitter, kernel: Kernel, key: str) -> bytes:

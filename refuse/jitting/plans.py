@@ -1,26 +1,41 @@
-"""The plan cache, which all three front ends use: from a key to a graph's loaded executable."""
+"""The plan cache, which all three front ends use: from a call to its loaded executable.
 
-import copy
+A function's first sizes get a plan of their own. Once sizes have changed they become Dims, and
+each call that no variant serves yet adds one to a decision tree.
+"""
+
+import logging
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.compile import Schedule, assemble, schedule
 from refuse.jitting import backends
-from refuse.jitting.kernels import LRUCache, emit_all, foresee
+from refuse.jitting.dims import form_of, propose
+from refuse.jitting.kernels import emit_all, foresee
 from refuse.jitting.tuning import Autotuner
+from refuse.jitting.variants import Load, Translate, Variant, plan_variant
 from refuse.kernel import Emitter, Target
 from refuse.runtime.executable import Executable
+from refuse.runtime.lru import LRUCache
 from refuse.sched.decisions import Choices
-from refuse.sched.sizes import SizeHistory
+from refuse.sizes.formulas import Values, Writer
+from refuse.sizes.region import Guard
+from refuse.sizes.template import Geometry, Template, arrays
+from refuse.sizes.tree import Tree
 
 T = TypeVar("T")
 
 MAX_PLANS = 512  # per function; an older one is planned again, which compiles nothing
+MOST_CALLS = 16  # that a template is guessed from
+
+Resize = Callable[[T, Values], T]
+"""From what a front end has made of a variant, the same for the sizes of one call."""
 
 
 class Options(NamedTuple):
@@ -30,64 +45,177 @@ class Options(NamedTuple):
     dynamic: bool = True
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Entry(Generic[T]):
     graph: ir.Graph
     device: str
     loaded: T  # what the front end made of the executable
+    variant: Variant | None = None  # if the graph's sizes vary
+    values: Sequence[int] = ()  # which start with its Dims
+
+
+class Source(NamedTuple):
+    """A call, as a front end describes it."""
+
+    geometry: Geometry
+    names: Sequence[str]  # of its arrays
+    device: str
+    translate: Translate
+
+
+@dataclass
+class _Growing:
+    template: Template
+    tree: Tree
+    has_failed: bool = False  # whether some call could be planned only with its sizes fixed
+
+
+@contextmanager
+def _or_else_fixed() -> Iterator[None]:
+    """A call that fails with Dims is planned with its numbers. If it is at fault, that says how."""
+    try:
+        yield
+    except Exception:
+        logging.getLogger("refuse").debug("refuse: planning for fixed sizes", exc_info=True)
 
 
 class PlanCache(Generic[T]):
-    """The plans of one function. Sizes that change between them come to share kernels."""
+    """The plans of one function."""
 
     def __init__(self, options: Options | None = None, sizes_may_vary: bool = True) -> None:
         self.options = options = options or Options()
         self._entries: LRUCache[Entry[T]] = LRUCache(MAX_PLANS)
-        self.get = self._entries.get
-        varies = sizes_may_vary and options.dynamic and not options.autotune  # it tunes one size
-        self._history = SizeHistory() if varies else None
+        self.get, self.put = self._entries.get, self._entries.put
+        self._varies = sizes_may_vary and options.dynamic and not options.autotune  # for one size
+        self._families: LRUCache[list[_Growing]] = LRUCache(MAX_PLANS)
+        self._calls: LRUCache[list[list[int]]] = LRUCache(MAX_PLANS)  # that have widened a template
         self._locks: dict[int, Any] = {}  # by process, as a forked child might inherit one held
 
     @property
     def lock(self) -> Any:
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
-    def add(
-        self,
-        key: Hashable,
-        graph: ir.Graph,
-        device: str,
-        load: Callable[[Executable], T],
-        plan: Schedule | None = None,  # if `schedule` has made it already
+    def find(self, geometry: Geometry, resize: Resize[T]) -> Entry[T] | None:
+        """A known variant, at these sizes."""
+        for growing in self._families.get(geometry.family) or ():
+            values = growing.template.match(geometry.numbers)
+            if values and (leaf := growing.tree.find(values)):
+                base = leaf.variant
+                loaded = resize(base.loaded, values)
+                return Entry(base.graph, base.device, loaded, base.variant, values)
+        return None
+
+    def forget(self, geometry: Geometry) -> None:
+        self._families.put(geometry.family, [])
+
+    def compile(self, source: Source, resize: Resize[T]) -> Entry[T]:
+        """For a call that `find` has nothing for. The caller holds the lock."""
+        geometry, _, device, translate = source
+        growing = self._growing(source, remember=True)
+        if growing and not growing.has_failed:
+            with _or_else_fixed():
+                return self._grow(growing, source, resize)
+        entry = self.fixed(*translate(geometry.numbers, None), device)
+        if growing:
+            growing.has_failed = True
+        return entry
+
+    def fixed(
+        self, graph: ir.Graph, load: Load, device: str, plan: Schedule | None = None
     ) -> Entry[T]:
-        """Compile a graph, unless another thread has."""
-        with self.lock:
-            if found := self.get(key):
-                return found
-            emit = partial(emit_all, self.emitter(device), self.options.dynamic)
-            executable = assemble(plan or self.schedule(graph, device), emit)
-            return self._entries.put(key, Entry(graph, device, load(executable)))
+        """Compile a graph whose sizes are numbers, for which `schedule` may have made a plan."""
+        executable = self._assemble(plan or self.schedule(graph, device), device)
+        return Entry(graph, device, load(executable, lambda number: number))
 
     def emitter(self, device: str) -> Emitter:
         return backends.emitter(device, self.options.target)
 
     def schedule(self, graph: ir.Graph, device: str) -> Schedule:
-        with self.lock:
-            return self._schedule(graph, device, self._history)
+        emitter = self.emitter(device)
+        tuner = Autotuner(emitter, device) if self.options.autotune and device != "sim" else None
+        return schedule(graph, emitter.target, self.options.forced, tuner)
 
-    def preview(self, graph: ir.Graph, device: str) -> Schedule:
-        """What a call would run, or has run. Later calls get theirs as if nobody had asked."""
+    def review(self, entry: Entry[T]) -> Schedule:
+        """What an entry runs."""
+        if entry.variant:
+            return self._as_compiled(entry.variant.at(entry.values), entry.device)
+        return self._as_compiled(self.schedule(entry.graph, entry.device), entry.device)
+
+    def preview(self, source: Source) -> tuple[Schedule, Any]:
+        """What `compile` would make. Later calls get theirs as if nobody had asked."""
+        geometry, _, device, translate = source
         with self.lock:
-            history = copy.deepcopy(self._history)
-        plan = self._schedule(graph, device, history)
-        kernels = foresee(self.emitter(device), self.options.dynamic, plan.kernels)
-        return replace(plan, kernels=kernels)
+            growing = self._growing(source, remember=False)
+        if growing and not growing.has_failed:
+            with _or_else_fixed():
+                variant, load = self._plan_variant(growing, source)
+                variant.region.is_closed = True
+                return self._as_compiled(variant.at(variant.region.example or ()), device), load
+        graph, load = translate(geometry.numbers, None)
+        return self._as_compiled(self.schedule(graph, device), device), load
 
     def first_call(self, graph: ir.Graph, arch: str) -> Schedule:
         """What a first call would run on some other machine."""
         return schedule(graph, backends.target_named(arch), self.options.forced)
 
-    def _schedule(self, graph: ir.Graph, device: str, history: SizeHistory | None) -> Schedule:
-        emitter = self.emitter(device)
-        tuner = Autotuner(emitter, device) if self.options.autotune and device != "sim" else None
-        return schedule(graph, emitter.target, self.options.forced, tuner, history)
+    def _as_compiled(self, plan: Schedule, device: str) -> Schedule:
+        kernels = foresee(self.emitter(device), self.options.dynamic, plan.kernels)
+        return replace(plan, kernels=kernels)
+
+    def _assemble(self, plan: Schedule, device: str) -> Executable:
+        return assemble(plan, partial(emit_all, self.emitter(device), self.options.dynamic))
+
+    def _growing(self, source: Source, remember: bool) -> _Growing | None:
+        """The tree in which a call belongs, unless it is to have a plan of its own."""
+        family, ranks, numbers = geometry = source.geometry
+        if not self._varies or backends.must_translate_each(self.emitter(source.device)):
+            return None
+        trees = self._families.get(family) or []
+        if found := next((x for x in trees if x.template.match(numbers)), None):
+            return found
+        if any(0 in numbers[shape] for shape, _ in arrays(ranks)):
+            return None
+        form = form_of(geometry)
+        calls = self._calls.get(form) or []
+        template = propose(ranks, calls, source.names) if calls else None
+        if template is None or template.match(numbers) is None:
+            calls = [*calls[:1], *calls[1:][-MOST_CALLS:], numbers]
+            template = propose(ranks, calls, source.names) if template else None
+        growing = None
+        if template and template.match(numbers):
+            growing = _Growing(template, Tree(len(template.dims)))
+        if remember:
+            self._calls.put(form, calls)
+            self._families.put(family, [*trees, growing] if growing else trees)
+        return growing
+
+    def _plan_variant(self, growing: _Growing, source: Source) -> tuple[Variant, Load]:
+        dims = growing.template.read(source.geometry.numbers)
+        path: list[Guard] = []
+        growing.tree.find(dims.copy(), path)
+        plan = partial(self.schedule, device=source.device)
+        region, outcome = plan_variant(growing.template, path, dims, source.translate, plan)
+        if isinstance(outcome, Exception):
+            region.is_closed = True
+            raise outcome
+        return outcome
+
+    def _grow(self, growing: _Growing, source: Source, resize: Resize[T]) -> Entry[T]:
+        variant, load = self._plan_variant(growing, source)
+        region, device = variant.region, source.device
+
+        def make(writer: Writer) -> Entry[T]:
+            loaded = load(sz.replaced(executable, writer.ref), writer.ref)
+            return Entry(variant.plan.graph, device, loaded, variant)
+
+        try:
+            executable = self._assemble(variant.plan, device)
+            is_shared = not region.needed and growing.tree.leaves < MAX_PLANS
+            tree = growing.tree if is_shared else Tree(len(region.dims))
+            tree.graft(region.guards if is_shared else (), make)
+        finally:
+            region.is_closed = True
+        values = list(region.example or ())
+        leaf = tree.find(values)
+        assert leaf is not None
+        return replace(leaf.variant, loaded=resize(leaf.variant.loaded, values), values=values)

@@ -18,12 +18,13 @@ from refuse.concurrency import submit
 from refuse.dtypes import is_float
 from refuse.errors import ArgumentError
 from refuse.jitting.harness import Harness
-from refuse.jitting.kernels import COUNTERS, LRUCache
+from refuse.jitting.kernels import COUNTERS
 from refuse.kernel import Buffer, Emitter
 from refuse.kernel.specialize import signature
 from refuse.runtime import disk
 from refuse.runtime.devices import launcher
 from refuse.runtime.executable import Code, KernelLaunch
+from refuse.runtime.lru import LRUCache
 from refuse.sched.limits import Build, alternatives
 from refuse.sched.view import ScheduledKernel
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from refuse import sizes as sz
 from refuse.dtypes import BOOL, I32, I64, DType, exact_text, widened, wrapped
 from refuse.index import ZERO, Atom, Div, Index, Mask, Var, ceil_div
 from refuse.kernel import Buffer, Kernel, Target, statements as st
@@ -30,12 +31,12 @@ class Builder:
     def __init__(self, target: Target, grid: int, block: int, overwritten: set[Buffer]) -> None:
         self.target, self.overwritten = target, overwritten
         self.kernel = Kernel("", grid, block, [], [], set())
-        self.parameters: dict[Any, Value] = {}
+        self.parameters: dict[Any, Value] = {}  # the graph's scalars
+        self.sizes: dict[tuple[int, DType], Value] = {}  # those that vary, which are passed too
         self._scopes = [_Scope(0, self.kernel.body)]
         self._known: dict[Hashable, Value] = {}
         self.stored: set[Any] = set()  # the keys of its promises
         self._unrolled: set[Atom] = set()
-        self._limits: dict[tuple[int, int], Index] = {}
         self._names = 0
         self.thread = self.bind("thread", block, self.let("thread", dtype=I32))
         self.block = self.bind("block", grid, self.let("block", dtype=I32))
@@ -72,18 +73,16 @@ class Builder:
 
     @contextmanager
     def loop(self, name: str, count: int, unrolled: bool = False) -> Iterator[Index]:
-        if count == 1:
+        if sz.least(count) == sz.most(count) == 1:
             yield ZERO
             return
-        unrolled = unrolled and self.target.has.unrolling
+        unrolled = unrolled and self.target.has.unrolling and not sz.varies(count)
         with self.scope() as body:
-            counter = self.fresh(I32 if count < 2**31 else I64)
+            counter = self.fresh(I32 if sz.most(count) < 2**31 else I64)
             index = self.bind(name, count, counter)
             self._unrolled.update(index.variables if unrolled else ())
             yield index
-        end = Const(counter.dtype, number=count, size=not unrolled)
-        end.varies = end.size and bool(self._limits)
-        self.emit(st.For(counter, end, body, unrolled))
+        self.emit(st.For(counter, self.const(count, counter.dtype, not unrolled), body, unrolled))
 
     @contextmanager
     def when(self, mask: Mask) -> Iterator[None]:
@@ -102,6 +101,8 @@ class Builder:
     # Values
 
     def const(self, number: Any, dtype: DType, size: bool = False) -> Value:
+        if sz.varies(number):
+            return self.sizes.setdefault((number, dtype), Value(dtype))
         key = (exact_text(number), dtype, size)
         return self._known.get(key) or self._remember(key, Const(dtype, number=number, size=size))
 
@@ -175,18 +176,6 @@ class Builder:
         self._remember(var, value)
         return var.index
 
-    def limit(self, size: int, step: int = 1) -> Index:
-        """A size that varies, as a variable: no test against it is dropped as needless.
-
-        All that stays known is whether it is a multiple of `step`.
-        """
-        step = step if size % step == 0 else 1
-        if (size, step) not in self._limits:
-            dtype, room = (I32, 2**30) if size < 2**30 else (I64, 2**60)
-            value = Const(dtype, number=size // step, size=True, varies=True)
-            self._limits[size, step] = self.bind("limit", room // step, value) * step
-        return self._limits[size, step]
-
     def index(self, index: Index, size: bool = True) -> Value:
         """An index as an integer: of 32 bits if its bounds prove that enough.
 
@@ -197,7 +186,7 @@ class Builder:
         steps = [(x, k) for x, k in index.terms if x in self._unrolled]
         terms = [self._scaled(x, k, dtype, size) for x, k in index.terms if x not in self._unrolled]
         terms.sort(key=lambda term: (term.lanes, term.depth))
-        if index.const or not index.terms:
+        if not sz.same(index.const, 0) or not index.terms:
             terms.append(self._integer(index.const, dtype, size))
         offsets = [self._scaled(x, k, dtype, size) for x, k in steps]
         total = terms[0] if terms else offsets.pop(0)
@@ -213,10 +202,10 @@ class Builder:
         result = None
         for condition in mask:
             terms, limit, op = Index(condition.terms), -condition.const, "greater_equal"
-            if terms.terms and terms.terms[0][1] < 0:
+            if terms.terms and sz.most(terms.terms[0][1]) < 0:
                 terms, limit, op = terms * -1, -limit, "less_equal"
             value = self.index(terms)
-            value = value if abs(limit) < 2**31 else self.cast(value, I64)
+            value = value if _fits_32_bits(limit, limit) else self.cast(value, I64)
             result = self.both(result, self.let(op, value, self.const(limit, value.dtype, True)))
         return result
 
@@ -225,20 +214,34 @@ class Builder:
 
     def _scaled(self, atom: Atom, k: int, dtype: DType, size: bool) -> Value:
         value = self.cast(self._known.get(atom) or self._atom(atom), dtype)
-        return value if k == 1 else self.let("multiply", value, self._integer(k, dtype, size))
+        if sz.same(k, 1):
+            return value
+        return self.let("multiply", value, self._integer(k, dtype, size))
 
     def _atom(self, atom: Atom) -> Value:
         if isinstance(atom, Var):
             assert atom.per_lane, f"{atom} is not bound"
             return self.let("lane", dtype=I32, lanes=atom.extent)
         assert isinstance(atom, Div), atom
-        lift = max(0, -atom.low)  # makes the numerator non-negative
-        numerator = self.index(atom.numerator + lift * atom.divisor)
-        numerator = numerator if atom.divisor < 2**31 else self.cast(numerator, I64)
-        value = self.let("quotient", numerator, self._integer(atom.divisor, numerator.dtype))
-        if lift:
+        # Lifting makes the numerator non-negative.
+        lift = -atom.low if sz.most(atom.low) <= 0 else max(0, -sz.least(atom.low))
+        value = self._quotient(self.index(atom.numerator + lift * atom.divisor), atom.divisor)
+        if not sz.same(lift, 0):
             value = self.let("subtract", value, self._integer(lift, value.dtype))
         return self._remember(atom, value)
+
+    def _quotient(self, x: Value, divisor: Any) -> Value:
+        x = x if sz.most(divisor) < 2**31 else self.cast(x, I64)
+        if not sz.varies(divisor):
+            return self.let("quotient", x, self._integer(divisor, x.dtype))
+        # Dividing by a parameter is slow, so the host turns it into a multiplication and a shift.
+        # With x doubled, that holds for a divisor of 1 too.
+        multiplier, shift = (
+            self.const(divisor.region.derived(name, divisor, 8 * x.dtype.itemsize), x.dtype)
+            for name in ("multiplier", "shift")
+        )
+        high = self.let("high_product", self.let("add", x, x), multiplier)
+        return self.let("right_shift", high, shift)
 
     # Memory
 
@@ -257,19 +260,17 @@ class Builder:
             self.kernel.promised[buffer] = self.kernel.promised.get(buffer, 0) + elements
 
     def parameter(self, key: Hashable, dtype: DType) -> Value:
-        if key not in self.parameters:
-            self.parameters[key] = Value(dtype)
-            self.kernel.scalars.append(self.parameters[key])
-        return self.parameters[key]
+        return self.parameters.setdefault(key, Value(dtype))
 
     def shared(self, name: str, dtype: DType, length: int, alignment: int = 16) -> Buffer:
+        assert not sz.varies(length), f"{length} elements of shared memory"
         offset = ceil_div(self.kernel.shared_bytes, alignment) * alignment
         self.kernel.shared_bytes = offset + length * dtype.itemsize
         return Buffer(name, dtype, range(length), shared=True, offset=offset)
 
 
 def _fits_32_bits(low: int, high: int) -> bool:
-    return low >= -(2**31) and high < 2**31
+    return sz.least(low) >= -(2**31) and sz.most(high) < 2**31
 
 
 def _adds_without_wrapping(index: Index, steps: Index) -> bool:

@@ -8,28 +8,37 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from refuse.dtypes import DType
-from refuse.index import Index, Var
 from refuse.kernel import Kernel
 from refuse.kernel.emitter import host_view
 
 
+class Address(NamedTuple):
+    """`offset + sum(index * strides)`, and for each quotient `times * (address // divisor)`."""
+
+    offset: int
+    strides: tuple[int, ...]
+    quotients: tuple[tuple[int, "Address", int], ...] = ()
+
+    def at(self, index: Sequence[Any]) -> Any:
+        linear = sum(i * stride for i, stride in zip(index, self.strides, strict=True) if stride)
+        return self.offset + linear + sum(k * (x.at(index) // n) for k, x, n in self.quotients)
+
+
 class Matrix(NamedTuple):
-    """Element `axes` lies at `address` in the buffer that is the launch's `argument`."""
+    """An array in the buffer that is the launch's `argument`."""
 
     argument: int
-    axes: tuple[Var, ...]
-    address: Index
+    shape: tuple[int, ...]
+    address: Address
 
     def on_host(self, kernel: Kernel, addresses: Sequence[int]) -> NDArray[Any]:
-        buffer, shape = kernel.buffers[self.argument], [var.extent for var in self.axes]
-        memory = host_view(buffer, addresses[self.argument])
-        address = self.address - buffer.span.start
-        strides = [address.stride(var) for var in self.axes]
-        if None in strides:  # a view that has no strides, such as a roll
-            grid = dict(zip(self.axes, np.indices(shape, sparse=True), strict=True))
-            return np.broadcast_to(memory[address.at(grid)], shape)
-        steps = [(stride or 0) * memory.itemsize for stride in strides]
-        return as_strided(memory[address.const :], shape, steps)
+        buffer, shape, address = kernel.buffers[self.argument], self.shape, self.address
+        memory, start = host_view(buffer, addresses[self.argument]), buffer.span.start
+        if address.quotients:  # a view that has no strides, such as a roll
+            positions = address.at(np.indices(shape, sparse=True))
+            return np.broadcast_to(memory[positions - start], shape)
+        steps = [stride * memory.itemsize for stride in address.strides]
+        return as_strided(memory[address.offset - start :], shape, steps)
 
 
 class LibraryCall(NamedTuple):

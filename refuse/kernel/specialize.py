@@ -13,6 +13,7 @@ from refuse.dtypes import exact_text
 from refuse.kernel import Buffer, Kernel, statements as st
 from refuse.kernel.statements import Const, Registers, Statement, Value
 from refuse.kernel.tensor import TensorMap
+from refuse.sizes.region import multiplier
 
 
 @cache
@@ -22,27 +23,7 @@ def _names(kind: type) -> tuple[str, ...]:
 
 def signature(kernel: Kernel) -> tuple[str, list[Any]]:
     """The kernel's cache key, and the constants that are left out of it, in order."""
-    key, constants = _describe(kernel)
-    return key, [const.number for const in constants]
-
-
-def likely_dynamic(kernel: Kernel) -> set[int]:
-    """In a kernel made for a size that varies, which numbers will likely vary with it.
-
-    Small powers of two count threads and lanes, and are worth keeping as constants.
-    """
-
-    def stays(number: Any) -> bool:
-        return isinstance(number, int) and abs(number) < 8192 and number.bit_count() <= 1
-
-    _, constants = _describe(kernel)
-    if not any(const.varies for const in constants):
-        return set()
-    return {k for k, const in enumerate(constants) if const.varies or not stays(const.number)}
-
-
-def _describe(kernel: Kernel) -> tuple[str, list[Const]]:
-    numbers: list[Const] = []
+    numbers: list[Any] = []
     known: dict[Any, str] = {}
     parts: list[str] = []
 
@@ -50,7 +31,7 @@ def _describe(kernel: Kernel) -> tuple[str, list[Const]]:
         kind: Any = type(thing)
         if kind is Const:
             if thing.size:
-                numbers.append(thing)
+                numbers.append(thing.number)
             parts.append(thing.dtype.char + ("?" if thing.size else exact_text(thing.number)))
         elif kind is Value or kind is Registers or kind is Buffer:
             if thing not in known:
@@ -124,14 +105,9 @@ def parameterize(kernel: Kernel, varying: Collection[int]) -> tuple[Kernel, Laun
             return [st.Let(old.result, old.op, (x, n))]
         # Dividing by a parameter is slow, so the host turns it into a multiplication and a shift.
         bits, high = 8 * n.dtype.itemsize, Value(old.result.dtype, old.result.lanes)
-        product = st.Let(high, "high_product", (x, parameter(n, lambda d: _multiplier(d, bits))))
+        product = st.Let(high, "high_product", (x, parameter(n, lambda d: multiplier(d, bits))))
         shift = parameter(n, lambda d: (d - 1).bit_length() - 1)
         return [product, st.Let(old.result, "right_shift", (high, shift))]
 
     general = replace(kernel, body=rewrite(kernel.body), scalars=scalars)
     return general, lambda numbers: [convert(numbers[k]) for k, convert in conversions]
-
-
-def _multiplier(divisor: int, bits: int) -> int:
-    """Exact for every numerator below `2**(bits - 1)`. It is returned as a signed integer."""
-    return -(-(1 << (bits - 1 + (divisor - 1).bit_length())) // divisor) - (1 << bits)

@@ -25,7 +25,6 @@ class Const(Value):
 
     number: Any = 0
     size: bool = False
-    varies: bool = False  # whether it is known to differ from call to call
 
 
 @dataclass(eq=False, slots=True)
@@ -47,7 +46,7 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        return len(self.span) * self.dtype.itemsize
+        return (self.span.stop - self.span.start) * self.dtype.itemsize
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +56,9 @@ class Registers:
     dtype: DType
     lanes: int
     count: int
+
+    def __post_init__(self) -> None:
+        assert type(self.count) is int, f"{self.count} registers"
 
 
 @dataclass(eq=False, slots=True)

@@ -7,7 +7,7 @@ cannot address is copied first.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from refuse import index as ix, ir
+from refuse import index as ix, ir, sizes as sz
 from refuse.dtypes import F32, I8, U8, DType, is_float, is_half
 from refuse.graph import build
 from refuse.index import Digit, Index, Var, step_of
@@ -44,8 +44,8 @@ def _is_thin(node: ir.Matmul, target: Target) -> bool:
     """Whether tiles would be mostly idle. BLAS is quick on all but inner products."""
     *_, m, n = node.shape
     if target.has.library_matmul:
-        return m == n == 1
-    return min(m, n) == 1 or m * n <= FEW_RESULTS
+        return sz.most(m * n) == 1
+    return m * n <= FEW_RESULTS or m == 1 or n == 1
 
 
 def _as_sum(node: ir.Matmul) -> Node:
@@ -101,13 +101,14 @@ def tma_axes(
     along, down, batches = ([Axis(var, digit) for digit in digits or ()] for var, digits in pairs)
     axes = [along[-1], down[-1], *(a for a in along[:-1] + down[:-1] + batches if a.digit.stride)]
     for own, box in ((along, ROW_BYTES // size), (down, rows)):
-        if len(own) > 1 and (own[-1].digit.extent % box or not own[0].digit.stride):
+        if len(own) > 1 and not (sz.is_multiple(own[-1].digit.extent, box) and own[0].digit.stride):
             return None  # a box would straddle two runs, or could not tell where the array ends
+    if len(axes) > 5 or not sz.same(axes[0].digit.stride, 1):
+        return None
     strides = [axis.digit.stride * size for axis in axes[1:]]
     start = (address.at({}) + misalignment) * size
     aligned = start % 16 == 0 and all(0 < n < 2**40 and n % 16 == 0 for n in strides)
-    fits = len(axes) <= 5 and all(axis.digit.extent < 2**31 for axis in axes)
-    return axes if aligned and fits and axes[0].digit.stride == 1 else None
+    return axes if aligned and all(axis.digit.extent < 2**31 for axis in axes) else None
 
 
 def runs_along_k(address: Index, side: Var, k: Var) -> bool:
@@ -119,18 +120,20 @@ def _with_aligned_operands(product: ir.Matmul, tf32: bool) -> Node:
     """The product, of aligned copies of the operands that the fast main loops cannot address."""
     stored = [stored_base(operand).dtype for operand in product.operands]
     dtype = tensor_type(product.dtype, stored, tf32)
-    if dtype is None or stored[0] != stored[1] or product.size * product.depth < WORTHWHILE_TERMS:
+    terms = product.size * product.depth
+    if dtype is None or stored[0] != stored[1] or sz.most(terms) < WORTHWHILE_TERMS:
         return product
     operands = list(product.operands)
 
     def orders(alignment: int) -> list[bool | None]:
         return [_awkward(x, x.ndim - 1 - k, dtype, alignment) for k, x in enumerate(operands)]
 
-    straddling = min(product.shape[-2:]) >= REUSE_OF_STRADDLING and None not in orders(SECTOR)
+    is_reused = all(sz.least(n) >= REUSE_OF_STRADDLING for n in product.shape[-2:])
+    straddling = is_reused and None not in orders(SECTOR)
     for which, along_k in enumerate(orders(SECTOR if straddling else 16)):
         if along_k is None:
             continue
-        if product.shape[-1 - which] < WORTHWHILE_REUSE:
+        if terms < WORTHWHILE_TERMS or product.shape[-1 - which] < WORTHWHILE_REUSE:
             return product
         operands[which] = _aligned_copy(operands[which], along_k != (which == 0))
     return ir.Matmul(*operands)
@@ -160,12 +163,12 @@ def _awkward(operand: Node, k_axis: int, dtype: DType, alignment: int) -> bool |
 
 def _aligned_copy(operand: Node, transposed: bool) -> Node:
     """The copy holds the stored type, and a broadcast batch once."""
-    views, node, copied = [], operand, stored_base(operand)
+    views, node, copied, shape = [], operand, stored_base(operand), operand.shape
     while node is not copied:
         if isinstance(node, ir.View):
             views.append(node)
         node = node.operands[0]
-    if views and type(views[0]) is ir.Expand and views[0].source.shape[-2:] == operand.shape[-2:]:
+    if views and type(views[0]) is ir.Expand and sz.same(views[0].source.shape[-2:], shape[-2:]):
         views.pop(0)
     for view in reversed(views):
         copied = type(view)(copied, *ir.arguments(view, lambda source: source)[1:])
@@ -175,4 +178,4 @@ def _aligned_copy(operand: Node, transposed: bool) -> Node:
         return ir.Permute(x, swap) if transposed else x
 
     copied = ir.Copy(oriented(copied), aligned=True)
-    return build.cast(ir.Expand(oriented(copied), operand.shape), operand.dtype)
+    return build.cast(ir.Expand(oriented(copied), shape), operand.dtype)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import F32, F64, is_float, is_half
 from refuse.graph.build import cast
 from refuse.ir import Node, is_op
@@ -25,7 +25,7 @@ def decide_precision(graph: ir.Graph) -> Precision:
     nodes, users = graph.live, graph.users
     kept_in_f32: set[Node] = set()
     for node in nodes:
-        derived = any(x in kept_in_f32 and x.size >= node.size for x in node.operands)
+        derived = any(x in kept_in_f32 and sz.least(x.size - node.size) >= 0 for x in node.operands)
         if isinstance(node, ir.Reduce) or (derived and not isinstance(node, ir.Matmul)):
             kept_in_f32.add(node)
 

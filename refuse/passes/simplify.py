@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import exact_text, is_float
 from refuse.ir import Node
 from refuse.ops import COMMUTATIVE, OPS, Trait, identity
@@ -31,7 +31,7 @@ def simplify(graph: ir.Graph) -> ir.Graph:
 
 def _key(kind: type[Node], fields: tuple[Any, ...]) -> tuple[Any, ...]:
     if kind is ir.Constant:
-        return (exact_text(fields[0]), fields[1])
+        return fields if sz.varies(fields[0]) else (exact_text(fields[0]), fields[1])
     if kind is ir.Pointwise and fields[0] in COMMUTATIVE:
         return (fields[0], frozenset(fields[1]))
     return (kind, *fields)
@@ -42,21 +42,25 @@ def _simpler(node: Node, make: Make) -> Node | None:
         constant = make(ir.Constant, node.dtype.type(value).item(), node.dtype)
         return make(ir.Expand, constant, node.shape)
 
-    if node.size == 0:  # nothing will ask for its elements
+    if 0 in node.shape:  # nothing will ask for its elements
         return None
     match node:
         case ir.Reduce(length=0):
             return filled(identity(node.op, node.dtype))
-        case ir.Reduce(length=1, op="argmax" | "argmin") | ir.Matmul(depth=0):
+        case ir.Matmul(depth=0):
             return filled(0)
-        case ir.Reduce(length=1, op="add") if not is_float(node.dtype):
+        case ir.Reduce() if sz.most(node.length) > 1:
+            return None
+        case ir.Reduce(op="argmax" | "argmin"):
+            return filled(0)
+        case ir.Reduce(op="add") if not is_float(node.dtype):
             return node.source
-        case ir.Reduce(length=1) if Trait.DROPS_SIGN in OPS[node.op].traits:
+        case ir.Reduce() if Trait.DROPS_SIGN in OPS[node.op].traits:
             start = filled(identity(node.op, node.dtype))
             return make(ir.Pointwise, node.op, (node.source, start), node.dtype)
-        case ir.Reduce(length=1):
+        case ir.Reduce():
             return node.source
-        case ir.Scan() if node.shape[node.axis] == 1:
+        case ir.Scan() if sz.most(node.shape[node.axis]) == 1:
             return node.source
         case ir.Pad() if node.source.size == 0:
             return make(ir.Expand, node.fill, node.shape)
@@ -66,7 +70,7 @@ def _simpler(node: Node, make: Make) -> Node | None:
             return make(ir.Concat, tuple(part for part in node.parts if part.size), node.axis)
         case ir.Reshape(source=ir.Reshape() as inner):
             return make(ir.Reshape, inner.source, node.shape)
-        case ir.Reshape() | ir.Expand() if node.shape == node.source.shape:
+        case ir.Reshape() | ir.Expand() if sz.same(node.shape, node.source.shape):
             return node.source
         case ir.Pointwise(op="cast" | "demote", args=(ir.Concat() as whole,)) if not any(
             isinstance(part, ir.Concat) for part in whole.parts

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.ir import Node
 
 Box = tuple[range, ...]
@@ -34,12 +34,12 @@ def _as_update(node: Node) -> tuple[Node, Box] | None:
     match node:
         case ir.Pointwise(op="where", args=(ir.Pad(fill=ir.Constant(value=False)) as mask, _, old)):
             sides = zip(mask.before, mask.source.shape, strict=True)
-            return old, tuple(range(start, start + n) for start, n in sides)
+            return old, tuple(sz.span(start, n) for start, n in sides)
         case ir.Concat(parts=(_, _)):
             for kept, changed in (0, 1), (1, 0):
                 if _stays(node, kept):
-                    box, start = list(map(range, node.shape)), node.starts[changed]
-                    box[node.axis] = range(start, start + node.parts[changed].shape[node.axis])
+                    box, start = [sz.span(0, n) for n in node.shape], node.starts[changed]
+                    box[node.axis] = sz.span(start, node.parts[changed].shape[node.axis])
                     return node.parts[kept].operands[0], tuple(box)
     return None
 
@@ -48,6 +48,6 @@ def _stays(whole: ir.Concat, k: int) -> bool:
     """Whether part `k` is a slice that lands where it was taken from."""
     part = whole.parts[k]
     place = tuple(whole.starts[k] if axis == whole.axis else 0 for axis in range(whole.ndim))
-    if not isinstance(part, ir.Slice) or part.source.shape != whole.shape:
+    if not isinstance(part, ir.Slice) or not sz.same(part.source.shape, whole.shape):
         return False
-    return part.starts == place and all(step == 1 for step in part.steps)
+    return sz.same((part.starts, part.steps), (place, (1,) * whole.ndim))

@@ -1,7 +1,7 @@
 """Sorting a call's arguments: what its plan depends on, and what is passed to the kernels."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from enum import Enum
 from functools import lru_cache
 from inspect import ismemberdescriptor
@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from refuse.errors import ArgumentError
-from refuse.runtime.arrays import by_type, find_library
+from refuse.runtime.arrays import Library, by_type, find_library
 from refuse.runtime.arrays.host import NUMPY, addressable_copy, is_addressable
+from refuse.sizes.template import Geometry
 
 FLOATS = frozenset({float, np.float16, np.float32, np.float64})
 """Arguments of these types may change from call to call, under one plan."""
@@ -70,12 +71,13 @@ def _slots(kind: Any) -> list[str]:
 class Arguments:
     """A plan depends only on `key`, and on the floats to whose values it is specialised."""
 
-    __slots__ = ("addresses", "arrays", "floats", "key", "objects")
+    __slots__ = ("addresses", "arrays", "floats", "key", "objects", "places")
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.key: list[Any] = []
         self.arrays: list[Any] = []
         self.addresses: list[int] = []
+        self.places: list[tuple[int, Library]] = []  # where the key has each array's own
         self.floats: list[float] = []
         self.objects: list[Any] = []  # the constants that may hold state
         try:
@@ -98,6 +100,7 @@ class Arguments:
                     key.append(value.dtype)  # which has the byte order
                     value = addressable_copy(value)
                 own_key, address = library.key_and_address(value)
+                self.places.append((len(key), library))
                 key += own_key, address & 15
                 self.arrays.append(value)
                 self.addresses.append(address)
@@ -125,6 +128,23 @@ class Arguments:
             own = {k: x for k, x in attributes.items() if type(k) is str and id(x) not in passed}
             self.key.append(SimpleNamespace)
             self.objects.append(SimpleNamespace(**own))
+
+    def geometry(self, more: Hashable = None) -> Geometry:
+        """The key, with its shapes and strides set apart, and `more` in its family."""
+        family, ranks = [*self.key, more], []
+        numbers: list[int] = []
+        for place, library in self.places:
+            shape, strides, family[place] = library.split_key(family[place])
+            ranks.append(len(shape))
+            numbers += shape
+            numbers += strides
+        return Geometry((*family, *ranks), tuple(ranks), numbers)
+
+    def reorder(self, arrays: Sequence[int], floats: Sequence[int]) -> None:
+        self.arrays, self.addresses, self.places = (
+            [each[k] for k in arrays] for each in (self.arrays, self.addresses, self.places)
+        )
+        self.floats = [self.floats[k] for k in floats]
 
     def bits(self, positions: Sequence[int]) -> tuple[bytes, ...]:
         return tuple(struct.pack("d", self.floats[k]) for k in positions)

@@ -17,6 +17,8 @@ from refuse.runtime.arrays.device import dense_copy, kept_for_a_graph, upload
 from refuse.runtime.arrays.overlap import Overlaps
 from refuse.runtime.executable import Executable
 from refuse.runtime.program import Program
+from refuse.runtime.resizing import changed
+from refuse.sizes.formulas import Values
 
 Arrays = Sequence[Any]  # of any libraries
 
@@ -43,7 +45,7 @@ def choose_device(asked: str | None, given: Arrays, names: Sequence[str]) -> str
 _constants: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
-def _constant(array: NDArray[Any], device: str) -> Any:
+def as_constant(array: NDArray[Any], device: str) -> Any:
     """A captured array on the device. All plans that capture the same values share one copy."""
     key = device, array.shape, array.dtype, hashlib.sha256(array.ravel().view("u1").data).digest()
     found = _constants.get(key)
@@ -60,7 +62,7 @@ class Call:
     """A program, for arrays of the same libraries and devices as the `examples`."""
 
     def __init__(
-        self, executable: Executable, device: str, examples: Arrays, captured: Arrays = ()
+        self, executable: Executable, device: str, examples: Arrays, constants: Arrays = ()
     ) -> None:
         self.device, inputs, on_gpu = device, executable.inputs, device.startswith("cuda")
         self.names = [x.name or "an array" for x in inputs]
@@ -75,7 +77,6 @@ class Call:
         self.kind = (resident + libraries + [NUMPY])[0]
         self.downloads = on_gpu and not resident
         owner = OURS if self.downloads else self.kind
-        constants = [_constant(array, device) for array in captured]
         self.program = Program(executable, device, owner, constants)
         self.gpu, self.stream = self.program.gpu, owner.stream
         # Our own arrays have no current stream, so they join whichever capture is under way.
@@ -86,6 +87,14 @@ class Call:
         self.overlaps = Overlaps(self.info, self.mutated)
         self.is_mixed = bool(self.others or self.uploaded or self.downloads or self.kind.lends)
         self.is_plain = not (self.is_mixed or self.mutated)
+
+    def resized(self, values: Values, given: Arrays) -> "Call":
+        """The call of a variant, for these arrays."""
+        new = changed(self, program=self.program.resized(values))
+        if self.mutated or self.uploaded:
+            new.info = [lib.info(array) for lib, array in zip(self.libraries, given, strict=True)]
+            new.overlaps = Overlaps(new.info, self.mutated)
+        return new
 
     def run(self, given: Arrays, addresses: list[int], scalars: Sequence[Any]) -> list[Any]:
         """Returns the fresh outputs."""
@@ -128,7 +137,9 @@ class Call:
         """Run after the work of every library that has an argument, and before its later work."""
         places, copies = list(addresses), {}
         for k in self.uploaded:
-            copies[k] = upload(self.info[k], addresses[k], self.device, addresses[k] % 16)
+            planned = self.program.executable.buffers[k]
+            misalignment = planned.misalignment * planned.dtype.itemsize
+            copies[k] = upload(self.info[k], addresses[k], self.device, misalignment)
             places[k] = copies[k]._address
         streams = {library.stream(gpu.ordinal) for library in self.others}
         for other in streams:

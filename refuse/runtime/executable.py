@@ -1,4 +1,7 @@
-"""A compiled graph as plain data: its buffers, its code and its launches."""
+"""A compiled graph as plain data: its buffers, its code and its launches.
+
+Where sizes vary, a `Ref` may take the place of a number in a shape, a stride or a launch.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -41,6 +44,9 @@ class Code:
 
     kernel: Kernel
     text: bytes
+
+    def __deepcopy__(self, memo: Any) -> "Code":
+        return self
 
 
 class KernelLaunch(NamedTuple):

@@ -1,14 +1,26 @@
 """A function around an executable: how its floats become scalars, and its outputs results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from refuse.errors import UnsupportedError, user_line
+from refuse.runtime import resizing
 from refuse.runtime.arguments import Arguments
 from refuse.runtime.arrays import NUMPY, OTHER
 from refuse.runtime.call import Call
 from refuse.runtime.trees import Structure
+from refuse.sizes.formulas import Values, at, has_refs
+
+
+def real_power(base: Any, exponent: Any) -> Any:
+    """Python's `**`, whose result may turn complex in a later call than the traced one."""
+    result = base**exponent
+    if isinstance(result, complex):
+        message = f"({base}) ** {exponent} is complex, which is not supported inside jit"
+        raise UnsupportedError(message, hint="np.power gives NaN instead", where=user_line())
+    return result
 
 
 class HostStep(NamedTuple):
@@ -56,6 +68,19 @@ class Convention(NamedTuple):
     results: tuple[Result, ...]
     structure: Structure  # of the results
 
+    @property
+    def programs(self) -> list[HostProgram]:
+        return [self.scalars, *(x.value for x in self.results if x.source == "host")]
+
+    def with_slots(self, change: Callable[[Sequence[Any]], Iterable[Any]]) -> "Convention":
+        """With other first contents for its host programs' slots, among which are the sizes."""
+
+        def changed(program: HostProgram) -> HostProgram:
+            return HostProgram(tuple(change(program.rest)), *program[1:])
+
+        results = (Result("host", changed(x.value)) if x.source == "host" else x for x in self.results)
+        return Convention(changed(self.scalars), tuple(results), self.structure)
+
 
 class Function:
     """A call, and its convention."""
@@ -68,6 +93,16 @@ class Function:
         buffers = call.program.executable.buffers
         has_rank_0 = any(x.kind == "output" and not x.shape for x in buffers)
         self.gives_scalars = has_rank_0 and call.kind in (NUMPY, OTHER)
+        self.takes_sizes = any(has_refs(*program.rest) for program in convention.programs)
+
+    def resized(self, values: Values, arrays: Sequence[Any]) -> "Function":
+        """The function of a variant, for these arrays."""
+        call = self.call.resized(values, arrays)
+        if not self.takes_sizes:
+            return resizing.changed(self, call=call)
+        convention = self.convention.with_slots(lambda slots: at(slots, values))
+        scalars = self.scalars and convention.scalars
+        return resizing.changed(self, call=call, convention=convention, scalars=scalars)
 
     def run(self, given: Arguments) -> Any:
         scalars = self.scalars(given.floats) if self.scalars else ()

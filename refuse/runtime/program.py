@@ -14,10 +14,13 @@ from refuse.dtypes import F64, U8, DType, is_float
 from refuse.errors import BoundsError
 from refuse.kernel import Kernel
 from refuse.kernel.emitter import Launch
+from refuse.kernel.library import LibraryCall
 from refuse.runtime.arrays import library_of
 from refuse.runtime.arrays.base import Allocate, ArrayInfo, Library
 from refuse.runtime.devices import gpu_of, launcher, loader
 from refuse.runtime.executable import Executable
+from refuse.runtime.resizing import changed, kernel_at, library_call_at
+from refuse.sizes.formulas import Values, at, has_refs
 
 # A CUDA graph points at a program's code and constants, and nothing tells us when it is gone.
 _in_graphs: set[Program] = set()
@@ -46,10 +49,9 @@ class Program:
         slots = [k if k < passed else k + scalars for k in range(len(executable.buffers))]
         self.rest = [library_of(x).key_and_address(x)[1] for x in constants]
 
-        def allocator(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> Allocate:
-            return library.allocator(ArrayInfo(shape, dtype, strides, device))
-
-        self.allocate_scratch = allocator((executable.scratch_bytes,), U8, (1,))
+        self.library, self.varying = library, {}  # the buffers whose sizes vary, by slot
+        scratch = ArrayInfo((executable.scratch_bytes,), U8, (1,), device)
+        self.allocate_scratch = library.allocator(scratch)
         self.scratch: list[tuple[int, int]] = []
         self.results: list[int] = []
         self.host_error_slot = None
@@ -59,7 +61,11 @@ class Program:
                 self.rest.append(self.gpu.error_address if self.gpu and x.kind == "error" else 0)
             if x.kind in ("output", "intermediate"):
                 first = x.lifetime[0] if x.lifetime else None
-                allocations[first].append((slot, allocator(x.shape, x.dtype, x.strides)))
+                info = ArrayInfo(x.shape, x.dtype, x.strides, device)
+                if has_refs(*x.shape, *x.strides):
+                    self.varying[slot] = info
+                allocate: Any = None if slot in self.varying else library.allocator(info)
+                allocations[first].append((slot, allocate))
             if x.kind == "output":
                 self.results.append(slot)
             elif x.kind == "intermediate":
@@ -78,6 +84,26 @@ class Program:
             picker = _picker([*arguments, *range(start, start + len(each.constants))])
             launch = launcher(each.code, loader(device))
             self.steps.append(_Step(allocations[k], launch, each.sizes, picker, finished[k]))
+
+    def resized(self, values: Values) -> Program:
+        """The program of a variant, ready to run at the sizes of one call."""
+
+        def allocators(known: list[tuple[int, Allocate]]) -> list[tuple[int, Allocate]]:
+            return [(slot, allocate or allocator(*self.varying[slot])) for slot, allocate in known]
+
+        def allocator(shape: Any, dtype: DType, strides: Any, device: str) -> Allocate:
+            info = ArrayInfo(at(shape, values), dtype, at(strides, values), device)
+            return self.library.allocator(info)
+
+        steps = []
+        for step, (code, *_) in zip(self.steps, self.executable.launches, strict=True):
+            allocations, launch, kernel, arguments, finished = step
+            if type(code) is LibraryCall:
+                launch = library_call_at(code, values).launch
+            kernel = kernel_at(kernel, values, self.gpu is not None)
+            steps.append(_Step(allocators(allocations), launch, kernel, arguments, finished))
+        rest = [*at(self.rest, values)]
+        return changed(self, steps=steps, rest=rest, empty=allocators(self.empty))
 
     def run(self, addresses: list[int], scalars: Sequence[Any], stream: int) -> list[Any]:
         """Returns the fresh outputs."""

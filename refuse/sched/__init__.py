@@ -34,11 +34,11 @@ SCHEDULERS: dict[type, Scheduler] = {  # by the kind of the segment's root
 
 
 def schedule_segment(
-    view: SegmentView, chooser: Chooser, tuner: Tuner | None
+    view: SegmentView, forced: Choices, tuner: Tuner | None
 ) -> list[ScheduledKernel]:
     """A segment's kernels, or none if the device could not run them and it should be cut."""
     scheduler = SCHEDULERS.get(type(view.spaces[0].root.node), SCHEDULERS[ir.Pointwise])
-    target, forced = view.target, chooser.forced
+    target = view.target
 
     def build(
         choices: Choices, reason: str = "", by_user: Choices = forced
@@ -46,7 +46,7 @@ def schedule_segment(
         taken = set(map(topic_of, by_user))
         ours = {topic: value for topic, value in choices.items() if topic not in taken}
         reasons = dict.fromkeys(ours, reason) if reason else {}
-        own = Chooser({**ours, **by_user}, chooser.history, chooser.key, reasons)
+        own = Chooser({**ours, **by_user}, reasons)
         return scheduler.build(view, scheduler.choose(view, own))
 
     def checked(choices: Choices, reason: str = "") -> list[ScheduledKernel]:

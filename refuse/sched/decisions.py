@@ -1,12 +1,11 @@
 """What a scheduler decides. One call to `decide` gives explaining, forcing and autotuning."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from refuse import sizes as sz
 from refuse.errors import ArgumentError
-from refuse.index import Var
-from refuse.sched.sizes import SizeHistory
 
 T = TypeVar("T")
 
@@ -48,11 +47,9 @@ class Config:
 
 @dataclass
 class Chooser:
-    """Records the decisions for one segment, and knows what only choosing may know."""
+    """Records the decisions for one segment."""
 
     forced: Choices
-    history: SizeHistory
-    key: Hashable  # the segment's, in the history
     reasons: Mapping[str, str] = field(default_factory=dict)  # for what we forced, not the user
     _made: list[Decision] = field(default_factory=list)
 
@@ -73,7 +70,7 @@ class Chooser:
             reason = f"it was forced; left alone it is {value}, as {reason}"
             value = legal[legal.index(forced)]
         legal.remove(value)
-        if isinstance(value, int) and value > 0:
+        if isinstance(value, int) and not any(map(sz.varies, [value, *legal])) and value > 0:
             legal.sort(key=lambda other: max(other / value, value / (other or 1)))  # type: ignore[operator]
         self._made.append(Decision(topic, value, self.reasons.get(topic, reason), tuple(legal)))
         return value
@@ -83,16 +80,7 @@ class Chooser:
         made, self._made = self._made, []
         return tuple(made)
 
-    def rows_hint(self, row: Var, key: Hashable = "rows") -> Var:
-        """The variable for which to decide: `row` itself, or its bucket if its extent varies."""
-        bucket = self.history.rows((self.key, key), row.extent)
-        return row if bucket is None else Var("bucket", bucket)
-
-    def width_hint(self, col: Var, rows: int) -> Var:
-        bucket = self.history.width((self.key, "width"), col.extent, rows)
-        return col if bucket is None else Var("bucket", bucket)
-
 
 def _in_order(option: Any) -> int:
     """Numbers rise. Other options stay as they are, with the best first."""
-    return option if isinstance(option, int) else 0
+    return sz.estimate(option) if isinstance(option, int) else 0

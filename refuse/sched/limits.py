@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple, Protocol
 
+from refuse import sizes as sz
 from refuse.errors import ArgumentError, ShapeError
 from refuse.kernel import Target
 from refuse.sched.decisions import Choices
@@ -32,7 +33,7 @@ class Excess(NamedTuple):
 def excess(kernels: Sequence[ScheduledKernel], target: Target) -> Excess | None:
     """The limit that these launches pass furthest, if they pass any."""
     found = [
-        Excess(needed / max(most, 1), f"would need {needed:,} {what}, and may have {most:,}")
+        Excess(sz.least(needed) / max(most, 1), f"would need {needed:,} {what}, and may have {most:,}")
         for kernel in (each.kernel for each in kernels)
         for needed, most, what in (
             (kernel.block, target.max_block, "threads in a block"),

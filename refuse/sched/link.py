@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import U8
 from refuse.fusion.buffers import Bindings
 from refuse.ir import Node
@@ -40,13 +40,14 @@ def link(
     memory = dict(array("updated" if x in overwritten else "input", x) for x in graph.inputs)
     memory.update(array("output", node) for node in fresh)
     scratch_bytes = 0
-    for buffer in sorted((x for x in lifetimes if x not in memory), key=lambda x: x.nbytes):
+    largest = {x: sz.most(x.nbytes) for x in lifetimes if x not in memory}
+    for buffer, nbytes in sorted(largest.items(), key=lambda item: item[1]):
         own = Memory("intermediate", buffer.name, (buffer.nbytes,), U8, (1,), lifetimes[buffer])
         if buffer.flag:
             own = replace(own, kind="error")
-        elif scratch_bytes + buffer.nbytes <= SCRATCH_BYTES:
+        elif scratch_bytes + nbytes <= SCRATCH_BYTES:
             own = replace(own, kind="scratch", offset=scratch_bytes)
-            scratch_bytes += buffer.nbytes + -buffer.nbytes % ALIGNMENT
+            scratch_bytes += nbytes + -nbytes % ALIGNMENT
         memory[buffer] = own
 
     numbers = {x: k for things in (memory, graph.scalars) for k, x in enumerate(things)}

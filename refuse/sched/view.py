@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from refuse import sizes as sz
 from refuse.concurrency import cached_property
 from refuse.dtypes import DType
 from refuse.fusion.buffers import Bindings, overwritten_buffers
@@ -29,6 +30,7 @@ class ScheduledKernel:
     config: Config
     bytes_moved: int
     scalars: list[Node]  # the graph's scalars that the kernel takes
+    sizes: tuple[int, ...]  # the sizes that vary, which it takes after those
     segment_nodes: list[Node]  # all that its segment computes, perhaps in several launches
     stored: set[Node]
     flops: int = 0
@@ -147,13 +149,14 @@ class SegmentView:
         stages = (stage for space in spaces or self.spaces for stage in space.stages)
         nodes = sorted({x for stage in stages for x in stage.inlined}, key=lambda x: x.serial)
         b.kernel.name = kernel_name(nodes)
-        scalars = list(b.parameters)
-        return ScheduledKernel(b.kernel, scheduler, config, moved, scalars, nodes, b.stored)
+        b.kernel.scalars = [*b.parameters.values(), *b.sizes.values()]
+        scalars, sizes = list(b.parameters), tuple(size for size, _ in b.sizes)
+        return ScheduledKernel(b.kernel, scheduler, config, moved, scalars, sizes, nodes, b.stored)
 
 
 def _relevant(mask: Mask, address: Index, buffer: Buffer) -> Mask:
     """An address that is always valid needs only the conditions that can spare it a load."""
     low, high = address.bounds
-    if mask and low in buffer.span and high in buffer.span:
+    if mask and sz.least(low - buffer.span.start) >= 0 and sz.least(buffer.span.stop - high) > 0:
         return tuple(c for c in mask if c.variables <= address.variables)
     return mask

@@ -17,8 +17,9 @@ import numpy as np
 import pytest
 
 from refuse import driver
-from refuse.jitting.backends import CudaEmitter
+from refuse.jitting.backends import CudaEmitter, PtxEmitter
 from refuse.kernel.emitter import argument_format
+from refuse.runtime import program, resizing
 from refuse.runtime.devices import CudaLoader
 from refuse.simulator import Simulator
 from tests.support import has_gpu
@@ -144,11 +145,12 @@ class FakeDriver:
         monkeypatch.setattr(driver, "api", functools.cache(driver.api.__wrapped__))
         monkeypatch.setattr(driver, "_devices", {})
         monkeypatch.setattr(CudaEmitter, "loads_ir", True)  # we simulate it
-        load = CudaLoader.__call__
+        load, translate = CudaLoader.__call__, PtxEmitter.translate
 
         def load_and_tell(loader, compiled, code):
             """PTX cannot run here, so note which kernel it stands for, and on what buffers."""
-            self.kernels[code] = compiled
+            if compiled.body:  # a file's has none, and was noted when it was translated
+                self.kernels[code] = compiled
             launch = load(loader, compiled, code)
 
             def launch_and_tell(kernel, *rest):
@@ -157,7 +159,14 @@ class FakeDriver:
 
             return launch_and_tell
 
+        def translate_and_tell(emitter, kernel):
+            code = translate(emitter, kernel)
+            self.kernels[code] = kernel
+            return code
+
         monkeypatch.setattr(CudaLoader, "__call__", load_and_tell)
+        monkeypatch.setattr(PtxEmitter, "translate", translate_and_tell)
+        monkeypatch.setattr(program, "kernel_at", lambda *args: resizing.kernel_at(*args[:2], False))
 
     def vet(self, name, args):
         """The real bindings convert their arguments before they find that there is no driver."""

@@ -14,10 +14,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refuse.dtypes import DType
+from refuse import ir, sizes as sz
+from refuse.dtypes import U8, DType
 from refuse.errors import ArgumentError, UnsupportedError, user_line
 from refuse.graph import build, views
-from refuse.index import dense_strides
+from refuse.index import Var, dense_strides, dot
 from refuse.ir import Node, Shape
 
 Strides = tuple[int, ...]
@@ -89,24 +90,29 @@ class Storage:
 def in_c_order(shape: Shape, strides: Strides | None) -> bool:
     """Whether NumPy is sure to make C-contiguous results from this operand."""
     if strides is None:
-        return sum(n > 1 for n in shape) <= 1
-    used = [abs(stride) for stride, n in zip(strides, shape, strict=True) if n > 1]
-    return all(outer > inner for outer, inner in itertools.pairwise(used))
+        return sum(sz.most(n) > 1 for n in shape) <= 1
+    used = [(abs(stride), n) for stride, n in zip(strides, shape, strict=True) if sz.most(n) > 1]
+    return all(
+        sz.least(outer - inner) > 0 or (sz.least(inner) > 0 and sz.least(outer - inner * n) >= 0)
+        for (outer, _), (inner, n) in itertools.pairwise(used)
+    )
 
 
 def may_overlap_itself(shape: Shape, strides: Strides) -> bool:
-    reach = 0
-    for stride, n in sorted(zip(map(abs, strides), shape, strict=True)):
-        if n > 1 and stride <= reach:
+    reach, axes = 0, zip(map(abs, strides), shape, strict=True)
+    for stride, n in sorted(axes, key=lambda axis: sz.rank(axis[0])):
+        if sz.most(n) > 1 and stride <= reach and n > 1:
             return 0 not in shape
         reach += stride * (n - 1)
     return False
 
 
 def reshaped_strides(shape: Shape, strides: Strides, new_shape: Shape) -> Strides | None:
-    """The strides after a reshape, or None if NumPy would have to copy."""
-    if 0 in shape or strides == dense_strides(shape):
+    """The strides after a reshape, or None if NumPy might have to copy."""
+    if 0 in shape or sz.same(strides, dense_strides(shape)):
         return dense_strides(new_shape)
+    if any(map(sz.varies, shape + strides)):
+        return _strides_through(lambda x: build.reshape(x, new_shape), shape, strides)
     try:
         return _never_read(shape, strides).reshape(new_shape, copy=False).strides
     except ValueError:
@@ -115,6 +121,17 @@ def reshaped_strides(shape: Shape, strides: Strides, new_shape: Shape) -> Stride
 
 def _never_read(shape: Shape, strides: Strides) -> np.ndarray:
     return np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
+
+
+def _strides_through(view: Callable[[Node], Node], shape: Shape, strides: Strides) -> Strides | None:
+    """Where NumPy cannot be asked: the strides of a view, if it is sure to have some."""
+    node = view(ir.Input(shape, U8, strides))
+    axes = [Var(f"i{k}", n) for k, n in enumerate(node.shape)]
+    index = tuple(var.index for var in axes)
+    while isinstance(node, ir.View):
+        index, node = node.source_index(index), node.source
+    found = [dot(index, strides).stride(var) for var in axes]
+    return None if any(x is None for x in found) else tuple(found)  # type: ignore[arg-type]
 
 
 # View ops
@@ -147,7 +164,7 @@ class Sliced(ViewOp):
 
     def strides(self, shape: Shape, strides: Strides) -> Strides:
         pairs = zip(strides, self.ranges, strict=True)
-        return tuple(stride * r.step if len(r) > 1 else stride for stride, r in pairs)
+        return tuple(n * r.step if sz.most(sz.length(r)) > 1 else n for n, r in pairs)
 
 
 @dataclass(frozen=True)
@@ -217,4 +234,8 @@ class ReadOnly(ViewOp):
         return self.function(source)
 
     def strides(self, shape: Shape, strides: Strides) -> Strides | None:
-        return self.in_numpy(_never_read(shape, strides)).strides if self.in_numpy else None
+        if self.in_numpy is None:
+            return None
+        if any(map(sz.varies, shape + strides + self.function(ir.Input(shape, U8, strides)).shape)):
+            return _strides_through(self.function, shape, strides)
+        return self.in_numpy(_never_read(shape, strides)).strides

@@ -1,12 +1,12 @@
 """New arrays, copies, and questions about shape and dtype."""
 
-import operator
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import F64, I64, limits
 from refuse.frontends.numpy import operands
 from refuse.frontends.numpy.operands import as_node, as_shape, checked_dtype
@@ -74,29 +74,36 @@ implements(np.ones_like)(_filled_like(1))
 
 @implements(np.arange)
 def arange(*args: Any, dtype: Any = None, device: Any = None, **bounds: Any) -> Node:
-    if not bounds and len(args) <= 3 and all(type(x) is int and abs(x) < 2**62 for x in args):
-        values = range(*args)
+    if not bounds and 0 < len(args) <= 3 and all(map(_is_modest_integer, args)):
+        start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+        (length,) = as_shape(max(0, -((start - stop) // step)))
         wanted = I64 if dtype is None else checked_dtype(dtype)
-        ends = (values.start, values.start + len(values) * values.step)
+        ends = (start, start + length * step)
         if wanted.kind in "iu":
             lowest, highest = limits(wanted)
         else:  # NumPy steps in the float type, which is exact only so far
             highest = 2 ** (4 * wanted.itemsize + 7) if wanted.itemsize >= 4 else -1
             lowest = -highest
-        if lowest <= min(ends) and max(ends) <= highest:
-            return build.cast(build.progression(values.start, values.step, len(values)), wanted)
+        if all(lowest <= end <= highest for end in ends):
+            return build.cast(build.progression(start, step, length), wanted)
     known = {name: specialize(value) for name, value in bounds.items()}
     if dtype is not None:
         known["dtype"] = dtype
     return as_node(np.arange(*specialize(args), **known))
 
 
+def _is_modest_integer(value: Any) -> bool:
+    return (type(value) is int or sz.varies(value)) and -(2**62) < value < 2**62
+
+
 def _banded(comparison: str) -> Callable[..., Tracer]:
     def implementation(
         N: int, M: Any = None, k: int = 0, dtype: Any = None, order: str = "C", device: Any = None
     ) -> Tracer:
-        rows, columns = operands.hollow((N, N if M is None else M)).shape
-        band = ir.pointwise(comparison, views.diagonals(rows, columns), operator.index(k))
+        rows, columns = as_shape((N, N if M is None else M))
+        if rows < 0 or columns < 0:
+            raise ValueError("negative dimensions are not allowed")
+        band = ir.pointwise(comparison, views.diagonals(rows, columns), sz.integer(k))
         return _laid_out(build.cast(band, checked_dtype(dtype)), order)
 
     return implementation
@@ -182,7 +189,9 @@ def ascontiguousarray(a: Any, dtype: Any = None) -> Tracer:
 def _about_types(function: Callable[..., Any]) -> Callable[..., Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, Tracer):
-            return np.broadcast_to(np.zeros((), value.dtype), value.shape)
+            return np.broadcast_to(np.zeros((), value.dtype), (1,) * value.ndim)
+        if sz.varies(value):
+            return 1
         return value.example if isinstance(value, HostScalar) else value
 
     def implementation(*args: Any, **kwargs: Any) -> Any:
@@ -192,5 +201,12 @@ def _about_types(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _ABOUT_DTYPES = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj)
-for _function in (np.shape, np.ndim, np.size, *_ABOUT_DTYPES):
+for _function in (np.ndim, *_ABOUT_DTYPES):
     implements(_function)(_about_types(_function))
+
+implements(np.shape)(lambda a: a.shape)
+
+
+@implements(np.size)
+def size(a: Tracer, axis: Any = None) -> int:
+    return math.prod(a.shape[k] for k in build.checked_axes(axis, a.ndim))

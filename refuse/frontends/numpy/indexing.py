@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import BOOL, I64
 from refuse.errors import ArgumentError, BoundsError
 from refuse.frontends.numpy import tracer
@@ -17,6 +17,7 @@ from refuse.frontends.numpy.tracer import Tracer, destination, fresh, implements
 from refuse.frontends.numpy.ufuncs import as_mask
 from refuse.graph import build, formulas, views
 from refuse.ir import Node, Shape, pointwise
+from refuse.sizes import Size
 
 IndexArray = Node | np.ndarray  # traced, or known now
 
@@ -43,7 +44,7 @@ def _index_array(value: Any) -> IndexArray:
 
 
 def _in_range(index: Any, length: int) -> Any:
-    """A known index or array of them, checked and counted from the front."""
+    """A known index or array of them, checked. It counts from the front, if the length is fixed."""
     if isinstance(index, Node):
         return index
     if isinstance(index, int):
@@ -51,15 +52,15 @@ def _in_range(index: Any, length: int) -> Any:
     if index.size:
         for extreme in (index.min(), index.max()):
             views.checked_position(int(extreme), length)
-    return index.astype(I64) % max(length, 1)
+    return index.astype(I64) if sz.varies(length) else index.astype(I64) % max(length, 1)
 
 
 def _entry(item: Any) -> Any:
     """One entry of a key, as None, `...`, a slice, an int, a traced scalar or an index array."""
     if item is None or item is ... or isinstance(item, slice):
         return item
-    if tracer.is_really(item, int | np.integer) and not isinstance(item, bool):
-        return operator.index(item)
+    if tracer.is_really(item, int | np.integer | Size) and not isinstance(item, bool):
+        return sz.integer(item)
     if isinstance(item, Tracer) and item.is_scalar and item.dtype.kind in "iu":
         return item
     return _index_array(item)
@@ -89,7 +90,7 @@ def _entries(key: Any, ndim: int) -> tuple[list[Any], int]:
 
 def _select(a: Tracer, key: Any) -> Selection:
     entries, skipped = _entries(key, a.ndim)
-    ranges = [range(n) for n in a.shape]
+    ranges = [sz.span(0, n) for n in a.shape]
     shape: list[int] = []
     arrays: dict[int, IndexArray] = {}
     starts = {}  # for each integer or array: its place in the key, and in `shape`
@@ -100,11 +101,11 @@ def _select(a: Tracer, key: Any) -> Selection:
         if isinstance(entry, int | Tracer | IndexArray):
             starts[place] = len(shape)
         if isinstance(entry, slice):
-            ranges[axis] = ranges[axis][entry]
-            shape.append(len(ranges[axis]))
+            ranges[axis] = sz.part_of(ranges[axis], entry)
+            shape.append(sz.length(ranges[axis]))
         elif isinstance(entry, int):
             i = _in_range(entry, sizes[0])
-            ranges[axis] = range(i, i + 1)
+            ranges[axis] = sz.span(i, 1)
         elif isinstance(entry, Tracer):
             a = a.through(Picked(axis, entry.node))
             ranges[axis] = range(1)

@@ -1,17 +1,26 @@
 """Copies that move elements about: joining, padding, rolling and repeating."""
 
-import operator
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.frontends.numpy import operands
-from refuse.frontends.numpy.operands import as_node, as_shape, hollow, to_host, with_axis
+from refuse.frontends.numpy.operands import (
+    as_node,
+    as_shape,
+    hollow,
+    integers,
+    to_host,
+    with_axis,
+    with_units,
+)
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
 from refuse.graph import build, views
 from refuse.ir import Node
+from refuse.runtime import trees
 
 # Joining
 
@@ -45,7 +54,7 @@ def stack(
 def _stacking(at_least: Callable[[np.ndarray], np.ndarray], axis: int) -> Callable[..., Node]:
     def implementation(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Node:
         parts = _promoted(tup, dtype, casting)
-        parts = [build.reshape(part, at_least(hollow(part.shape)).shape) for part in parts]
+        parts = [build.reshape(part, with_units(at_least, part.shape)) for part in parts]
         return views.concat(parts, min(axis, parts[0].ndim - 1))
 
     return implementation
@@ -94,10 +103,19 @@ def _widths(pad_width: Any, ndim: int) -> list[list[int]]:
     if isinstance(pad_width, dict):
         by_axis = {build.checked_axis(axis, ndim): width for axis, width in pad_width.items()}
         pad_width = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(ndim)]
+    if any(map(sz.varies, trees.leaves(pad_width))):
+        return _broadcast(integers(pad_width), (ndim, 2))
     widths = to_host(pad_width)
     if widths.dtype.kind not in "iu":
         raise TypeError(f"pad_width must hold integers, not {widths.dtype}")
     return np.broadcast_to(widths, (ndim, 2)).tolist()
+
+
+def _broadcast(nest: Any, shape: tuple[int, ...]) -> Any:
+    """Nested lists that hold sizes, repeated to a shape. NumPy is shown only their positions."""
+    leaves, count = trees.leaves(nest), itertools.count()
+    positions = np.broadcast_to(trees.map_leaves(lambda *_: next(count), nest), shape)
+    return trees.map_leaves(lambda k, _: leaves[k], positions.tolist())
 
 
 def _pad_with(x: Node, widths: list[list[int]], fills: Node) -> Node:
@@ -119,8 +137,10 @@ def _pad_with(x: Node, widths: list[list[int]], fills: Node) -> Node:
 def roll(a: Tracer, shift: Any, axis: Any = None) -> Tracer:
     x = a.node if axis is not None else build.flatten(a.node)
     totals = [0] * x.ndim
-    for distance, k in np.broadcast(to_host(shift), 0 if axis is None else axis):
-        totals[build.checked_axis(k, x.ndim)] += int(distance)
+    distances = trees.leaves(integers(shift))
+    for which, k in np.broadcast(range(len(distances)), 0 if axis is None else axis):
+        distance = distances[which]
+        totals[build.checked_axis(k, x.ndim)] += distance if sz.varies(distance) else int(distance)
     for k, total in enumerate(totals):
         x = views.roll(x, total, k)
     return fresh(build.reshape(x, a.shape), [a])
@@ -134,6 +154,8 @@ def tile(A: Any, reps: Any) -> Tracer:
 @implements(np.repeat)
 def repeat(a: Tracer, repeats: Any, axis: Any = None) -> Tracer:
     x, axis = with_axis(a, axis)
+    if sz.varies(repeats):
+        return fresh(views.repeat(x, sz.integer(repeats), axis))
     counts = to_host(repeats)
     if counts.size == 1:
         return fresh(views.repeat(x, int(counts.item()), axis))
@@ -142,18 +164,19 @@ def repeat(a: Tracer, repeats: Any, axis: Any = None) -> Tracer:
 
 @implements(np.tril)
 def tril(m: Tracer, k: int = 0) -> Node:
-    return views.triangle(m.node, operator.index(k), lower=True)
+    return views.triangle(m.node, sz.integer(k), lower=True)
 
 
 @implements(np.triu)
 def triu(m: Tracer, k: int = 0) -> Node:
-    return views.triangle(m.node, operator.index(k), lower=False)
+    return views.triangle(m.node, sz.integer(k), lower=False)
 
 
 @implements(np.meshgrid)
 def meshgrid(*xi: Any, sparse: bool = False, indexing: Any = "xy") -> tuple[Tracer, ...]:
     vectors = [build.flatten(as_node(x)) for x in xi]
-    grids = np.meshgrid(*(hollow(x.shape) for x in vectors), sparse=True, indexing=indexing)
-    nodes = [build.reshape(x, grid.shape) for x, grid in zip(vectors, grids, strict=True)]
+    grids = np.meshgrid(*[hollow((2,))] * len(vectors), sparse=True, indexing=indexing)
+    pairs = zip(vectors, grids, strict=True)
+    nodes = [build.reshape(x, tuple(x.size if n > 1 else 1 for n in to.shape)) for x, to in pairs]
     shape = ir.broadcast_shape(*(node.shape for node in nodes))
     return tuple(fresh(node if sparse else build.expand(node, shape)) for node in nodes)

@@ -1,15 +1,14 @@
 """Turns whatever NumPy accepts as an array into a node, and asks NumPy about dtypes."""
 
 import functools
-import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from refuse import ir
-from refuse.dtypes import BOOL, SHORT_NAMES, DType
+from refuse import ir, sizes as sz
+from refuse.dtypes import BOOL, I64, SHORT_NAMES, DType
 from refuse.errors import warn
 from refuse.frontends.numpy.aliasing import Storage
 from refuse.frontends.numpy.recording import active
@@ -17,6 +16,7 @@ from refuse.frontends.numpy.scalars import HostScalar, specialize
 from refuse.frontends.numpy.tracer import Tracer, fresh, is_really, overrides, unsupported
 from refuse.graph import build, views
 from refuse.ir import Node, Shape
+from refuse.runtime import trees
 from refuse.runtime.arrays import to_numpy
 
 # What promotion sees of an operand: a dtype, or `int` or `float` for a weak Python number.
@@ -74,6 +74,8 @@ def operand(value: Any) -> Any:
     if isinstance(value, HostScalar):
         weak = type(value.example) is float
         return value if weak else value.as_node(checked_dtype(type(value.example)))
+    if sz.varies(value):
+        return sz.integer(value)
     if type(value) in (bool, int, float):  # a subclass, such as an IntEnum, is not weak
         return ir.constant(value, BOOL) if type(value) is bool else value
     if holds_tracer(value):
@@ -102,7 +104,7 @@ def as_node(value: Any, dtype: DType | None = None) -> Node:
     if isinstance(value, HostScalar):
         return value.as_node(checked_dtype(dtype))
     if dtype is None:
-        dtype = checked_dtype(np.asarray(value).dtype)
+        dtype = I64 if sz.varies(value) else checked_dtype(np.asarray(value).dtype)
     return ir.constant(value, dtype)
 
 
@@ -124,12 +126,25 @@ def as_tracer(value: Any) -> Tracer:
 
 
 def as_shape(shape: Any) -> Shape:
-    return tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    return active().recognised(map(sz.integer, shape if np.iterable(shape) else [shape]))
+
+
+def integers(value: Any) -> Any:
+    """`np.asarray(value).tolist()`, except that sizes stay free to vary."""
+    if type(value) in (list, tuple) and any(map(sz.varies, trees.leaves(value))):
+        return list(map(integers, value))
+    return sz.integer(value) if sz.varies(value) else to_host(value).tolist()
 
 
 def hollow(shape: Shape) -> np.ndarray:
     """An array that takes no memory, for asking NumPy about shapes."""
     return np.empty(shape, dtype=[])
+
+
+def with_units(function: Callable[[np.ndarray], np.ndarray], shape: Shape) -> Shape:
+    """The shape after a function of NumPy's that adds, drops or moves axes of size 1."""
+    marks = tuple(1 if sz.same(n, 1) else k + 2 for k, n in enumerate(shape))
+    return tuple(shape[mark - 2] if mark > 1 else 1 for mark in function(hollow(marks)).shape)
 
 
 def example(kind: Kind) -> Any:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import I64, DType
 from refuse.errors import UnsupportedError, user_line
 from refuse.graph import build
@@ -16,6 +17,8 @@ from refuse.index import dense_strides
 from refuse.runtime.arrays import ArrayInfo
 from refuse.runtime.arrays.host import aligned_allocator
 from refuse.runtime.function import HostProgram, HostStep
+from refuse.sizes import Size
+from refuse.sizes.region import Region
 
 # NumPy passes its hooks nothing but the operands, and a plain array does not know the trace.
 ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -24,10 +27,11 @@ ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)
 class Recording:
     """The state of one trace. Scalars on the host live in slots, the float arguments first."""
 
-    def __init__(self, floats: Sequence[float]) -> None:
-        self.float_count = len(floats)
+    def __init__(self, floats: Sequence[float], region: Region | None = None) -> None:
+        self.float_count, self.region = len(floats), region
         self.slots: list[Any] = list(floats)
         self.steps: list[HostStep] = []
+        self.sizes: dict[int, Size] = {}  # by slot
         self.specialized: set[int] = set()
         self.has_swapped_bytes = False  # whether an array was converted from the other byte order
         self.scalars: dict[tuple[int, DType], ir.Scalar] = {}
@@ -52,7 +56,19 @@ class Recording:
             if step.result in needed:
                 needed.update(step.operands)
                 steps.append(step)
-        return HostProgram(tuple(self.slots[self.float_count :]), tuple(steps[::-1]), tuple(wanted))
+        slots = [self.sizes.get(k, x) if k in needed else None for k, x in enumerate(self.slots)]
+        return HostProgram(tuple(slots[self.float_count :]), tuple(steps[::-1]), tuple(wanted))
+
+    def recognised(self, shape: Iterable[int]) -> ir.Shape:
+        """A shape with sizes in place of their numbers, where the function has asked for those.
+
+        Its plan then serves this call alone, but its kernels are still those of many sizes.
+        """
+        region = self.region
+        if not (region and region.example and region.needed):
+            return tuple(shape)
+        sizes = {region.value(size, region.example): size for size, _ in region.needed}
+        return tuple(sizes.get(n, n) if not sz.varies(n) and n > 1 else n for n in shape)
 
     def capture(self, array: np.ndarray) -> ir.Node:
         """A node with the array's present values. It is stored only if no formula gives them."""
@@ -62,16 +78,17 @@ class Recording:
         flat = distinct.ravel()
         bits = flat.view(f"u{flat.itemsize}")
         if bits[0] == bits[-1] and (bits == bits[0]).all():
-            return build.full(array.shape, flat[0].item(), array.dtype)
-        node = _as_progression(flat) or self._store(distinct)
-        return build.expand(build.reshape(node, distinct.shape), array.shape)
+            return build.full(self.recognised(array.shape), flat[0].item(), array.dtype)
+        shape = self.recognised(distinct.shape)
+        node = _as_progression(flat, math.prod(shape)) or self._store(distinct, shape)
+        return build.expand(build.reshape(node, shape), self.recognised(array.shape))
 
-    def _store(self, array: np.ndarray) -> ir.Input:
+    def _store(self, array: np.ndarray, shape: ir.Shape) -> ir.Input:
         # Found by content, because the traced function may write to the array between two uses.
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._by_content:
             name = f"captured{len(self.captured)}"
-            node = ir.Input(array.shape, array.dtype, dense_strides(array.shape), name=name)
+            node = ir.Input(shape, array.dtype, dense_strides(shape), name=name)
             self._by_content[key] = node
             self.captured[node] = _frozen_copy(array)
         return self._by_content[key]
@@ -83,14 +100,14 @@ def active() -> Recording:
     return recording
 
 
-def _as_progression(flat: np.ndarray) -> ir.Node | None:
+def _as_progression(flat: np.ndarray, length: int) -> ir.Node | None:
     if flat.dtype.kind not in "iu":
         return None
     wide = flat.astype(I64, copy=False)
     steps = np.diff(wide)
     if (steps != steps[0]).any():
         return None
-    return build.cast(build.progression(int(wide[0]), int(steps[0]), flat.size), flat.dtype)
+    return build.cast(build.progression(int(wide[0]), int(steps[0]), length), flat.dtype)
 
 
 def _frozen_copy(array: np.ndarray) -> np.ndarray:

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import F64, DType, is_float
-from refuse.errors import UnsupportedError, user_line
 from refuse.frontends.numpy.recording import active
 from refuse.frontends.numpy.tracer import Tracer, dispatch_ufunc, is_really
 from refuse.graph import build
-from refuse.runtime.function import HostStep
+from refuse.runtime.function import HostStep, real_power
+from refuse.sizes import Size
 
 
 def specialize(value: Any) -> Any:
@@ -24,18 +24,33 @@ def specialize(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(specialize, value))
     if not isinstance(value, HostScalar):
-        return value
-    value.recording.check_active()
-    value.recording.specialized |= value.sources
+        return int(value) if sz.varies(value) else value
+    recording = value.recording
+    recording.check_active()
+    for slot in value.sources:
+        if slot in recording.sizes:
+            operator.index(recording.sizes[slot])  # which tells its region that it was needed
+        else:
+            recording.specialized.add(slot)
     return value.example
 
 
+def from_size(size: Size) -> HostScalar:
+    """For arithmetic that leaves the integers, such as `1 / n`."""
+    region = size.region
+    example = region.estimate(size) if region.example is None else region.value(size, region.example)
+    slot = active().new_slot(example)
+    active().sizes[slot] = size
+    return HostScalar(slot, frozenset({slot}))
+
+
 def _is_scalar(value: Any) -> bool:
-    return is_really(value, HostScalar | int | float | np.generic)
+    return is_really(value, HostScalar | Size | int | float | np.generic)
 
 
 def _record(function: Callable[..., Any], *operands: Any) -> HostScalar:
     """Calls `function` now, and again on the host at every launch."""
+    operands = tuple(from_size(x) if sz.varies(x) else x for x in operands)
     proxies = [x for x in operands if isinstance(x, HostScalar)]
     for proxy in proxies:
         proxy.recording.check_active()
@@ -56,15 +71,6 @@ def _arithmetic(function: Callable[..., Any]) -> tuple[Callable[..., Any], Calla
         return _record(function, other, self) if _is_scalar(other) else NotImplemented
 
     return forward, reflected
-
-
-def _real_power(base: Any, exponent: Any) -> Any:
-    """Python's `**`, whose result may turn complex in a later call than the traced one."""
-    result = base**exponent
-    if isinstance(result, complex):
-        message = f"({base}) ** {exponent} is complex, which is not supported inside jit"
-        raise UnsupportedError(message, hint="np.power gives NaN instead", where=user_line())
-    return result
 
 
 def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,7 +98,7 @@ class HostScalar:
     def __init__(self, slot: int, sources: frozenset[int]) -> None:
         self.recording = active()
         self.slot = slot
-        self.sources = sources  # the float arguments that it is computed from
+        self.sources = sources  # the slots of the float arguments and sizes that it comes from
 
     @property
     def example(self) -> Any:
@@ -157,12 +163,13 @@ class HostScalar:
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
     __mod__, __rmod__ = _arithmetic(operator.mod)
-    __pow__, __rpow__ = _arithmetic(_real_power)
+    __pow__, __rpow__ = _arithmetic(real_power)
 
     __eq__, __ne__ = map(_comparison, (operator.eq, operator.ne))
     __lt__, __le__ = map(_comparison, (operator.lt, operator.le))
     __gt__, __ge__ = map(_comparison, (operator.gt, operator.ge))
 
+    __index__ = _specializing(operator.index)
     __array__, __bool__, __float__, __int__ = map(_specializing, (np.asarray, bool, float, int))
     __ceil__, __floor__, __trunc__ = map(_specializing, (math.ceil, math.floor, math.trunc))
     __format__, __hash__, __round__, __str__ = map(_specializing, (format, hash, round, str))

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.errors import UnsupportedError
 from refuse.frontends.numpy.aliasing import Storage, may_overlap_itself
 from refuse.frontends.numpy.operands import as_node, is_foreign
 from refuse.frontends.numpy.recording import ACTIVE, Recording
-from refuse.frontends.numpy.scalars import HostScalar
+from refuse.frontends.numpy.scalars import HostScalar, from_size
 from refuse.frontends.numpy.tracer import Tracer
 from refuse.runtime.function import HostProgram, Result
+from refuse.sizes.region import Region
 
 MOST_LEVELS = 4  # of an unknown result that are searched for tracers
 
@@ -41,12 +42,17 @@ def is_traced(value: Any) -> bool:
 
 
 def trace(
-    fn: Callable[..., Any], leaves: Sequence[ir.Input | float], has_swapped_bytes: bool = False
+    fn: Callable[..., Any],
+    leaves: Sequence[ir.Input | float],
+    has_swapped_bytes: bool = False,
+    region: Region | None = None,  # of the leaves' sizes, if some vary
 ) -> Trace:
     """Calls `fn` with a list that has a tracer for each leaf. It returns a list of results."""
-    recording = Recording([leaf for leaf in leaves if not isinstance(leaf, ir.Input)])
+    recording = Recording([leaf for leaf in leaves if not isinstance(leaf, ir.Input)], region)
     recording.has_swapped_bytes = has_swapped_bytes
     token = ACTIVE.set(recording)
+    if region:
+        region.as_scalar = from_size
     try:
         inputs = [leaf for leaf in leaves if isinstance(leaf, ir.Input)]
         arrays = {leaf: _argument(leaf) for leaf in inputs}
@@ -59,6 +65,8 @@ def trace(
         raise
     finally:
         ACTIVE.reset(token)
+        if region:
+            region.as_scalar = None
 
 
 def _argument(leaf: ir.Input) -> Tracer:
@@ -73,6 +81,8 @@ def _gather(recording: Recording, arrays: dict[ir.Input, Tracer], returned: list
     outputs: list[ir.Output] = []
     results: list[Result] = []
     for value in returned:
+        if sz.varies(value):
+            value = int(value) if value.region.is_closed else from_size(value)
         if id(value) in positions:
             results.append(Result("argument", positions[id(value)]))
         elif isinstance(value, HostScalar):
@@ -113,6 +123,6 @@ def _holds_traced(value: Any) -> bool:
     level = [value]
     for _ in range(MOST_LEVELS):
         level = gc.get_referents(*(x for x in level if not isinstance(x, type | ModuleType)))
-        if any(map(is_traced, level)):
+        if any(is_traced(x) or sz.varies(x) for x in level):
             return True
     return False

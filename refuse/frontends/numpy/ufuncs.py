@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import BF16, BOOL, F16, I64, U8, U64, DType, is_float, limits
 from refuse.errors import ArgumentError
 from refuse.frontends.numpy import operands, tracer
@@ -143,7 +143,8 @@ def _compare_out_of_range(name: str, given: Sequence[Any], dtype: DType) -> Node
     if not any(isinstance(x, int) and not lowest <= x <= highest for x in given):
         return None
     shape = ir.broadcast_shape(*(x.shape for x in given if isinstance(x, Node)))
-    answer = getattr(np, name)(*(example(x.dtype) if isinstance(x, Node) else x for x in given))
+    examples = (example(x.dtype) if isinstance(x, Node) else sz.least(x) for x in given)
+    answer = getattr(np, name)(*examples)
     return build.full(shape, answer.item(), BOOL)
 
 

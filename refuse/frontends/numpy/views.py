@@ -11,11 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.errors import ArgumentError, ShapeError, warn
 from refuse.frontends.numpy import aliasing
 from refuse.frontends.numpy.aliasing import Permuted, ReadOnly, Reshaped, Sliced
-from refuse.frontends.numpy.operands import as_shape, as_tracer, checked_dtype, hollow, to_host
+from refuse.frontends.numpy.operands import (
+    as_shape,
+    as_tracer,
+    checked_dtype,
+    hollow,
+    integers,
+    with_units,
+)
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements, unsupported
 from refuse.graph import build, views
 from refuse.index import dense_strides
@@ -44,13 +51,15 @@ def reshaped(a: Tracer, shape: Shape, copy: bool | None = None) -> Tracer:
     """A view where NumPy makes one, and a copy where it copies."""
     if copy:
         return fresh(build.reshape(a.node, shape))
-    only_units_differ = [n for n in a.shape if n != 1] == [n for n in shape if n != 1]
-    if only_units_differ or a.size == 0:
+    old, new = (tuple(n for n in each if not sz.same(n, 1)) for each in (a.shape, shape))
+    if sz.same(old, new) or a.size == 0:
         return a.through(Reshaped(shape))
     if a.layout is None:
         return _view_or_copy(a, shape)
     if aliasing.reshaped_strides(a.shape, a.layout, shape) is not None:
         return a.through(Reshaped(shape))
+    if copy is None and any(map(sz.varies, a.shape + a.layout)):  # it is a view at some sizes
+        return _view_or_copy(a, shape)
     if copy is False:
         raise ArgumentError("unable to avoid a copy while reshaping")
     return fresh(build.reshape(a.node, shape))
@@ -73,7 +82,11 @@ def _is_fortran(order: str | None) -> bool:
 
 @implements(np.reshape)
 def reshape(a: Tracer, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tracer:
-    sizes = hollow(a.shape).reshape(shape).shape
+    wanted = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+    if any(map(sz.varies, a.shape + wanted)):
+        sizes = build.reshaped(a.shape, tuple(-1 if n < 0 else n for n in as_shape(shape)))
+    else:
+        sizes = hollow(a.shape).reshape(shape).shape
     if _is_fortran(order):
         return _reversed_axes(reshaped(_reversed_axes(a), sizes[::-1], copy))
     return reshaped(a, sizes, copy)
@@ -89,7 +102,10 @@ def is_contiguous(a: Tracer) -> bool | None:
     if a.layout is None:
         return None
     axes = zip(a.shape, a.layout, dense_strides(a.shape), strict=True)
-    return all(n == 1 or have == want for n, have, want in axes)
+    others = [n for n, have, want in axes if not sz.same(have, want)]
+    if any(sz.varies(n) for n in others + [*a.layout]) and any(sz.most(n) > 1 for n in others):
+        return None
+    return all(n == 1 for n in others)
 
 
 def contiguous(a: Tracer, shape: Shape) -> Tracer:
@@ -110,18 +126,20 @@ def flatten(a: Tracer, order: str = "C") -> Node:
 
 @implements(np.squeeze)
 def squeeze(a: Tracer, axis: Any = None) -> Tracer:
-    return reshaped(a, hollow(a.shape).squeeze(axis).shape)
+    dropped = range(a.ndim) if axis is None else build.checked_axes(axis, max(a.ndim, 1))
+    shape = tuple(1 if k in dropped and n == 1 else n for k, n in enumerate(a.shape))
+    return reshaped(a, with_units(partial(np.squeeze, axis=axis), shape))
 
 
 @implements(np.expand_dims)
 def expand_dims(a: Tracer, axis: Any) -> Tracer:
-    return reshaped(a, np.expand_dims(hollow(a.shape), axis).shape)
+    return reshaped(a, with_units(partial(np.expand_dims, axis=axis), a.shape))
 
 
 def _at_least(function: Callable[..., Any]) -> Callable[..., Any]:
     def implementation(*arrays: Any) -> Any:
         tracers = map(as_tracer, arrays)
-        results = tuple(reshaped(a, function(hollow(a.shape)).shape) for a in tracers)
+        results = tuple(reshaped(a, with_units(function, a.shape)) for a in tracers)
         return results[0] if len(results) == 1 else results
 
     return implementation
@@ -152,7 +170,7 @@ implements(np.fliplr)(lambda m: flip(m, 1))
 @implements(np.array_split)
 def array_split(ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
     axis = build.checked_axis(axis, ary.ndim)
-    cuts = to_host(indices_or_sections).tolist()
+    cuts = integers(indices_or_sections)
     if not isinstance(cuts, list):
         sections = int(cuts)
         if sections <= 0:
@@ -212,14 +230,17 @@ def diagonal(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Trac
 
 @implements(np.lib.stride_tricks.sliding_window_view)
 def sliding_window_view(x: Tracer, window_shape: Any, axis: Any = None) -> Tracer:
-    widths = as_shape(window_shape)
+    widths = tuple(map(operator.index, as_shape(window_shape)))
     axes = range(x.ndim) if axis is None else as_shape(axis)
     in_numpy = partial(np.lib.stride_tricks.sliding_window_view, window_shape=widths, axis=axis)
-    in_numpy(np.broadcast_to(False, x.shape))
+    stand_ins = [max(widths, default=0) * len(widths) if sz.varies(n) else n for n in x.shape]
+    in_numpy(np.broadcast_to(False, stand_ins))
     windows = [(k % x.ndim, width) for k, width in zip(axes, widths, strict=True)]
 
     def read(node: Node) -> Node:
         for k, width in windows:
+            if width > node.shape[k]:
+                raise ShapeError(f"a window of {width} does not fit in an axis of {node.shape[k]}")
             node = views.windows(node, k, width)
         return node
 

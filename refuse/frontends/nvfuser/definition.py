@@ -7,7 +7,6 @@ import operator
 import sys
 import threading
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,14 +20,17 @@ from refuse.frontends.nvfuser.inputs import Inputs
 from refuse.frontends.nvfuser.layout import Promise, compute_tensor_descriptor
 from refuse.frontends.nvfuser.mistakes import entry_point
 from refuse.frontends.nvfuser.operators import Operators
-from refuse.frontends.nvfuser.program import Program, Scalar, Tensor, Vector, plain, source
+from refuse.frontends.nvfuser.program import Program, Scalar, Tensor, Vector, plain
 from refuse.frontends.nvfuser.promotion import DataType, data_type, our_dtype
 from refuse.frontends.nvfuser.translate import translate
 from refuse.graph import interpret
 from refuse.jitting.kernels import COUNTERS
-from refuse.jitting.plans import Entry, PlanCache
+from refuse.jitting.plans import Entry, PlanCache, Source
+from refuse.jitting.variants import Load
 from refuse.kernel.target import H100
 from refuse.runtime import arrays, call, devices
+from refuse.sizes.formulas import Values
+from refuse.sizes.region import Region
 
 # These steer nvFuser's own compiler, and are accepted so that scripts need no change.
 _IGNORED_OPTIONS = frozenset(
@@ -150,7 +152,8 @@ class FusionDefinition:
         """Executes, and compares with the references, or else with NumPy run op by op."""
         tensors = [x for x in Inputs(self._defined(), inputs).arrays.values() if arrays.is_array(x)]
         before = [] if reference_outputs else list(map(arrays.to_numpy, tensors))
-        results, graph, scalars = self._run(inputs, **options)
+        results, entry, scalars = self._run(inputs, **options)
+        graph = entry.variant.fixed(entry.graph, entry.graph, entry.values) if entry.variant else entry.graph
         fresh = [output.node for output in graph.outputs if not output.overwrites]
         checked = [(f"output {k}", node, results[k]) for k, node in enumerate(fresh)]
         if not reference_outputs:
@@ -174,12 +177,15 @@ class FusionDefinition:
         With `arch`, it is what a first call would launch there, and needs no GPU.
         """
         given = Inputs(self._defined(), inputs)
-        graph = translate(self._program, given.leaves())
         tensors = list(given.arrays.values()) or [_nothing_on(None)]
         if arch is not None or not all(map(arrays.is_array, tensors)):
+            graph = translate(self._program, given.leaves())
             return Plan("nvfuser_fusion", self._plans.first_call(graph, arch or H100.arch))
-        device = call.choose_device(None, tensors, [node.name for node in graph.inputs] or [""])
-        return Plan("nvfuser_fusion", self._plans.preview(graph, device))
+        source = self._source(given, tensors, None)
+        entry = self._plans.get(given.key(tensors, None)[0])
+        entry = entry or self._plans.find(source.geometry, lambda base, _: base)
+        plan = self._plans.review(entry) if entry else self._plans.preview(source)[0]
+        return Plan("nvfuser_fusion", plan)
 
     @entry_point
     def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
@@ -200,8 +206,8 @@ class FusionDefinition:
         save_repro_inputs: bool = False,
         print_repro: bool = False,
         **ignored: Any,
-    ) -> tuple[list[Any], ir.Graph, list[Any]]:
-        """The results, the graph that gave them, and the values of its scalars."""
+    ) -> tuple[list[Any], Entry[call.Call], list[Any]]:
+        """The results, the plan that gave them, and the values of its scalars."""
         if unknown := ignored.keys() - _IGNORED_OPTIONS:
             raise DTypeError(f"execute has no option {unknown.pop()}")
         program = self._defined()
@@ -218,29 +224,43 @@ class FusionDefinition:
         if not all(map(arrays.is_array, tensors)):
             given.leaves()  # which refuses all but a Spec
             raise ArgumentError("a Spec holds no data to compute with", hint="pass it to .plan()")
-        found = [arrays.library_of(x).key_and_address(x) for x in tensors]
-        layouts = ((own, address & 15) for own, address in found)
-        key = (len(program.statements), device, *layouts, *map(source, given.sizes.values()))
-        entry = self._plans.get(key) or self._compile(key, given, tensors, device)
+        key, addresses = given.key(tensors, device)
+        entry = self._plans.get(key) or self._resize(key, given, tensors, device)
 
         scalars = list(given.scalars.values())
         if program.draws:
             scalars += random.next_state(entry.device, program.draws)
-        addresses = [address for _, address in found]
-        return entry.loaded.run(tensors, addresses, scalars), entry.graph, scalars
+        return entry.loaded.run(tensors, addresses, scalars), entry, scalars
 
-    def _compile(
+    def _resize(
         self, key: tuple[Any, ...], given: Inputs, tensors: list[Any], device: str | None
     ) -> Entry[call.Call]:
+        """For a key that is new: a known variant at its sizes, or else a new plan."""
+        geometry = given.geometry(tensors, device)
+
+        def resized(base: call.Call, values: Values) -> call.Call:
+            return base.resized(values, tensors)
+
+        if entry := self._plans.find(geometry, resized):
+            return self._plans.put(key, entry)
         devices.check_name(device)
-        leaves = given.leaves()
-        graph = translate(self._program, leaves)
-        COUNTERS.traces += 1
-        if not graph.inputs:
-            graph = ir.Graph((as_input(tensors[0]),), graph.outputs, graph.scalars)
-        device = call.choose_device(device, tensors, [node.name for node in graph.inputs])
-        load = partial(call.Call, device=device, examples=tensors)
-        return self._plans.add(key, graph, device, load)
+        with self._plans.lock:
+            entry = self._plans.get(key) or self._plans.find(geometry, resized)
+            entry = entry or self._plans.compile(self._source(given, tensors, device), resized)
+            return self._plans.put(key, entry)
+
+    def _source(self, given: Inputs, tensors: list[Any], asked: str | None) -> Source:
+        names = [x.name for x in given.leaves().values() if isinstance(x, ir.Input)] or [""]
+        device = call.choose_device(asked, tensors, names)
+
+        def translated(numbers: list[int], region: Region | None) -> tuple[ir.Graph, Load]:
+            graph = translate(self._program, given.leaves(numbers if region else None))
+            COUNTERS.traces += 1
+            if not graph.inputs:
+                graph = ir.Graph((as_input(tensors[0]),), graph.outputs, graph.scalars)
+            return graph, lambda executable, _: call.Call(executable, device, tensors)
+
+        return Source(given.geometry(tensors, asked), names, device, translated)
 
 
 def _by_strides(

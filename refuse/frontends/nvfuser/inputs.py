@@ -1,7 +1,7 @@
 """Matching the inputs of one call with those that a definition declares."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,15 @@ import numpy as np
 from refuse import ir
 from refuse.dtypes import I64, DType, limits
 from refuse.errors import ArgumentError, DTypeError, RangeError, RefuseError
-from refuse.frontends import as_input
+from refuse.frontends import as_input, with_numbers
 from refuse.frontends.nvfuser.layout import Promise
-from refuse.frontends.nvfuser.program import Handle, Program, Statement, plain
-from refuse.frontends.nvfuser.promotion import category, our_dtype
+from refuse.frontends.nvfuser.program import Handle, Program, Statement, plain, source
+from refuse.frontends.nvfuser.promotion import category, exact, our_dtype
 from refuse.ir import Node
 from refuse.runtime import arrays
 from refuse.runtime.arrays.host import addressable_copy, is_addressable
+from refuse.sizes.dims import Dim, Product
+from refuse.sizes.template import Geometry
 
 
 class Inputs:
@@ -61,21 +63,54 @@ class Inputs:
             kept = self.sizes if handle in self.program.sizing else self.scalars
             kept[handle] = _number(number, _dtype(statement))
 
-    def leaves(self) -> dict[Handle, Node]:
-        """A node for each input. Here arrays are held to what the definition promises."""
+    def key(self, tensors: Sequence[Any], device: str | None) -> tuple[Hashable, list[int]]:
+        """All that a plan depends on, and the addresses of the tensors."""
+        found = [arrays.library_of(x).key_and_address(x) for x in tensors]
+        layouts = ((own, address & 15) for own, address in found)
+        key = (len(self.program.statements), device, *layouts, *map(source, self.sizes.values()))
+        return key, [address for _, address in found]
+
+    def geometry(self, tensors: Sequence[Any], device: str | None) -> Geometry:
+        """The key, with its shapes, its strides and the integers that give sizes set apart."""
+        family: list[Any] = [len(self.program.statements), device]
+        ranks, numbers = [], []
+        for tensor in tensors:
+            library = arrays.library_of(tensor)
+            own, address = library.key_and_address(tensor)
+            shape, strides, rest = library.split_key(own)
+            family += rest, len(shape), address & 15
+            ranks.append(len(shape))
+            numbers += [*shape, *strides]
+        family += [None if type(x) is int else source(x) for x in self.sizes.values()]
+        numbers += [x for x in self.sizes.values() if type(x) is int]
+        return Geometry(tuple(family), tuple(ranks), numbers)
+
+    def leaves(self, numbers: Sequence[int] | None = None) -> dict[Handle, Node]:
+        """A node for each input, with the `numbers` of a geometry if those are given.
+
+        Here arrays are held to what the definition promises.
+        """
         found: dict[Handle, Node] = {}
+        sizes, taken = dict(self.sizes), 0
+        if numbers is not None:
+            varying = [handle for handle, x in sizes.items() if type(x) is int]
+            sizes.update(zip(varying[::-1], numbers[::-1], strict=False))
         for position, statement in enumerate(self.program.inputs):
             for handle in statement.results:
-                if handle in self.sizes:
-                    found[handle] = ir.constant(self.sizes[handle], _dtype(statement))
+                if handle in sizes:
+                    found[handle] = exact(sizes[handle], _dtype(statement))
                 elif handle in self.scalars:
                     found[handle] = ir.Scalar(_dtype(statement))
                 else:
                     try:
-                        found[handle] = leaf = _leaf(self.arrays[handle], f"input {position}")
+                        leaf = _leaf(self.arrays[handle], f"input {position}")
+                        if numbers is not None:
+                            (leaf,) = with_numbers([leaf], numbers[taken:])
+                            taken += 2 * leaf.ndim
                         _check(statement, leaf)
                     except RefuseError as error:
                         raise _about_input(position, error) from None
+                    found[handle] = leaf
         return found
 
 
@@ -104,7 +139,10 @@ def _dtype(statement: Statement) -> DType:
 def _leaf(value: Any, name: str) -> ir.Input:
     if not (isinstance(value, arrays.Spec) or arrays.is_array(value)):
         raise DTypeError(f"expected a tensor, not {type(value).__name__}")
-    return as_input(value, name)
+    leaf = as_input(value, name)
+    if any(isinstance(n, Dim | Product) for n in (*leaf.shape, *leaf.strides)):
+        raise ArgumentError("a Spec for a fusion needs numbers, and this one has a Dim")
+    return leaf
 
 
 def _check(statement: Statement, leaf: ir.Input) -> None:

@@ -154,7 +154,7 @@ def _infer(node: Node) -> Strides:
         axes = [ix.Var(f"i{axis}", n) for axis, n in enumerate(node.shape)]
         index = tuple(var.index for var in axes)
         address = ix.dot(node.source_index(index), _inferred[node.source])
-        steps = tuple(ix.step_of(address, var) for var in axes)
+        steps = tuple(address.stride(var) or ix.step_of(address, var) for var in axes)
         return steps if address == ix.dot(index, steps) + address.at({}) else _dense(node)
     if not node.shape or isinstance(node, ir.Iota | ir.Gather | ir.Matmul):
         return _dense(node)

@@ -5,12 +5,19 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import BOOL, I64, DType, is_float, widened
 from refuse.errors import ArgumentError, BoundsError, DTypeError, ShapeError, UnsupportedError
 from refuse.frontends.nvfuser import layout
 from refuse.frontends.nvfuser.elementwise import computed, unchanged
-from refuse.frontends.nvfuser.promotion import Value, common_dtype, node_of, scalar_for, typed
+from refuse.frontends.nvfuser.promotion import (
+    Value,
+    common_dtype,
+    exact,
+    node_of,
+    scalar_for,
+    typed,
+)
 from refuse.frontends.nvfuser.table import Dims, Size, Sizes, op
 from refuse.graph import build, views
 from refuse.graph.build import checked_axes, checked_axis
@@ -69,7 +76,7 @@ def _rank_of_size(given: Any) -> None:
 
 @op("size", _rank_of_size)
 def size(arg: Node, dim: int) -> Node:
-    return ir.constant(arg.shape[dim], I64)
+    return exact(arg.shape[dim], I64)
 
 
 # Views
@@ -118,7 +125,7 @@ def squeeze(arg: Node, dims: Dims, squeeze_expanded: bool = False) -> Node:
         if not squeeze_expanded:
             message = f"axis {axis} of shape {arg.shape} is expanded"
             raise ShapeError(message, hint="pass squeeze_expanded=True to drop it")
-    first = [range(1 if axis in axes else n) for axis, n in enumerate(arg.shape)]
+    first = [sz.span(0, 1 if axis in axes else n) for axis, n in enumerate(arg.shape)]
     return build.squeeze(views.sliced(arg, first), axes)
 
 
@@ -147,7 +154,7 @@ def sliced(
     for start, end, n in zip(start_indices, end_indices, arg.shape, strict=True):
         if manual_normalization and not 0 <= start <= end <= n:
             raise BoundsError(f"{start}:{end} is out of bounds for an axis of size {n}")
-        ranges.append(range(n)[start:end])
+        ranges.append(sz.part_of(sz.span(0, n), slice(start, end)))
     return views.sliced(arg, ranges)
 
 

@@ -2,9 +2,11 @@
 
 import enum
 import functools
+import operator
 from dataclasses import dataclass
+from typing import Any
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U64, DType, is_float, is_half, limits
 from refuse.errors import DTypeError, UnsupportedError
 from refuse.graph import build, interpret
@@ -38,6 +40,11 @@ class DataType(enum.Enum):
 
 _OURS = {DataType(x.name): x for x in (F64, F32, F16, BF16, I64, I32, U64, BOOL)}
 _OURS[DataType.Index] = I64
+
+_DIVISIONS = {"floor_divide": operator.floordiv, "fmod": operator.mod, "remainder": operator.mod}
+_ON_SIZES: dict[str, Any] = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+_ON_SIZES |= {"cast": operator.pos, "negative": operator.neg, "maximum": max, "minimum": min}
+_ON_SIZES |= _DIVISIONS
 
 
 def our_dtype(dtype: object, caller: str) -> DType:
@@ -73,12 +80,33 @@ def node_of(value: Value) -> Node:
     return value.node if isinstance(value, Number) else value
 
 
+def exact(number: Any, dtype: DType) -> Node:
+    """A constant, which may be a size that varies. As an integer, that is still a bare one."""
+    node = ir.constant(number, dtype)
+    return ir.Constant(number, dtype) if sz.varies(number) and dtype.kind == "i" else node
+
+
 def folded(node: Node) -> Node:
-    """A scalar as a constant, unless it waits for an input."""
-    if not node.operands or any(isinstance(x, ir.Scalar) for x in ir.ancestors([node])):
+    """A scalar as a constant, unless it waits for an input, or is a float made from sizes."""
+    made_from = ir.ancestors([node])
+    if not node.operands or any(isinstance(x, ir.Scalar) for x in made_from):
         return node
+    if any(isinstance(x, ir.Constant) and sz.varies(x.value) for x in made_from):
+        return _as_size(node) or node
     (value,) = interpret.evaluate([node], {})
     return ir.Constant(value.item(), node.dtype)
+
+
+def _as_size(node: Node) -> Node | None:
+    """Integer arithmetic on sizes that vary, where it cannot wrap."""
+    operands = [folded(x) for x in node.operands]
+    if not isinstance(node, ir.Pointwise) or node.op not in _ON_SIZES or node.dtype.kind != "i":
+        return None
+    values = [x.value for x in operands if isinstance(x, ir.Constant) and x.dtype.kind == "i"]
+    if len(values) < len(operands) or (node.op in _DIVISIONS and (values[0] < 0 or values[1] < 1)):
+        return None
+    value, (lowest, highest) = _ON_SIZES[node.op](*values), limits(node.dtype)
+    return exact(value, node.dtype) if lowest <= value <= highest else None
 
 
 def typed(value: Value, dtype: DType) -> Node:

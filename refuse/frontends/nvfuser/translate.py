@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from refuse import index as ix, ir
+from refuse import index as ix, ir, sizes as sz
 from refuse.dtypes import BOOL, F64, I64, U64, is_float
 from refuse.errors import ArgumentError, DTypeError, RefuseError, ShapeError, located
 from refuse.frontends.numpy.aliasing import may_overlap_itself
@@ -117,7 +117,11 @@ class _Translator:
 
 def _size(handle: Scalar, node: Node) -> int:
     """A float is truncated, unless only rounding keeps it from being whole, as in 49 * (1 / 49)."""
+    if not isinstance(node, ir.Constant):  # a float that is made from sizes that vary
+        node = folded(sz.replaced(node, int))
     assert isinstance(node, ir.Constant)
+    if sz.varies(node.value):
+        return node.value
     if node.dtype == BOOL or not math.isfinite(node.value):
         raise DTypeError(f"a size must be an integer, and {handle} is {node.value}")
     nearest = round(node.value)

@@ -30,7 +30,8 @@ def compile_ahead(calls: Sequence[tuple[Region, list[fx.Node]]], ours: set[fx.No
             kernels = [kernel for plan in plans.values() for kernel in plan.kernels]
             emit_all(backends.emitter(device), True, kernels)
             for (region, key), plan in plans.items():
-                region.compile(key, graphs[region, key], plan)
+                entry = region.plans.fixed(graphs[region, key], region.load, device, plan)
+                region.plans.put(key, entry)
 
 
 def _foresee(region: Region, given: list[fx.Node], ours: set[fx.Node]) -> tuple[Any, ...] | None:

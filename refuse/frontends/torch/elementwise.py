@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import BOOL, F64, I64, DType, is_float, widened
 from refuse.frontends.torch.table import Value, translates, typed
 from refuse.graph import build, formulas
@@ -79,6 +79,7 @@ arithmetic("sign")(formulas.sign)
 @translates("pow")
 def power(out: DType, base: Value, exponent: Value) -> Node:
     x = typed(base, widened(out))
+    exponent = int(exponent) if sz.varies(exponent) else exponent  # type: ignore[arg-type]
     if out == BOOL:
         return pointwise("greater_equal", x, typed(exponent, BOOL))
     if exponent == -0.5:
@@ -122,7 +123,7 @@ def _comparison(op: str) -> Formula:
 def _example(x: Value) -> Any:
     """What PyTorch's promotion looks at: the dtype, and whether there are axes."""
     if not isinstance(x, Node):
-        return x
+        return sz.estimate(x)  # type: ignore[arg-type]
     return torch.empty((1,) * x.ndim, dtype=TO_TORCH[x.dtype], device="meta")
 
 
@@ -187,8 +188,9 @@ def iota(out: DType, length: int, *, start: int, step: int) -> Node:
 @translates("arange.start arange.start_step")
 def arange(out: DType, start: float, end: float, step: float = 1) -> Node:
     if out == I64:
-        start, end, step = int(start), int(end), int(step)
-    length = math.ceil((end - start) / step)
+        start, end, step = (x if isinstance(x, int) else int(x) for x in (start, end, step))
+    is_whole = all(isinstance(x, int) for x in (start, end, step))
+    length: Any = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
     if isinstance(start, int) and isinstance(step, int):
         return iota(out, length, start=start, step=step)
     return cast(scaled(cast(ir.Iota(length), F64), step) + start, out)

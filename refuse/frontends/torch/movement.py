@@ -55,7 +55,9 @@ def split_with_sizes(out: DType, x: Node, sizes: Sizes, dim: int = 0) -> list[No
 
 @translates("split.Tensor")
 def split(out: DType, x: Node, size: int, dim: int = 0) -> list[Node]:
-    starts = range(0, x.shape[dim], size) if x.shape[dim] else [0]
+    starts = [0]
+    while starts[-1] + size < x.shape[dim]:
+        starts.append(starts[-1] + size)
     return [sliced(out, x, dim, start, start + size) for start in starts]
 
 
@@ -120,7 +122,7 @@ def slice_scatter(
 
 @translates("select_scatter")
 def select_scatter(out: DType, x: Node, source: Node, dim: int, index: int) -> Node:
-    start = range(x.shape[dim])[index]
+    start = views.checked_position(index, x.shape[dim])
     return slice_scatter(out, x, build.unsqueeze(source, axis_of(x, dim)), dim, start, start + 1)
 
 

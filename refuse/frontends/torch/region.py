@@ -1,6 +1,6 @@
 """A region: ATen ops that are translated, planned and compiled for each kind of arguments."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +8,6 @@ import torch
 from torch import fx
 
 from refuse import ir
-from refuse.compile import Schedule
 from refuse.dtypes import DType
 from refuse.errors import Origin, located
 from refuse.frontends.torch import nodes, table
@@ -16,14 +15,19 @@ from refuse.frontends.torch.nodes import example
 from refuse.frontends.torch.partition import Group
 from refuse.frontends.torch.signs import signed
 from refuse.index import dense_strides
-from refuse.jitting.kernels import COUNTERS, LRUCache
-from refuse.jitting.plans import Entry, PlanCache
+from refuse.jitting.kernels import COUNTERS
+from refuse.jitting.plans import Entry, PlanCache, Source
+from refuse.jitting.variants import Load
 from refuse.kernel.target import LINE
 from refuse.runtime.arrays.base import ArrayInfo
 from refuse.runtime.arrays.overlap import Overlaps
 from refuse.runtime.arrays.pytorch import FROM_TORCH, LIBRARY
 from refuse.runtime.executable import Executable
+from refuse.runtime.lru import LRUCache
 from refuse.runtime.program import Program
+from refuse.sizes.formulas import Values, at
+from refuse.sizes.region import Region as Sizes
+from refuse.sizes.template import Geometry, arrays
 
 MAX_REGIONS = 4096
 MIN_PADDED_ROW = 8 * LINE  # bytes: padding a shorter row would waste too much
@@ -62,7 +66,16 @@ class Result(NamedTuple):
 
 class Compiled(NamedTuple):
     program: Program
-    overlaps: Overlaps
+    overlaps: Overlaps | None  # if it writes into an argument
+
+    @classmethod
+    def of(cls, program: Program, device: str, values: Values) -> "Compiled":
+        inputs = program.executable.inputs
+        written = {k for k, x in enumerate(inputs) if x.kind == "updated"}
+        if not written:
+            return cls(program, None)
+        info = [ArrayInfo(at(x.shape, values), x.dtype, at(x.strides, values), device) for x in inputs]
+        return cls(program, Overlaps(info, written))
 
 
 Watcher = Callable[["Region", Entry[Compiled]], None]
@@ -88,9 +101,9 @@ class Region:
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         addresses = [x.data_ptr() for x in args[: self.tensors]]
         key = self.key_of(args, addresses)
-        entry = self.plans.get(key) or self.compile(key, self.translate(*key))
+        entry = self.plans.get(key) or self.resize(key)
         program, overlaps = entry.loaded
-        if overlaps.written:  # Dynamo does not notice when arguments come to share memory
+        if overlaps:  # Dynamo does not notice when arguments come to share memory
             read = {k for pair in overlaps.among(addresses) for k in pair} - set(overlaps.written)
             if read:
                 return self(*(x.clone() if k in read else x for k, x in enumerate(args)))
@@ -109,19 +122,34 @@ class Region:
         numbers = [(signed(x), repr(x)) for x in args[self.tensors + self.scalars :]]
         return tuple(tensors), tuple(scalars), tuple(numbers)
 
-    def compile(
-        self, key: Hashable, graph: ir.Graph, plan: Schedule | None = None
-    ) -> Entry[Compiled]:
-        def load(executable: Executable) -> Compiled:
-            inputs = executable.inputs
-            written = {k for k, x in enumerate(inputs) if x.kind == "updated"}
-            info = [ArrayInfo(x.shape, x.dtype, x.strides, self.device) for x in inputs]
-            return Compiled(Program(executable, self.device, LIBRARY), Overlaps(info, written))
+    def resize(self, key: tuple[Any, ...]) -> Entry[Compiled]:
+        """For a key that is new: a known variant at its sizes, or else a new plan."""
+        geometry = _geometry(*key)
 
-        COUNTERS.traces += 1
-        return self.plans.add(key, graph, self.device, load, plan)
+        def resized(base: Compiled, values: Values) -> Compiled:
+            return Compiled.of(base.program.resized(values), self.device, values)
+
+        def translate(numbers: list[int], sizes: Sizes | None) -> tuple[ir.Graph, Load]:
+            graph = self.translate(*_with_numbers(numbers, *key))
+            return graph, self.load if sizes is None else self._load_variant
+
+        entry = self.plans.find(geometry, resized)
+        if entry is None:
+            names = [f"tensors[{k}]" for k in range(self.tensors)]
+            with self.plans.lock:
+                entry = self.plans.get(key) or self.plans.find(geometry, resized)
+                entry = entry or self.plans.compile(Source(geometry, names, self.device, translate), resized)
+                return self.plans.put(key, entry)
+        return self.plans.put(key, entry)
+
+    def load(self, executable: Executable, ref: Any) -> Compiled:
+        return Compiled.of(Program(executable, self.device, LIBRARY), self.device, [])
+
+    def _load_variant(self, executable: Executable, ref: Any) -> Compiled:
+        return Compiled(Program(executable, self.device, LIBRARY), None)
 
     def translate(self, tensors: Any, scalars: Any, numbers: Any) -> ir.Graph:
+        COUNTERS.traces += 1
         inputs = tuple(
             ir.Input(tuple(shape), FROM_TORCH[dtype], strides, offset // dtype.itemsize)
             for shape, dtype, strides, offset in tensors
@@ -147,6 +175,27 @@ class Region:
             return ir.Output(node, result.strides(node))
 
         return ir.Graph(inputs, tuple(map(output, self.results)), passed, self.tf32)
+
+
+def _geometry(tensors: Any, scalars: Any, numbers: Any) -> Geometry:
+    """A region's integers are sizes, or come from them, so they may vary too."""
+    sizes = [n for shape, _, strides, _ in tensors for n in (*shape, *strides)]
+    sizes += [number for number, _ in numbers if type(number) is int]
+    others = (None if type(number) is int else text for number, text in numbers)
+    ranks = tuple([len(shape) for shape, *_ in tensors])
+    family = (*[(dtype, offset) for _, dtype, _, offset in tensors], *ranks, scalars, *others)
+    return Geometry(family, ranks, sizes)
+
+
+def _with_numbers(sizes: list[int], tensors: Any, scalars: Any, numbers: Any) -> tuple[Any, ...]:
+    """The inverse of `_geometry`."""
+    ranks = [len(shape) for shape, *_ in tensors]
+    pairs, integers = zip(tensors, arrays(ranks), strict=True), iter(sizes[2 * sum(ranks) :])
+    return (
+        [(sizes[a], dtype, tuple(sizes[b]), offset) for (_, dtype, _, offset), (a, b) in pairs],
+        scalars,
+        [(next(integers) if type(number) is int else number, text) for number, text in numbers],
+    )
 
 
 def may_be_padded(node: fx.Node, ours: set[fx.Node]) -> bool:

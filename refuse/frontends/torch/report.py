@@ -42,7 +42,7 @@ class Report:
         for call in self._calls:
             if call not in self._plans:
                 region, entry = call
-                schedule = region.plans.preview(entry.graph, entry.device)
+                schedule = region.plans.review(entry)
                 self._plans[call] = Plan(f"region {len(self._plans) + 1}", schedule)
         return {self._plans[call]: count for call, count in self._calls.items()}
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import BOOL, I64, DType, is_float
 from refuse.graph import build
 from refuse.ir import Node
@@ -42,6 +42,8 @@ def typed(value: Value, dtype: DType) -> Node:
     """A tensor or a Python number in `dtype`. An integer wraps, where `scalars` lets it come."""
     if isinstance(value, Node):
         return build.cast(value, dtype)
+    if sz.varies(value):
+        return build.cast(ir.constant(value, I64 if not is_float(dtype) else dtype), dtype)
     if dtype != BOOL and not is_float(dtype):
         value = np.array(int(value) % 2**64, np.uint64).astype(dtype).item()
     return ir.constant(value, dtype)

@@ -64,6 +64,11 @@ class Library:
         """Quickly: anything hashable that changes when `info` does, and the array's address."""
         raise NotImplementedError
 
+    def split_key(self, key: Any) -> tuple[Sequence[int], Sequence[int], Hashable]:
+        """The shape, the strides in elements, and all else that the key holds."""
+        shape, dtype, strides, device = key
+        return shape, strides, (self, dtype, device)
+
     def info(self, array: Any) -> ArrayInfo:
         raise NotImplementedError
 

@@ -23,6 +23,9 @@ class CuPy(Library):
         memory = array.data
         return (array.shape, array.strides, array.dtype, memory.device_id, type(array)), memory.ptr
 
+    def split_key(self, key: Any) -> tuple[Any, Any, Any]:
+        return key[0], base.in_elements(key[1], key[2]), key[2:]
+
     def info(self, array: Any) -> ArrayInfo:
         dtype = base.checked(array.dtype)
         strides = base.in_elements(array.strides, dtype)
@@ -63,6 +66,9 @@ class Other(Library):
     def key_and_address(self, array: Any) -> tuple[Any, int]:
         info, pointer = self.borrow(array)
         return (self, info), pointer
+
+    def split_key(self, key: Any) -> tuple[Any, Any, Any]:
+        return super().split_key(key[1])
 
     def info(self, array: Any) -> ArrayInfo:
         return self.borrow(array)[0]

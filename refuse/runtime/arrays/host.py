@@ -12,6 +12,10 @@ class NumPy(Library):
     def key_and_address(self, array: NDArray[Any]) -> tuple[Any, int]:
         return (array.shape, array.strides, array.dtype, type(array)), array.ctypes.data
 
+    def split_key(self, key: Any) -> tuple[Any, Any, Any]:
+        size = key[2].itemsize or 1
+        return key[0], [n // size for n in key[1]], key[2:]
+
     def info(self, array: NDArray[Any]) -> ArrayInfo:
         dtype = checked(array.dtype)
         strides = tuple(n // dtype.itemsize for n in array.strides)

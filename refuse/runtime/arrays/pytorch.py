@@ -35,6 +35,9 @@ class PyTorch(Library):
         except RuntimeError as error:
             raise _no_memory() from error
 
+    def split_key(self, key: Any) -> tuple[Any, Any, Any]:
+        return key[0], key[1], key[2:]
+
     def info(self, array: Any) -> ArrayInfo:
         if array.layout != torch.strided or array.is_nested:
             raise _no_memory()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from refuse import index as ix
+from refuse import index as ix, sizes as sz
 from refuse.concurrency import cached_property
 from refuse.fusion.placement import IterationSpace, ScheduledStage
 from refuse.index import Var
@@ -75,8 +75,8 @@ def in_memory_order(
     for var in variables:
         digits = ix.digits(access.address, var) if access else None
         if digits and all(digit.stride for digit in digits):
-            ordered = sorted(digits, key=lambda digit: -abs(digit.stride))
-            if ordered != digits:
+            ordered = sorted(digits, key=lambda digit: -abs(sz.estimate(digit.stride)))
+            if not sz.same(tuple(ordered), tuple(digits)):
                 parts = ix.unflatten(var.index, [digit.extent for digit in ordered])
                 values[var] = ix.dot(parts, [digit.place for digit in ordered])
     return space.substitute(values, space.row, space.col) if values else space
@@ -89,7 +89,8 @@ def distinct_bytes(access: Access) -> int:
         digits = ix.digits(access.address, var)
         count *= var.extent if digits is None else math.prod(d.extent for d in digits if d.stride)
     low, high = access.address.bounds
-    return min(count, high - low + 1, len(access.buffer.span)) * access.buffer.dtype.itemsize
+    size = access.buffer.dtype.itemsize
+    return min(map(sz.estimate, (count * size, (high - low + 1) * size, access.buffer.nbytes)))
 
 
 def traffic(accesses: Iterable[Access]) -> int:
@@ -97,4 +98,4 @@ def traffic(accesses: Iterable[Access]) -> int:
     reached: dict[Buffer, int] = {}
     for access in dict.fromkeys(accesses):
         reached[access.buffer] = reached.get(access.buffer, 0) + distinct_bytes(access)
-    return sum(min(nbytes, buffer.nbytes) for buffer, nbytes in reached.items())
+    return sum(min(nbytes, sz.estimate(buffer.nbytes)) for buffer, nbytes in reached.items())

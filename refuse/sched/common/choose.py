@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from refuse import index as ix
+from refuse import index as ix, sizes as sz
 from refuse.index import ZERO, Index, Var, ceil_div
 from refuse.kernel import Target
 from refuse.kernel.builder import lane_variable
 from refuse.phrases import counted
+from refuse.sched.buckets import guard_alignment
 from refuse.sched.common.accesses import AccessPattern
 from refuse.sched.common.memory import Form, classify
 from refuse.sched.decisions import Chooser
@@ -46,13 +47,16 @@ def cheapest_vectors(
 
 
 def dynamic_vectors(
-    pattern: AccessPattern, target: Target, var: Var, hint: int, large: bool
+    pattern: AccessPattern, target: Target, var: Var, is_large: bool, peel: bool
 ) -> Vectors:
-    """For an extent that varies: each misalignment would take a kernel of its own."""
-    lanes = _widths(pattern, target, hint)[-1]
-    if not target.has.unaligned_vectors and (var.extent % lanes or not large):
+    """For an extent that varies. Only in a large array is its alignment worth a second kernel."""
+    lanes = _widths(pattern, target, var.extent)[-1]
+    if target.has.unaligned_vectors:
+        return _priced(pattern, target, var, lanes, None)
+    if not is_large:
         return Vectors(least_cost(pattern, 1), 1, None, "the width varies, and alignment with it")
-    return _priced(pattern, target, var, lanes, None)
+    guard_alignment(pattern.major, lanes, var.extent)
+    return cheapest_vectors(pattern, target, var, peel)
 
 
 def decide_vectors(
@@ -70,19 +74,19 @@ def decide_vectors(
 
 
 def _widths(pattern: AccessPattern, target: Target, extent: int) -> list[int]:
-    return ix.powers(1, min(extent, widest(pattern, target)))
+    return ix.powers(1, min(sz.most(extent), widest(pattern, target)))
 
 
 def _with_lanes(
     pattern: AccessPattern, target: Target, var: Var, lanes: int, peel: bool
 ) -> Vectors:
     """Peel a row's tail if it is ragged, and its head too if aligning the main access pays."""
-    heads = [ZERO if peel and var.extent % lanes else None]
+    heads = [ZERO if peel and not sz.is_multiple(var.extent, lanes) else None]
     main = pattern.main
     aligns = peel and not target.has.unaligned_vectors
-    if aligns and main and main.address.stride(var) == 1:
+    if aligns and main and main.address.has_stride(var, 1):
         start = main.address - var.index + main.buffer.misalignment
-        if not (start.is_multiple_of(lanes) or start.has_lookup):
+        if not (start.is_multiple_of(lanes) or start.has_lookup) and var.extent >= lanes:
             heads.insert(0, (start * -1) % lanes)
     priced = (_priced(pattern, target, var, lanes, head) for head in heads)
     return min(priced, key=lambda option: option.cost)
@@ -92,7 +96,7 @@ def _priced(
     pattern: AccessPattern, target: Target, var: Var, lanes: int, head: Index | None
 ) -> Vectors:
     lane = lane_variable(lanes)
-    vector = Var("vector", max(2, var.extent // lanes))
+    vector = Var("vector", max(2, sz.estimate(var.extent) // lanes))
     trial = {var: (head or ZERO) + vector.index * lanes + lane.index}
     cost, forms = float(OVERHEAD), dict.fromkeys(Form, 0)
     for access in pattern.bytes:
@@ -112,7 +116,7 @@ def _priced(
     elif lanes == 1:
         reason = "wider vectors would be scattered or misaligned, or too long"
     if head is not None:
-        cost += 2 * least_cost(pattern, 1) * lanes**2 / var.extent
+        cost += 2 * least_cost(pattern, 1) * lanes**2 / sz.estimate(var.extent)
         reason += "; row ends are peeled"
     return Vectors(cost / lanes, lanes, head, reason)
 

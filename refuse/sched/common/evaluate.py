@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from refuse import index as ix, ir
+from refuse import index as ix, ir, sizes as sz
 from refuse.dtypes import BOOL, I32, I64, U8, U64, is_float, is_half, widened
 from refuse.fusion.placement import IterationSpace, ScheduledStage
-from refuse.index import Atom, Index, Mask, Var
+from refuse.index import ZERO, Atom, Index, Mask, Var
 from refuse.ir import Element, Node
 from refuse.kernel import Buffer, statements as st
 from refuse.kernel.builder import SCALAR, Builder
@@ -52,7 +52,7 @@ class Coordinates:
     def reading(self, access: Access) -> Access:
         """A load, guarded only by the variables that it uses, so that it can be hoisted."""
         used = access.address.variables.union(*(c.variables for c in access.mask))
-        relevant = (guard for var, guard in self.guards.items() if var in used or var.extent == 1)
+        relevant = (guard for var, guard in self.guards.items() if var in used or var.index == ZERO)
         guards = (condition for guard in relevant for condition in guard)
         mask = ix.require(self.mask(access.mask), *guards)
         return Access(access.buffer, access.address.substitute(self.values), mask)
@@ -209,7 +209,7 @@ class Evaluator:
         assert report is not None
         first, one = (b.spread(b.const(n, I32), report.lanes) for n in (0, 1))
         b.emit(st.Store(b.use(INDEX_ERROR, write=True), first, one, report))
-        return b.cast(b.let("where", outside, zero, wide), I32 if extent < 2**31 else I64)
+        return b.cast(b.let("where", outside, zero, wide), I32 if sz.most(extent) < 2**31 else I64)
 
 
 def _at_least_one(node: Node) -> bool:

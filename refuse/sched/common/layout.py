@@ -9,11 +9,11 @@ that is too long for a block is shared by a `cluster` of blocks, or cut into `sp
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
-from refuse import index as ix
-from refuse.index import ZERO, Index, Var, ceil_div, ceil_power
+from refuse import index as ix, sizes as sz
+from refuse.index import ZERO, Index, Var, ceil_div
 from refuse.kernel import statements as st
 from refuse.kernel.builder import SCALAR, Builder, lane_variable
 from refuse.kernel.statements import Registers, Value
@@ -37,12 +37,6 @@ class Layout:
     splits: int = 1
     unroll: int = 1  # vectors that a thread takes in one iteration
     max_groups: int | None = None  # if set, so many cover the rows, in a grid-stride loop
-    varying: tuple[Var, ...] = ()  # those of `row` and `col` whose extents change between calls
-
-    def fitted(self, row: Var, col: Var) -> Layout:
-        """A layout that was decided for size hints, with the true variables in their place."""
-        varying = tuple(true for true, own in ((row, self.row), (col, self.col)) if true != own)
-        return replace(self, row=row, col=col, varying=varying)
 
     @property
     def threads_per_row(self) -> int:
@@ -58,16 +52,12 @@ class Layout:
 
     @property
     def groups(self) -> int:
-        return self.max_groups or self._enough_for_rows(self.rows_per_block)
+        return self.max_groups or ceil_div(self.row.extent, self.rows_per_block)
 
     @property
     def grid_iterations(self) -> int:
         each = self.rows_per_block * (self.max_groups or 0)
-        return self._enough_for_rows(each) if each else 1
-
-    def _enough_for_rows(self, each: int) -> int:
-        """A count of 1 would vanish from the kernel, which then could serve no more rows."""
-        return max(ceil_div(self.row.extent, each), 2 if self.row in self.varying else 1)
+        return ceil_div(self.row.extent, each) if each else 1
 
     @property
     def vectors(self) -> int:
@@ -80,8 +70,11 @@ class Layout:
 
     @property
     def iterations(self) -> int:
-        threads = self.threads_per_row * self.cluster * self.splits
-        return ceil_div(self.vectors, threads * self.unroll)
+        each = self.threads_per_row * self.cluster * self.unroll
+        if sz.same(self.splits, enough_splits(self.vectors, each)):
+            return 1
+        count = ceil_div(self.vectors, each * self.splits)
+        return count if sz.most(count) > 1 else 1
 
     @property
     def grid(self) -> int:
@@ -89,9 +82,14 @@ class Layout:
 
     def describe(self) -> str:
         threads, blocks = counted(self.threads_per_row, "thread"), self.cluster * self.splits
-        spread = f"{blocks} blocks of {threads}" if blocks > 1 else threads
+        spread = f"{blocks} blocks of {threads}" if sz.most(blocks) > 1 else threads
         each = counted(self.iterations * self.unroll, "vector")
         return f"{counted(self.rows_per_block, 'row')} per block, {spread} per row, {each} each"
+
+
+def enough_splits(vectors: int, each: int) -> int:
+    """For a row whose blocks take `each` vectors. One is needed even if all of it is peeled."""
+    return ceil_div(vectors, each) if sz.least(vectors) else vectors // each + 1
 
 
 class Threads:
@@ -110,16 +108,6 @@ class Threads:
             group, self.split, self.cluster_rank = ix.unflatten(block, (groups, splits, cluster))
         self.lane = lane_variable(layout.lanes)
         self.first_row = group * layout.thread_rows + self.thread_row
-        if layout.col in layout.varying:  # or else some widths would merge with it, and some not
-            self.first_row = b.bind("row", groups * layout.thread_rows, b.index(self.first_row))
-        self.rows = self._extent(layout.row, layout.lanes if layout.outer else 1)
-        # A CPU masks single lanes cheaply, so there one kernel serves every width.
-        masks_lanes = b.target.has.unaligned_vectors and layout.head is None
-        whole_vectors = not (layout.outer or masks_lanes)
-        self.cols = self._extent(layout.col, layout.lanes if whole_vectors else 1)
-
-    def _extent(self, var: Var, lanes: int) -> Index:
-        return self.b.limit(var.extent, lanes) if var in self.layout.varying else ZERO + var.extent
 
     @property
     def leader(self) -> ix.Mask:
@@ -131,13 +119,13 @@ class Threads:
         row = wave * (layout.groups * layout.thread_rows) + self.first_row
         if layout.outer:
             row = row * layout.lanes + self.lane.index
-        guard = memory.merge_lanes(ix.below(row, self.rows), self.lane)
+        guard = memory.merge_lanes(ix.below(row, layout.row.extent), self.lane)
         lane = self.lane if layout.outer else SCALAR
         return Coordinates({layout.row: row}, {layout.row: guard}, lane)
 
     def parts(self, row: Coordinates) -> list[RowPart]:
         """The aligned body of a row, and then its peeled ends if it has any."""
-        layout, col, cols = self.layout, self.layout.col, self.cols
+        layout, col, cols = self.layout, self.layout.col, ZERO + self.layout.col.extent
         stride = layout.threads_per_row * layout.cluster
         start = self.cluster_rank * layout.threads_per_row + self.in_row
         head = ZERO if layout.head is None else layout.head.substitute(row.values)
@@ -151,12 +139,12 @@ class Threads:
             guard = memory.merge_lanes(ix.below(last, cols), self.lane)
             return row.moved(col, here, guard, self.lane)
 
-        parts = [RowPart(self.b, layout.iterations, layout.unroll, body, col in layout.varying)]
+        parts = [RowPart(self.b, layout.iterations, layout.unroll, body)]
         if layout.head is None:
             return parts
         # The tail and then the head, one element each, as if the row were a ring.
         tail = (cols - head) % lanes
-        most = min((head + tail).bounds[1], 2 * (lanes - 1))  # bounds may be far from tight
+        most = min(sz.most((head + tail).bounds[1]), 2 * (lanes - 1))  # bounds may be loose
 
         def ends(slot: Index) -> Coordinates:
             k = slot * stride + start
@@ -180,14 +168,13 @@ class RowPart:
     iterations: int
     unroll: int
     at: Callable[[Index], Coordinates]
-    varies: bool = False  # whether the same kernel may run with fewer or more iterations
     arriving: bool = False  # whether copies to shared memory are under way, a group per iteration
 
     def slots(self, early: Sequence[Access] = ()) -> Iterator[tuple[Index, Loaded]]:
         """Loop over the slots. Each iteration first issues all of its `early` loads."""
         with self.b.loop("loop", self.iterations) as iteration:
             if self.arriving:  # closing an empty group makes the oldest one due
-                self.b.emit(st.AwaitCopies(self.iterations))
+                self.b.emit(st.AwaitCopies(sz.most(self.iterations)))
             first = iteration * self.unroll
             ahead = self.to_registers(early, first) if self.unroll > 1 else {}
             for step in self._unrolled():
@@ -197,7 +184,7 @@ class RowPart:
     def _unrolled(self) -> Iterator[Index]:
         """If only the last step can pass the end of the row, the others are spared the test."""
         last, at = self.unroll - 1, self.at
-        is_straight = last > 0 and self.iterations == 1 and self.b.target.has.unrolling
+        is_straight = last > 0 and sz.same(self.iterations, 1) and self.b.target.has.unrolling
         apart = is_straight and len(at(ZERO + last - 1).valid) < len(at(ZERO + last).valid)
         with self.b.loop("step", last if apart else self.unroll, unrolled=True) as step:
             yield step
@@ -226,8 +213,8 @@ class RowPart:
     def to_shared(self, accesses: Sequence[Access]) -> Sources:
         """Copy every slot of each access. A thread reads back only its own, so needs no barrier."""
         b, lane, block = self.b, self.at(ZERO).lane, self.b.kernel.block
-        room = ceil_power(self.iterations) if self.varies else self.iterations
-        length = room * self.unroll * block * lane.extent
+        iterations = sz.most(self.iterations)  # a fixed number of groups can be awaited in turn
+        length = iterations * self.unroll * block * lane.extent
         copies = {access: b.shared("row", access.buffer.dtype, length) for access in accesses}
 
         def spot(access: Access, slot: Index) -> Access:
@@ -236,14 +223,11 @@ class RowPart:
         def read(access: Access, slot: Index) -> Value:
             return memory.load(b, spot(access, slot), lane)
 
-        self.arriving = not self.varies
-        with b.loop("loop", self.iterations) as iteration:
+        self.arriving = True
+        with b.loop("loop", iterations) as iteration:
             for step in self._unrolled():
                 slot = iteration * self.unroll + step
                 for access in accesses:
                     memory.copy(b, spot(access, slot), self.at(slot).reading(access), lane)
-            if self.arriving:
-                b.emit(st.AwaitCopies(self.iterations))
-        if not self.arriving:
-            b.emit(st.AwaitCopies())
+            b.emit(st.AwaitCopies(iterations))
         return {access: partial(read, access) for access in accesses}

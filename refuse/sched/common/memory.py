@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import NamedTuple
 
-from refuse import index as ix
+from refuse import index as ix, sizes as sz
 from refuse.index import Index, Mask, Var
 from refuse.kernel import Buffer, Target, statements as st
 from refuse.kernel.builder import SCALAR, Builder
@@ -34,8 +34,8 @@ class Access(NamedTuple):
 def classify(buffer: Buffer, address: Index, lane: Var, target: Target) -> Form:
     if not address.per_lane:
         return Form.UNIFORM
-    stride = address.stride(lane)
-    if stride not in (1, -1) or (address - lane.index * stride).per_lane:
+    stride = -1 if address.has_stride(lane, -1) else 1
+    if not address.has_stride(lane, stride) or (address - lane.index * stride).per_lane:
         return Form.PER_LANE
     first = address.substitute({lane: ix.ZERO + (lane.high if stride < 0 else 0)})
     per_vector = target.vector_bytes // buffer.dtype.itemsize
@@ -49,7 +49,7 @@ def load(b: Builder, access: Access, lane: Var = SCALAR) -> Value:
     buffer, address, mask = access
     lanes = lane.extent
     form = classify(buffer, address, lane, b.target)
-    if form in (Form.VECTOR, Form.SHIFTED) and address.stride(lane) == -1:
+    if form in (Form.VECTOR, Form.SHIFTED) and address.has_stride(lane, -1):
         return b.pick(load(b, _reversed(access, lane), lane), range(lanes)[::-1])
     mask = merge_lanes(mask, lane)
     exact = not any(condition.per_lane for condition in mask)
@@ -77,7 +77,7 @@ def store(
 ) -> None:
     buffer, address, mask = access
     form = classify(buffer, address, lane, b.target)
-    if form is Form.VECTOR and address.stride(lane) == -1:
+    if form is Form.VECTOR and address.has_stride(lane, -1):
         backwards = b.pick(value, range(lane.extent)[::-1])
         return store(b, _reversed(access, lane), backwards, lane, peer)
     mask = merge_lanes(mask, lane)
@@ -104,7 +104,7 @@ def copy(b: Builder, to: Access, access: Access, lane: Var) -> None:
     """Global to shared memory, bypassing registers where the GPU can. Follow with `AwaitCopies`."""
     buffer, address, mask = access
     mask = merge_lanes(mask, lane)
-    forward = classify(buffer, address, lane, b.target) is Form.VECTOR and address.stride(lane) == 1
+    forward = classify(buffer, address, lane, b.target) is Form.VECTOR and address.has_stride(lane, 1)
     whole = (forward or lane.extent == 1) and not any(condition.per_lane for condition in mask)
     size = lane.extent * buffer.dtype.itemsize
     if not b.target.has.async_copy or not whole or size not in (4, 8, 16):
@@ -149,7 +149,7 @@ def merge_lanes(mask: Mask, lane: Var) -> Mask:
 def _extreme(condition: Index, lane: Var, best: bool) -> Index | None:
     """The condition at its best or worst lane, if it is linear in the lane."""
     stride = condition.stride(lane)
-    if stride is None or (rest := condition - lane.index * stride).per_lane:
+    if stride is None or sz.varies(stride) or (rest := condition - lane.index * stride).per_lane:
         return None
     return rest + (max if best else min)(0, stride * lane.high)
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from refuse import ir
 from refuse.dtypes import widened
-from refuse.index import Var
+from refuse.index import Div, Index, Var
 from refuse.ir import Element
-from refuse.kernel.library import LibraryCall, Matrix
+from refuse.kernel.library import Address, LibraryCall, Matrix
 from refuse.sched.common.accesses import traffic
 from refuse.sched.decisions import Config
 from refuse.sched.matmul.epilogue import Epilogue
@@ -47,10 +47,18 @@ def _library_call(view: SegmentView, config: Config) -> ScheduledKernel:
         access = view.access(element) if each is node else view.loads(space, [element])[0]
         b.use(access.buffer, write=each is node)
         accesses.append(access)
-        matrices.append(Matrix(b.kernel.buffers.index(access.buffer), axes, access.address))
+        argument = b.kernel.buffers.index(access.buffer)
+        matrices.append(Matrix(argument, each.shape, _as_address(access.address, axes)))
     return replace(
         view.finish(b, "blas", config, traffic(accesses)),
         stored={node},
         flops=2 * node.depth * node.size,
         library=LibraryCall("matmul", tuple(matrices), widened(node.dtype)),
     )
+
+
+def _as_address(index: Index, axes: tuple[Var, ...]) -> Address:
+    terms = dict(index.terms)
+    divisions = ((k, atom) for atom, k in index.terms if isinstance(atom, Div))
+    quotients = tuple((k, _as_address(x.numerator, axes), x.divisor) for k, x in divisions)
+    return Address(index.const, tuple(terms.get(var, 0) for var in axes), quotients)

@@ -2,18 +2,19 @@
 
 from dataclasses import replace
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import DType, is_half
 from refuse.index import ceil_div
 from refuse.kernel.target import KB
 from refuse.kernel.tensor import ROW_BYTES
 from refuse.ops import OPS, Trait
 from refuse.passes.matmul_operands import tensor_type
+from refuse.sched.buckets import at_least, at_most, guard_alignment
 from refuse.sched.common.choose import decide_occupancy, even_parts
 from refuse.sched.decisions import Chooser, Config
 from refuse.sched.matmul.fma import DEPTH, PATCH, THREADS
 from refuse.sched.matmul.mma import mma_threads
-from refuse.sched.matmul.problem import MatmulConfig, Problem, StagedStores, Tile
+from refuse.sched.matmul.problem import Extents, MatmulConfig, Problem, StagedStores, Tile
 from refuse.sched.matmul.stores import SLAB
 from refuse.sched.matmul.tma import axes_of, operand_axes
 from refuse.sched.matmul.wgmma import stage_bytes
@@ -21,7 +22,12 @@ from refuse.sched.reduction.accumulators import working_type
 from refuse.sched.reduction.choose import choose_final
 from refuse.sched.view import SegmentView
 
-FEW_ROWS, MANY_ROWS = 64, 2048  # the two buckets of an m that changes from call to call
+# For sizes that vary: the largest of each bucket, and its hint. The last bucket has no end.
+ROWS = {128: 64, 1024: 512, 0: 4096}
+COLUMNS = {128: 128, 1024: 512, 0: 4096}
+DEPTHS = {256: 256, 2048: 1024, 0: 4096}
+BATCHES = (1, 8, 64)
+FEW_ROWS = 128
 
 LARGE, PAIRED = Tile(128, 128, 64, warp_rows=64), Tile(128, 64, 64, warp_rows=32)  # of `mma`
 SMALL, SKINNY = Tile(64, 64, 128, warp_rows=32), Tile(16, 128, 128, warp_rows=16)
@@ -39,11 +45,11 @@ def choose_matmul(view: SegmentView, chooser: Chooser) -> Config:
     if target.has.library_matmul:
         chooser.decide("main loop", "BLAS", "on the CPU, NumPy's own is the fastest at hand")
         return Config(decisions=chooser.take())
-    m = space.root.node.shape[-2]
-    problem = Problem(view, chooser.history.varies((chooser.key, "m"), m))
-    if problem.varies:
-        m = FEW_ROWS if m <= 128 else MANY_ROWS
+    problem = Problem(view)
     stored = [operand.stored for operand in problem.operands]
+    accesses = [*(operand.access for operand in problem.operands), *problem.pattern.stores]
+    guard_alignment(accesses, target.vector_bytes // min(x.itemsize for x in stored))
+    hint = _hint(problem)
     dtype = tensor_type(problem.products[0].dtype, stored, view.staged.graph.tf32)
     if dtype is None:
         names = " by ".join(dict.fromkeys(map(str, stored)))
@@ -56,14 +62,32 @@ def choose_matmul(view: SegmentView, chooser: Chooser) -> Config:
         loops, reason = ["wgmma", "mma", "fma"], "TMA can address every operand"
     loop = chooser.decide("main loop", loops[0], reason, loops)
     if loop == "fma" or dtype is None:
-        config = _choose_fma(chooser, problem, m)
+        config = _choose_fma(chooser, problem, hint)
     else:
-        config = (_choose_wgmma if loop == "wgmma" else _choose_mma)(chooser, problem, m, dtype)
+        config = (_choose_wgmma if loop == "wgmma" else _choose_mma)(chooser, problem, hint, dtype)
     config = replace(config, decisions=chooser.take())
     if config.split_k == 1:
         return config
     at = space.row.index * space.col.extent + space.col.index
     return replace(config, final=choose_final(target, chooser, space, at, config.split_k))
+
+
+def _hint(problem: Problem) -> Extents:
+    """The numbers for which to decide. Once tiles fill the device, more of them change little."""
+    z, m, n, k = problem.extents
+    has_few_rows = sz.varies(m) and m <= FEW_ROWS
+    if _may_grow(problem):
+        large = Extents(*map(sz.estimate, problem.extents))
+        return large._replace(m=ROWS[FEW_ROWS]) if has_few_rows else large
+    sizes = ((m, ROWS), (n, COLUMNS), (k, DEPTHS))
+    hints = (table[at_most(x, list(table))] if sz.varies(x) else x for x, table in sizes)
+    return Extents(at_least(z, BATCHES), *hints)
+
+
+def _may_grow(problem: Problem) -> bool:
+    """Whether the number of the largest tiles varies, and at least nearly fills the device."""
+    tiles = problem.extents.tiles(128, 256)
+    return sz.varies(tiles) and tiles >= problem.view.target.processors * 3 // 4
 
 
 def _obstacle(problem: Problem, dtype: DType) -> str | None:
@@ -85,28 +109,28 @@ def _obstacle(problem: Problem, dtype: DType) -> str | None:
     return None
 
 
-def _choose_fma(chooser: Chooser, problem: Problem, m: int) -> MatmulConfig:
+def _choose_fma(chooser: Chooser, problem: Problem, hint: Extents) -> MatmulConfig:
     target, dtype = problem.view.target, working_type(problem.sum_type)
     if dtype.itemsize > 4 or len(problem.bs) > 1:
         side = chooser.decide("tile", PATCH, "the sums take twice the registers")
     else:
-        large = problem.tiles(2 * PATCH, 2 * PATCH, m)
-        wide = 4 * large >= 3 * target.processors and min(m, problem.n.extent) > PATCH
+        large = hint.tiles(2 * PATCH, 2 * PATCH)
+        wide = 4 * large >= 3 * target.processors and min(hint.m, hint.n) > PATCH
         verdict = "load least, and make" if wide else "would be partly idle, or too few:"
         reason = f"tiles of {2 * PATCH} {verdict} {large:,} blocks for {target.processors} SMs"
         side = chooser.decide("tile", 2 * PATCH if wide else PATCH, reason, [PATCH, 2 * PATCH])
     tile = Tile(side, side, DEPTH * dtype.itemsize)
-    split_k = _split_to_fill(chooser, problem, m, tile, DEPTH, 2 * target.processors)
+    split_k = _split_to_fill(chooser, problem, hint, tile, DEPTH, 2 * target.processors)
     min_blocks = decide_occupancy(chooser, target, THREADS, 128)
     return MatmulConfig(problem, "fma", dtype, tile, split_k, min_blocks)
 
 
-def _choose_mma(chooser: Chooser, problem: Problem, m: int, dtype: DType) -> MatmulConfig:
+def _choose_mma(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -> MatmulConfig:
     target, large = problem.view.target, LARGE if len(problem.bs) == 1 else PAIRED
-    count = problem.tiles(large.rows, large.cols, m)
+    count = hint.tiles(large.rows, large.cols)
     if problem.m.extent <= 32:
         tile, reason = SKINNY, "with so few rows, the time goes to reading the right operand"
-    elif m > 64 and (2 * count >= target.processors or problem.k.extent >= 8192):
+    elif hint.m > 64 and (2 * count >= target.processors or hint.k >= 8192):
         tile, reason = large, "the largest tile loads least per product"
     else:
         tile, reason = SMALL, f"{count} tiles of {large} would leave most of the GPU idle"
@@ -114,8 +138,8 @@ def _choose_mma(chooser: Chooser, problem: Problem, m: int, dtype: DType) -> Mat
     tile = options[chooser.decide("tile", str(tile), reason, options, "this loop has three")]
 
     depth, blocks = tile.depth_bytes // dtype.itemsize, 512 // mma_threads(tile)
-    split_k = _split_to_fill(chooser, problem, m, tile, depth, blocks * target.processors)
-    steps = ceil_div(problem.k.extent, depth * split_k)
+    split_k = _split_to_fill(chooser, problem, hint, tile, depth, blocks * target.processors)
+    steps = ceil_div(hint.k, depth * split_k)
     each = (tile.rows + tile.cols * len(problem.bs)) * (tile.depth_bytes + 16)
     least = 3 if tile is SKINNY else 2  # few rows do too little work to hide a load
     stages = min(4, max(least, target.shared_bytes // blocks // each), steps + 1)
@@ -127,10 +151,10 @@ def _choose_mma(chooser: Chooser, problem: Problem, m: int, dtype: DType) -> Mat
 
 
 def _split_to_fill(
-    chooser: Chooser, problem: Problem, m: int, tile: Tile, depth: int, slots: int
+    chooser: Chooser, problem: Problem, hint: Extents, tile: Tile, depth: int, slots: int
 ) -> int:
     """Split k if the tiles alone would fill too few of the GPU's `slots` for blocks."""
-    tiles, steps = problem.tiles(tile.rows, tile.cols, m), ceil_div(problem.k.extent, depth)
+    tiles, steps = hint.tiles(tile.rows, tile.cols), ceil_div(hint.k, depth)
     splits = max(1, min(slots // tiles, steps // 4))
     worthwhile = steps - steps // splits >= problem.view.target.split_steps
     reason = f"{tiles:,} tiles of {steps:,} steps each have {slots} slots to fill"
@@ -144,17 +168,18 @@ def _decide_split_k(chooser: Chooser, splits: int, steps: int, reason: str) -> i
     return chooser.decide("split k", even_parts(steps, splits), reason, options, limit)
 
 
-def _choose_wgmma(chooser: Chooser, problem: Problem, m: int, dtype: DType) -> MatmulConfig:
-    tile, split_k = _wgmma_tile(chooser, problem, m, dtype)
+def _choose_wgmma(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -> MatmulConfig:
+    tile, split_k = _wgmma_tile(chooser, problem, hint, dtype)
     config = MatmulConfig(problem, "wgmma", dtype, tile, split_k, tile.blocks)
-    target, steps, each = problem.view.target, config.steps, stage_bytes(problem, tile)
+    target, each = problem.view.target, stage_bytes(problem, tile)
+    steps = ceil_div(hint.k, config.depth * split_k)
     reserved = target.reserved_shared_bytes
     room = (target.max_shared_bytes + reserved) // tile.blocks - reserved
 
     stores = problem.pattern.stores if split_k == 1 else []
     narrow = [access for access in stores if access.buffer.dtype.itemsize == 2]
     axes = {access: axes_of(problem, access, problem.n, problem.m, 16) for access in narrow}
-    staged = [a for a in narrow if axes[a] or a.address.stride(problem.n) == 1][:MOST_STAGED]
+    staged = [a for a in narrow if axes[a] or a.address.has_stride(problem.n, 1)][:MOST_STAGED]
     by_tma = sum(bool(axes[a]) for a in staged)
     slab_bytes = 2 * tile.rows // 16 * SLAB * len(staged)
     spare = (room - (4 if steps > 4 else 3) * each) // slab_bytes if by_tma else 1
@@ -173,10 +198,10 @@ def _choose_wgmma(chooser: Chooser, problem: Problem, m: int, dtype: DType) -> M
     return replace(config, stages=stages, stores=StagedStores({a: axes[a] for a in staged}, slabs))
 
 
-def _wgmma_tile(chooser: Chooser, problem: Problem, m: int, dtype: DType) -> tuple[Tile, int]:
+def _wgmma_tile(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -> tuple[Tile, int]:
     """A tile and its split-K, from a model of their time."""
     sms = problem.view.target.processors
-    steps = ceil_div(problem.k.extent * dtype.itemsize, ROW_BYTES)
+    steps = ceil_div(hint.k * dtype.itemsize, ROW_BYTES)
     widths = [n for n in (256, 192, 128, 64) if n * len(problem.bs) <= 256]
     tiles = [Tile(rows, cols, ROW_BYTES) for rows in (128, 64) for cols in widths]
     if len(problem.pattern.stores) == 1:  # half an SM has no room to stage a second result
@@ -184,24 +209,31 @@ def _wgmma_tile(chooser: Chooser, problem: Problem, m: int, dtype: DType) -> tup
     work = _instructions(problem)
 
     def best_splits(tile: Tile) -> int:
-        filling = (waves * sms // problem.tiles(tile.rows, tile.cols, m) for waves in (1, 2, 3))
+        filling = (waves * sms // hint.tiles(tile.rows, tile.cols) for waves in (1, 2, 3))
         options = sorted({1, *(even_parts(steps, n) for n in filling)})
-        return min(options, key=lambda splits: _cycles(problem, m, steps, work, tile, splits))
+        return min(options, key=lambda splits: _cycles(problem, hint, steps, work, tile, splits))
 
     splits = {tile: best_splits(tile) for tile in tiles}
-    candidates = [tile for tile in tiles if tile.rows < 2 * max(m, 64)]
+    candidates = [tile for tile in tiles if tile.rows < 2 * max(hint.m, 64)]
     candidates = [tile for tile in candidates if tile.blocks == 1 or work >= FUNCTION_INSTRUCTIONS]
-    rows = m
-    if problem.varies and m == MANY_ROWS:  # two kernels then serve all, each where it is better
-        candidates = [Tile(128, cols, ROW_BYTES) for cols in (widths[0], widths[0] // 2)]
-        rows = problem.m.extent
-    cycles = {tile: _cycles(problem, rows, steps, work, tile, splits[tile]) for tile in tiles}
-    best, second, *_ = sorted(candidates, key=cycles.__getitem__)
+    cycles = {tile: _cycles(problem, hint, steps, work, tile, splits[tile]) for tile in tiles}
+    best, second, *others = sorted(candidates, key=cycles.__getitem__)
     reason = f"it should take {cycles[best]:,.0f} cycles, and {second} {cycles[second]:,.0f}"
+    if _may_grow(problem):  # two kernels then serve all, each where its last wave wastes less
+        half = (x for x in (second, *others) if 2 * x.rows * x.cols <= best.rows * best.cols)
+        second = next(half, best)
+
+        def true_cycles(tile: Tile) -> int:
+            true, hinted = (x.tiles(tile.rows, tile.cols) for x in (problem.extents, hint))
+            return ceil_div(true, sms) * round(cycles[tile] / ceil_div(hinted, sms))
+
+        best, second = sorted((best, second), key=true_cycles)
+        reason = f"at these sizes its waves take no longer than those of {second}"
+        splits = dict.fromkeys(tiles, 1)
     options = {str(tile): tile for tile in (best, second, *sorted(tiles, key=cycles.__getitem__))}
     limit = "a tile has 64 or 128 rows, and its products up to 256 columns in all"
     tile = options[chooser.decide("tile", str(best), reason, options, limit)]
-    reason = f"there are {problem.tiles(tile.rows, tile.cols):,} tiles for {sms} SMs"
+    reason = f"there are {problem.extents.tiles(tile.rows, tile.cols):,} tiles for {sms} SMs"
     return tile, _decide_split_k(chooser, splits[tile], steps, reason)
 
 
@@ -212,10 +244,10 @@ def _instructions(problem: Problem) -> int:
     return sum(FUNCTION_INSTRUCTIONS if Trait.TRANSCENDENTAL in op.traits else 1 for op in ops)
 
 
-def _cycles(problem: Problem, m: int, steps: int, work: int, tile: Tile, splits: int) -> float:
-    target, n, products = problem.view.target, problem.n.extent, len(problem.bs)
+def _cycles(problem: Problem, hint: Extents, steps: int, work: int, tile: Tile, splits: int) -> float:
+    target, (z, m, n, _), products = problem.view.target, hint, len(problem.bs)
     sms, rate = target.processors, target.rates
-    count = problem.tiles(tile.rows, tile.cols, m) * splits
+    count = hint.tiles(tile.rows, tile.cols) * splits
     multiplying = tile.rows * tile.cols * products * 64 / rate.products
     lines = tile.rows * problem.a.lines + tile.cols * sum(each.lines for each in problem.bs)
     loading = lines * ROW_BYTES / rate.from_cache
@@ -228,7 +260,7 @@ def _cycles(problem: Problem, m: int, steps: int, work: int, tile: Tile, splits:
     if splits > 1:
         partial = 4 * elements * products
         finishing = rate.launch_cycles * sms + partial * count / (sms * 8)
-        operands = problem.z.extent * (m + n * products) * steps * ROW_BYTES
+        operands = z * (m + n * products) * steps * ROW_BYTES
         loops = max(waves * loop * tile.blocks, operands / (sms * rate.from_memory))
         return loops + waves * (partial / rate.stored_by_threads + rate.tile_cycles) + finishing
     epilogue = elements * (2 / rate.stored_by_tma + work / rate.instructions) + rate.tile_cycles

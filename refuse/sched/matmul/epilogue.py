@@ -74,7 +74,7 @@ class WarpTile:
         """Ask for full-size operands while the main loop runs, so that they wait in the cache."""
         b, problem = self.b, self.problem
         for access in self.operands():
-            if access.address.uses(problem.m) and access.address.stride(problem.n) == 1:
+            if access.address.uses(problem.m) and access.address.has_stride(problem.n, 1):
                 sector, thread = SECTOR // access.buffer.dtype.itemsize, b.thread % 4
                 with b.loop("step", max(1, 2 * self.count // sector), unrolled=True) as step:
                     n = self.n - thread * 2 + (step * 4 + thread) * sector

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from refuse import index as ix
+from refuse import index as ix, sizes as sz
 from refuse.dtypes import I32, U32, DType, is_half
 from refuse.index import ZERO, Index, Var, ceil_div
 from refuse.kernel import statements as st, tensor
@@ -105,7 +105,8 @@ class _Pipeline:
         vector = Var("vector", var.extent).index * lane.extent + lane.index
         address = address.substitute({var: vector})
         form = memory.classify(buffer, address, lane, self.b.target)
-        return form is Form.VECTOR and address.stride(lane) == 1 and var.extent % lane.extent == 0
+        is_whole = sz.is_multiple(var.extent, lane.extent)
+        return form is Form.VECTOR and address.has_stride(lane, 1) and is_whole
 
     @contextmanager
     def _share(self, step: Index) -> Iterator[tuple[Index, Coordinates, Access]]:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from refuse import index as ix, ir
+from refuse import index as ix, ir, sizes as sz
 from refuse.concurrency import cached_property
 from refuse.dtypes import I32, DType, widened
-from refuse.index import ZERO, Index, Mask, Var, ceil_div, step_of
+from refuse.index import Index, Mask, Var, ceil_div, step_of
 from refuse.ir import Element, Indices
 from refuse.kernel.builder import Builder
 from refuse.kernel.statements import Value
@@ -32,6 +32,16 @@ class Corner(NamedTuple):
     z: Index
     m: Index
     n: Index
+
+
+class Extents(NamedTuple):
+    z: int
+    m: int
+    n: int
+    k: int
+
+    def tiles(self, rows: int, cols: int) -> int:
+        return self.z * ceil_div(self.m, rows) * ceil_div(self.n, cols)
 
 
 @dataclass(frozen=True)
@@ -62,9 +72,9 @@ class Operand:
 class Problem:
     """`products[j][z, m, n] = sum(a[z, m, k] * bs[j][z, k, n])`, for one or two products."""
 
-    def __init__(self, view: SegmentView, varies: bool) -> None:
+    def __init__(self, view: SegmentView) -> None:
         (space,) = view.spaces
-        self.view, self.varies = view, varies  # whether m changes from call to call
+        self.view = view
         self.products = [node for node in space.members if isinstance(node, ir.Matmul)]
         first = self.products[0]
         *batch, rows, _ = first.shape
@@ -91,41 +101,35 @@ class Problem:
     def sum_type(self) -> DType:
         return widened(self.products[0].dtype)
 
-    def tiles(self, rows: int, cols: int, m: int | None = None) -> int:
-        down = ceil_div(m or self.m.extent, rows)
-        return self.z.extent * down * ceil_div(self.n.extent, cols)
+    @property
+    def extents(self) -> Extents:
+        return Extents(self.z.extent, self.m.extent, self.n.extent, self.k.extent)
 
     def locate(self, b: Builder, number: Value, rows: int, cols: int, splits: int) -> Corner:
         """Where a tile lies. Their order is grouped: down a few rows of tiles, then right."""
         down = ceil_div(self.m.extent, rows)
         columns = (splits, self.z.extent, ceil_div(self.n.extent, cols))
         width = math.prod(columns)
-        if down <= GROUP_ROWS and not self.varies:
+        if sz.most(down) <= GROUP_ROWS:
             split, z, x, y = ix.unflatten(b.bind("tile", width * down, number), (*columns, down))
             return Corner(split, z, y * rows, x * cols)
         tile = b.bind("tile", width * (down + GROUP_ROWS), number)
         top = tile // (GROUP_ROWS * width) * GROUP_ROWS
-        offset = b.index(tile % (GROUP_ROWS * width))
-        height = b.let("minimum", b.index(self.count(b, down) - top), b.const(GROUP_ROWS, I32))
+        at = (tile % (GROUP_ROWS * width), down - top, top)
+        offset, left, first = (b.cast(b.index(index), I32) for index in at)
+        height = b.let("minimum", left, b.const(GROUP_ROWS, I32))
         column = b.let("quotient", offset, height)
         below = b.let("subtract", offset, b.let("multiply", column, height))
-        y = b.bind("down", max(2, down), b.let("add", b.index(top), below))
+        y = b.bind("down", down, b.let("add", first, below))
         split, z, x = ix.unflatten(b.bind("column", width, column), columns)
         return Corner(split, z, y * rows, x * cols)
-
-    def count(self, b: Builder, number: int) -> Index:
-        """A number that follows from m."""
-        return b.limit(number) if self.varies else ZERO + number
 
     def coords(self, b: Builder, lane: Var, **at: Index) -> Coordinates:
         """Coordinates for some of z, m, n and k, each guarded by its extent."""
         coords = Coordinates({}, {}, lane)
         for name, value in at.items():
             var = getattr(self, name)
-            end = ZERO + var.extent
-            if var is self.m and self.varies:
-                end = b.limit(var.extent, lane.extent if value.per_lane else 1)
-            coords = coords.moved(var, value, memory.merge_lanes((end - 1 - value,), lane))
+            coords = coords.moved(var, value, memory.merge_lanes((var.extent - 1 - value,), lane))
         return coords
 
     def operand_coords(
@@ -175,7 +179,7 @@ class MatmulConfig(Config):
 
     @property
     def blocks(self) -> int:
-        return self.problem.tiles(self.tile.rows, self.tile.cols) * self.split_k
+        return self.problem.extents.tiles(self.tile.rows, self.tile.cols) * self.split_k
 
     @property
     def depth(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from refuse import sizes as sz
 from refuse.dtypes import I32
 from refuse.index import Index, Var
 from refuse.kernel.builder import Builder
@@ -39,5 +40,5 @@ def box_at(b: Builder, tensor_map: TensorMap, axes: Sequence[Axis], at: dict[Var
     corner = []
     for var, (place, extent, _) in axes:
         digit = at[var] // place
-        corner.append(b.index(digit % extent if place * extent < var.extent else digit))
+        corner.append(b.index(digit if sz.same(place * extent, var.extent) else digit % extent))
     return Box(tensor_map, tuple(b.cast(x, I32) for x in corner))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from refuse.dtypes import I32, U8
-from refuse.index import ZERO, Index
+from refuse.index import Index
 from refuse.kernel import tensor
 from refuse.kernel.builder import Builder
 from refuse.kernel.statements import Registers, Value
@@ -48,7 +48,7 @@ def build_wgmma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
         corner = corner._replace(m=corner.m + b.thread // 32 * 16)
         warp_tile = WarpTile(b, epilogue, corner, fragments)
         warp_tile.prefetch()
-        layouts, length = (problem.a.along_k, problem.bs[0].along_k), b.index(ZERO + steps)
+        layouts, length = (problem.a.along_k, problem.bs[0].along_k), b.const(steps, I32, size=True)
         b.emit(tensor.Multiply(sums, left, sum(rights, ()), layouts, length, ring, stages))
         warp_tile.load_ahead(registers)  # while the last step is being multiplied
         b.emit(tensor.AwaitProduct())
@@ -60,7 +60,7 @@ def build_wgmma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
             stores.wait()
             warp_tile.run_epilogue(fragment_of_each, slab * 8, 8, partial(stores.sinks, slab))
             stores.send(slab, corner)
-    end, stride = b.index(problem.count(b, count)), b.const(slots, I32, size=True)
+    end, stride = b.const(count, I32, size=True), b.const(slots, I32, size=True)
     b.emit(tensor.ForTiles(counter, end, stride, body))
     return b
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from refuse import index as ix
+from refuse import index as ix, sizes as sz
 from refuse.fusion.placement import IterationSpace
 from refuse.index import Index
 from refuse.kernel.builder import Builder
@@ -32,7 +32,7 @@ class Rows(Config):
         layout, written = self.layout, view.written(self.space)
         threads, waves = Threads(b, layout, block), layout.grid_iterations
         early = self.pattern.streamed(layout.col)
-        with b.loop("wave", waves, unrolled=waves <= UNROLLED_ROWS) as wave:
+        with b.loop("wave", waves, unrolled=sz.most(waves) <= UNROLLED_ROWS) as wave:
             for k, part in enumerate(threads.parts(threads.at_row(wave))):
                 is_peeled = k > 0
                 with b.when(ix.is_zero(threads.split) if is_peeled else ()):

@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 
-from refuse import index as ix
+from refuse import index as ix, sizes as sz
 from refuse.fusion.placement import IterationSpace
-from refuse.index import Div, Var, ceil_div, ceil_power, floor_power
+from refuse.index import ZERO, Div, Var, ceil_div, ceil_power, floor_power
 from refuse.kernel import Target
 from refuse.kernel.builder import lane_variable
 from refuse.kernel.target import LINE
+from refuse.sched.buckets import guard_alignment
 from refuse.sched.common import choose, memory
 from refuse.sched.common.accesses import AccessPattern, in_memory_order
 from refuse.sched.common.choose import Vectors, cheapest_vectors, least_cost, widest
-from refuse.sched.common.layout import Layout
+from refuse.sched.common.layout import Layout, enough_splits
 from refuse.sched.common.memory import Access, Form
 from refuse.sched.decisions import Chooser
 from refuse.sched.pointwise.build import PointwiseConfig, Rows
@@ -39,7 +40,7 @@ def choose_pointwise(view: SegmentView, chooser: Chooser) -> PointwiseConfig:
     # Parts that sweep the same columns run in the same threads, and so share their loads.
     groups: dict[object, tuple[Rows | Tiles, ...]] = {}
     for number, space in enumerate(view.spaces):
-        part = _choose_part(view, chooser, space, threads, number)
+        part = _choose_part(view, chooser, space, threads)
         sweeps = isinstance(part, Rows) and part.layout.max_groups == 1
         key = (part.space.col, part.grid) if sweeps else number
         groups[key] = (*groups.get(key, ()), part)
@@ -47,36 +48,32 @@ def choose_pointwise(view: SegmentView, chooser: Chooser) -> PointwiseConfig:
 
 
 def _choose_part(
-    view: SegmentView, chooser: Chooser, space: IterationSpace, threads: int, number: int
+    view: SegmentView, chooser: Chooser, space: IterationSpace, threads: int
 ) -> Rows | Tiles:
     target, size = view.target, space.col.extent
     pattern = AccessPattern.of(view, space)
     ordered = in_memory_order(space, pattern.main, space.col)
     if ordered is not space:
         space, pattern = ordered, AccessPattern.of(view, ordered)
+    if not target.has.serial:
+        guard_alignment(list(pattern.bytes), widest(pattern, target))
     if tiles := _choose_tiles(view, chooser, space, pattern, threads):
         return tiles
 
     vectors = cheapest_vectors(pattern, target, space.col)
     width, sweep = _decide_width(view, chooser, space, pattern, vectors)
-    varies = not sweep and chooser.rows_hint(space.col, number) != space.col
-    if width < size:
+    if not sz.same(width, size):
         space, pattern, vectors = _cut(view, space, width)
     _, lanes, head, _ = choose.decide_vectors(chooser, pattern, target, space.col, vectors)
     layout = Layout(space.row, space.col, lanes, head=head, max_groups=1 if sweep else None)
-    if varies:
-        layout = replace(layout, varying=(space.row if width < size else space.col,))
-    open_ended = space.col in layout.varying
-    least_splits = 2 if open_ended else 1  # a count of 1 would vanish from the kernel
 
     if target.has.serial:
-        layout = replace(layout, splits=max(ceil_div(layout.vectors, CPU_CHUNK), least_splits))
+        layout = replace(layout, splits=enough_splits(layout.vectors, CPU_CHUNK))
         return Rows(space, pattern, layout, decisions=chooser.take())
     unroll, reason = _unroll(target, pattern, layout)
     unroll = chooser.decide("unroll", 1 if sweep else unroll, reason, ix.powers(1, 16))
-    slots = ceil_div(layout.vectors, unroll)
-    per_row = threads if sweep or open_ended else _threads_per_row(slots, threads, target.warp)
-    splits = max(ceil_div(slots, per_row), least_splits)
+    per_row = threads if sweep else _threads_per_row(target, layout, unroll, threads)
+    splits = enough_splits(layout.vectors, per_row * unroll)
     layout = replace(layout, fast=per_row, thread_rows=threads // per_row)
     layout = replace(layout, splits=splits, unroll=unroll)
     return Rows(space, pattern, layout, decisions=chooser.take())
@@ -86,8 +83,8 @@ def _unroll(target: Target, pattern: AccessPattern, layout: Layout) -> tuple[int
     wanted = target.bytes_in_flight
     each = layout.lanes * sum(a.buffer.dtype.itemsize for a in pattern.streamed(layout.col))
     unroll = floor_power(min(ceil_div(wanted, each or wanted), 2 * target.loads_in_flight))
-    size = layout.row.extent * layout.col.extent
-    most = min(floor_power(size // layout.lanes // target.wave), layout.vectors)
+    size = sz.most(layout.row.extent * layout.col.extent)
+    most = min(floor_power(size // layout.lanes // target.wave), sz.most(layout.vectors))
     if most < unroll:
         return most, "with more, there would be too few threads to fill the GPU"
     if not each:
@@ -109,16 +106,19 @@ def _decide_width(
         width, reason = swept
     elif run and flat.cost > least_cost(pattern, widest(pattern, view.target)):
         cost = _cut(view, space, run)[2].cost
-        if cost < flat.cost:
+        if cost < flat.cost and (not sz.varies(run) or run >= view.target.short_row):
             width = run
             reason = f"an element takes {cost:.1f} instructions by rows, and {flat.cost:.1f} flat"
     limit = "a row is all elements, or ends where an address first jumps"
     chosen = chooser.decide("row width", width, reason, [size, run or size], limit)
-    return chosen, bool(swept) and chosen == width
+    return chosen, bool(swept) and sz.same(chosen, width)
 
 
-def _threads_per_row(slots: int, threads: int, warp: int) -> int:
+def _threads_per_row(target: Target, layout: Layout, unroll: int, threads: int) -> int:
     """The most threads per row that leave at most an eighth of them idle, but a warp if need be."""
+    slots, warp = ceil_div(layout.vectors, unroll), target.warp
+    if sz.varies(slots):
+        return threads if layout.row.index == ZERO or slots >= 4 * threads else warp
     count = min(threads, ceil_power(slots))
     while count > warp and ceil_div(slots, count) * count > slots * 9 // 8:
         count //= 2
@@ -139,7 +139,7 @@ def _shortest_run(flat: Var, pattern: AccessPattern) -> int | None:
     indices = (i for access in pattern.bytes for i in (access.address, *access.mask))
     atoms = (atom for i in indices for atom, _ in i.terms if isinstance(atom, Div))
     runs = (atom.divisor for atom in atoms if atom.numerator == flat.index)
-    return min((run for run in runs if flat.extent % run == 0), default=None)
+    return min((x for x in runs if sz.is_multiple(flat.extent, x)), key=sz.rank, default=None)
 
 
 def _swept_width(view: SegmentView, flat: Var, pattern: AccessPattern) -> tuple[int, str] | None:
@@ -147,8 +147,8 @@ def _swept_width(view: SegmentView, flat: Var, pattern: AccessPattern) -> tuple[
     target = view.target
     for access in pattern.loads:
         digits = ix.digits(access.address, flat)
-        if digits and len(digits) > 1 and not digits[0].stride:
-            width, rows = digits[0].place, digits[0].extent
+        if digits and len(digits) > 1 and sz.same(digits[0].stride, 0):
+            width, rows = digits[0].place, sz.estimate(digits[0].extent)
             between = pattern.traffic // rows
             rereads = pattern.bytes[access] * (rows - 1)
             evicted = 4 * between > target.cache_bytes and 16 * rereads > pattern.traffic
@@ -166,17 +166,18 @@ def _choose_tiles(
     """Tiles, if a large array runs along another axis than the fastest."""
     target, flat = view.target, space.col
     strays = [access for access in pattern.major if _strays(access, flat)]
-    fast = (d for a in strays for d in ix.digits(a.address, flat) or () if d.stride == 1)
-    digit = next((d for d in fast if min(d.place, d.extent) >= SHORTEST), None)
-    if digit is None or not target.shared_bytes:
+    fast = (d for a in strays for d in ix.digits(a.address, flat) or () if sz.same(d.stride, 1))
+    large = (d for d in fast if d.place >= SHORTEST and d.extent >= SHORTEST)
+    digit = next(large, None) if target.shared_bytes else None
+    if digit is None:
         return None
     z = Var("z", flat.extent // (digit.place * digit.extent))
     y, x = Var("y", digit.extent), Var("x", digit.place)
     position = ix.flatten((z.index, y.index, x.index), (z.extent, y.extent, x.extent))
     space = space.substitute({flat: position}, y, x)
     pattern = AccessPattern.of(view, space)
-    large = [access for access in pattern.major if not access.has_lookup]
-    crossing = [a for a in large if a.address.stride(y) == 1 and a.address.uses(x)]
+    major = [access for access in pattern.major if not access.has_lookup]
+    crossing = [a for a in major if a.address.has_stride(y, 1) and a.address.uses(x)]
     if not crossing:
         return None
     size = max(access.buffer.dtype.itemsize for access in crossing)
@@ -187,10 +188,10 @@ def _choose_tiles(
         along, lane = y if access in crossing else x, lane_variable(lanes)
         address = access.address.substitute({along: along.index * lanes + lane.index})
         form = memory.classify(access.buffer, address, lane, target)
-        return along.extent % lanes == 0 and form in (Form.VECTOR, Form.UNIFORM)
+        return sz.is_multiple(along.extent, lanes) and form in (Form.VECTOR, Form.UNIFORM)
 
     lanes = widest(pattern, target)
-    while lanes > 1 and not all(aligned(a, lanes) for a in large if a in crossing + pattern.stores):
+    while lanes > 1 and not all(aligned(a, lanes) for a in major if a in crossing + pattern.stores):
         lanes //= 2
     narrowest = max(32, LINE // size)
     if side * side > threads * lanes * MOST_STEPS:
@@ -206,4 +207,5 @@ def _choose_tiles(
 
 def _strays(access: Access, flat: Var) -> bool:
     """Whether neighbouring elements are far apart in this array."""
-    return abs(access.address.at({flat: 1}) - access.address.at({})) > 1
+    first, second = (access.address.at({flat: k}, sz.estimate) for k in (0, 1))
+    return abs(second - first) > 1

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from refuse import ops
+from refuse import ops, sizes as sz
 from refuse.dtypes import F32, F64, I32, I64, DType, is_float, widened
 from refuse.index import ZERO, Index, Mask, Var
 from refuse.kernel.builder import Builder
@@ -86,7 +86,7 @@ class ArgMax(Accumulator):
 
     @property
     def _position_type(self) -> DType:
-        return I32 if self.length < 2**31 else I64
+        return I32 if sz.most(self.length) < 2**31 else I64
 
     def identity(self, b: Builder, lanes: int) -> State:
         """If nothing beats the worst of all values, every term is that, and the first wins."""
@@ -96,7 +96,7 @@ class ArgMax(Accumulator):
         return x, b.spread(b.cast(b.index(position), self._position_type), x.lanes)
 
     def together(self, b: Builder, x: Value, position: Index, lane: Var) -> State:
-        if position.stride(lane) != 1:
+        if not position.has_stride(lane, 1):
             return super().together(b, x, position, lane)
         # The lanes are in order, so a tie keeps the earlier one without comparing positions.
         best, where = b.pick(x, (0,)), b.const(0, self._position_type)

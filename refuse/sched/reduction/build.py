@@ -1,11 +1,10 @@
 """Building a reduction kernel: sums, norms, softmax and their gradients, by rows or columns."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from refuse import index as ix
+from refuse import index as ix, sizes as sz
 from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
 from refuse.index import ZERO, Index, Var
 from refuse.ir import Node
@@ -75,7 +74,7 @@ class _RowKernel:
         columns = [reduction for work in passes for reduction in work.columns]
         if layout.cluster > 1:
             b.emit(st.Barrier("started"))
-        if layout.grid_iterations > 1:
+        if sz.most(layout.grid_iterations) > 1:
             self._wait_for_peers()
         for reduction in columns:
             self._start_columns(reduction)
@@ -107,7 +106,7 @@ class _RowKernel:
 
     def _prefetch(self, wave: Index) -> None:
         """A grid-stride loop has few blocks to hide its latency, so it asks ahead."""
-        if self.layout.grid_iterations > 1 and self.config.kept:
+        if sz.most(self.layout.grid_iterations) > 1 and self.config.kept:
             body = self.threads.parts(self.threads.at_row(wave))[0]
             for slot, _ in body.slots():
                 coords = body.at(slot)
@@ -153,7 +152,7 @@ class _RowKernel:
         lanes = 1 if at_once else part.at(ZERO).lane.extent
         sums = [RunningState(b, x.accumulator, x.accumulator.identity(b, lanes)) for x in work.rows]
         early = [a for a in pattern.streamed(layout.col) if a not in held]
-        early = [a for a in early if a.address.uses(layout.row) or layout.row.extent == 1]
+        early = [a for a in early if a.address.uses(layout.row) or layout.row.index == ZERO]
         for slot, sources in part.slots(early):
             coords = part.at(slot)
             sources |= {access: partial(get, slot) for access, get in held.items()}
@@ -173,7 +172,7 @@ class _RowKernel:
 
     def _write_own_columns(self, members: list[ScheduledStage], col: Var, row: Coordinates) -> None:
         """Members whose rows have another width, such as a padded norm, get a loop of their own."""
-        lanes = self.layout.lanes if self.layout.outer else math.gcd(self.layout.lanes, col.extent)
+        lanes = self.layout.lanes if self.layout.outer else sz.gcd(col.extent, self.layout.lanes)
         threads = Threads(self.b, replace(self.layout, col=col, lanes=lanes, head=None, unroll=1))
         (part,) = threads.parts(row)
         for slot, _ in part.slots():
@@ -184,7 +183,8 @@ class _RowKernel:
         self.columns[reduction.member.node] = sums = []
         for part in self.threads.parts(self.threads.at_row()):
             blank = accumulator.identity(self.b, part.at(ZERO).lane.extent)
-            sums.append(RunningState(self.b, accumulator, blank, part.iterations * part.unroll))
+            slots = sz.most(part.iterations) * part.unroll
+            sums.append(RunningState(self.b, accumulator, blank, slots))
 
     def _write_columns(self, reduction: Reduction) -> None:
         """Every row of threads leaves its sums, even one that had no row to reduce."""

@@ -9,12 +9,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from refuse import index as ix
+from refuse import index as ix, sizes as sz
 from refuse.fusion.placement import IterationSpace, Role
 from refuse.index import ZERO, Index, Var, ceil_div, ceil_power, floor_power, powers
 from refuse.kernel import Target
 from refuse.kernel.target import LINE, SECTOR
 from refuse.phrases import counted
+from refuse.sched import buckets
 from refuse.sched.common import choose
 from refuse.sched.common.accesses import AccessPattern, in_memory_order
 from refuse.sched.common.choose import Vectors, decide_occupancy, decide_vectors
@@ -25,7 +26,6 @@ from refuse.sched.reduction.build import ReductionConfig
 from refuse.sched.reduction.passes import Pass, sort_into_passes
 from refuse.sched.reduction.scan import ScanConfig
 from refuse.sched.reduction.split import FinalConfig
-from refuse.sched.sizes import SMALL
 from refuse.sched.view import SegmentView
 
 MOST_SUMS = 8  # per thread: more leave too few registers for loads in flight
@@ -86,10 +86,11 @@ class _Strategy:
         row, col = space.row, space.col
         if not self.target.has.serial or any(self.passes[1:]):
             return None
-        is_outer = main is not None and main.address.stride(row) == 1
-        is_large = min(row.extent, col.extent) >= LEAST_TURNED
+        is_outer = main is not None and main.address.has_stride(row, 1)
         is_plain = all(m.col == col and m.role is not Role.COLUMN for m in space.members.values())
-        if not (is_outer and is_large and is_plain and row.extent <= self.target.column_results):
+        if not (is_outer and is_plain and col.extent >= LEAST_TURNED):
+            return None
+        if not LEAST_TURNED <= row.extent <= self.target.column_results:
             return None
         self.decide("direction", "by rows", "the sums of all columns fit in the cache")
         turned = space.substitute({}, col, row)
@@ -101,17 +102,19 @@ class _Strategy:
     def orient(self) -> tuple[Layout, tuple[Access, ...]]:
         """A layout with the fewest rows of threads that coalesce, and the accesses to pack."""
         row, col, target, pattern = self.space.row, self.space.col, self.target, self.pattern
-        layout = Layout(self.chooser.rows_hint(row), self.chooser.width_hint(col, row.extent))
         main = pattern.largest
         along_row, along_col = _steps(main, self.space)
         size = main.buffer.dtype.itemsize if main else 4
         outer = bool(along_row) and not 0 < along_col <= along_row and not self.has_columns
-        var, hint = (row, layout.row) if outer else (col, layout.col)
-        if var == hint:
-            vectors = choose.cheapest_vectors(pattern, target, var, peel=not outer)
+        var = row if outer else col
+        may_differ = sz.varies(var.extent) and not target.has.serial
+        is_large = may_differ and row.extent * col.extent > buckets.SMALL
+        width = buckets.width_hint(col, target, is_large and not outer)
+        layout = Layout(buckets.rows_hint(row, target), width)
+        if sz.varies(var.extent):
+            vectors = choose.dynamic_vectors(pattern, target, var, is_large, peel=not outer)
         else:
-            large = row.extent * ceil_power(col.extent) > SMALL
-            vectors = choose.dynamic_vectors(pattern, target, var, hint.extent, large)
+            vectors = choose.cheapest_vectors(pattern, target, var, peel=not outer)
         if outer:
             steps = f"rows are {along_row * size} B apart, columns {along_col * size:,} B"
             self.decide("direction", "across rows", f"it is an outer reduction: {steps}")
@@ -121,7 +124,7 @@ class _Strategy:
         ragged = vectors.head is not None or vectors.lanes * size < 8
         flat = row.index * col.extent + col.index
         dense = [a for a in pattern.major if a.address - a.address.const == flat and not a.mask]
-        short = var == hint and col.extent < target.short_row
+        short = (is_large or width == col) and sz.least(col.extent) < target.short_row
         if free and ragged and short and main in dense and len(dense) <= MOST_PACKED:
             reason = f"rows of {col.extent} are short and unaligned, but a block's rows are one run"
             if self.decide("packed", True, reason, [False]):
@@ -135,7 +138,7 @@ class _Strategy:
         if not target.has.serial and vectors.lanes > MOST_SUMS:
             vectors = vectors._replace(lanes=MOST_SUMS, reason="each lane keeps a sum of its own")
         lanes = decide_vectors(self.chooser, pattern, target, row, vectors, peel=False).lanes
-        contiguous = all(a.address.stride(row) in (0, 1) for a in pattern.bytes)
+        contiguous = all(a.address.has_stride(row, 0, 1) for a in pattern.bytes)
         if target.has.serial and contiguous and layout.row.extent > target.column_results:
             lanes *= CPU_LINES
         needed = ceil_power(ceil_div(layout.row.extent, lanes))
@@ -146,7 +149,7 @@ class _Strategy:
         """Several rows side by side in a warp, where one row alone would waste sectors."""
         row, col, target, pattern = self.space.row, self.space.col, self.target, self.pattern
         (along_row, along_col), size = _steps(main, self.space), main.buffer.dtype.itemsize
-        turned = [a for a in pattern.stores if a in pattern.major and a.address.stride(row) == 1]
+        turned = [a for a in pattern.stores if a in pattern.major and a.address.has_stride(row, 1)]
         if turned and along_row > 1:
             buffer, most = turned[0].buffer, min(16, target.warp)
             rows = min(SECTOR // buffer.dtype.itemsize, ceil_power(layout.row.extent), most)
@@ -155,12 +158,13 @@ class _Strategy:
             return replace(layout, thread_rows=rows, fast=target.warp // rows)
         digits = ix.digits(main.address, col)
         run = digits[-1].extent if digits else col.extent
-        if not (run < col.extent and along_row == run * along_col and run * size < LINE):
+        is_piece = not sz.varies(run) and run < layout.col.extent and run * size < LINE
+        if not (is_piece and along_row == run * along_col):
             return layout
         rows = min(ceil_power(min(ceil_div(LINE, run * size), layout.row.extent)), target.warp)
         self.decide("direction", "slabs", f"a row comes in pieces of {run * size} B")
         reason = "so many rows side by side fill a cache line"
-        if rows > 2 and 1 < rows * col.extent * size / target.on_chip_bytes <= 2:
+        if rows > 2 and 1 < rows * layout.col.extent * size / target.on_chip_bytes <= 2:
             rows, reason = rows // 2, "they fill half a cache line; more would not fit on chip"
         rows = self.decide("rows per block", rows, reason, powers(2, target.warp))
         return replace(layout, thread_rows=rows, fast=max(1, run // layout.lanes))
@@ -354,19 +358,20 @@ class _Strategy:
         """A thread's rows must all be peeled alike, so that its columns stay the same."""
         period = 1 if layout.head is None else max(1, layout.lanes // layout.thread_rows)
         groups = max(period, groups // period * period)
-        always_enough = layout.groups <= groups and layout.row == self.space.row
+        always_enough = layout.row == self.space.row and layout.groups <= groups
         return layout if always_enough else replace(layout, max_groups=groups)
 
     def on_cpu(self, config: ReductionConfig) -> ReductionConfig:
         target, space, layout = self.target, self.space, config.layout
         self.decide("memory space", "global", "the cache keeps a row between passes")
         if self.has_columns:
-            groups = max(2 * target.processors, ceil_div(space.row.extent, target.serial_terms))
+            least, needed = 2 * target.processors, ceil_div(space.row.extent, target.serial_terms)
+            groups = least + needed if sz.varies(needed) else max(least, needed)
             return replace(config, layout=self.grid_stride(layout, groups))
         splits = ceil_div(layout.vectors, target.serial_terms)
         if not self.decide("split", splits > 1, f"a row has {layout.vectors:,} vectors"):
             return config
-        ragged = space.col.extent % layout.lanes or layout.col != space.col  # now, or next call
+        ragged = not sz.is_multiple(space.col.extent, layout.lanes)
         if ragged and not layout.outer:  # lanes share Welford's one count
             layout = replace(layout, head=ZERO)
         online = tuple(sort_into_passes(self.view, space, online=True))
@@ -384,18 +389,18 @@ def choose_final(
     values.update(zip(variables, ix.unflatten(row.index, extents), strict=True))
     space = space.substitute(values, row, space.col)
 
-    layout = Layout(chooser.rows_hint(row, "results"), Var("part", parts), outer=True)
+    layout = Layout(buckets.large_hint(row), Var("part", parts), outer=True)
     if target.has.serial:
         layout = replace(layout, lanes=min(8, floor_power(layout.row.extent)))
     else:
-        if layout.row.extent * parts >= target.wave and row.extent % 4 == 0:
+        if layout.row.extent * parts >= target.wave and sz.is_multiple(row.extent, 4):
             layout = replace(layout, lanes=4)
         rows = min(8, ceil_power(_busy_rows(layout)))  # at least one sector of f32
         enough = ceil_power(target.wave // _busy_rows(layout))
         busy = ceil_power(ceil_div(parts, target.loads_in_flight))
         per_row = min(busy, enough, target.threads // rows)
         layout = _with_threads(target, replace(layout, thread_rows=rows), per_row, target.threads)
-    layout = layout.fitted(row, layout.col)
+    layout = replace(layout, row=row)
     reason = f"it merges {parts:,} parts of {counted(row.extent, 'result')}"
     chooser.decide("layout", layout.describe(), reason)
     min_blocks = choose.occupancy(target, layout.block, 64)
@@ -409,9 +414,12 @@ def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig:
     along_row, along_col = _steps(pattern.main, space)
     outer = 0 < along_row < along_col
     var = space.row if outer else space.col
+    if not target.has.serial:
+        buckets.guard_alignment(pattern.major, choose.widest(pattern, target), var.extent)
     vectors = choose.cheapest_vectors(pattern, target, var, peel=False)
     lanes = decide_vectors(chooser, pattern, target, var, vectors, peel=False).lanes
-    layout = Layout(chooser.rows_hint(space.row), space.col, lanes, outer)
+    hints = buckets.rows_hint(space.row, target), buckets.width_hint(space.col, target)
+    layout = Layout(*hints, lanes, outer)
     if outer:
         rows = min(ceil_power(_busy_rows(layout)), target.threads)
         per_row = max(1, target.warp // rows)
@@ -436,7 +444,7 @@ def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig:
 
 
 def _fitted(chooser: Chooser, for_hints: Layout, space: IterationSpace) -> Layout:
-    layout = for_hints.fitted(space.row, space.col)
+    layout = replace(for_hints, row=space.row, col=space.col)
     sizes = f"{counted(layout.row.extent, 'row')} of {layout.col.extent:,}"
     chooser.decide("layout", layout.describe(), f"the iteration space is {sizes}")
     return layout

@@ -4,7 +4,7 @@ A variance waits for the mean, and a softmax's sum for the maximum. If the row i
 registers, that wait costs a second trip to memory or a second exchange between blocks.
 """
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.dtypes import F32, is_half
 from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
 from refuse.ir import Element, is_op
@@ -47,12 +47,17 @@ def as_online(
     deviation, again = operands(term, "multiply")
     x, mean = operands(deviation, "subtract")
     total, count = operands(mean, "divide")
-    divisor = count.node if count else None
-    width = space.col.extent
-    whole = isinstance(divisor, ir.Constant) and divisor.value == divisor.dtype.type(width)
+    whole = count is not None and _is_number(count.node, space.col.extent)
     if x and deviation == again and whole and reduces(total, "add", x):
         return Welford("add", member.node.dtype, wide=view.target.wide_sums), x
     return None
+
+
+def _is_number(node: ir.Node, size: int) -> bool:
+    if not sz.varies(size):
+        return isinstance(node, ir.Constant) and node.value == node.dtype.type(size)
+    exact = node.operands[0] if is_op(node, "cast") else node
+    return isinstance(exact, ir.Constant) and sz.same(exact.value, size)
 
 
 def _op(node: ir.Node) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from refuse import index as ix
+from refuse import index as ix, sizes as sz
 from refuse.index import Var, ceil_div
 from refuse.kernel import statements as st
 from refuse.kernel.builder import lane_variable
@@ -23,10 +23,11 @@ class PackedRows:
     def __init__(self, threads: Threads, accesses: Sequence[Access]) -> None:
         self.b, self.layout = threads.b, threads.layout
         self.length = self.layout.thread_rows * self.layout.col.extent
+        self.most = sz.most(self.length)
         self.start = (threads.first_row - threads.thread_row) * self.layout.col.extent
         self.own = threads.thread_row * self.layout.col.extent
-        self.total = threads.rows * self.layout.col.extent if accesses else ix.ZERO
-        room = ceil_div(self.length, 16) * 16
+        self.total = self.layout.row.extent * self.layout.col.extent
+        room = ceil_div(self.most, 16) * 16
         self.copies = {a: self.b.shared("rows", a.buffer.dtype, room) for a in accesses}
 
     def fetch(self, loads: Sequence[Access]) -> None:
@@ -54,7 +55,7 @@ class PackedRows:
 
     def _may_overhang(self, access: Access) -> bool:
         """An aligned load may take all of a last vector that is only partly inside the array."""
-        aligned = access.address.const + access.buffer.misalignment == 0
+        aligned = sz.same(access.address.const + access.buffer.misalignment, 0)
         return aligned and access.buffer not in self.b.overwritten
 
     @contextmanager
@@ -62,7 +63,7 @@ class PackedRows:
         b, layout = self.b, self.layout
         lanes = min(b.target.vector_bytes // access.buffer.dtype.itemsize, layout.thread_rows)
         lane = lane_variable(lanes)
-        with b.loop("step", ceil_div(self.length, layout.block * lanes), unrolled=True) as step:
+        with b.loop("step", ceil_div(self.most, layout.block * lanes), unrolled=True) as step:
             at = (step * layout.block + b.thread) * lanes + lane.index
             in_block = memory.merge_lanes(ix.below(at, self.length), lane)
             last = self.start + (at if exact else at - lane.index)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from refuse import index as ix
+from refuse import index as ix, sizes as sz
 from refuse.fusion.placement import IterationSpace
 from refuse.index import Index, Mask, ceil_div
 from refuse.ir import Node
@@ -31,7 +31,7 @@ class Workspace:
 
     @property
     def pitch(self) -> int:
-        return ceil_div(self.count, 4) * 4 if self.count > 1 else 1  # so that vectors are aligned
+        return ceil_div(self.count, 4) * 4 if sz.most(self.count) > 1 else 1  # to align vectors
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +41,7 @@ class Workspace:
         self, b: Builder, state: State, part: Index, at: Index, mask: Mask, lanes: int
     ) -> None:
         if not self.buffers:
-            span = range(self.parts * self.pitch)
+            span = sz.span(0, self.parts * self.pitch)
             self.buffers = [Buffer("partials", x.dtype, span, workspace=True) for x in state]
         address = part * self.pitch + at
         for buffer, value in zip(self.buffers, state, strict=True):
@@ -53,7 +53,7 @@ class Workspace:
         identity = tuple(b.spread(value, lanes) for value in self.accumulator.identity(b, lanes))
         running = RunningState(b, self.accumulator, identity)
         each = ceil_div(self.parts, per_row)
-        unroll = min(each, 2 * b.target.loads_in_flight)
+        unroll = min(sz.most(each), 2 * b.target.loads_in_flight)
         with b.loop("loop", ceil_div(each, unroll)) as first, b.loop("step", unroll, True) as step:
             part = (first * unroll + step) * per_row + threads.in_row
             wanted = () if before is None else (before - 1 - part,)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from refuse.errors import warn
+from refuse.errors import UnsupportedError, warn
 from refuse.frontends.numpy.frozen.chance import Chance
 from refuse.frontends.numpy.frozen.reach import CONTAINERS, Reach
 from refuse.frontends.numpy.frozen.snapshot import Snapshot
@@ -34,10 +34,21 @@ class Watch:
         self._due = -BURST
 
     def trace(
-        self, run: Callable[[], T], names: Sequence[str], roots: Sequence[Any], has_floats: bool
+        self,
+        run: Callable[[], T],
+        names: Sequence[str],
+        roots: Sequence[Any],
+        has_floats: bool,
+        has_sizes: bool = False,
     ) -> tuple[T, Snapshot]:
         """Call `run`, and tell of what the function did that its plan will not do again."""
         reach = Reach(names, roots, self._package, with_assigned=True)
+        if has_sizes and _exact_types(reach, [int]):
+            raise UnsupportedError(
+                f"{self._name} compares a type with int, which a size that varies is not",
+                hint="use isinstance",
+                where=min(reach.mentions.type_checks),
+            )
         before, chance = Snapshot(reach), Chance(reach)
         with chance.listening():
             traced = run()
@@ -60,7 +71,7 @@ class Watch:
             "pass it as an argument; a NumPy array can also be made read-only",
         )
         self._tell(
-            _exact_types(reach, has_floats),
+            _exact_types(reach, [np.ndarray, *(FLOATS if has_floats else ())]),
             "{function} compares a type with {names}, which the tracer of an argument is not",
             "use isinstance",
         )
@@ -68,17 +79,21 @@ class Watch:
 
     def check(self, state: Snapshot, roots: Sequence[Any]) -> None:
         """Tell of what has changed since `state` was taken."""
-        is_large = state.cost > LITTLE
-        if is_large and time.monotonic_ns() < self._due:
-            return
-        if changed := state.changes(roots):
+        if changed := self.changes(state, roots):
             self._tell(
                 changed,
                 "{function} does not see that {names} changed after it was traced",
                 "pass what changes as an argument",
             )
-        if is_large:
-            self._due = max(self._due, time.monotonic_ns() - BURST) + SHARE * state.cost
+
+    def changes(self, state: Snapshot, roots: Sequence[Any]) -> Sequence[str]:
+        if state.cost <= LITTLE:
+            return state.changes(roots)
+        if time.monotonic_ns() < self._due:
+            return ()
+        changed = state.changes(roots)
+        self._due = max(self._due, time.monotonic_ns() - BURST) + SHARE * state.cost
+        return changed
 
     def _tell(self, names: Sequence[str], message: str, hint: str) -> None:
         if new := [name for name in dict.fromkeys(names) if (message, name) not in self._told]:
@@ -87,9 +102,9 @@ class Watch:
             self._told.update((message, name) for name in new)
 
 
-def _exact_types(reach: Reach, has_floats: bool) -> list[str]:
+def _exact_types(reach: Reach, types: Sequence[type]) -> list[str]:
     """The types that the code tests for exactly, by name or through a table, and will not find."""
-    kinds = {kind.__name__: kind for kind in (np.ndarray, *(FLOATS if has_floats else ()))}
+    kinds = {kind.__name__: kind for kind in types}
     found = kinds.keys() & reach.mentions.beside_type
     if reach.mentions.typed:
         held = [x.value for x in reach.parts if type(reach.parts[x.holder].value) in CONTAINERS]

@@ -10,6 +10,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from types import CodeType
 
+from refuse.errors import Origin
+
 EVERY = "*"
 _READS_ANY_ATTRIBUTE = {"vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _SIMPLE_LOADS = {"LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF"}
@@ -26,6 +28,7 @@ class Mentions:
     opened: set[str] = field(default_factory=set)  # globals, or EVERY: it may read any attribute
     beside_type: set[str] = field(default_factory=set)  # what it may compare a `type(x)` with
     typed: set[str] = field(default_factory=set)  # each `x` whose type it may look up in a table
+    type_checks: set[Origin] = field(default_factory=set)  # the lines of both
 
     def add(self, more: Mentions) -> None:
         for kind, names in vars(more).items():
@@ -54,7 +57,7 @@ def mentions(code: CodeType) -> Mentions:
         if step.opname == "LOAD_GLOBAL" and step.argval in ("getattr", "hasattr"):
             _read_getattr(steps[k + 1 :], found)
     if "type" in found.globals:
-        _find_type_checks(steps, found)
+        _find_type_checks(steps, found, code.co_filename)
     for inner in filter(inspect.iscode, code.co_consts):
         found.add(mentions(inner))
     return found
@@ -70,7 +73,7 @@ def _read_getattr(steps: list[dis.Instruction], found: Mentions) -> None:
         found.opened.add(holder.argval if holder.opname == "LOAD_GLOBAL" else EVERY)
 
 
-def _find_type_checks(steps: list[dis.Instruction], found: Mentions) -> None:
+def _find_type_checks(steps: list[dis.Instruction], found: Mentions, file: str) -> None:
     lines: dict[int | None, set[str]] = defaultdict(set)
     for step in steps:
         line = lines[step.positions.lineno if step.positions else None]
@@ -81,6 +84,7 @@ def _find_type_checks(steps: list[dis.Instruction], found: Mentions) -> None:
         if not is_type or argument.argval == "self" or line & _ONLY_SHOWS:
             continue
         found.beside_type.update(line)
+        found.type_checks.add(Origin(file, (step.positions and step.positions.lineno) or 0))
         if not line & {"IS_OP", "COMPARE_OP"}:
             found.typed.add(str(argument.argval))
         if [x.opname for x in steps[k + 2 : k + 5] if "CALL" not in x.opname][:1] == ["STORE_FAST"]:
