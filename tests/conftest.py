@@ -12,7 +12,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import DEVICES, has_gpu, poison
+from tests.support import DEVICES, has_gpu, poison, sized
 
 settings.register_profile(
     "explore",
@@ -31,6 +31,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 def pytest_configure(config):
     poison.install()
+    sized.install()
     config.addinivalue_line("filterwarnings", "error::refuse.RefuseWarning")
     cache = tempfile.mkdtemp(prefix="refuse-cache-")
     os.environ["REFUSE_CACHE_DIR"] = cache

@@ -79,7 +79,7 @@ def _patterns(launch: KernelReport) -> list[_Pattern]:
     wanted = {buffer for buffer in launch.arrays if buffer.nbytes * MINOR > largest}
     found: dict[Buffer, _Pattern] = {}
     for block in dict.fromkeys((0, kernel.grid // 2, kernel.grid - 1)):
-        for buffer, made in requests(kernel, block, LINES).items():
+        for buffer, made in requests(kernel, block, LINES, launch.scheduled.sizes).items():
             is_tile = buffer.shared and buffer.nbytes >= LINES * BANK_ROW
             if buffer not in found and (buffer in wanted or (is_tile and not block)):
                 found[buffer] = _Pattern(launch, block, buffer, made)

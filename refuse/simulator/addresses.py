@@ -5,6 +5,7 @@ is taken to hold 0, 1, 2, ...
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,9 +29,16 @@ class Request(NamedTuple):
 Requests = list[Request]
 
 
-def requests(kernel: Kernel, block: int, iterations: int) -> dict[Buffer, Requests]:
-    """A block's reads and writes of global memory, and its writes to shared memory, in order."""
+def requests(
+    kernel: Kernel, block: int, iterations: int, sizes: Sequence[int] = ()
+) -> dict[Buffer, Requests]:
+    """A block's reads and writes of global memory, and its writes to shared memory, in order.
+
+    The `sizes` are the values of the kernel's last scalars.
+    """
     probe = _Probe(kernel, block, iterations)
+    for scalar, size in zip(kernel.scalars[::-1], sizes[::-1], strict=False):
+        probe.values[scalar] = np.full((1, 1), size, scalar.dtype)
     with np.errstate(all="ignore"):
         probe.run(kernel.body)
     return dict(probe.requests)

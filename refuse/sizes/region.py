@@ -390,8 +390,8 @@ def within_region(
     work: Callable[[Region], T],
 ) -> tuple[Region, T | Exception]:
     """Do some work on sizes, as often as it takes. What it raises is returned, with its region."""
+    region = Region(dims, assumed, example)
     while True:
-        region = Region(dims, assumed, example)
         result: Any = None
         try:
             result = work(region)
@@ -399,4 +399,8 @@ def within_region(
             result = error
         if not region.is_stale:
             return region, result
-        region.is_closed, assumed = True, region.guards
+        region.is_closed = True
+        try:
+            region = Region(dims, region.guards, example)
+        except Impossible as error:  # the other sides of its guards are still to be planned
+            return region, error

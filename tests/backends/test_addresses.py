@@ -7,19 +7,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import refuse
 from benchmarks.workloads import WORKLOADS
-from refuse.compile import schedule
 from refuse.kernel import builder
 from refuse.kernel.target import H100
-from refuse.sched.sizes import SizeHistory
 from tests.support import check, examples
+from tests.support.dry_runs import dry_run
 from tests.support.gpu_addresses import AddressChecker
 from tests.support.tangles import LARGE, shapes, tangles
 
 
 def check_addresses(fn, *calls):
-    checker, history, jitted = AddressChecker(H100), SizeHistory(), refuse.jit(fn)
-    for specs in calls:
-        checker.check(schedule(jitted._trace(specs, {}).graph, H100, history=history))
+    checker = AddressChecker(H100)
+    for plan in dry_run(fn, calls, checker):
+        checker.check(plan)
     return checker.checks
 
 

@@ -1,8 +1,6 @@
 """The sweeps of `test_maths`, with a real GPU's approximate instructions."""
 
 import itertools
-from functools import partial
-
 import numpy as np
 import pytest
 
@@ -22,8 +20,11 @@ def on_gpu(op, result):
         arrays = [np.ascontiguousarray(x) for x in arrays]
         inputs = tuple(as_input(x) for x in arrays)
         graph = ir.Graph(inputs, (ir.Output(ir.Pointwise(op, inputs, result)),))
-        load = partial(call.Call, device="cuda:0", examples=arrays)
-        launches = PlanCache().add(op, graph, "cuda:0", load).loaded
+
+        def load(executable, _):
+            return call.Call(executable, "cuda:0", arrays)
+
+        launches = PlanCache().fixed(graph, load, "cuda:0").loaded
         return launches.run(arrays, [x.ctypes.data for x in arrays], ())[0]
 
     return compute

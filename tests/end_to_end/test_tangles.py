@@ -48,7 +48,7 @@ def test_one_function_at_a_run_of_sizes(device, target, lengths, count):
 @settings(max_examples=examples(300))
 @given(tangles(), shapes(SMALL[:6]))
 def test_a_kernel_visits_every_point_of_its_stages_once(tangle, shape):
-    graph = refuse.jit(tangle.function())._trace(tangle.specs(shape), {}).graph
+    graph = refuse.jit(tangle.function())._invocation(tangle.specs(shape), {}).trace().graph
     segments = schedule(graph, H100).segmentation.segments
     for space in itertools.chain.from_iterable(each.spaces for each in segments):
         for member in space.members.values():

@@ -13,7 +13,7 @@ PACKAGE = ROOT / "refuse"
 
 # Each layer's files or packages, and the other layers that it may import. See docs/code.md.
 LAYERS = {
-    "leaves": ("concurrency dtypes errors index ops phrases", ""),
+    "leaves": ("concurrency dtypes errors index ops phrases sizes", ""),
     "graph": ("ir graph", "leaves"),
     "kernel": ("kernel", "leaves"),
     "passes": ("passes", "leaves graph kernel"),

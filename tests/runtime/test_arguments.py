@@ -15,6 +15,8 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import refuse
+from refuse.runtime import trees
+from refuse.runtime.arguments import Arguments
 from tests.support import assert_same, check
 
 X = np.arange(4.0)
@@ -369,3 +371,11 @@ def test_code_from_the_command_line_has_its_lines():
     lines = "import refuse", "f = refuse.jit(lambda x: -x)", "x = refuse.Spec(9, 'f4')"
     program = "\n".join([*lines, "print(f.plan(x).explain())"])
     assert "<string>:2" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"z": [np.ones(5), 6.0], "a": {2: np.ones(7), 1: 8.0}}])
+def test_a_call_and_a_trace_take_the_leaves_in_one_order(kwargs):
+    args = ({"b": np.ones(1), "a": (2.0, [np.ones(3)])}, None, [[], 4.0])
+    given, leaves = Arguments(args, kwargs), trees.leaves((args, kwargs))
+    assert list(map(len, given.arrays)) == [len(x) for x in leaves if type(x) is np.ndarray]
+    assert given.floats == [x for x in leaves if type(x) is float]

@@ -1,4 +1,6 @@
-"""A size that changes from call to call costs few compiles, and every size gets right results."""
+"""A size that changes from call to call costs few plans, and every size gets right results."""
+
+import math
 
 import numpy as np
 import pytest
@@ -6,15 +8,14 @@ import pytest
 import refuse
 from refuse import nn
 from refuse.api import Jitted
-from refuse.compile import schedule
 from refuse.dtypes import BF16, F16, F32
 from refuse.jitting import plans
-from refuse.jitting.kernels import emit_all
 from refuse.kernel.target import H100, TINY
 from refuse.kernel.text import as_text
-from refuse.sched.sizes import SizeHistory
+from refuse.runtime import trees
 from refuse.simulator import Simulator
 from tests.support import assert_same, forget_kernels, widen
+from tests.support.dry_runs import dry_run
 
 
 class CountingEmitter:
@@ -33,10 +34,8 @@ class CountingEmitter:
 
 
 def compiles(fn, calls):
-    emitter, history, jitted = CountingEmitter(), SizeHistory(), refuse.jit(fn)
-    for specs in calls:
-        graph = jitted._trace(specs, {}).graph
-        emit_all(emitter, True, schedule(graph, H100, history=history).kernels)
+    emitter = CountingEmitter()
+    dry_run(fn, calls, emitter)
     return len(emitter.loaded)
 
 
@@ -76,6 +75,18 @@ def test_a_growing_softmax_compiles_about_once_per_doubling():
 def test_a_large_growing_softmax_has_an_aligned_kernel_and_one_for_the_rest():
     widths = range(600, 16384, 77)
     assert compiles(nn.softmax, [(spec(8192, width),) for width in widths]) <= 4 + 2 * 5
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: nn.softmax(x.T / math.sqrt(len(x))),
+        lambda x: nn.softmax(x * np.arange(len(x), dtype=BF16)[:, None], 0),
+        lambda x: layer_norm(x.reshape(len(x), 4, -1) + np.ones((len(x), 1, 1), BF16)),
+    ],
+)
+def test_a_function_that_needs_the_number_shares_its_kernels(fn):
+    assert compiles(fn, [(spec(rows, 64),) for rows in range(20, 60)]) <= 4
 
 
 def rows_of(width, dtype=F32):
@@ -125,6 +136,114 @@ def test_every_size_is_right(name, small_target, device):
         for got, want in zip(actual, expected, strict=True):
             scale = np.abs(want).max() * (1e-3 if got.dtype == F16 else 2e-6)
             assert_same(got, want.astype(got.dtype), atol=scale)
+
+
+def traces_of(jitted, *args):
+    before = refuse.cache_info().traces
+    return jitted(*args), refuse.cache_info().traces - before
+
+
+def attend(q, keys, values):
+    return nn.softmax(q @ keys.mT * q.shape[-1] ** -0.5) @ values
+
+
+def test_a_growing_cache_is_seldom_traced(device):
+    rng, jitted, traced = np.random.default_rng(0), refuse.jit(attend, device), []
+    q, (keys, values) = rng.random((2, 1, 16), F32), rng.random((2, 2, 128, 16), F32)
+    for n in range(1, 100):
+        result, traces = traces_of(jitted, q, keys[:, :n], values[:, :n])
+        assert_same(result, attend(q, keys[:, :n], values[:, :n]))
+        traced += [n] if traces else []
+    assert len(traced) <= 6, traced
+
+
+def in_a_set(x):
+    return x * (2 if x.shape[0] in {4, 8} else 3)
+
+
+def exact_type(x):
+    return x * (2 if type(x.shape[0]) is int else 3)
+
+
+def swallowing(x):
+    try:
+        return x * int(x.shape[0]) if x.shape[0] % 2 == 0 else x
+    except Exception:
+        return -x
+
+
+USES_OF_A_SIZE = {
+    "set": in_a_set,
+    "type": exact_type,
+    "swallowing": swallowing,
+    "isinstance": lambda x: x * (2 if isinstance(x.shape[0], int) else 3),
+    "text": lambda x: (x * len(str(x.shape[0])), f"{x.shape}"),
+    "len": lambda x: x / len(x),
+    "loop": lambda x: sum(row for row in x),
+    "list": lambda x: np.stack([x[0]] * x.shape[0]),
+    "sqrt": lambda x: (x * math.sqrt(x.shape[0]), x * np.sqrt(x.shape[0]), x * x.shape[0] ** 0.5),
+    "prod": lambda x: x.reshape(np.prod(x.shape)),
+    "branch": lambda x: x * 2 if x.shape[0] > 6 else x[:1],
+    "bits": lambda x: x * (x.shape[0] & 3) * x.shape[0].bit_length(),
+    "returned": lambda x: (x.shape, x.size / 2, {"rows": x.shape[0], x.shape[0]: 1}),
+    "numpy integer": lambda x: x.astype(np.int8) * (np.int16(2) * x.shape[0]),
+    "table": lambda x: x * (np.arange(3, dtype=F32) / x.shape[0]),
+    "power": lambda x: x ** x.shape[0],
+    "halving": lambda x: x[: 1 << (x.shape[0].bit_length() - 1)],
+}
+
+
+@pytest.mark.parametrize("name", USES_OF_A_SIZE)
+def test_a_size_acts_as_its_number(name):
+    fn = USES_OF_A_SIZE[name]
+    jitted = refuse.jit(fn, "sim")
+    for n in (3, 5, 4, 9, 8, 10, 1, 6):
+        x = np.linspace(0, 2, 3 * n, dtype=F32).reshape(n, 3)
+        actual, expected = (trees.leaves([f(x)]) for f in (jitted, fn))
+        assert list(map(type, actual)) == list(map(type, expected))
+        assert_same(actual, expected)
+
+
+def test_a_size_that_is_kept_stays_its_number():
+    seen = []
+    jitted = refuse.jit(lambda x: seen.append(x.shape[0]) or x * seen[-1], "sim")
+    with pytest.warns(refuse.RefuseWarning, match="changes seen"):
+        jitted(np.ones(5)), jitted(np.ones(7))
+    assert (seen, seen[1] + 1, {seen[1]}, f"{seen[1]:03}") == ([5, 7], 8, {7}, "007")
+    assert_same(refuse.jit(lambda x: x[: seen[1]] * seen[1], "sim")(np.ones(9)), np.full(7, 7.0))
+
+
+def test_a_new_size_sees_state_that_has_changed():
+    state = {"scale": 2}
+    jitted = refuse.jit(lambda x: x * state["scale"], "sim")
+    jitted(np.ones(5)), jitted(np.ones(6)), jitted(np.ones(7))
+    state["scale"] = 3
+    assert_same(jitted(np.ones(8)), np.full(8, 3.0))
+
+
+def test_a_variant_holds_only_for_the_floats_that_it_has_read():
+    jitted = refuse.jit(lambda x, p: x * (p if x.shape[0] < 6 else int(p)), "sim")
+    for n, p in (4, 1.5), (5, 2.5), (7, 2.5), (8, 3.5), (9, 2.5), (3, 4.5):
+        assert_same(jitted(np.ones(n), p), np.full(n, p if n < 6 else float(int(p))))
+
+
+def test_an_error_at_a_new_size_names_its_numbers():
+    jitted = refuse.jit(np.add, "sim")
+    jitted(np.ones(3), np.ones(3)), jitted(np.ones(4), np.ones(4))
+    with pytest.raises(refuse.RefuseError, match=r"\(5,\) \(6,\)"):
+        jitted(np.ones(5), np.ones(6))
+    assert_same(jitted(np.ones(5), np.ones(1)), np.full(5, 2.0))
+    assert traces_of(jitted, np.ones(9), np.ones(9))[1] == 0
+
+
+def test_each_layout_keeps_its_own_strides():
+    jitted, memory = refuse.jit(lambda x: x.sum(1), "sim"), np.arange(4000.0)
+    for n in (8, 9, 10, 11):
+        whole = memory[: n * 2 * n].reshape(n, 2 * n)
+        for x in whole, whole.T, whole[:, :5], whole[::-1], np.broadcast_to(whole[0], (3, 2 * n)):
+            result, traces = traces_of(jitted, x)
+            assert_same(result, x.sum(1))
+            assert n < 11 or not traces
 
 
 # Earlier calls
@@ -180,7 +299,7 @@ def test_a_plan_shows_what_runs_and_changes_nothing(launches):
 
 def test_the_plan_in_use_is_the_last_to_go(monkeypatch):
     monkeypatch.setattr(plans, "MAX_PLANS", 4)
-    jitted, traces = refuse.jit(np.negative, "sim"), refuse.cache_info().traces
+    jitted, traces = refuse.jit(np.negative, "sim", dynamic=False), refuse.cache_info().traces
     for n in range(2, 12):
         jitted(X), jitted(X[0, :n])
     assert refuse.cache_info().traces == traces + 11
