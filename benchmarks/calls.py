@@ -1,4 +1,4 @@
-"""What a user waits for: the import, the first call, a warm call and a new shape.
+"""What a user waits for: the import, the first call, a warm call, a new size and a file.
 
 Each contender has a process of its own, with empty caches. They take turns, and all times are by
 the host's clock.
@@ -51,8 +51,15 @@ def product(a: Any, b: Any) -> Any:
     return a @ b
 
 
-def softmax(x: Any) -> Any:
-    return x.softmax(-1) if hasattr(x, "softmax") else refuse.nn.softmax(x, -1)
+def attention(q: Any, keys: Any, values: Any) -> Any:
+    weights = 2.718 ** (q @ keys.swapaxes(1, 2) / 8)
+    return weights / weights.sum(-1, keepdims=True) @ values
+
+
+def stack(x: Any, matrix: Any, *weights: Any) -> Any:
+    for w, b in zip(weights[::2], weights[1::2], strict=True):
+        x = norm(x, w, b) @ matrix
+    return x
 
 
 class Contender:
@@ -149,36 +156,83 @@ def warm_calls(who: Contender, size: str) -> Figures:
         yield f"warm call, {label}, us", 1e6 * who.repeatedly(fused, *tensors, calls=100)[0]
 
 
-def changing_shapes(who: Contender, size: str) -> Figures:
-    most, width = (16384, 4096) if size == "full" else (512, 64)
-    sizes = random.Random(0).sample(range(1, most), SHAPES)
-    w, matrix = who.random(width), who.random(width, width, dtype="float16") / 64
-    sweeps: list[tuple[str, Callable[..., Any], list[int], Callable[[int], Sequence[Any]]]] = [
-        ("norm", norm, sizes, lambda n: (who.random(n, width), w, w)),
-        ("GEMM", product, sizes, lambda n: (who.random(n, width, dtype="float16"), matrix)),
-        ("softmax", softmax, sorted(sizes), lambda n: (who.random(width, n),)),
-    ]
+def new_sizes(who: Contender, size: str) -> Figures:
+    """The host's time to queue a call at a size that is new, and then at the same size again."""
+    sizes = random.Random(0).sample(range(2, 512), SHAPES)
+    w, matrix = who.random(256), who.random(256, 256, dtype="float16") / 16
+    q, block = who.random(8, 1, 64), list(map(who.random, (256,) * 12))
+    sweeps: dict[str, tuple[Callable[..., Any], Callable[[int], Sequence[Any]]]] = {
+        "norm": (norm, lambda n: (who.random(n, 256), w, w)),
+        "GEMM": (product, lambda n: (who.random(n, 256, dtype="float16"), matrix)),
+        "decoding": (attention, lambda n: (q, who.random(8, n, 64), who.random(8, n, 64))),
+        "12 kernels": (stack, lambda n: (who.random(n, 256), matrix.float(), *block)),
+    }
     if who.name == "compile":
         who.torch.compiler.reset()
-    for label, fn, order, operands in sweeps if who.name == "refuse" else sweeps[:1]:
+    for label, (fn, operands) in sweeps.items():
         fused, compiles = who.jit(fn), refuse.cache_info().compiles
-        who.once(fn, fused, *operands(most))
-        _, alone = who.repeatedly(fused, *operands(most), calls=10)
-        times: list[float] = []
-        for n in order:
-            times.append(who.once(fn, fused, *operands(n)))
-            if len(times) >= 10 and who.name == "xla" and sum(times) > PATIENCE:
+        new, again = [], []
+        for n in sizes:
+            args = who.adopt(tensors := operands(n))
+            for times in (new, again):
+                who.wait(())
+                start = time.perf_counter()
+                result = fused(*args)
+                times.append(time.perf_counter() - start)
+                who.wait(result)
+            who.check([result], [fn(*tensors)])
+            if len(new) >= 10 and who.name == "xla" and sum(new) > PATIENCE:
                 break
-        yield f"{label}: new shape, median ms", 1e3 * statistics.median(times)
-        yield f"{label}: new shape, mean ms", 1e3 * statistics.mean(times)
+        yield f"{label}: new size, us", 1e6 * statistics.median(new)
+        yield f"{label}: again, us", 1e6 * statistics.median(again)
+        yield f"{label}: mean of new, ms", 1e3 * statistics.mean(new)
         if who.name == "refuse":
             yield f"{label}: kernels compiled", refuse.cache_info().compiles - compiles
-        who.once(fn, fused, *operands(most - 8))
-        _, among_many = who.repeatedly(fused, *operands(most - 8), calls=10)
-        yield f"{label}: speed kept, %", 100 * (alone / most) / (among_many / (most - 8))
 
 
-PARTS = {"import": importing, "first": first_calls, "warm": warm_calls, "shapes": changing_shapes}
+STARTS = {
+    "load": "refuse.load(sys.argv[1], device)",
+    "jit": "refuse.jit(lambda x, w, b: refuse.nn.layer_norm(x, 768, w, b), device)",
+}
+FROM_THE_START = """
+import sys, numpy as np, refuse
+device = sys.argv[2]
+w = np.ones(768, np.float16)
+assert ({start}(np.ones((100, 768), np.float16), w, w) == 1).all()
+print(flush=True)
+"""
+
+
+def starting(who: Contender, size: str) -> Figures:
+    """From starting Python to the first result of a layer norm, with no cache and then with all."""
+    if who.name != "refuse":
+        return
+    fused = refuse.jit(lambda x, w, b: refuse.nn.layer_norm(x, 768, w, b), who.device)
+    w, x = refuse.Spec(768, "f2"), refuse.Spec((refuse.Dim("rows", max=65536), 768), "f2")
+    with tempfile.TemporaryDirectory() as folder:
+        fused.export(path := f"{folder}/norm.refuse", x, w, w)
+
+        def seconds(program: str, caches: str) -> float:
+            settings = os.environ | {cache: f"{folder}/{caches}-{cache}" for cache in CACHES}
+            settings |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{folder}/bytecode"}
+            command, start = [sys.executable, "-c", program, path, who.device], time.perf_counter()
+            with subprocess.Popen(command, env=settings, stdout=subprocess.PIPE) as child:
+                assert child.stdout and child.stdout.readline(), "it failed"
+                return time.perf_counter() - start
+
+        bare = "import numpy, refuse; refuse.to_device(numpy.ones(1)); print(flush=True)"
+        programs = {name: FROM_THE_START.format(start=start) for name, start in STARTS.items()}
+        programs |= {"driver alone": bare} if who.device == "cuda" else {}
+        for name, program in programs.items():
+            seconds(program, f"{name}-warm")
+            cold = [seconds(program, f"{name}-{k}") for k in range(3)]
+            warm = [seconds(program, f"{name}-warm") for _ in range(3)]
+            yield f"start, {name}, cold, ms", 1e3 * statistics.median(cold)
+            yield f"start, {name}, warm, ms", 1e3 * statistics.median(warm)
+
+
+PARTS = {"import": importing, "first": first_calls, "warm": warm_calls}
+PARTS |= {"shapes": new_sizes, "start": starting}
 _contender: Contender
 
 
