@@ -41,23 +41,35 @@ class _Visitors:
         self.empty = True
 
     def add(self, at: Array, thread: Array) -> None:
-        known = ~self._strangers(at, thread) & (self.met[at] > 1)
-        self.forget(at[known])  # whoever comes after this thread comes after those too
+        ordered = self.met[at] > 1
+        if ordered.any():  # whoever comes after this thread comes after those whom it has met
+            self.forget(at[ordered & ~self._strangers(at, thread)])
+            self.met[at] = 1
         np.minimum.at(self.first, at, thread)
         np.maximum.at(self.last, at, thread)
+        self.empty = False
+
+    def replace(self, at: Array, thread: Array) -> bool:
+        """Make `thread` the only visitor. Returns whether two threads came for one element."""
+        self.last[at] = thread
+        self.first[at] = stayed = self.last[at]
         self.met[at], self.empty = 1, False
+        return bool((stayed != thread).any())
 
     def others(self, at: Array, thread: Array) -> bool:
         """Whether any element has a visitor whom `thread` has not met at a barrier since."""
-        return bool(self._strangers(at, thread).any())
+        return not self.empty and bool(self._strangers(at, thread).any())
 
     def _strangers(self, at: Array, thread: Array) -> Array:
-        first, last, met = self.first[at], self.last[at], self.met[at]
-        group = thread // met
-        return (last >= 0) & ((first // met != group) | (last // met != group))
+        met = self.met[at]
+        if met.size and met.min() == met.max():
+            met = met[0]  # NumPy divides by one number many times faster than by an array
+        start = thread // met * met
+        return (self.first[at] < start) | (self.last[at] >= start + met)
 
     def forget(self, where: Array) -> None:
-        self.first[where], self.last[where] = 2**62, -1
+        if not self.empty:
+            self.first[where], self.last[where] = 2**62, -1
 
 
 class Memory:
@@ -113,10 +125,8 @@ class Memory:
         if self.visitors:
             writers, readers = self.visitors
             clash = readers.others(chosen, who) or writers.others(chosen, who)
-            writers.forget(chosen)
             readers.forget(chosen)
-            writers.add(chosen, who)
-            if clash or writers.others(chosen, who):
+            if clash or writers.replace(chosen, who):
                 raise self.fail("a race: a thread writes what another used, with no barrier,")
         self.data[chosen] = np.broadcast_to(value, at.shape)[active]
 
@@ -175,6 +185,13 @@ class SharedMemory(Memory):
         if self.arriving[at[active]].any():
             raise self.fail("a load of a copy that was not awaited,")
         return super().read(at, active, thread)
+
+    def barrier(self, group: int, waiting: range, active: Array) -> None:
+        if not active.all():
+            super().barrier(group, waiting, active)
+            return
+        for visitors in self.visitors or ():  # all of whom are among those waiting
+            np.maximum(visitors.met, group, out=visitors.met)
 
     def expect(self, at: Array, active: Array, thread: Array, value: Array) -> Callable[[], None]:
         """Start a copy, and return what completes it."""
