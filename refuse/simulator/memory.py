@@ -32,6 +32,13 @@ def poison(shape: tuple[int, ...], dtype: Any) -> Array:
     return np.full((*shape, np.dtype(dtype).itemsize), POISON, np.uint8).view(dtype)[..., 0]
 
 
+def _select(x: Array, active: Array) -> Array:
+    """The entries of `x` for the lanes that take part, in one row."""
+    if x.shape != active.shape:
+        x = np.broadcast_to(x, active.shape)
+    return x.ravel() if active.all() else x[active]
+
+
 class _Visitors:
     """For each element, the first and last of the threads that have touched it."""
 
@@ -100,6 +107,8 @@ class Memory:
             taking_part = np.broadcast_to(active, index.shape)
             self.count(self.counts, index, lanes if vector else 1, taking_part)
         at = (index + np.arange(lanes) if vector else index) - buffer.span.start
+        if active.all() and at.min() >= 0 and at.max() < len(buffer.span):
+            return at, np.ones(at.shape, bool)
         inside = (at >= 0) & (at < len(buffer.span))
         may_overhang = vector and overhang and lanes * size <= 16
         allowed = inside.any(1, keepdims=True) if may_overhang else inside
@@ -109,26 +118,29 @@ class Memory:
         return at, active & inside
 
     def read(self, at: Array, active: Array, thread: Array) -> Array:
-        result = poison(at.shape, self.data.dtype)
-        chosen = at[active]
+        chosen = _select(at, active)
         if self.visitors:
             writers, readers = self.visitors
-            who = np.broadcast_to(thread, at.shape)[active]
+            who = _select(thread, active)
             if writers.others(chosen, who):
                 raise self.fail("a race: a thread reads what another wrote, with no barrier,")
             readers.add(chosen, who)
+        if chosen.size == at.size:
+            return self.data[at]
+        result = poison(at.shape, self.data.dtype)
         result[active] = self.data[chosen]
         return result
 
     def write(self, at: Array, active: Array, thread: Array, value: Array) -> None:
-        chosen, who = at[active], np.broadcast_to(thread, at.shape)[active]
+        chosen = _select(at, active)
         if self.visitors:
             writers, readers = self.visitors
+            who = _select(thread, active)
             clash = readers.others(chosen, who) or writers.others(chosen, who)
             readers.forget(chosen)
             if clash or writers.replace(chosen, who):
                 raise self.fail("a race: a thread writes what another used, with no barrier,")
-        self.data[chosen] = np.broadcast_to(value, at.shape)[active]
+        self.data[chosen] = _select(value, active)
 
     def barrier(self, group: int, waiting: range, active: Array) -> None:
         """The `active` ones of the threads `waiting` have met, in groups of the given size."""
@@ -182,7 +194,7 @@ class SharedMemory(Memory):
         self.arriving = np.zeros(self.data.size, bool)
 
     def read(self, at: Array, active: Array, thread: Array) -> Array:
-        if self.arriving[at[active]].any():
+        if self.arriving[_select(at, active)].any():
             raise self.fail("a load of a copy that was not awaited,")
         return super().read(at, active, thread)
 
@@ -195,13 +207,14 @@ class SharedMemory(Memory):
 
     def expect(self, at: Array, active: Array, thread: Array, value: Array) -> Callable[[], None]:
         """Start a copy, and return what completes it."""
+        chosen = _select(at, active)
 
         def arrive() -> None:
-            self.arriving[at[active]] = False
+            self.arriving[chosen] = False
             self.write(at, active, thread, value)
 
         self.write(at, active, thread, value)
-        self.arriving[at[active]] = True
+        self.arriving[chosen] = True
         return arrive
 
     def count(self, counts: Counts, index: Array, lanes: int, active: Array) -> None:
