@@ -13,6 +13,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("expecttest")  # which PyTorch's samples import
 
 from torch._functorch.aot_autograd import aot_function
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -51,6 +52,12 @@ FUNCTIONAL = """
 WANTED = {*NAMES.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())}
 OPS = [op for op in op_db if {op.name, f"{op.name}.{op.variant_test_name}"} & WANTED]
 OTHER_DTYPES = [torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8, torch.bool]
+
+
+@pytest.fixture(autouse=True)
+def no_search_for_a_test_case(monkeypatch):
+    """To seed its samples PyTorch searches the stack, slowly, for a unittest case. We have none."""
+    monkeypatch.setattr(common_utils, "extract_test_fn", lambda: None, raising=False)
 
 
 def test_every_name_is_an_op():
