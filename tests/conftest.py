@@ -5,6 +5,7 @@ REFUSE_TEST_SCALE=10 pytest     ten times as many random examples
 pytest --hypothesis-profile=explore     new examples on every run
 """
 
+import gc
 import os
 import shutil
 import tempfile
@@ -30,12 +31,19 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # planning makes many objects and few cycles
     poison.install()
     sized.install()
     config.addinivalue_line("filterwarnings", "error::refuse.RefuseWarning")
     cache = tempfile.mkdtemp(prefix="refuse-cache-")
     os.environ["REFUSE_CACHE_DIR"] = cache
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+def pytest_collection_finish():
+    """What has been imported is here to stay, so the garbage collector need not visit it again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
