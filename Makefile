@@ -9,8 +9,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 demo: .venv/has-refuse
 	$(BIN)/python -m refuse demo
 
+# There is a worker for each core, so BLAS and PyTorch get one thread in each.
 test: .venv/has-test
-	$(BIN)/python -m pytest -n auto
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist worksteal
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
