@@ -39,8 +39,10 @@ $(BIN)/python:
 	$(INSTALL) --editable '.[lint]'
 	touch $@
 
+# A recent pip resolves these in half the time.
 # Tests that need PyTorch get its small CPU build if pip offers that, and are skipped if not.
 .venv/has-test: pyproject.toml | $(BIN)/python
-	$(INSTALL) --editable '.[test]'
+	$(INSTALL) --upgrade pip
+	$(INSTALL) --editable '.[test,lint]'
 	$(INSTALL) torch==2.13.0+cpu 2>/dev/null || echo "To test with PyTorch too, add it to .venv."
-	touch $@
+	touch $@ .venv/has-lint
