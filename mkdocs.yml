@@ -24,14 +24,17 @@ nav:
       - book/7-gemm.md
       - book/8-launch.md
       - book/9-extending.md
+      - book/10-sizes.md
   - The manual:
       - api.md
       - operations.md
+      - export.md
       - pytorch.md
       - nvfuser.md
       - inspecting.md
       - numerics.md
       - limits.md
       - performance.md
+      - format.md
       - glossary.md
       - code.md

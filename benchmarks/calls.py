@@ -171,7 +171,8 @@ def new_sizes(who: Contender, size: str) -> Figures:
         who.torch.compiler.reset()
     for label, (fn, operands) in sweeps.items():
         fused, compiles = who.jit(fn), refuse.cache_info().compiles
-        new, again = [], []
+        new: list[float] = []
+        again: list[float] = []
         for n in sizes:
             args = who.adopt(tensors := operands(n))
             for times in (new, again):

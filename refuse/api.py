@@ -8,6 +8,7 @@ import types
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, overload
 
 from refuse import ir, sizes as sz
@@ -78,7 +79,7 @@ def jit(
     options = {"autotune": autotune, "tf32": tf32, "dynamic": dynamic}
     devices.check_name(device)
     if fn is None:
-        return functools.partial(jit, device=device, **options)
+        return partial(jit, device=device, **options)
     if not callable(fn):
         hint = 'name options, as in jit(device="cuda")'
         raise DTypeError(f"jit takes a function, not {fn!r}", hint=hint)
@@ -89,9 +90,6 @@ class _Loaded(NamedTuple):
     function: Function
     state: Snapshot  # what tracing has frozen
     specialized: tuple[int, ...]  # the float arguments whose values it has read
-
-    def resized(self, values: Values, given: Arguments) -> _Loaded:
-        return _Loaded(self.function.resized(values, given.arrays), self.state, self.specialized)
 
 
 class Jitted:
@@ -142,10 +140,10 @@ class Jitted:
         template = Template.of(ranks, numbers)
         if device and not template.dims:
             return Plan(self._name, self._preview(call, device)[0])
-        plan = functools.partial(schedule, target=target, forced=self._forced)
+        plan = partial(schedule, target=target, forced=self._forced)
         if not template.dims:
             return Plan(self._name, plan(call.trace().graph))
-        return Plan(self._name, largest_variant(template, functools.partial(_traced, call), plan))
+        return Plan(self._name, largest_variant(template, partial(_traced, call), plan))
 
     def export(self, path: Any, /, *args: Any, arch: str | None = None, **kwargs: Any) -> None:
         """Compile for these arrays or Specs, and all sizes of their Dims, into a file for `load`.
@@ -241,7 +239,7 @@ class Jitted:
     def _resize(self, given: Arguments, args: tuple[Any, ...]) -> Entry[_Loaded] | None:
         """A variant that was traced for other sizes, unless what it froze has changed since."""
         known, geometry = self._guards, self._geometry(given)
-        entry = self._plans.find(geometry, lambda loaded, values: loaded.resized(values, given))
+        entry = self._plans.find(geometry, partial(_resized, given))
         if entry is None or known is not self._guards:
             return None
         if self._watch.changes(entry.loaded.state, self._roots(given, args)):
@@ -264,7 +262,7 @@ class Jitted:
 
             def load(executable: Executable, ref: Callable[[Any], Any]) -> _Loaded:
                 constants = [as_constant(array, device) for array in traced.captured]
-                convention = traced.convention.with_slots(functools.partial(map, ref))
+                convention = traced.convention.with_slots(partial(map, ref))
                 function = Function(Call(executable, device, given.arrays, constants), convention)
                 return _Loaded(function, state, traced.specialized)
 
@@ -274,7 +272,7 @@ class Jitted:
             if found := self._find(given) or self._resize(given, args):  # by another thread
                 return found
             source = Source(self._geometry(given), names, device, translate)
-            entry = self._plans.compile(source, lambda loaded, values: loaded.resized(values, given))
+            entry = self._plans.compile(source, partial(_resized, given))
             return self._keep(given, entry)
 
     def _watched(
@@ -305,20 +303,23 @@ class Jitted:
 
     def _preview(self, call: Invocation, device: str) -> tuple[Schedule, Sequence[Any], Convention]:
         """The plan that a call would run, with its constants and its convention."""
-        geometry = geometry_of(call.inputs)
+        geometry, entry = geometry_of(call.inputs), None
         with suppress(DTypeError):  # a constant that is no key can still be planned for
             given = Arguments(call.args[self._unkeyed :], call.kwargs)
-            entry = self._find(given)
-            if len(given.arrays) == len(call.arrays):
-                geometry = self._geometry(given)
-                entry = entry or self._plans.find(geometry, lambda x, values: x.resized(values, given))
-            if entry:
-                function = entry.loaded.function
-                return self._plans.review(entry), function.call.program.constants, function.convention
-        names = [name for name, _ in call.arrays]
-        plan, traced = self._plans.preview(Source(geometry, names, device, functools.partial(_traced, call)))
-        numbers = functools.partial(map, lambda x: int(x) if sz.varies(x) else x)
+            if len(given.arrays) == len(call.arrays):  # none is a Spec
+                entry, geometry = self._find(given), self._geometry(given)
+                entry = entry or self._plans.find(geometry, partial(_resized, given))
+        if entry:
+            function = entry.loaded.function
+            return self._plans.review(entry), function.call.program.constants, function.convention
+        source = Source(geometry, [name for name, _ in call.arrays], device, partial(_traced, call))
+        plan, traced = self._plans.preview(source)
+        numbers = partial(map, lambda slot: int(slot) if sz.varies(slot) else slot)
         return plan, traced.captured, traced.convention.with_slots(numbers)
+
+
+def _resized(given: Arguments, variant: _Loaded, values: Values) -> _Loaded:
+    return _Loaded(variant.function.resized(values, given.arrays), *variant[1:])
 
 
 def _traced(call: Invocation, numbers: list[int], region: Region | None) -> tuple[ir.Graph, Any]:
@@ -334,7 +335,7 @@ def _check_has_data(given: Arguments) -> None:
             raise UnsupportedError("a traced value was used outside the jitted call that made it")
 
 
-class _Method(functools.partial):
+class _Method(partial):
     """A jitted function, bound to an object."""
 
     func: Jitted

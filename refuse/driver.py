@@ -33,6 +33,7 @@ _EMPTY_KERNEL = b".version 7.8 .target sm_90 .address_size 64 .visible .entry em
 
 _BYTES = itemgetter(2)
 Items = Sequence[Any]
+_Map, _MapRoom = ctypes.c_char * 128, ctypes.c_char * 192  # the bindings' is not aligned to 64 B
 
 
 @cache
@@ -444,17 +445,22 @@ class Function:
 def tensor_map(address: int, itemsize: int, sizes: Items, strides: Items, box: Items) -> Any:
     """Describe an array to TMA, with the 128-byte swizzle. It rounds f32 to TF32."""
     cu = api()
+    kind, *options = _map_options(cu, itemsize, box)
+    room = _MapRoom()
+    encoded = _Map.from_buffer(room, -ctypes.addressof(room) % 64)
+    longs = ctypes.c_uint64 * len(sizes)
+    steps = longs(*[n * itemsize for n in strides[1:]])
+    if status := _encoder(cu)(encoded, kind, len(sizes), address, longs(*sizes), steps, *options):
+        raise failure("cuTensorMapEncodeTiled", cu.CUresult(status))
+    return encoded
+
+
+@lru_cache(256)
+def _map_options(cu: Any, itemsize: int, box: Items) -> tuple[Any, ...]:
     kind = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}[itemsize]
-    room = ctypes.create_string_buffer(128 + 64)  # the bindings' own would not be aligned to 64 B
-    encoded = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 64)
-    longs, words = ctypes.c_uint64 * len(sizes), ctypes.c_uint32 * len(sizes)
-    status = _encoder(cu)(
-        encoded,
+    words = ctypes.c_uint32 * len(box)
+    return (
         getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
-        len(sizes),
-        address,
-        longs(*sizes),
-        longs(*(n * itemsize for n in strides[1:])),
         words(*box),
         words(*(1 for _ in box)),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -462,8 +468,6 @@ def tensor_map(address: int, itemsize: int, sizes: Items, strides: Items, box: I
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    _unpack("cuTensorMapEncodeTiled", cu.CUresult(status))
-    return encoded
 
 
 @lru_cache(1)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 from refuse import sizes as sz
@@ -287,7 +287,8 @@ def _reach(addends: list[_Addend], const: int) -> tuple[int, int]:
         elif sz.most(k) <= 0:
             low, high = low + k * most, high + k * least
         else:
-            ends = [x * y for x in (sz.least(k), sz.most(k)) for y in (sz.least(least), sz.most(most))]
+            corners = product((sz.least(k), sz.most(k)), (sz.least(least), sz.most(most)))
+            ends = [x * y for x, y in corners]
             low, high = low + min(ends), high + max(ends)
     return low, high
 

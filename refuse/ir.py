@@ -458,7 +458,7 @@ def constant(value: Any, dtype: DType) -> Node:
     if sz.varies(value):
         if dtype.kind in "iu" and not limits(dtype)[0] <= value <= limits(dtype)[1]:
             raise RangeError(f"{value} is out of bounds for {dtype}")
-        exact = Constant(value, I32 if sz.least(value) >= -(2**31) and sz.most(value) < 2**31 else I64)
+        exact = Constant(value, I32 if max(-sz.least(value), sz.most(value)) < 2**31 else I64)
         return exact if exact.dtype == dtype else Pointwise("cast", (exact,), dtype)
     try:
         with np.errstate(all="ignore"):

@@ -95,7 +95,7 @@ class _Run:
         self.names = {"__name__": "example", "draw_graph": self.graph, "draw_threads": self.threads}
         if page.name != "README.md":  # docs/index.md says that these go without saying
             self.names |= {"re": re, "np": np, "refuse": refuse}
-            self.names |= {"nn": refuse.nn, "Spec": refuse.Spec}
+            self.names |= {"nn": refuse.nn, "Dim": refuse.Dim, "Spec": refuse.Spec}
 
     def block(self, found: re.Match[str]) -> str:
         note, language, code = found["note"] or "", found["language"], found["code"]

@@ -1,7 +1,6 @@
 """The command line: `python -m refuse <command>`."""
 
 import argparse
-import ast
 import functools
 import importlib
 import inspect
@@ -15,27 +14,20 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.lib.stride_tricks import as_strided
-
 import refuse
 from refuse import driver
 from refuse.api import Jitted
 from refuse.cli import demo
-from refuse.dtypes import SHORT_NAMES, is_float
+from refuse.cli.arguments import choice, made_up, parse
 from refuse.errors import ArgumentError, RefuseError
 from refuse.explain.words import amount
 from refuse.jitting import backends
 from refuse.llvm import native
 from refuse.phrases import counted
 from refuse.runtime import devices, disk
-from refuse.runtime.arrays.spec import Spec
 
 MAX_ELEMENTS = {"sim": 2**24, "real": 2**31}  # of an array that is made up for a profile
 PACKAGES = ("numpy", "llvmlite", "ml_dtypes", "cuda-bindings", "torch")
-
-_DTYPES = {name: dtype for dtype, short in SHORT_NAMES.items() for name in (short, dtype.name)}
-_ARRAY = re.compile(r"(\w+)\[([\d,\s]*)\](?::\[([-\d,\s]*)\])?")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -60,17 +52,28 @@ def _parser() -> argparse.ArgumentParser:
 
     command("demo", demo.run, "fuse a layer norm, check it against NumPy and show the speed-up")
     command("info", info, "list the versions and devices that refuse finds")
-    add = command("explain", explain, "show how a function is fused, and why").add_argument
-    add("function", metavar="FILE:FUNCTION", help="as in model.py:softmax or refuse.nn:softmax")
-    add(
-        "arguments",
-        nargs="*",
-        metavar="ARGUMENT",
-        help="an array such as 'f16[4096,1024]', with strides as in 'f32[8,4]:[1,8]', or a Python "
-        "literal; NAME=ARGUMENT passes it by keyword",
-    )
+
+    def on_a_function(name: str, run: Any, summary: str) -> Any:
+        add = command(name, run, summary).add_argument
+        add("function", metavar="FILE:FUNCTION", help="as in model.py:softmax or refuse.nn:softmax")
+        add(
+            "arguments",
+            nargs="*",
+            metavar="ARGUMENT",
+            help="an array such as 'f16[rows,1024]', with strides as in 'f32[8,4]:[1,8]', or a "
+            "Python literal; NAME=ARGUMENT passes it by keyword",
+        )
+        ranges = "the range of a size that varies: MAX, MIN:MAX or MIN:MAX:MULTIPLE"
+        add("--dim", action="append", default=[], metavar="NAME=RANGE", help=ranges)
+        add("--force", action="append", default=[], metavar="TOPIC=VALUE", help="as in lanes=2")
+        return add
+
+    add = on_a_function("export", export, "compile a function into a file for refuse.load")
+    add("--arch", default="sm_90a", help="such as sm_80 or cpu; by default sm_90a")
+    add("-o", "--output", type=Path, metavar="PATH", required=True, help="the file to write")
+
+    add = on_a_function("explain", explain, "show how a function is fused, and why")
     add("--arch", help="such as sm_80 or cpu; by default the profiled device's, or else sm_90a")
-    add("--force", action="append", default=[], metavar="TOPIC=VALUE", help="as in lanes=2")
     add("--show", choices=("ir", "llvm", "ptx"), help="print each kernel's code instead")
     add("--html", type=Path, metavar="PATH", help="also write a page with pictures")
     add("--profile", metavar="DEVICE", help="also run it on random data: sim, cpu, cuda or cuda:N")
@@ -108,6 +111,7 @@ def _describe_gpu(ordinal: int) -> str:
 def explain(
     function: str,
     arguments: list[str],
+    dim: list[str],
     arch: str | None,
     force: list[str],
     show: str | None,
@@ -116,10 +120,10 @@ def explain(
 ) -> None:
     if arch and profile:
         raise ArgumentError("--profile plans for its own device", hint="leave --arch out")
-    pairs = [_argument(text) for text in arguments]
-    args = [value for name, value in pairs if not name]
-    kwargs = {name: value for name, value in pairs if name}
-    fused = _jitted(_find(function), profile).force(**dict(map(_choice, force)))
+    if dim and profile:
+        raise ArgumentError("--profile needs numbers for all sizes", hint="leave --dim out")
+    args, kwargs = parse(arguments, dim)
+    fused = _jitted(_find(function), profile).force(**dict(map(choice, force)))
     _check_call(fused, args, kwargs)
     plan = fused.plan(*args, arch=None if profile else arch or "sm_90a", **kwargs)
     print("\n\n".join(getattr(kernel, show) for kernel in plan.kernels) if show else plan.explain())
@@ -129,9 +133,19 @@ def explain(
         except OSError as error:
             raise ArgumentError(f"cannot write {html}: {error.strerror}") from None
     if profile:
-        made = functools.partial(_made_up, most=MAX_ELEMENTS["sim" if profile == "sim" else "real"])
+        made = functools.partial(made_up, most=MAX_ELEMENTS["sim" if profile == "sim" else "real"])
         keywords = {name: made(value) for name, value in kwargs.items()}
         print(f"\n{fused.profile(*map(made, args), **keywords)}")
+
+
+def export(
+    function: str, arguments: list[str], dim: list[str], force: list[str], arch: str, output: Path
+) -> None:
+    args, kwargs = parse(arguments, dim)
+    fused = _jitted(_find(function), None).force(**dict(map(choice, force)))
+    _check_call(fused, args, kwargs)
+    fused.export(output, *args, arch=arch, **kwargs)
+    print(f"wrote {output}: {amount(output.stat().st_size)}, for {arch}")
 
 
 def _find(reference: str) -> Any:
@@ -170,46 +184,3 @@ def _check_call(fused: Jitted, args: list[Any], kwargs: dict[str, Any]) -> None:
     except TypeError as error:
         takes = ", ".join(signature.parameters)
         raise ArgumentError(str(error), hint=f"the function takes ({takes})") from None
-
-
-def _argument(text: str) -> tuple[str, Any]:
-    """Its keyword, if it has one, and its value."""
-    name, _, value = text.partition("=") if re.match(r"\w+=", text) else ("", "", text)
-    array = _ARRAY.fullmatch(value)
-    try:
-        if not array:
-            return name, ast.literal_eval(value)
-        shape, strides = (x and ast.literal_eval(f"[{x}]") for x in array.group(2, 3))
-        return name, Spec(shape or (), _DTYPES[array[1]], strides or None)
-    except RefuseError:
-        raise
-    except (KeyError, SyntaxError, TypeError, ValueError):
-        message = f"{value!r} is neither an array nor a Python literal"
-        hint = f"write 'f16[4096,1024]', with one of {', '.join(SHORT_NAMES.values())}"
-        raise ArgumentError(message, hint=hint) from None
-
-
-def _choice(text: str) -> tuple[str, Any]:
-    topic, equals, value = text.partition("=")
-    if not equals:
-        raise ArgumentError(f"--force takes TOPIC=VALUE, not {text!r}", hint="as in lanes=2")
-    spelled = {"yes": True, "no": False, "True": True, "False": False}
-    return topic, int(value) if value.isdecimal() else spelled.get(value, value)
-
-
-def _made_up(value: Any, most: int) -> Any:
-    """For a Spec, an array of random numbers: floats in [0, 1), and integers that are 0 or 1."""
-    if not isinstance(value, Spec):
-        return value
-    reaches = [step * max(n - 1, 0) for n, step in zip(value.shape, value.strides, strict=True)]
-    count = 1 + sum(map(abs, reaches))
-    if max(count, np.prod(value.shape, dtype=float)) > most:
-        raise ArgumentError(
-            f"{list(value.shape)} spans more than the {most:,} elements that can be profiled there",
-            hint="use smaller shapes",
-        )
-    numbers = np.random.default_rng(0).random(min(count, 2**20), np.float32)
-    numbers = numbers if is_float(value.dtype) else numbers.round()
-    flat = np.resize(numbers.astype(value.dtype), count)
-    start = -sum(reach for reach in reaches if reach < 0)
-    return as_strided(flat[start:], value.shape, [n * flat.itemsize for n in value.strides])

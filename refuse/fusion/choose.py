@@ -43,7 +43,8 @@ def _end_epilogue(graph: ir.Graph, product: Node, chosen: dict[Node, str]) -> No
     waiting, seen = [(product.serial, product)], {product}
     while waiting:
         _, node = heapq.heappop(waiting)
-        if not waiting and node.dtype.itemsize <= best.dtype.itemsize and isinstance(node, ir.Pointwise):
+        is_no_larger = node.dtype.itemsize <= best.dtype.itemsize
+        if not waiting and is_no_larger and isinstance(node, ir.Pointwise):
             best = node  # all that comes later passes through this one value
         if node in graph.results or (node in chosen and node is not product):
             break

@@ -7,7 +7,7 @@ each call that no variant serves yet adds one to a decision tree.
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -41,7 +41,7 @@ Resize = Callable[[T, Values], T]
 class Options(NamedTuple):
     target: Target | None = None  # if not the device's own
     forced: Choices | None = None
-    autotune: bool = False
+    autotune: bool = False  # which is for one size at a time
     dynamic: bool = True
 
 
@@ -86,7 +86,7 @@ class PlanCache(Generic[T]):
         self.options = options = options or Options()
         self._entries: LRUCache[Entry[T]] = LRUCache(MAX_PLANS)
         self.get, self.put = self._entries.get, self._entries.put
-        self._varies = sizes_may_vary and options.dynamic and not options.autotune  # for one size
+        self._varies = sizes_may_vary and options.dynamic and not options.autotune
         self._families: LRUCache[list[_Growing]] = LRUCache(MAX_PLANS)
         self._calls: LRUCache[list[list[int]]] = LRUCache(MAX_PLANS)  # that have widened a template
         self._locks: dict[int, Any] = {}  # by process, as a forked child might inherit one held
@@ -104,6 +104,16 @@ class PlanCache(Generic[T]):
                 loaded = resize(base.loaded, values)
                 return Entry(base.graph, base.device, loaded, base.variant, values)
         return None
+
+    def add(
+        self, key: Hashable, geometry: Geometry, source: Callable[[], Source], resize: Resize[T]
+    ) -> Entry[T]:
+        """For a key that is new: a known variant at its sizes, or else a new plan."""
+        if entry := self.find(geometry, resize):
+            return self.put(key, entry)
+        with self.lock:  # for which it may have waited while another thread made the same
+            entry = self.get(key) or self.find(geometry, resize)
+            return self.put(key, entry or self.compile(source(), resize))
 
     def forget(self, geometry: Geometry) -> None:
         self._families.put(geometry.family, [])

@@ -4,7 +4,8 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from refuse import ir, sizes as sz
 from refuse.compile import Schedule
@@ -13,6 +14,8 @@ from refuse.runtime.executable import Executable
 from refuse.sizes.bounds import Impossible
 from refuse.sizes.region import Guard, Region, TooManyGuards, within_region
 from refuse.sizes.template import Template
+
+T = TypeVar("T")
 
 MAX_VARIANTS = 512  # of an exported function
 
@@ -29,17 +32,21 @@ class Variant(NamedTuple):
     region: Region
     plan: Schedule
 
-    def fixed(self, thing: Any, graph: ir.Graph, values: Sequence[int], *first: Any) -> Any:
-        """Something that is made of a graph, with one call's numbers in place of its sizes."""
-        dims = values[: len(self.region.dims)]
-        return sz.replaced(thing, lambda size: self.region.value(size, dims), [*graph.nodes, *first])
+    def graph_at(self, values: Sequence[int]) -> ir.Graph:
+        """With the numbers of one call, whose `values` start with the Dims."""
+        return self._fixed(self.plan.graph, values)
 
     def at(self, values: Sequence[int]) -> Schedule:
         """The plan as one call runs it, for a report."""
-        plan, region = self.plan, self.region
-        fixed = self.fixed(plan, plan.graph, values, *reversed(plan.segmentation.segments))
-        sizes = ", ".join(f"{dim.name} = {n:,}" for dim, n in zip(region.dims, values, strict=False))
-        return replace(fixed, serves=f"The figures are for {sizes}. {_serves(region)}")
+        dims = zip(self.region.dims, values, strict=False)
+        sizes = ", ".join(f"{dim.name} = {n:,}" for dim, n in dims)
+        serves = f"The figures are for {sizes}. {_serves(self.region)}"
+        return replace(self._fixed(self.plan, values), serves=serves)
+
+    def _fixed(self, thing: T, values: Sequence[int]) -> T:
+        number = partial(self.region.value, dims=values[: len(self.region.dims)])
+        chains = [*self.plan.graph.nodes, *reversed(self.plan.segmentation.segments)]
+        return sz.replaced(thing, number, first=chains)
 
 
 def _serves(region: Region) -> str:

@@ -13,7 +13,7 @@ from refuse.dtypes import exact_text
 from refuse.kernel import Buffer, Kernel, statements as st
 from refuse.kernel.statements import Const, Registers, Statement, Value
 from refuse.kernel.tensor import TensorMap
-from refuse.sizes.region import multiplier
+from refuse.sizes.algebra import multiplier
 
 
 @cache

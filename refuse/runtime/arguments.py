@@ -141,9 +141,9 @@ class Arguments:
         return Geometry((*family, *ranks), tuple(ranks), numbers)
 
     def reorder(self, arrays: Sequence[int], floats: Sequence[int]) -> None:
-        self.arrays, self.addresses, self.places = (
-            [each[k] for k in arrays] for each in (self.arrays, self.addresses, self.places)
-        )
+        self.arrays = [self.arrays[k] for k in arrays]
+        self.addresses = [self.addresses[k] for k in arrays]
+        self.places = [self.places[k] for k in arrays]
         self.floats = [self.floats[k] for k in floats]
 
     def bits(self, positions: Sequence[int]) -> tuple[bytes, ...]:

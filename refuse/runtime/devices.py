@@ -4,7 +4,7 @@ import re
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from refuse import driver
@@ -14,6 +14,7 @@ from refuse.kernel.emitter import ENTRY, Launch, argument_format
 from refuse.kernel.library import LibraryCall
 from refuse.kernel.tensor import TensorMap
 from refuse.runtime.executable import Code
+from refuse.runtime.resizing import launch_library
 
 _BUILT_IN = re.compile(r"cpu|sim|cuda(:\d+)?")
 OUTSIDE: dict[str, Emitter] = {}  # the emitters that users have registered
@@ -57,7 +58,7 @@ def _built_in(device: str) -> Load:
 def launcher(code: Code | LibraryCall, load: Load) -> Launch:
     """Code is loaded once, and stays so for as long as an executable or a cache holds it."""
     if isinstance(code, LibraryCall):
-        return code.launch
+        return partial(launch_library, code)
     loaded = _loaded.setdefault(code, {})
     if load not in loaded:
         loaded[load] = load(code.kernel, code.text)

@@ -78,7 +78,9 @@ class Convention(NamedTuple):
         def changed(program: HostProgram) -> HostProgram:
             return HostProgram(tuple(change(program.rest)), *program[1:])
 
-        results = (Result("host", changed(x.value)) if x.source == "host" else x for x in self.results)
+        results = (
+            Result("host", changed(x.value)) if x.source == "host" else x for x in self.results
+        )
         return Convention(changed(self.scalars), tuple(results), self.structure)
 
 

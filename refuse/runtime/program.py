@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from refuse.concurrency import cached_property
 from refuse.dtypes import F64, U8, DType, is_float
 from refuse.errors import BoundsError
 from refuse.kernel import Kernel
 from refuse.kernel.emitter import Launch
-from refuse.kernel.library import LibraryCall
 from refuse.runtime.arrays import library_of
-from refuse.runtime.arrays.base import Allocate, ArrayInfo, Library
+from refuse.runtime.arrays.base import ArrayInfo, Library
 from refuse.runtime.devices import gpu_of, launcher, loader
 from refuse.runtime.executable import Executable
-from refuse.runtime.resizing import changed, kernel_at, library_call_at
+from refuse.runtime.resizing import changed, resizer
 from refuse.sizes.formulas import Values, at, has_refs
 
 # A CUDA graph points at a program's code and constants, and nothing tells us when it is gone.
@@ -27,9 +27,8 @@ _in_graphs: set[Program] = set()
 
 
 class _Step(NamedTuple):
-    allocations: list[tuple[int, Allocate]]
+    allocations: list[tuple[int, int]]  # each a slot, and the number of its allocator
     launch: Launch
-    kernel: Kernel
     arguments: Callable[[list[Any]], Sequence[Any]]
     finished: list[int]  # the slots of the buffers that no later launch uses
 
@@ -37,21 +36,20 @@ class _Step(NamedTuple):
 class Program:
     """A run fills a table of slots: the inputs' addresses, the scalars, then all else it passes.
 
-    The last inputs are the `constants`, which are arrays on the device.
+    The last inputs are the `constants`, which are arrays on the device. If sizes vary, only what
+    `resized` returns can run.
     """
 
     def __init__(
         self, executable: Executable, device: str, library: Library, constants: Sequence[Any] = ()
     ) -> None:
         self.executable, self.gpu, self.constants = executable, gpu_of(device), constants
-        self.rounding = list(map(rounder, executable.scalars))
+        self.library, self.rounding = library, list(map(rounder, executable.scalars))
         passed, scalars = len(executable.inputs) - len(constants), len(executable.scalars)
         slots = [k if k < passed else k + scalars for k in range(len(executable.buffers))]
         self.rest = [library_of(x).key_and_address(x)[1] for x in constants]
 
-        self.library, self.varying = library, {}  # the buffers whose sizes vary, by slot
-        scratch = ArrayInfo((executable.scratch_bytes,), U8, (1,), device)
-        self.allocate_scratch = library.allocator(scratch)
+        self.kinds = {ArrayInfo((executable.scratch_bytes,), U8, (1,), device): 0}  # of arrays
         self.scratch: list[tuple[int, int]] = []
         self.results: list[int] = []
         self.host_error_slot = None
@@ -60,12 +58,9 @@ class Program:
             if not x.is_input:
                 self.rest.append(self.gpu.error_address if self.gpu and x.kind == "error" else 0)
             if x.kind in ("output", "intermediate"):
-                first = x.lifetime[0] if x.lifetime else None
                 info = ArrayInfo(x.shape, x.dtype, x.strides, device)
-                if has_refs(*x.shape, *x.strides):
-                    self.varying[slot] = info
-                allocate: Any = None if slot in self.varying else library.allocator(info)
-                allocations[first].append((slot, allocate))
+                kind = self.kinds.setdefault(info, len(self.kinds))
+                allocations[x.lifetime[0] if x.lifetime else None].append((slot, kind))
             if x.kind == "output":
                 self.results.append(slot)
             elif x.kind == "intermediate":
@@ -75,6 +70,9 @@ class Program:
             elif x.kind == "error" and not self.gpu:
                 self.host_error_slot = slot
         self.empty = allocations[None]
+        self.allocators: list[Any] = [
+            None if has_refs(*x.shape, *x.strides) else library.allocator(x) for x in self.kinds
+        ]
 
         self.steps = []
         for k, each in enumerate(executable.launches):
@@ -83,27 +81,23 @@ class Program:
             arguments = [*(slots[x] for x in each.buffers), *(passed + x for x in each.scalars)]
             picker = _picker([*arguments, *range(start, start + len(each.constants))])
             launch = launcher(each.code, loader(device))
-            self.steps.append(_Step(allocations[k], launch, each.sizes, picker, finished[k]))
+            self.steps.append(_Step(allocations[k], launch, picker, finished[k]))
+        self.kernels = [each.sizes for each in executable.launches]
 
     def resized(self, values: Values) -> Program:
         """The program of a variant, ready to run at the sizes of one call."""
+        make, allocators = self.library.allocator, self.allocators.copy()
+        for (shape, dtype, strides, device), k in self.kinds.items():
+            if not allocators[k]:
+                allocators[k] = make(
+                    ArrayInfo(at(shape, values), dtype, at(strides, values), device)
+                )
+        kernels = [resize(values) for resize in self._resizers]
+        return changed(self, allocators=allocators, kernels=kernels, rest=[*at(self.rest, values)])
 
-        def allocators(known: list[tuple[int, Allocate]]) -> list[tuple[int, Allocate]]:
-            return [(slot, allocate or allocator(*self.varying[slot])) for slot, allocate in known]
-
-        def allocator(shape: Any, dtype: DType, strides: Any, device: str) -> Allocate:
-            info = ArrayInfo(at(shape, values), dtype, at(strides, values), device)
-            return self.library.allocator(info)
-
-        steps = []
-        for step, (code, *_) in zip(self.steps, self.executable.launches, strict=True):
-            allocations, launch, kernel, arguments, finished = step
-            if type(code) is LibraryCall:
-                launch = library_call_at(code, values).launch
-            kernel = kernel_at(kernel, values, self.gpu is not None)
-            steps.append(_Step(allocators(allocations), launch, kernel, arguments, finished))
-        rest = [*at(self.rest, values)]
-        return changed(self, steps=steps, rest=rest, empty=allocators(self.empty))
+    @cached_property
+    def _resizers(self) -> list[Callable[[Values], Kernel]]:
+        return [resizer(each.sizes, each.code) for each in self.executable.launches]
 
     def run(self, addresses: list[int], scalars: Sequence[Any], stream: int) -> list[Any]:
         """Returns the fresh outputs."""
@@ -121,18 +115,20 @@ class Program:
                 _in_graphs.add(self)
             elif gpu:
                 gpu.tidy()
+            allocators = self.allocators
             if self.scratch:
-                arrays[-1], start = self.allocate_scratch()
+                arrays[-1], start = allocators[0]()
                 for slot, offset in self.scratch:
                     slots[slot] = start + offset
-            for allocations, launch, kernel, arguments, finished in self.steps:
-                for slot, allocate in allocations:
-                    arrays[slot], slots[slot] = allocate()
-                launch(kernel, arguments(slots), stream)
+            kernels = self.kernels
+            for k, (allocations, launch, arguments, finished) in enumerate(self.steps):
+                for slot, kind in allocations:
+                    arrays[slot], slots[slot] = allocators[kind]()
+                launch(kernels[k], arguments(slots), stream)
                 for slot in finished:
                     del arrays[slot]
-            for slot, allocate in self.empty:
-                arrays[slot], _ = allocate()
+            for slot, kind in self.empty:
+                arrays[slot], _ = allocators[kind]()
         finally:
             if entered and gpu:
                 gpu.leave()

@@ -1,11 +1,14 @@
 """Filling in the sizes of one call, where an executable has a `Ref` for each."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from refuse.concurrency import cached_property
 from refuse.kernel import Buffer, Kernel
 from refuse.kernel.library import Address, LibraryCall, Matrix
 from refuse.kernel.tensor import TensorMap
-from refuse.sizes.formulas import Values, at
+from refuse.runtime.executable import Code
+from refuse.sizes.formulas import Ref, Values, at
 
 T = TypeVar("T")
 
@@ -17,21 +20,65 @@ def changed(thing: T, **attributes: Any) -> T:
     return new
 
 
-def kernel_at(kernel: Kernel, values: Values, on_gpu: bool) -> Kernel:
-    """A launch on a GPU does not look at the sizes of its buffers."""
-    (grid,) = at((kernel.grid,), values)
-    if on_gpu:
-        return changed(kernel, grid=grid, maps=[_map_at(x, x.buffer, values) for x in kernel.maps])
-    new = {buffer: _buffer_at(buffer, values) for buffer in kernel.buffers}
-    counts = at([*kernel.promised.values()], values)
-    return changed(
-        kernel,
-        grid=grid,
-        buffers=[*new.values()],
-        written={new[buffer] for buffer in kernel.written},
-        maps=[_map_at(x, new[x.buffer], values) for x in kernel.maps],
-        promised={new[buffer]: n for buffer, n in zip(kernel.promised, counts, strict=True)},
-    )
+def resizer(kernel: Kernel, code: Code | LibraryCall) -> Callable[[Values], Kernel]:
+    """What gives a launch's sizes for one call."""
+    fixed = {name: x for name, x in vars(kernel).items() if name not in vars(ResizedKernel)}
+    fixed |= {"_general": kernel, "_code": code} | ({} if kernel.maps else {"maps": []})
+    slot = kernel.grid.slot if isinstance(kernel.grid, Ref) else None
+
+    def resize(values: Values) -> Kernel:
+        new = object.__new__(ResizedKernel)
+        new.__dict__ = fixed.copy()
+        new._values = values
+        if slot is not None:
+            new.grid = values[slot]
+        return new
+
+    return resize
+
+
+class ResizedKernel(Kernel):
+    """Most launches look only at the grid, so all else is worked out when it is asked for."""
+
+    _general: Kernel
+    _code: LibraryCall
+    _values: Values
+
+    @cached_property
+    def _own(self) -> dict[Buffer, Buffer]:
+        return {buffer: _buffer_at(buffer, self._values) for buffer in self._general.buffers}
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return [*self._own.values()]
+
+    @cached_property
+    def written(self) -> set[Buffer]:
+        return {self._own[buffer] for buffer in self._general.written}
+
+    @cached_property
+    def promised(self) -> dict[Buffer, int]:
+        owed = self._general.promised.items()
+        return {self._own[buffer]: at([count], self._values)[0] for buffer, count in owed}
+
+    @cached_property
+    def maps(self) -> list[TensorMap]:
+        return [_map_at(x, self._own[x.buffer], self._values) for x in self._general.maps]
+
+    @cached_property
+    def call(self) -> LibraryCall:
+        function, operands, dtype = self._code
+        values = self._values
+        matrices = [
+            Matrix(k, at(shape, values), _address_at(x, values)) for k, shape, x in operands
+        ]
+        return LibraryCall(function, tuple(matrices), dtype)
+
+
+def launch_library(
+    call: LibraryCall, kernel: Kernel, addresses: Sequence[int], stream: int
+) -> None:
+    (kernel.call if isinstance(kernel, ResizedKernel) else call).launch(kernel, addresses, stream)
 
 
 def _buffer_at(x: Buffer, values: Values) -> Buffer:
@@ -48,12 +95,7 @@ def _map_at(x: TensorMap, buffer: Buffer, values: Values) -> TensorMap:
     return TensorMap(buffer, offset, at(x.sizes, values), at(x.strides, values), x.rows)
 
 
-def library_call_at(call: LibraryCall, values: Values) -> LibraryCall:
-    matrices = (Matrix(k, at(shape, values), _address_at(x, values)) for k, shape, x in call.operands)
-    return LibraryCall(call.function, tuple(matrices), call.dtype)
-
-
 def _address_at(address: Address, values: Values) -> Address:
-    offset, *strides = at((address.offset, *address.strides), values)
-    quotients = (at((k, _address_at(x, values), n), values) for k, x, n in address.quotients)
-    return Address(offset, tuple(strides), tuple(quotients))
+    (offset,) = at(address[:1], values)
+    quotients = [at((k, _address_at(x, values), n), values) for k, x, n in address.quotients]
+    return Address(offset, at(address.strides, values), tuple(quotients))

@@ -33,16 +33,16 @@ class Excess(NamedTuple):
 def excess(kernels: Sequence[ScheduledKernel], target: Target) -> Excess | None:
     """The limit that these launches pass furthest, if they pass any."""
     found = [
-        Excess(sz.least(needed) / max(most, 1), f"would need {needed:,} {what}, and may have {most:,}")
+        Excess(sz.least(n) / max(most, 1), f"would need {n:,} {what}, and may have {most:,}")
         for kernel in (each.kernel for each in kernels)
-        for needed, most, what in (
+        for n, most, what in (
             (kernel.block, target.max_block, "threads in a block"),
             (kernel.shared_bytes, target.max_shared_bytes, "B of shared memory"),
             (kernel.cluster, target.max_cluster, "blocks in a cluster"),
             (kernel.grid, target.max_grid, "blocks"),
             (kernel.parameter_bytes, target.parameter_bytes, "B of parameters"),
         )
-        if needed > most
+        if n > most
     ]
     return max(found, default=None)
 

@@ -77,8 +77,11 @@ def tighter(a: Any, b: Any, pick: Callable[..., int]) -> int:
     """One of two bounds that both hold: the `max` of lower ones, or the `min` of upper ones."""
     if type(a) is not Size and type(b) is not Size:
         return pick(a, b)
-    if least(a - b) >= 0 or most(a - b) <= 0:
-        return a if (least(a - b) >= 0) == (pick is max) else b
+    gain = a - b if pick is max else b - a
+    if least(gain) >= 0:
+        return a
+    if most(gain) <= 0:
+        return b
     return pick(a, b, key=least if pick is max else most)
 
 

@@ -21,19 +21,27 @@ class Bounds:
 
     def __init__(self, floors: Mapping[int, tuple[Terms, Terms]]) -> None:
         self.floors = floors
-        self.steps: dict[Key, int] = {}  # what some primitive polynomials are multiples of
+        self._steps: dict[Key, int] = {}  # what some primitive polynomials are multiples of
         self._assumed: dict[Key, int] = {}  # their least values
-        self._found: dict[Key, int] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        self._found: dict[Key, int] = {}  # of primitive polynomials, which many others share
+        self._least: dict[Key, int] = {}
 
     def least(self, terms: Terms) -> int:
-        if not any(terms):
-            return math.ceil(terms.get((), 0))
+        key = poly.key(terms)
+        if key not in self._least:
+            self._least[key] = self._derive(terms) if any(terms) else math.ceil(terms.get((), 0))
+        return self._least[key]
+
+    def _derive(self, terms: Terms) -> int:
         core, times, const = poly.primitive(terms)
         key = poly.key(core)
         if key not in self._found:
             assumed = [self._assumed[key]] if key in self._assumed else []
             best = max([*assumed, *self._rules(core)])
-            self._found[key] = best + -best % self.steps.get(key, 1)
+            self._found[key] = best + -best % self._steps.get(key, 1)
         return math.ceil(times * self._found[key] + const)
 
     def most(self, terms: Terms) -> int:
@@ -48,8 +56,8 @@ class Bounds:
 
     def assume_multiple(self, core: Terms, step: int) -> None:
         for sign in (1, -1):
-            self.steps[poly.key(poly.scale(core, sign))] = step
-        self._found.clear()
+            self._steps[poly.key(poly.scale(core, sign))] = step
+        self._forget()
 
     def assume(self, terms: Terms) -> None:
         """Take `terms >= 0`, and what follows for its parts."""
@@ -59,7 +67,7 @@ class Bounds:
             return
         core, times, const = poly.primitive(terms)
         low = self._assumed[poly.key(core)] = math.ceil(poly.ratio(-const, times))
-        self._found.clear()
+        self._forget()
         for consequence in self._consequences(core, low):
             self.assume(consequence)
 

@@ -9,8 +9,8 @@ from functools import reduce
 from typing import Any
 
 from refuse.sizes import polynomial as poly
+from refuse.sizes.algebra import OPERATIONS, Algebra
 from refuse.sizes.dims import Dim
-from refuse.sizes.region import OPERATIONS, Region
 from refuse.sizes.size import Size
 
 Step = int | tuple[str, int, int]  # a constant, or an operation on two earlier values
@@ -83,7 +83,7 @@ class Writer:
         total = self._fold("add", products)
         return total if divisor == 1 else self._step(("floor_divide", total, self._step(divisor)))
 
-    def _symbol(self, region: Region, k: int) -> int:
+    def _symbol(self, region: Algebra, k: int) -> int:
         symbol = region.symbols[k]
         if isinstance(symbol, Dim):
             return k

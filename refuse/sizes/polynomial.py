@@ -31,17 +31,21 @@ def add(a: Terms, b: Terms, times: Any = 1) -> Terms:
     total = dict(a)
     for monomial, k in b.items():
         if k := total.get(monomial, 0) + times * k:
-            total[monomial] = k.numerator if k.denominator == 1 else k
+            total[monomial] = k if type(k) is int or k.denominator > 1 else k.numerator
         else:
             total.pop(monomial, None)
     return total
 
 
 def scale(a: Terms, times: Any) -> Terms:
+    if type(times) is int and times and Fraction not in map(type, a.values()):
+        return {monomial: k * times for monomial, k in a.items()}
     return add({}, a, times)
 
 
 def multiply(a: Terms, b: Terms) -> Terms:
+    if len(b) == 1 and () in b:
+        return scale(a, b[()])
     total: Terms = {}
     for left, k in a.items():
         total = add(total, {tuple(sorted(left + right)): j for right, j in b.items()}, k)
@@ -88,6 +92,8 @@ def denominator(terms: Terms) -> int:
 def primitive(terms: Terms) -> tuple[Terms, Any, Any]:
     """`terms` as `times * core + const`, with `times > 0` and coprime integers in `core`."""
     moving = {monomial: k for monomial, k in terms.items() if monomial}
+    if Fraction not in map(type, moving.values()) and math.gcd(*moving.values()) == 1:
+        return moving, 1, terms.get((), 0)
     times = ratio(math.gcd(*(k.numerator for k in moving.values())), denominator(moving))
     return {monomial: k // times for monomial, k in moving.items()}, times, terms.get((), 0)
 
@@ -100,3 +106,10 @@ def linear_in(terms: Terms, symbol: int) -> tuple[Terms, Terms] | None:
 
 def symbols(terms: Terms) -> set[int]:
     return set().union(*terms)
+
+
+def unsigned(terms: Terms) -> Terms:
+    """The multiple of a polynomial that has coprime integers, and a positive leading one."""
+    whole = scale(terms, denominator(terms))
+    common = math.gcd(*whole.values()) * (1 if whole[max(whole, key=rank)] > 0 else -1)
+    return {monomial: k // common for monomial, k in whole.items()}

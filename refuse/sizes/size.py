@@ -21,9 +21,9 @@ def terms_of(number: Any) -> Terms:
 def _arithmetic(function: Callable[[Any, Any], Any], exact: Any = None) -> tuple[Any, Any]:
     """An operator and its reflection. `exact(region, a, b)` does it on integers, if it can."""
 
-    def apply(size: Size, other: Any, reflected: bool) -> Any:
+    def apply(size: Size, other: Any, reflected: bool = False) -> Any:
         region, kind = size.region, type(other)
-        is_integer = kind in (int, bool) or (kind is Size and other.region is region)
+        is_integer = kind is int or kind is bool or (kind is Size and other.region is region)
         if exact and is_integer and not region.is_closed:
             result = exact(region, other, size) if reflected else exact(region, size, other)
             if result is not NotImplemented:
@@ -40,7 +40,23 @@ def _arithmetic(function: Callable[[Any, Any], Any], exact: Any = None) -> tuple
             own, other = int(size), int(other) if kind is Size else other
         return function(other, own) if reflected else function(own, other)
 
-    return lambda a, b: apply(a, b, False), lambda a, b: apply(a, b, True)
+    return apply, lambda size, other: apply(size, other, reflected=True)
+
+
+def _add(region: Any, a: Any, b: Any) -> Any:
+    a, b = (a, b) if type(a) is Size else (b, a)
+    return a if type(b) is int and b == 0 else region.size(poly.add(a.terms, terms_of(b)))
+
+
+def _subtract(region: Any, a: Any, b: Any) -> Any:
+    return a if type(b) is int and b == 0 else region.size(poly.add(terms_of(a), terms_of(b), -1))
+
+
+def _multiply(region: Any, a: Any, b: Any) -> Any:
+    a, b = (a, b) if type(a) is Size else (b, a)
+    if type(b) is Size:
+        return region.size(poly.multiply(a.terms, b.terms))
+    return 0 if b == 0 else a if b == 1 else Size(poly.scale(a.terms, b), region)
 
 
 def _floor_divide(region: Any, a: Any, b: Any) -> Any:
@@ -69,6 +85,8 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Callable[[Size, Any], A
             return function(int(size), other)
         if kind is not Size and not issubclass(kind, int):
             return NotImplemented
+        if kind is Size and size.region is other.region and size.key == other.key:
+            return function(0, 0)
         gap = size - other
         if type(gap) is not Size:
             return function(gap, 0)
@@ -90,12 +108,11 @@ class Size:
     It only claims to be an `int`: `range` and NumPy would read a true one without our knowing.
     """
 
-    __slots__ = ("_hash", "region", "terms")
+    __slots__ = ("_hash", "key", "region", "terms")
 
     def __init__(self, terms: Terms, region: Any) -> None:
-        self.terms, self.region = terms, region
-        doubled = frozenset([(monomial, 2 * k) for monomial, k in terms.items()])
-        self._hash = hash((doubled, region.serial))  # doubled, since -1 hashes as -2
+        self.terms, self.region, self.key = terms, region, frozenset(terms.items())
+        self._hash = 0
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -109,7 +126,12 @@ class Size:
 
     def __hash__(self) -> int:
         """As the number, for a user: or `n in {4, 8}` would be false, under no guard."""
-        return hash(int(self)) if self._is_shown_to_user() else self._hash
+        if self._is_shown_to_user():
+            return hash(int(self))
+        if not self._hash:  # -1 hashes as -2 does, which would lead to comparing two sizes
+            minus_ones = frozenset([monomial for monomial, k in self.terms.items() if k == -1])
+            self._hash = hash((self.key, minus_ones, self.region.serial))
+        return self._hash
 
     def __repr__(self) -> str:
         return self.region.shown(self, "") if self._is_shown_to_user() else self.text
@@ -139,15 +161,9 @@ class Size:
 
     # Integer arithmetic stays a polynomial. Arithmetic that gives a float is left to the host.
 
-    __add__, __radd__ = _arithmetic(
-        operator.add, lambda region, a, b: region.size(poly.add(terms_of(a), terms_of(b)))
-    )
-    __sub__, __rsub__ = _arithmetic(
-        operator.sub, lambda region, a, b: region.size(poly.add(terms_of(a), terms_of(b), -1))
-    )
-    __mul__, __rmul__ = _arithmetic(
-        operator.mul, lambda region, a, b: region.size(poly.multiply(terms_of(a), terms_of(b)))
-    )
+    __add__, __radd__ = _arithmetic(operator.add, _add)
+    __sub__, __rsub__ = _arithmetic(operator.sub, _subtract)
+    __mul__, __rmul__ = _arithmetic(operator.mul, _multiply)
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, _floor_divide)
     __mod__, __rmod__ = _arithmetic(operator.mod, lambda region, a, b: a - a // b * b)
     __divmod__, __rdivmod__ = _arithmetic(divmod, lambda region, a, b: (a // b, a % b))
@@ -186,8 +202,9 @@ class Size:
 
     # The rest needs the number itself.
 
-    __index__, __float__, __round__, __array__ = map(_with_number, (int, float, round, np.asarray))
-    __trunc__ = __index__
+    __index__ = __trunc__ = _with_number(int)
+    __float__, __round__ = _with_number(float), _with_number(round)
+    __array__ = _with_number(np.asarray)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(int, name):

@@ -1,4 +1,4 @@
-"""`python -m refuse explain` and `info`."""
+"""`python -m refuse explain`, `export` and `info`."""
 
 import subprocess
 import sys
@@ -120,3 +120,14 @@ def test_the_demo_shows_its_source(capsys, monkeypatch):
     monkeypatch.setattr("refuse.cli.demo.ROWS", 8)
     assert main(["demo"]) == 0
     assert "h = x + residual" in capsys.readouterr().out
+
+
+def test_export_writes_a_file_for_a_range(explain, capsys):
+    line = "export model.py:scaled f32[rows,2*half] by=2.0 axis=1 --dim rows=9 --dim half=2:8:2"
+    assert main([*line.split(), "--arch", "cpu", "-o", "scaled.refuse"]) == 0
+    assert capsys.readouterr().out.startswith("wrote scaled.refuse: ")
+    x = np.ones((3, 12), np.float32)
+    assert refuse.load("scaled.refuse")(x, 0.5, 1).tolist() == [18] * 3
+    assert "rows = 9" in explain("model.py:scaled f32[rows] --dim rows=9")
+    assert "add --dim rows=MAX" in explain("model.py:scaled f32[rows]", 1)
+    assert "--dim takes NAME=MAX" in explain("model.py:scaled f32[rows] --dim rows", 1)

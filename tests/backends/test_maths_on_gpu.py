@@ -1,6 +1,7 @@
 """The sweeps of `test_maths`, with a real GPU's approximate instructions."""
 
 import itertools
+
 import numpy as np
 import pytest
 

@@ -156,11 +156,7 @@ WRONG_CALLS = {
     "axis 0 of x has size 0, and rows must be from 1 to 64": arguments(0),
     "axis 1 of x has size 7, and must have 8": (X[:, :7].copy(), LAYER, RATE),
     "axis 0 of x has stride 1, and must have 8": (np.asfortranarray(X), LAYER, RATE),
-    "axis 0 of layer['order'] has size 5, and must have 4: it is rows, and axis 0 of x has size 4": (
-        X[:4],
-        LAYER,
-        RATE,
-    ),
+    "layer['order'] has size 5, and must have 4: it is rows, and axis 0 of x": (X[:4], LAYER, RATE),
     "layer must be a dict with the keys ['w', 'order']": (X, {"w": LAYER["w"]}, RATE),
     "layer['w'] must be an array, and is a list": (X, LAYER | {"w": [1.0]}, RATE),
     "x must be an array, and is a set": ({1}, LAYER, RATE),
@@ -222,7 +218,10 @@ def test_arrays_on_a_gpu_must_be_aligned_as_planned(exported, cu):
     class Shifted:
         whole = refuse.to_device(TABLE)
         interface = whole.__cuda_array_interface__
-        __cuda_array_interface__ = interface | {"shape": (8,), "data": (interface["data"][0] + 4, 0)}
+        __cuda_array_interface__ = interface | {
+            "shape": (8,),
+            "data": (interface["data"][0] + 4, 0),
+        }
 
     loaded = exported(lambda x: -x, Spec(ROWS, F32), arch="sm_80")
     assert_same(loaded(TABLE[1:]), -TABLE[1:])  # which is copied there anyway

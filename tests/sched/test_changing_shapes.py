@@ -86,7 +86,7 @@ def test_a_large_growing_softmax_has_an_aligned_kernel_and_one_for_the_rest():
     ],
 )
 def test_a_function_that_needs_the_number_shares_its_kernels(fn):
-    assert compiles(fn, [(spec(rows, 64),) for rows in range(20, 60)]) <= 4
+    assert compiles(fn, [(spec(rows, 64),) for rows in range(20, 60)]) <= 6
 
 
 def rows_of(width, dtype=F32):

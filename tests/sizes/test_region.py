@@ -1,4 +1,4 @@
-"""Sizes compute as integers do, and every point of a range reaches the leaf that was made for it."""
+"""Sizes compute as integers do, and every point of a range reaches a leaf that suits it."""
 
 import itertools
 import operator
@@ -8,18 +8,21 @@ from hypothesis import given, settings, strategies as st
 
 from refuse import Dim, RefuseError, sizes as sz
 from refuse.index import Var
+from refuse.sizes.algebra import multiplier
 from refuse.sizes.bounds import Impossible
-from refuse.sizes.region import Region, multiplier, within_region
+from refuse.sizes.region import Region, within_region
 from refuse.sizes.tree import Tree
 from tests.support import examples
 
 DIMS = Dim("m", min=0, max=13), Dim("n", max=24, multiple_of=2), Dim("k", max=5)
-POINTS = list(itertools.product(*(range(x.min + x.min % x.multiple_of, x.max + 1, x.multiple_of) for x in DIMS)))
+POINTS = list(itertools.product(range(14), range(2, 25, 2), range(1, 6)))
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min]
 COMPARISONS = [operator.eq, operator.lt, operator.ge, operator.ne]
 
 leaves = st.one_of(st.sampled_from("mnk"), st.sampled_from("mnk"), st.integers(-3, 9))
-expressions = st.recursive(leaves, lambda x: st.tuples(st.sampled_from(ARITHMETIC), x, x), max_leaves=5)
+expressions = st.recursive(
+    leaves, lambda x: st.tuples(st.sampled_from(ARITHMETIC), x, x), max_leaves=5
+)
 questions = st.lists(st.tuples(st.sampled_from(COMPARISONS), expressions, expressions), max_size=3)
 
 

@@ -19,7 +19,6 @@ import pytest
 from refuse import driver
 from refuse.jitting.backends import CudaEmitter, PtxEmitter
 from refuse.kernel.emitter import argument_format
-from refuse.runtime import program, resizing
 from refuse.runtime.devices import CudaLoader
 from refuse.simulator import Simulator
 from tests.support import has_gpu
@@ -166,7 +165,6 @@ class FakeDriver:
 
         monkeypatch.setattr(CudaLoader, "__call__", load_and_tell)
         monkeypatch.setattr(PtxEmitter, "translate", translate_and_tell)
-        monkeypatch.setattr(program, "kernel_at", lambda *args: resizing.kernel_at(*args[:2], False))
 
     def vet(self, name, args):
         """The real bindings convert their arguments before they find that there is no driver."""

@@ -123,7 +123,9 @@ def _never_read(shape: Shape, strides: Strides) -> np.ndarray:
     return np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
 
 
-def _strides_through(view: Callable[[Node], Node], shape: Shape, strides: Strides) -> Strides | None:
+def _strides_through(
+    view: Callable[[Node], Node], shape: Shape, strides: Strides
+) -> Strides | None:
     """Where NumPy cannot be asked: the strides of a view, if it is sure to have some."""
     node = view(ir.Input(shape, U8, strides))
     axes = [Var(f"i{k}", n) for k, n in enumerate(node.shape)]

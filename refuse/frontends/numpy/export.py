@@ -25,7 +25,6 @@ from refuse.runtime.arguments import FLOATS
 from refuse.runtime.executable import Code, Executable
 from refuse.runtime.exported import archive, hardware, records
 from refuse.runtime.exported.literals import literal, nest
-from refuse.sched.decisions import Choices
 from refuse.sizes.formulas import Writer
 from refuse.sizes.region import Region
 from refuse.sizes.template import Template, arrays
@@ -36,7 +35,7 @@ QUIET_SECONDS = 2.0  # between two lines of progress
 Trace = Callable[[list[int], Region | None], Traced]
 
 
-def export(path: Path, call: Invocation, trace: Trace, arch: str, forced: Choices | None) -> None:
+def export(path: Path, call: Invocation, trace: Trace, arch: str, forced: dict[str, Any]) -> None:
     emitter = backends.emitter_for(arch)
     _, ranks, numbers = geometry_of(call.inputs)
     template = Template.of(ranks, numbers)
@@ -47,12 +46,13 @@ def export(path: Path, call: Invocation, trace: Trace, arch: str, forced: Choice
         members[archive.MANIFEST] = b""  # so that it comes first
         contents = _Contents(call, members, ".o" if arch == "cpu" else ".ptx")
         plan = partial(schedule, target=emitter.target, forced=forced)
-        planned = []
-        for region, outcome, waiting in all_variants(template, partial(contents.trace, trace), plan):
+        planned, translate = [], partial(contents.trace, trace)
+        for region, outcome, waiting in all_variants(template, translate, plan):
             planned.append((region, outcome))
             contents.show(f"planned {len(planned)} variants, and {waiting} or more remain")
-        if all(isinstance(outcome, Exception) for _, outcome in planned):
-            raise planned[0][1]
+        errors = [outcome for _, outcome in planned if isinstance(outcome, Exception)]
+        if len(errors) == len(planned):
+            raise errors[0]
 
         def variant_record(variant: Variant, load: Any, writer: Writer) -> dict[str, str]:
             guards = len(variant.region.guards)
@@ -122,7 +122,9 @@ class _Contents:
         self._variants, self._specialized = count(), set[int]()
         self._shown = time.monotonic()
 
-    def trace(self, trace: Trace, numbers: list[int], region: Region | None) -> tuple[ir.Graph, Any]:
+    def trace(
+        self, trace: Trace, numbers: list[int], region: Region | None
+    ) -> tuple[ir.Graph, Any]:
         graph, captured, convention, specialized = trace(numbers, region)
         constants = list(map(self._constant, captured))
 
@@ -148,7 +150,10 @@ class _Contents:
     def _kernel(self, code: Code) -> int:
         key = code.text, repr(records.write_kernel(code.kernel, ""))
         if key not in self._numbers:
-            self._numbers[key], file = len(self.kernels), f"kernels/{len(self.kernels)}{self.suffix}"
+            self._numbers[key], file = (
+                len(self.kernels),
+                f"kernels/{len(self.kernels)}{self.suffix}",
+            )
             self.kernels.append(records.write_kernel(code.kernel, file))
             self.members[file] = code.text
         return self._numbers[key]

@@ -67,7 +67,9 @@ class Recording:
         region = self.region
         if not (region and region.example and region.needed):
             return tuple(shape)
-        sizes = {region.value(size, region.example): size for size, _ in region.needed}
+        sizes: dict[int, Any] = {
+            region.value(size, region.example): size for size, _ in region.needed
+        }
         return tuple(sizes.get(n, n) if not sz.varies(n) and n > 1 else n for n in shape)
 
     def capture(self, array: np.ndarray) -> ir.Node:

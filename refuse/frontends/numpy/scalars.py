@@ -37,9 +37,8 @@ def specialize(value: Any) -> Any:
 
 def from_size(size: Size) -> HostScalar:
     """For arithmetic that leaves the integers, such as `1 / n`."""
-    region = size.region
-    example = region.estimate(size) if region.example is None else region.value(size, region.example)
-    slot = active().new_slot(example)
+    dims = size.region.example
+    slot = active().new_slot(size.region.value(size, dims) if dims else sz.estimate(size))
     active().sizes[slot] = size
     return HostScalar(slot, frozenset({slot}))
 

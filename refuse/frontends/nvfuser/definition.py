@@ -29,7 +29,6 @@ from refuse.jitting.plans import Entry, PlanCache, Source
 from refuse.jitting.variants import Load
 from refuse.kernel.target import H100
 from refuse.runtime import arrays, call, devices
-from refuse.sizes.formulas import Values
 from refuse.sizes.region import Region
 
 # These steer nvFuser's own compiler, and are accepted so that scripts need no change.
@@ -153,7 +152,7 @@ class FusionDefinition:
         tensors = [x for x in Inputs(self._defined(), inputs).arrays.values() if arrays.is_array(x)]
         before = [] if reference_outputs else list(map(arrays.to_numpy, tensors))
         results, entry, scalars = self._run(inputs, **options)
-        graph = entry.variant.fixed(entry.graph, entry.graph, entry.values) if entry.variant else entry.graph
+        graph = entry.variant.graph_at(entry.values) if entry.variant else entry.graph
         fresh = [output.node for output in graph.outputs if not output.overwrites]
         checked = [(f"output {k}", node, results[k]) for k, node in enumerate(fresh)]
         if not reference_outputs:
@@ -225,31 +224,20 @@ class FusionDefinition:
             given.leaves()  # which refuses all but a Spec
             raise ArgumentError("a Spec holds no data to compute with", hint="pass it to .plan()")
         key, addresses = given.key(tensors, device)
-        entry = self._plans.get(key) or self._resize(key, given, tensors, device)
+        entry = self._plans.get(key) or self._plans.add(
+            key,
+            given.geometry(tensors, device),
+            lambda: self._source(given, tensors, device),
+            lambda variant, values: variant.resized(values, tensors),
+        )
 
         scalars = list(given.scalars.values())
         if program.draws:
             scalars += random.next_state(entry.device, program.draws)
         return entry.loaded.run(tensors, addresses, scalars), entry, scalars
 
-    def _resize(
-        self, key: tuple[Any, ...], given: Inputs, tensors: list[Any], device: str | None
-    ) -> Entry[call.Call]:
-        """For a key that is new: a known variant at its sizes, or else a new plan."""
-        geometry = given.geometry(tensors, device)
-
-        def resized(base: call.Call, values: Values) -> call.Call:
-            return base.resized(values, tensors)
-
-        if entry := self._plans.find(geometry, resized):
-            return self._plans.put(key, entry)
-        devices.check_name(device)
-        with self._plans.lock:
-            entry = self._plans.get(key) or self._plans.find(geometry, resized)
-            entry = entry or self._plans.compile(self._source(given, tensors, device), resized)
-            return self._plans.put(key, entry)
-
     def _source(self, given: Inputs, tensors: list[Any], asked: str | None) -> Source:
+        devices.check_name(asked)
         names = [x.name for x in given.leaves().values() if isinstance(x, ir.Input)] or [""]
         device = call.choose_device(asked, tensors, names)
 

@@ -42,7 +42,11 @@ _OURS = {DataType(x.name): x for x in (F64, F32, F16, BF16, I64, I32, U64, BOOL)
 _OURS[DataType.Index] = I64
 
 _DIVISIONS = {"floor_divide": operator.floordiv, "fmod": operator.mod, "remainder": operator.mod}
-_ON_SIZES: dict[str, Any] = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+_ON_SIZES: dict[str, Any] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+}
 _ON_SIZES |= {"cast": operator.pos, "negative": operator.neg, "maximum": max, "minimum": min}
 _ON_SIZES |= _DIVISIONS
 

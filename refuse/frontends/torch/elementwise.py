@@ -123,7 +123,7 @@ def _comparison(op: str) -> Formula:
 def _example(x: Value) -> Any:
     """What PyTorch's promotion looks at: the dtype, and whether there are axes."""
     if not isinstance(x, Node):
-        return sz.estimate(x)  # type: ignore[arg-type]
+        return sz.estimate(x)
     return torch.empty((1,) * x.ndim, dtype=TO_TORCH[x.dtype], device="meta")
 
 

@@ -74,7 +74,8 @@ class Compiled(NamedTuple):
         written = {k for k, x in enumerate(inputs) if x.kind == "updated"}
         if not written:
             return cls(program, None)
-        info = [ArrayInfo(at(x.shape, values), x.dtype, at(x.strides, values), device) for x in inputs]
+        sizes = ((at(x.shape, values), x.dtype, at(x.strides, values)) for x in inputs)
+        info = [ArrayInfo(*each, device) for each in sizes]
         return cls(program, Overlaps(info, written))
 
 
@@ -101,7 +102,7 @@ class Region:
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         addresses = [x.data_ptr() for x in args[: self.tensors]]
         key = self.key_of(args, addresses)
-        entry = self.plans.get(key) or self.resize(key)
+        entry = self.plans.get(key) or self.add(key)
         program, overlaps = entry.loaded
         if overlaps:  # Dynamo does not notice when arguments come to share memory
             read = {k for pair in overlaps.among(addresses) for k in pair} - set(overlaps.written)
@@ -122,8 +123,7 @@ class Region:
         numbers = [(signed(x), repr(x)) for x in args[self.tensors + self.scalars :]]
         return tuple(tensors), tuple(scalars), tuple(numbers)
 
-    def resize(self, key: tuple[Any, ...]) -> Entry[Compiled]:
-        """For a key that is new: a known variant at its sizes, or else a new plan."""
+    def add(self, key: tuple[Any, ...]) -> Entry[Compiled]:
         geometry = _geometry(*key)
 
         def resized(base: Compiled, values: Values) -> Compiled:
@@ -131,16 +131,13 @@ class Region:
 
         def translate(numbers: list[int], sizes: Sizes | None) -> tuple[ir.Graph, Load]:
             graph = self.translate(*_with_numbers(numbers, *key))
-            return graph, self.load if sizes is None else self._load_variant
+            return graph, self._load_variant if sizes else self.load
 
-        entry = self.plans.find(geometry, resized)
-        if entry is None:
+        def source() -> Source:
             names = [f"tensors[{k}]" for k in range(self.tensors)]
-            with self.plans.lock:
-                entry = self.plans.get(key) or self.plans.find(geometry, resized)
-                entry = entry or self.plans.compile(Source(geometry, names, self.device, translate), resized)
-                return self.plans.put(key, entry)
-        return self.plans.put(key, entry)
+            return Source(geometry, names, self.device, translate)
+
+        return self.plans.add(key, geometry, source, resized)
 
     def load(self, executable: Executable, ref: Any) -> Compiled:
         return Compiled.of(Program(executable, self.device, LIBRARY), self.device, [])
@@ -234,7 +231,8 @@ def region_of(
 
     instructions, results = list(map(instruction, group.members)), list(map(result, group.outputs))
     device = device if device and own == torch.device("cpu") else str(own)
-    symbolic = any(isinstance(n, torch.SymInt) for x in tensors for n in example(x).shape)
+    numbers = [n for x in tensors for n in (*example(x).shape, *example(x).stride())]
+    symbolic = any(isinstance(n, torch.SymInt) for n in (*numbers, *map(example, outside)))
     region = Region(device, tf32, len(tensors), len(scalars), instructions, results, symbolic)
     key = repr(region)
     return _regions.get(key) or _regions.put(key, region), arguments

@@ -1,6 +1,7 @@
 """PyTorch's tensors. We allocate with its allocator and launch on its current stream."""
 
 from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any
 
 import torch
@@ -53,8 +54,8 @@ class PyTorch(Library):
 
     def allocator(self, info: ArrayInfo) -> Allocate:
         shape, strides, dtype = info.shape, info.strides, TO_TORCH[info.dtype]
-        where = torch.device(info.device if info.device.startswith("cuda") else "cpu")
-        quick, ordinal = where.type == "cuda" and _empty_on_current_device, where.index
+        where, ordinal = _place(info.device)
+        quick = ordinal is not None and _empty_on_current_device
 
         def allocate() -> tuple[Any, int]:
             try:
@@ -89,6 +90,12 @@ class PyTorch(Library):
     def mutated(self, array: Any) -> None:
         if not array.is_inference():
             torch.autograd.graph.increment_version(array)
+
+
+@cache
+def _place(device: str) -> tuple[Any, int | None]:
+    where = torch.device(device if device.startswith("cuda") else "cpu")
+    return where, where.index
 
 
 def _is_tracked(tensor: Any) -> bool:

@@ -63,12 +63,15 @@ class Exported:
             self.__name__, self._arch = manifest["name"], str(manifest["arch"])
             self._parameters = Parameters(manifest)
             self._tree = records.read_tree(manifest["tree"], len(manifest["dims"]))
-            self._codes = [Code(records.read_kernel(x), members[x["file"]]) for x in manifest["kernels"]]
+            self._codes = [
+                Code(records.read_kernel(x), members[x["file"]]) for x in manifest["kernels"]
+            ]
             self._constants = [
                 archive.from_npy(members[x["file"]], x["shape"], DTYPES[x["dtype"]])
                 for x in manifest["constants"]
             ]
-            if missing := {x["variant"] for x in manifest["tree"] if "variant" in x} - members.keys():
+            variants = {node["variant"] for node in manifest["tree"] if "variant" in node}
+            if missing := variants - members.keys():
                 raise KeyError(min(missing))
         self._placed: dict[tuple[int, str], Any] = {}
         self._calls: LRUCache[_Ready] = LRUCache(MAX_CALLS)
@@ -144,7 +147,9 @@ class Exported:
     def _load(self, member: str, family: _Family, given: Arguments) -> _Ready:
         device = family.device
         with archive.trusting(self._path):
-            stored = records.read_variant(json.loads(self._members[member]), self._arch, self._codes)
+            stored = records.read_variant(
+                json.loads(self._members[member]), self._arch, self._codes
+            )
             arrays = {k: self._constants[k] for k in stored.constants}
         check_kernels(self._path, stored.executable, device)
         for k, array in arrays.items():

@@ -123,4 +123,6 @@ def as_npy(array: NDArray[Any]) -> bytes:
 
 def from_npy(data: bytes, shape: list[int], dtype: DType) -> NDArray[Any]:
     """The manifest repeats what the header says, which is Python and so is not read."""
-    return np.frombuffer(data, dtype, offset=10 + int.from_bytes(data[8:10], "little")).reshape(shape)
+    return np.frombuffer(data, dtype, offset=10 + int.from_bytes(data[8:10], "little")).reshape(
+        shape
+    )

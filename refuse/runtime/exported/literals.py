@@ -11,7 +11,8 @@ from refuse.errors import UnsupportedError
 from refuse.sizes.formulas import Ref
 
 DTYPES: dict[str, DType] = {dtype.name: dtype for dtype in SHORT_NAMES}
-_TYPES = {x.__name__: x for x in (bool, int, float, *(dtype.type for dtype in SHORT_NAMES))}
+_TYPES: dict[str, type] = {"bool": bool, "int": int, "float": float}
+_TYPES |= {f"numpy.{name}": dtype.type for name, dtype in DTYPES.items()}
 
 
 def literal(value: Any, what: str = "a value") -> Any:
@@ -28,8 +29,9 @@ def literal(value: Any, what: str = "a value") -> Any:
         return {"scalar": [value.dtype.name, literal(value.item())]}
     if isinstance(value, np.dtype) and value in SHORT_NAMES:
         return {"dtype": value.name}
-    if any(value is known for known in _TYPES.values()):
-        return {"type": value.__name__}
+    for name, known in _TYPES.items():
+        if value is known:
+            return {"type": name}
     raise UnsupportedError(
         f"{what} is a {kind.__name__}, which a file cannot hold",
         hint="use arrays, numbers, strings, dtypes or None, or let the function capture it",

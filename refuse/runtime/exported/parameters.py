@@ -52,7 +52,8 @@ class Parameters:
             is_counted = type(value) in FLOATS or arrays.is_array(value)
             return _Numbered(value, next(counters[type(value) in FLOATS]) if is_counted else -1)
 
-        given, order = {name: trees.map_leaves(numbered, value) for name, value in named}, Order([], [])
+        given = {name: trees.map_leaves(numbered, value) for name, value in named}
+        order = Order([], [])
         for name, wanted in self.arguments.items():
             for path, record, leaf in _leaves(wanted, given[name], name):
                 self._check(path, record, leaf, order)
@@ -97,10 +98,12 @@ class Parameters:
                 message = f"{self._said(source, numbers)}, and {subject} must be {dim.range}"
                 raise ShapeError(message, hint="export it again with a wider Dim")
         position = min(template.misfits(numbers), key=lambda k: self._place(k)[0] == "stride")
-        term, wanted = template.terms[position], template.numbers(dims)[position]
-        message = f"{self._said(position, numbers)}, and must have {wanted:,}"
+        term, right = template.terms[position], template.numbers(dims)[position]
+        message = f"{self._said(position, numbers)}, and must have {right:,}"
         if self._place(position)[0] == "stride":
-            raise ArgumentError(message, hint="pass a contiguous copy, or export with these strides")
+            raise ArgumentError(
+                message, hint="pass a contiguous copy, or export with these strides"
+            )
         if len(term) > 1:
             sources = (self._said(template.sources[k], numbers) for k in term[1:])
             message += f": it is {self._spelled(term)}, and {' and '.join(sources)}"
@@ -118,8 +121,8 @@ class Parameters:
     def _place(self, position: int) -> tuple[str, str]:
         for name, (shape, strides) in zip(self.names, places(self.template.ranks), strict=True):
             if position < strides.stop:
-                own = shape if position < shape.stop else strides
-                return "size" if own is shape else "stride", f"axis {position - own.start} of {name}"
+                what, own = ("size", shape) if position < shape.stop else ("stride", strides)
+                return what, f"axis {position - own.start} of {name}"
         raise AssertionError(position)
 
     def _said(self, position: int, numbers: Sequence[int]) -> str:

@@ -104,13 +104,14 @@ def write_kernel(kernel: Kernel, file: str) -> Record:
         "shared_bytes": kernel.shared_bytes,
         "buffers": [buffer.dtype.name for buffer in kernel.buffers],
         "scalars": [value.dtype.name for value in kernel.scalars],
-        "maps": len(kernel.maps),
+        "maps": [kernel.buffers.index(x.buffer) for x in kernel.maps],
     }
 
 
 def read_kernel(x: Record) -> Kernel:
     buffers = [Buffer("", DTYPES[name], range(0)) for name in x["buffers"]]
-    kernel = Kernel(x["name"], 0, x["block"], [], buffers, set(), maps=[None] * x["maps"])
+    kernel = Kernel(x["name"], 0, x["block"], [], buffers, set())
+    kernel.maps = [TensorMap(buffers[k], 0, (), (), 0) for k in x["maps"]]
     kernel.scalars = [Value(DTYPES[name]) for name in x["scalars"]]
     kernel.shared_bytes, kernel.cluster = x["shared_bytes"], x["cluster"]
     return kernel
@@ -127,7 +128,6 @@ def _write_launch(launch: KernelLaunch, number_of: Callable[[Code], int]) -> Rec
         return {"buffers": buffers, "matmul": operands, "dtype": code.dtype.name}
     maps = [
         {
-            "argument": sizes.buffers.index(x.buffer),
             "offset": literal(x.offset),
             "sizes": _numbers(x.sizes),
             "strides": _numbers(x.strides),
@@ -158,9 +158,10 @@ def _read_launch(data: Record, memory: Sequence[Memory], codes: Sequence[Code]) 
     code = codes[data["kernel"]]
     sizes = Kernel(code.kernel.name, value_of(data["grid"]), code.kernel.block, [], buffers, set())
     sizes.shared_bytes, sizes.cluster = code.kernel.shared_bytes, code.kernel.cluster
-    for x in data["maps"]:
+    for known, x in zip(code.kernel.maps, data["maps"], strict=True):
+        buffer = buffers[code.kernel.buffers.index(known.buffer)]
         extents = _read_numbers(x["sizes"]), _read_numbers(x["strides"])
-        sizes.maps.append(TensorMap(buffers[x["argument"]], value_of(x["offset"]), *extents, x["rows"]))
+        sizes.maps.append(TensorMap(buffer, value_of(x["offset"]), *extents, x["rows"]))
     return KernelLaunch(code, sizes, _read_numbers(data["sizes"]), numbers, tuple(data["scalars"]))
 
 
@@ -185,7 +186,9 @@ def _write_program(program: HostProgram) -> Record:
 
     return {
         "slots": [literal(x, "an operand of the float arguments") for x in program.rest],
-        "steps": [[step.result, name(step.function), list(step.operands)] for step in program.steps],
+        "steps": [
+            [step.result, name(step.function), list(step.operands)] for step in program.steps
+        ],
         "wanted": list(program.wanted),
         "unboxes": program.unboxes,
     }

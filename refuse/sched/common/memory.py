@@ -104,7 +104,8 @@ def copy(b: Builder, to: Access, access: Access, lane: Var) -> None:
     """Global to shared memory, bypassing registers where the GPU can. Follow with `AwaitCopies`."""
     buffer, address, mask = access
     mask = merge_lanes(mask, lane)
-    forward = classify(buffer, address, lane, b.target) is Form.VECTOR and address.has_stride(lane, 1)
+    form = classify(buffer, address, lane, b.target)
+    forward = form is Form.VECTOR and address.has_stride(lane, 1)
     whole = (forward or lane.extent == 1) and not any(condition.per_lane for condition in mask)
     size = lane.extent * buffer.dtype.itemsize
     if not b.target.has.async_copy or not whole or size not in (4, 8, 16):

@@ -1,6 +1,7 @@
 """Choosing a matmul's main loop, its tile, its split-K and the stages of its pipeline."""
 
 from dataclasses import replace
+from functools import partial
 
 from refuse import ir, sizes as sz
 from refuse.dtypes import DType, is_half
@@ -198,7 +199,9 @@ def _choose_wgmma(chooser: Chooser, problem: Problem, hint: Extents, dtype: DTyp
     return replace(config, stages=stages, stores=StagedStores({a: axes[a] for a in staged}, slabs))
 
 
-def _wgmma_tile(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -> tuple[Tile, int]:
+def _wgmma_tile(
+    chooser: Chooser, problem: Problem, hint: Extents, dtype: DType
+) -> tuple[Tile, int]:
     """A tile and its split-K, from a model of their time."""
     sms = problem.view.target.processors
     steps = ceil_div(hint.k * dtype.itemsize, ROW_BYTES)
@@ -211,7 +214,7 @@ def _wgmma_tile(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType)
     def best_splits(tile: Tile) -> int:
         filling = (waves * sms // hint.tiles(tile.rows, tile.cols) for waves in (1, 2, 3))
         options = sorted({1, *(even_parts(steps, n) for n in filling)})
-        return min(options, key=lambda splits: _cycles(problem, hint, steps, work, tile, splits))
+        return min(options, key=partial(_cycles, problem, hint, steps, work, tile))
 
     splits = {tile: best_splits(tile) for tile in tiles}
     candidates = [tile for tile in tiles if tile.rows < 2 * max(hint.m, 64)]
@@ -244,7 +247,9 @@ def _instructions(problem: Problem) -> int:
     return sum(FUNCTION_INSTRUCTIONS if Trait.TRANSCENDENTAL in op.traits else 1 for op in ops)
 
 
-def _cycles(problem: Problem, hint: Extents, steps: int, work: int, tile: Tile, splits: int) -> float:
+def _cycles(
+    problem: Problem, hint: Extents, steps: int, work: int, tile: Tile, splits: int
+) -> float:
     target, (z, m, n, _), products = problem.view.target, hint, len(problem.bs)
     sms, rate = target.processors, target.rates
     count = hint.tiles(tile.rows, tile.cols) * splits

@@ -474,3 +474,20 @@ def test_random_numbers_follow_pytorchs_seed_with_no_tensor_to_follow(torch, whe
     assert torch.equal(first, draw())
     assert not torch.equal(first, second)
     assert 1 <= first.min() < first.max() < 2
+
+
+def test_new_sizes_share_a_plan(device):
+    with FusionDefinition() as fd:
+        x, extra = fd.define_tensor([-1, -1], True), fd.define_scalar(DataType.Int)
+        rows, width = x.size(0), x.size(1)
+        mean = fd.ops.sum(x, [1]) * fd.ops.reciprocal(fd.ops.cast(width, DataType.Double))
+        centred = x - fd.ops.broadcast_in_dim(mean, [rows, width], [0])
+        fd.add_output(fd.ops.reshape(fd.ops.pad(centred, [0, extra]), [rows * (width + extra)]))
+    planned = []
+    for n in range(34, 50):
+        x, before = values(n, n + 3), refuse.cache_info().traces
+        expected = np.pad(x - x.mean(1, keepdims=True), ((0, 0), (0, n // 2))).ravel()
+        assert_same(fd.execute([x, n // 2], device=device), expected, atol=1e-6)
+        planned.append(refuse.cache_info().traces > before)
+    assert not any(planned[-8:])
+    fd.validate([x, 5], device=device)

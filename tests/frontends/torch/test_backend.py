@@ -5,6 +5,7 @@ import weakref
 import pytest
 
 import refuse
+from refuse.jitting.plans import PlanCache
 from tests.support.pytorch import (
     PLACES,
     assert_close,
@@ -118,15 +119,13 @@ def test_gradients_see_a_buffer_as_it_was_before_it_was_overwritten(place):
 
 
 def test_regions_are_compiled_together_before_their_first_call(place, monkeypatch):
-    from refuse.frontends.torch.region import Region
+    ahead, original = [], PlanCache.fixed
 
-    ahead, original = [], Region.compile
-
-    def compile_region(region, key, graph, planned=None):
+    def compile_region(cache, graph, load, device, planned=None):
         ahead.append(planned is not None)
-        return original(region, key, graph, planned)
+        return original(cache, graph, load, device, planned)
 
-    monkeypatch.setattr(Region, "compile", compile_region)
+    monkeypatch.setattr(PlanCache, "fixed", compile_region)
     model = nn.Sequential(nn.LayerNorm(23), nn.Linear(23, 29), nn.Softplus())
     check_training(model, torch.randn(7, 23, device=place))
     assert len(ahead) > 2 and all(ahead)
@@ -338,8 +337,24 @@ def test_dynamic_sizes_share_one_graph_and_few_kernels(place):
         with torch._dynamo.config.patch(error_on_recompile=True):
             results = dynamic(x, n / 7), function(x, n / 7)
         assert_close(*[(y, torch.autograd.grad(y, x, y.detach().cos())) for y in results])
-        counts.append(refuse.cache_info().compiles)
+        counts.append(refuse.cache_info())
     assert counts[-1] == counts[-4]
+
+
+def test_a_growing_sequence_is_seldom_planned(place):
+    def function(q, keys, cache):
+        keys = torch.cat([cache, keys], 1)
+        position = torch.arange(keys.shape[1], device=q.device)
+        scores = q @ keys.mT / keys.shape[1] ** 0.5 - 0.1 * position
+        return scores.softmax(-1) @ keys, keys.view(2, -1).mean(1), keys[:, -1] * keys.shape[1]
+
+    dynamic, planned = compiled(function, dynamic=True), []
+    q, keys = torch.randn(2, 2, 1, 8, device=place)
+    for n in range(36, 56):
+        cache, before = torch.randn(2, n, 8, device=place), refuse.cache_info().traces
+        assert_close(dynamic(q, keys, cache), function(q, keys, cache))
+        planned.append(refuse.cache_info().traces > before)
+    assert not any(planned[-8:])
 
 
 @pytest.mark.parametrize("foreach", [False, True])
