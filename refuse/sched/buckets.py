@@ -14,12 +14,17 @@ from refuse.kernel import Target
 from refuse.sched.common.memory import Access
 
 # Where the rows matter at all, it is whether they are enough to fill the device.
-ROW_COUNTS = (2, 64, 1024, 8192, 1 << 17)
+ROW_COUNTS = (2, 32, 256, 1024, 8192, 1 << 18)
 # Below this many elements, the launch takes longer than a less perfect kernel can lose.
 SMALL = 1 << 22
-# A row is kept in room for its bucket's widest. In a large array, less of that should be idle.
-WIDTHS = (32, 128, *ix.powers(256, 1 << 17), *(1 << k for k in range(20, 50, 3)))
-FINE_WIDTHS = tuple(sorted([*WIDTHS, 8, 64, 384, 768, 1536, 3072, 6144, 12288, 24576, 49152]))
+
+# A row has room for its bucket's widest, and the idle part of that room is computed on too. So the
+# steps are finer where there is more arithmetic for each byte.
+_STREAMED = tuple(1 << k for k in range(20, 50, 3))
+COARSE_WIDTHS = (32, 256, 2048, 1 << 14, 1 << 17, *_STREAMED)
+WIDTHS = (32, 128, *ix.powers(256, 1 << 17), *_STREAMED)
+FINE_WIDTHS = tuple(sorted([*WIDTHS, 8, 64, *(3 * n for n in ix.powers(128, 1 << 14))]))
+PACKED_WIDTHS = (2, 4, 6, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128)
 CPU_WIDTHS = (4, *(1 << k for k in range(16, 52, 4)))
 
 NARROW = 1 << 30  # elements: with a block's overhang, their addresses fit in 32 bits
@@ -47,20 +52,27 @@ def large_hint(var: Var) -> Var:
     return Var("bucket", sz.estimate(var.extent)) if sz.varies(var.extent) else var
 
 
-def width_hint(col: Var, target: Target, is_large: bool = False) -> Var:
+def width_hint(col: Var, target: Target, steps: Sequence[int] = WIDTHS) -> Var:
     """Registers and shared memory are sized by this hint, so it is never too narrow."""
-    steps = CPU_WIDTHS if target.has.serial else FINE_WIDTHS if is_large else WIDTHS
+    steps = CPU_WIDTHS if target.has.serial else steps
     return Var("bucket", at_most(col.extent, steps)) if sz.varies(col.extent) else col
 
 
 def guard_alignment(accesses: Sequence[Access], lanes: int, *extents: int) -> None:
-    """Ask whether the sizes in some addresses are whole vectors, until one is not."""
+    """Ask whether the sizes in some addresses are whole vectors, until one is not.
+
+    A long row can be peeled. One that is short, or comes in pieces, has to make do with half.
+    """
     terms = [term for access in accesses for term in access.address.terms]
-    divisors = [atom.divisor for atom, _ in terms if isinstance(atom, Div)]
-    for sizes in (extents, divisors, [k for _, k in terms]):
+    pieces = [atom.divisor for atom, _ in terms if isinstance(atom, Div)]
+    pieces += [n for n in extents if sz.most(n) <= PACKED_WIDTHS[-1]]
+    for sizes in (pieces, extents, [k for _, k in terms]):
         for size in sorted(filter(sz.varies, sizes), key=lambda size: abs(sz.rank(size))):
-            if size % lanes:
+            if size % lanes == 0:
+                continue
+            if sizes is not pieces or lanes < 4 or size % (lanes // 2):
                 return
+            lanes //= 2
 
 
 def guard_index_width(graph: ir.Graph) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from refuse.errors import ORIGIN, Origin, ShapeError, UnsupportedError, user_line
 from refuse.sizes import polynomial as poly
-from refuse.sizes.algebra import Algebra
+from refuse.sizes.algebra import Algebra, Derived
 from refuse.sizes.bounds import Impossible
 from refuse.sizes.dims import Dim
 from refuse.sizes.polynomial import Key, Terms
@@ -33,12 +33,15 @@ class Guard(NamedTuple):
         region, terms = self.size.region, self.size.terms
         left = region.size({m: k for m, k in terms.items() if k > 0})
         right = region.size({m: -k for m, k in terms.items() if k < 0})
-        if type(left) is not Size:
-            left, right, signs = right, left, (">", "<=")
-        else:
-            signs = ("<", ">=")
-        sign = (("!=", "==") if self.is_equality else signs)[self.outcome]
-        return f"{left} {sign} {right}"
+        signs = ("!=", "==") if self.is_equality else ("<", ">=")
+        newest = max(poly.symbols(terms))
+        if isinstance(floor := region.symbols[newest], Derived):
+            whole = poly.multiply({(newest,): 1}, terms_of(floor.b))
+            if poly.add(terms, whole) == terms_of(floor.a):
+                left, right = f"{floor.a} % {floor.b}", 0
+        if type(left) is int:
+            left, right, signs = right, left, signs if self.is_equality else (">", "<=")
+        return f"{left} {signs[self.outcome]} {right}"
 
 
 class Restart(BaseException):

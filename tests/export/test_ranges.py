@@ -1,8 +1,8 @@
 """One file serves whole ranges of sizes. Without a GPU, its PTX runs through the fake driver."""
 
 import json
-import math
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,8 +10,13 @@ import pytest
 import refuse
 from examples import transformer_block
 from refuse import Dim, Spec, nn
+from refuse.compile import schedule
 from refuse.dtypes import F16, F32
-from refuse.sizes.dims import factors
+from refuse.frontends import geometry_of
+from refuse.jitting.variants import all_variants
+from refuse.kernel.target import H100
+from refuse.sizes.template import Template
+from refuse.sizes.tree import Tree
 from tests.support import as_tuple, assert_same, widen
 
 B, S, H, W = Dim("B", max=64), Dim("S", max=4096), Dim("H", max=256), Dim("W", max=256)
@@ -81,7 +86,7 @@ def check_case(name, arch, exported):
     rng = np.random.default_rng(0)
     for point in points:
         values = dict(zip(dims, point, strict=True))
-        sizes = [[math.prod(values.get(x, x) for x in factors(n)) for n in each] for each in shapes]
+        sizes = [[values.get(n, n) for n in each] for each in shapes]
         args = [rng.standard_normal(shape, F32).astype(dtype) for shape in sizes]
         for got, want in zip(as_tuple(loaded(*args)), as_tuple(fn(*map(widen, args))), strict=True):
             scale = max(1, np.abs(want).max()) * (1e-3 if dtype == F16 else 1e-7)
@@ -142,3 +147,19 @@ def test_a_plan_shows_the_variant_of_the_largest_sizes():
     assert plan.bytes_moved == plan.min_bytes == 2 * 4096 * 1024 * 4
     assert type(plan.kernels[0].grid[0]) is int and ".param" in plan.kernels[0].ptx
     assert "S &gt;= 1024" in plan.to_html()
+
+
+@pytest.mark.parametrize("name", ["any product", "softmax"])
+def test_every_size_has_one_variant(name):
+    fn, (dtype, *shapes), _, _ = CASES[name]
+    call = refuse.jit(fn)._invocation(tuple(Spec(shape, dtype) for shape in shapes), {})
+    template = Template.of(*geometry_of(call.inputs)[1:])
+    found = all_variants(
+        template, lambda *args: (call.trace(*args).graph, None), partial(schedule, target=H100)
+    )
+    tree, rng = Tree(len(template.dims)), np.random.default_rng(0)
+    for region, (variant, _), _ in found:
+        tree.graft(region.guards, lambda writer, variant=variant: variant)
+    for _ in range(3000):
+        steps = [(dim.multiple_of, dim.max // dim.multiple_of) for dim in template.dims]
+        assert tree.find([step * round(most ** rng.random()) for step, most in steps])

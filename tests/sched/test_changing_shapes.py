@@ -74,7 +74,7 @@ def test_a_growing_softmax_compiles_about_once_per_doubling():
 
 def test_a_large_growing_softmax_has_an_aligned_kernel_and_one_for_the_rest():
     widths = range(600, 16384, 77)
-    assert compiles(nn.softmax, [(spec(8192, width),) for width in widths]) <= 4 + 2 * 5
+    assert compiles(nn.softmax, [(spec(8192, width),) for width in widths]) <= 1 + 2 * 10  # buckets
 
 
 @pytest.mark.parametrize(

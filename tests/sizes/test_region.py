@@ -117,7 +117,7 @@ def test_an_equality_starts_again_with_the_symbol_replaced():
 
     region, (m, n, whole) = within_region(DIMS, [], [4, 8, 1], work)
     assert sz.same((n, whole), (2 * m, m))
-    assert list(map(str, region.guards)) == ["n == 2*m", "m == 4*(m // 4)"]
+    assert list(map(str, region.guards)) == ["n == 2*m", "m % 4 == 0"]
 
 
 @pytest.mark.parametrize("bits", [32, 64])

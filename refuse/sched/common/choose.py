@@ -55,7 +55,7 @@ def dynamic_vectors(
         return _priced(pattern, target, var, lanes, None)
     if not is_large:
         return Vectors(least_cost(pattern, 1), 1, None, "the width varies, and alignment with it")
-    guard_alignment(pattern.major, lanes, var.extent)
+    guard_alignment(list(pattern.bytes), lanes, var.extent)
     return cheapest_vectors(pattern, target, var, peel)
 
 

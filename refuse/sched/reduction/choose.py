@@ -109,7 +109,7 @@ class _Strategy:
         var = row if outer else col
         may_differ = sz.varies(var.extent) and not target.has.serial
         is_large = may_differ and row.extent * col.extent > buckets.SMALL
-        width = buckets.width_hint(col, target, is_large and not outer)
+        width = buckets.width_hint(col, target, self.widths(outer, is_large))
         layout = Layout(buckets.rows_hint(row, target), width)
         if sz.varies(var.extent):
             vectors = choose.dynamic_vectors(pattern, target, var, is_large, peel=not outer)
@@ -128,10 +128,17 @@ class _Strategy:
         if free and ragged and short and main in dense and len(dense) <= MOST_PACKED:
             reason = f"rows of {col.extent} are short and unaligned, but a block's rows are one run"
             if self.decide("packed", True, reason, [False]):
-                return layout, tuple(dense)
+                width = buckets.width_hint(col, target, buckets.PACKED_WIDTHS)
+                return replace(layout, col=width), tuple(dense)
         vectors = decide_vectors(self.chooser, pattern, target, col, vectors)
         layout = replace(layout, lanes=vectors.lanes, head=vectors.head)
         return (self.in_slabs(layout, main) if free and main else layout), ()
+
+    def widths(self, outer: bool, is_large: bool) -> Sequence[int]:
+        """The buckets for a width that varies."""
+        if _count(self.passes) > 1:
+            return buckets.FINE_WIDTHS if is_large and not outer else buckets.WIDTHS
+        return buckets.COARSE_WIDTHS if outer else buckets.WIDTHS
 
     def outer(self, layout: Layout, vectors: Vectors, size: int) -> Layout:
         target, pattern, row = self.target, self.pattern, self.space.row
