@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import zipfile
 from pathlib import Path
 
@@ -153,6 +154,19 @@ def test_other_files(tmp_path):
         refuse.jit(abs).export(tmp_path / "none" / "f", X)
     with pytest.raises(RefuseError, match="must be a path, not a ndarray"):
         refuse.jit(abs).export(X)
+
+
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in tmp_path, tmp_path / "pipe":
+        with pytest.raises(RefuseError, match="is not a regular file"):
+            refuse.jit(abs).export(path, X)
+    assert (tmp_path / "pipe").is_fifo()
+
+    (tmp_path / "link").symlink_to("file")
+    refuse.jit(abs).export(tmp_path / "link", X, arch="cpu")
+    assert (tmp_path / "link").is_symlink()
+    assert_same(refuse.load(tmp_path / "file")(X), X)
 
 
 def test_an_export_that_is_interrupted_leaves_the_old_file(path, monkeypatch):

@@ -142,7 +142,8 @@ class _Contents:
     def _constant(self, array: NDArray[Any]) -> int:
         key = array.shape, array.dtype, hashlib.sha256(array.ravel().view("u1").data).digest()
         if key not in self._numbers:
-            self._numbers[key], file = len(self.constants), f"constants/{len(self.constants)}.npy"
+            self._numbers[key] = number = len(self.constants)
+            file = f"constants/{number}.npy"
             self.constants.append({"file": file, "dtype": array.dtype.name, "shape": array.shape})
             self.members[file] = archive.as_npy(array)
         return self._numbers[key]
@@ -150,10 +151,8 @@ class _Contents:
     def _kernel(self, code: Code) -> int:
         key = code.text, repr(records.write_kernel(code.kernel, ""))
         if key not in self._numbers:
-            self._numbers[key], file = (
-                len(self.kernels),
-                f"kernels/{len(self.kernels)}{self.suffix}",
-            )
+            self._numbers[key] = number = len(self.kernels)
+            file = f"kernels/{number}{self.suffix}"
             self.kernels.append(records.write_kernel(code.kernel, file))
             self.members[file] = code.text
         return self._numbers[key]

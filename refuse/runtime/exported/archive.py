@@ -30,9 +30,12 @@ _MALFORMED += (AttributeError, ArithmeticError, RuntimeError)  # type: ignore[as
 @contextmanager
 def writing(path: Path) -> Iterator[dict[str, bytes]]:
     """Members to fill in. The file appears whole when the block ends, or else not at all."""
-    part = path.parent / f".{secrets.token_hex(8)}.refuse-part"
     members: dict[str, bytes] = {}
     with _explained(f"cannot write {path}"):
+        if path.exists() and not path.is_file():  # a rename would destroy a device or a pipe
+            raise FileError(f"cannot write {path}: it exists, and is not a regular file")
+        target = path.resolve()
+        part = target.parent / f".{secrets.token_hex(8)}.refuse-part"
         file = part.open("xb")
     try:
         with file:
@@ -46,7 +49,7 @@ def writing(path: Path) -> Iterator[dict[str, bytes]]:
                 file.flush()
                 os.fsync(file.fileno())
         with _explained(f"cannot write {path}"):
-            part.replace(path)
+            part.replace(target)
     finally:
         part.unlink(missing_ok=True)
 
@@ -123,6 +126,5 @@ def as_npy(array: NDArray[Any]) -> bytes:
 
 def from_npy(data: bytes, shape: list[int], dtype: DType) -> NDArray[Any]:
     """The manifest repeats what the header says, which is Python and so is not read."""
-    return np.frombuffer(data, dtype, offset=10 + int.from_bytes(data[8:10], "little")).reshape(
-        shape
-    )
+    header = 10 + int.from_bytes(data[8:10], "little")
+    return np.frombuffer(data, dtype, offset=header).reshape(shape)
