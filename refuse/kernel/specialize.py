@@ -44,7 +44,7 @@ def signature(kernel: Kernel) -> tuple[str, list[Any]]:
                     parts.append(f"{thing.dtype.char} {thing.lanes} {getattr(thing, 'count', '')}")
             parts.append(known[thing])
         elif kind is TensorMap:  # its sizes are passed at each launch
-            parts.append(f"map{kernel.maps.index(thing)} {thing.buffer.dtype.char} {thing.box}")
+            describe((f"map{kernel.maps.index(thing)}", thing.buffer, thing.box))
         elif kind is tuple or kind is list:
             for item in thing:
                 describe(item)

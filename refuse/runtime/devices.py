@@ -72,10 +72,11 @@ class CudaLoader:
     def __call__(self, kernel: Kernel, code: bytes) -> Launch:
         symbol, arguments = ENTRY + kernel.name, argument_format(kernel)
         start = self.gpu.load(code, symbol, kernel.cluster, arguments, len(kernel.maps)).launch
+        places = [kernel.buffers.index(x.buffer) for x in kernel.maps]
 
         def launch(kernel: Kernel, arguments: Sequence[Any], stream: int) -> None:
-            maps = kernel.maps and [
-                _encoded(x, arguments[kernel.buffers.index(x.buffer)]) for x in kernel.maps
+            maps = places and [
+                _encoded(x, arguments[k]) for x, k in zip(kernel.maps, places, strict=True)
             ]
             start(kernel.grid, kernel.block, kernel.shared_bytes, arguments, stream, maps)
 

@@ -63,7 +63,7 @@ class ResizedKernel(Kernel):
 
     @cached_property
     def maps(self) -> list[TensorMap]:
-        return [_map_at(x, self._own[x.buffer], self._values) for x in self._general.maps]
+        return [_map_at(x, self._values) for x in self._general.maps]
 
     @cached_property
     def call(self) -> LibraryCall:
@@ -90,9 +90,10 @@ def _buffer_at(x: Buffer, values: Values) -> Buffer:
     return Buffer(x.name, x.dtype, span, x.misalignment, x.shared, x.offset, x.flag, x.workspace)
 
 
-def _map_at(x: TensorMap, buffer: Buffer, values: Values) -> TensorMap:
+def _map_at(x: TensorMap, values: Values) -> TensorMap:
+    """Its buffer is not resized, since a launch needs only the type of that."""
     (offset,) = at((x.offset,), values)
-    return TensorMap(buffer, offset, at(x.sizes, values), at(x.strides, values), x.rows)
+    return TensorMap(x.buffer, offset, at(x.sizes, values), at(x.strides, values), x.rows)
 
 
 def _address_at(address: Address, values: Values) -> Address:

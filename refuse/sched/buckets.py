@@ -21,9 +21,11 @@ SMALL = 1 << 22
 # A row has room for its bucket's widest, and the idle part of that room is computed on too. So the
 # steps are finer where there is more arithmetic for each byte.
 _STREAMED = tuple(1 << k for k in range(20, 50, 3))
+_HALFWAY = tuple(3 * n for n in ix.powers(128, 1 << 14))
+_IN_CLUSTERS = (1 << 18, 1 << 19)
 COARSE_WIDTHS = (32, 256, 2048, 1 << 14, 1 << 17, *_STREAMED)
 WIDTHS = (32, 128, *ix.powers(256, 1 << 17), *_STREAMED)
-FINE_WIDTHS = tuple(sorted([*WIDTHS, 8, 64, *(3 * n for n in ix.powers(128, 1 << 14))]))
+FINE_WIDTHS = tuple(sorted([*WIDTHS, 8, 64, *_HALFWAY, *_IN_CLUSTERS]))
 PACKED_WIDTHS = (2, 4, 6, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128)
 CPU_WIDTHS = (4, *(1 << k for k in range(16, 52, 4)))
 

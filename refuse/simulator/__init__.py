@@ -6,6 +6,7 @@ not every thread reaches, an output left unwritten. As on a GPU, one kernel may 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -44,7 +45,10 @@ class Simulator:
             buffer: GlobalMemory(given, address, buffer in kernel.written, counts)
             for buffer, given, address in passed
         }
-        maps = dict(zip(kernel.maps, sizes.maps, strict=True))
+        maps = {
+            known: replace(given, buffer=memory[known.buffer].buffer)
+            for known, given in zip(kernel.maps, sizes.maps, strict=True)
+        }
         for load in st.walk(kernel.body):
             if isinstance(load, st.Load | st.CopyAsync) and load.buffer in memory:
                 memory[load.buffer].also_loaded = True

@@ -27,7 +27,8 @@ def _unsigned(x: Array) -> Array:
 
 def _high_product(x: Array, y: Array) -> Array:
     wide = np.uint64 if x.itemsize < 8 else object
-    return _unsigned(x).astype(wide) * _unsigned(y).astype(wide) >> 8 * x.itemsize
+    product = _unsigned(x).astype(wide) * _unsigned(y).astype(wide)
+    return (product >> 8 * x.itemsize).astype(unsigned(x.dtype))
 
 
 def window(low: Array, high: Array, start: Array) -> Array:

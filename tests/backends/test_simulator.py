@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from refuse import index as ix
-from refuse.dtypes import F16, F32, F64, I32
+from refuse.dtypes import F16, F32, F64, I32, I64
 from refuse.errors import SimulationError
 from refuse.kernel import Buffer, statements as st
 from refuse.kernel.builder import Builder
@@ -65,6 +65,14 @@ def test_a_sum_that_is_said_not_to_wrap():
         b.store(b.y, b.me, b.cast(total, F32))
         with caught("a sum wraps") if wraps else nullcontext():
             assert b.run() == [2.0**31] * THREADS
+
+
+@pytest.mark.parametrize("dtype", [I32, I64])
+def test_a_high_product_may_set_the_sign_bit(dtype):
+    b = Bench()
+    ones = b.let("bitwise_or", b.cast(b.index(b.thread), dtype), b.const(-1, dtype))
+    b.store(b.y, b.me, b.cast(b.let("high_product", ones, ones), F32))
+    assert b.run() == [-2.0] * THREADS
 
 
 # Races

@@ -121,6 +121,11 @@ def test_split_k_has_a_workspace_for_any_size(exported, cu):
     assert [launch.name.startswith("finish") for launch in cu.launches] == [False, True] * 2
 
 
+def test_a_norm_keeps_on_chip_a_row_that_a_cluster_can_hold():
+    plan = refuse.jit(nn.softmax).plan(Spec((S, Dim("w", max=400_000)), F16), arch="sm_90a")
+    assert plan.bytes_moved == plan.min_bytes
+
+
 @pytest.mark.parametrize("arch", ["cpu", pytest.param("sm_80", marks=pytest.mark.gpu)])
 def test_a_transformer_block_takes_any_sequence(arch, exported):
     rng = np.random.default_rng(0)

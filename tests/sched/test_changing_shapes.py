@@ -303,3 +303,25 @@ def test_the_plan_in_use_is_the_last_to_go(monkeypatch):
     for n in range(2, 12):
         jitted(X), jitted(X[0, :n])
     assert refuse.cache_info().traces == traces + 11
+
+
+@pytest.mark.parametrize(
+    "fn", [np.exp, nn.softmax, lambda x: x[::2].sum(1), lambda x: x.cumsum(1), lambda x: x @ x.T]
+)
+def test_a_variant_reports_the_bytes_of_the_call(fn):
+    jitted, x = refuse.jit(fn, "sim"), np.ones((40, 24), F32)
+    jitted(x[:9, :7].copy())
+    jitted(x)
+    varying, fixed = jitted.plan(x), refuse.jit(fn, "sim").plan(x)
+    assert "The same plan serves" in varying.explain()
+    assert (varying.bytes_moved, varying.min_bytes) == (fixed.bytes_moved, fixed.min_bytes)
+
+
+@pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_products_share_no_code_if_their_tensor_maps_view_other_arguments(device):
+    def gated(x, y, v, w):
+        return (x[0] @ v[0]) * (x[0] @ v[1]), (y[0] @ y[1]) * (y[0] @ w[1])
+
+    args = np.random.default_rng(0).integers(-1, 2, (4, 2, 128, 128)).astype(F16)
+    for got, want in zip(refuse.jit(gated, device)(*args), gated(*args), strict=True):
+        assert_same(got, want)

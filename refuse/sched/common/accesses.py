@@ -39,7 +39,7 @@ class AccessPattern:
 
     @cached_property
     def bytes(self) -> dict[Access, int]:
-        return {access: distinct_bytes(access) for access in self.stores + self.loads}
+        return {access: sz.estimate(distinct_bytes(access)) for access in self.stores + self.loads}
 
     @cached_property
     def major(self) -> list[Access]:
@@ -90,7 +90,7 @@ def distinct_bytes(access: Access) -> int:
         count *= var.extent if digits is None else math.prod(d.extent for d in digits if d.stride)
     low, high = access.address.bounds
     size = access.buffer.dtype.itemsize
-    return min(map(sz.estimate, (count * size, (high - low + 1) * size, access.buffer.nbytes)))
+    return min(count * size, (high - low + 1) * size, access.buffer.nbytes, key=sz.estimate)
 
 
 def traffic(accesses: Iterable[Access]) -> int:
@@ -98,4 +98,4 @@ def traffic(accesses: Iterable[Access]) -> int:
     reached: dict[Buffer, int] = {}
     for access in dict.fromkeys(accesses):
         reached[access.buffer] = reached.get(access.buffer, 0) + distinct_bytes(access)
-    return sum(min(nbytes, sz.estimate(buffer.nbytes)) for buffer, nbytes in reached.items())
+    return sum(min(nbytes, buffer.nbytes, key=sz.estimate) for buffer, nbytes in reached.items())

@@ -222,15 +222,16 @@ def _wgmma_tile(
     cycles = {tile: _cycles(problem, hint, steps, work, tile, splits[tile]) for tile in tiles}
     best, second, *others = sorted(candidates, key=cycles.__getitem__)
     reason = f"it should take {cycles[best]:,.0f} cycles, and {second} {cycles[second]:,.0f}"
-    if _may_grow(problem):  # two kernels then serve all, each where its last wave wastes less
+    if _may_grow(problem):  # three kernels then serve all, each where its last wave wastes least
         half = (x for x in (second, *others) if 2 * x.rows * x.cols <= best.rows * best.cols)
-        second = next(half, best)
+        few = dict.fromkeys((best, second, next(half, best)))
 
         def true_cycles(tile: Tile) -> int:
             true, hinted = (x.tiles(tile.rows, tile.cols) for x in (problem.extents, hint))
             return ceil_div(true, sms) * round(cycles[tile] / ceil_div(hinted, sms))
 
-        best, second = sorted((best, second), key=true_cycles)
+        best = min(few, key=true_cycles)
+        second = next(tile for tile in few if tile != best)
         reason = f"at these sizes its waves take no longer than those of {second}"
         splits = dict.fromkeys(tiles, 1)
     options = {str(tile): tile for tile in (best, second, *sorted(tiles, key=cycles.__getitem__))}

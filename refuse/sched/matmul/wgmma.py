@@ -8,6 +8,7 @@ during this tile's epilogue.
 from collections.abc import Sequence
 from functools import partial
 
+from refuse import sizes as sz
 from refuse.dtypes import I32, U8
 from refuse.index import Index
 from refuse.kernel import tensor
@@ -32,7 +33,8 @@ def build_wgmma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
     # Only a whole warpgroup can hand its registers on. Two blocks have none to lend it.
     fetching, registers = (WARPGROUP, 232) if tile.blocks == 1 else (32, 96)
     threads = tile.rows // 64 * WARPGROUP + fetching
-    b = problem.view.builder(min(count, slots), threads, config.min_blocks_per_sm)
+    grid = min(sz.most(count), slots)  # a block that gets no tile just leaves
+    b = problem.view.builder(grid, threads, config.min_blocks_per_sm)
     fragments = tile.cols // 8
     sums = Registers(working_type(problem.sum_type), 4, fragments * len(problem.bs))
     stores = EpilogueStores(b, config)

@@ -149,9 +149,9 @@ def _swept_width(view: SegmentView, flat: Var, pattern: AccessPattern) -> tuple[
         digits = ix.digits(access.address, flat)
         if digits and len(digits) > 1 and sz.same(digits[0].stride, 0):
             width, rows = digits[0].place, sz.estimate(digits[0].extent)
-            between = pattern.traffic // rows
-            rereads = pattern.bytes[access] * (rows - 1)
-            evicted = 4 * between > target.cache_bytes and 16 * rereads > pattern.traffic
+            moved, rereads = sz.estimate(pattern.traffic), pattern.bytes[access] * (rows - 1)
+            between = moved // rows
+            evicted = 4 * between > target.cache_bytes and 16 * rereads > moved
             if evicted and width >= 4 * target.wave:
                 return width, (
                     f"{between:,} B pass between two uses of {access.buffer.name}, so a flat run "
