@@ -63,7 +63,8 @@ def width_hint(col: Var, target: Target, steps: Sequence[int] = WIDTHS) -> Var:
 def guard_alignment(accesses: Sequence[Access], lanes: int, *extents: int) -> None:
     """Ask whether the sizes in some addresses are whole vectors, until one is not.
 
-    A long row can be peeled. One that is short, or comes in pieces, has to make do with half.
+    The `extents` are of rows that are reduced or scanned. A long one can be peeled. One that is
+    short, or comes in pieces, has to make do with half a vector.
     """
     terms = [term for access in accesses for term in access.address.terms]
     pieces = [atom.divisor for atom, _ in terms if isinstance(atom, Div)]
@@ -72,7 +73,8 @@ def guard_alignment(accesses: Sequence[Access], lanes: int, *extents: int) -> No
         for size in sorted(filter(sz.varies, sizes), key=lambda size: abs(sz.rank(size))):
             if size % lanes == 0:
                 continue
-            if sizes is not pieces or lanes < 4 or size % (lanes // 2):
+            may_halve = bool(extents) and sizes is pieces and lanes >= 4
+            if not may_halve or size % (lanes // 2):
                 return
             lanes //= 2
 

@@ -22,6 +22,7 @@ from tests.support import as_tuple, assert_same, widen
 B, S, H, W = Dim("B", max=64), Dim("S", max=4096), Dim("H", max=256), Dim("W", max=256)
 M, N, K = Dim("M", max=65536), *(Dim(name, max=8192, multiple_of=8) for name in "NK")
 EVEN, WIDTH = Dim("n", max=65536, multiple_of=2), Dim("width", max=100_000)
+ODD_K = Dim("K", max=1024)
 WIDTHS = [(n,) for n in (1, 2, 33, 1000, 4097, 65_537, 100_000)]
 
 
@@ -48,6 +49,12 @@ CASES = {
         (F16, (M, K), (K, N), (N,)),
         [(1, 8, 8), (3, 8, 16), (40, 8192, 72), (130, 264, 136), (300, 24, 1032)],
         57,
+    ),
+    "odd product": (
+        linear,
+        (F16, (S, ODD_K), (ODD_K, W), (W,)),
+        [(1, 1, 1), (3, 7, 5), (130, 263, 33), (200, 64, 129), (4001, 1001, 255)],
+        80,
     ),
     "reshape": (
         lambda x, w: x.reshape(x.shape[0] // 2, -1) @ w,
