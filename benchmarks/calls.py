@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -156,8 +156,26 @@ def warm_calls(who: Contender, size: str) -> Figures:
         yield f"warm call, {label}, us", 1e6 * who.repeatedly(fused, *tensors, calls=100)[0]
 
 
+def sweep(
+    who: Contender, fn: Callable[..., Any], fused: Callable[..., Any], calls: Iterable[Any]
+) -> list[float]:
+    """The host's time to queue each call. Its result is then checked."""
+    times = []
+    for tensors in calls:
+        args = who.adopt(tensors)
+        who.wait(())
+        start = time.perf_counter()
+        result = fused(*args)
+        times.append(time.perf_counter() - start)
+        who.wait(result)
+        who.check([result], [fn(*tensors)])
+        if len(times) >= 10 and who.name == "xla" and sum(times) > PATIENCE:
+            break
+    return times
+
+
 def new_sizes(who: Contender, size: str) -> Figures:
-    """The host's time to queue a call at a size that is new, and then at the same size again."""
+    """Each function goes through the same sizes twice: the first time, they are new."""
     sizes = random.Random(0).sample(range(2, 512), SHAPES)
     w, matrix = who.random(256), who.random(256, 256, dtype="float16") / 16
     q, block = who.random(8, 1, 64), list(map(who.random, (256,) * 12))
@@ -171,19 +189,8 @@ def new_sizes(who: Contender, size: str) -> Figures:
         who.torch.compiler.reset()
     for label, (fn, operands) in sweeps.items():
         fused, compiles = who.jit(fn), refuse.cache_info().compiles
-        new: list[float] = []
-        again: list[float] = []
-        for n in sizes:
-            args = who.adopt(tensors := operands(n))
-            for times in (new, again):
-                who.wait(())
-                start = time.perf_counter()
-                result = fused(*args)
-                times.append(time.perf_counter() - start)
-                who.wait(result)
-            who.check([result], [fn(*tensors)])
-            if len(new) >= 10 and who.name == "xla" and sum(new) > PATIENCE:
-                break
+        new = sweep(who, fn, fused, map(operands, sizes))
+        again = sweep(who, fn, fused, map(operands, sizes[: len(new)]))
         yield f"{label}: new size, us", 1e6 * statistics.median(new)
         yield f"{label}: again, us", 1e6 * statistics.median(again)
         yield f"{label}: mean of new, ms", 1e3 * statistics.mean(new)
