@@ -143,7 +143,7 @@ class Jitted:
         plan = partial(schedule, target=target, forced=self._forced)
         if not template.dims:
             return Plan(self._name, plan(call.trace().graph))
-        return Plan(self._name, largest_variant(template, partial(_traced, call), plan))
+        return Plan(self._name, largest_variant(template, partial(self._unwatched, call), plan))
 
     def export(self, path: Any, /, *args: Any, arch: str | None = None, **kwargs: Any) -> None:
         """Compile for these arrays or Specs, and all sizes of their Dims, into a file for `load`.
@@ -242,7 +242,7 @@ class Jitted:
         entry = self._plans.find(geometry, partial(_resized, given))
         if entry is None or known is not self._guards:
             return None
-        if self._watch.changes(entry.loaded.state, self._roots(given, args)):
+        if entry.loaded.state.changes(self._roots(given, args)):
             self._plans.forget(geometry)
             return None
         return self._keep(given, entry)
@@ -287,6 +287,14 @@ class Jitted:
             has_sizes=bool(region and region.dims),
         )
 
+    def _unwatched(
+        self, call: Invocation, numbers: list[int], region: Region | None
+    ) -> tuple[ir.Graph, Any]:
+        if region:
+            self._watch.allow_sizes([self._fn, *(x for _, x in call.leaves if callable(x))])
+        traced = call.trace(numbers, region)
+        return traced.graph, traced
+
     def _roots(self, given: Arguments, args: tuple[Any, ...]) -> list[Any]:
         """All that the function's state can be reached from."""
         return [self._fn, *args[: self._unkeyed], *given.objects]
@@ -312,7 +320,8 @@ class Jitted:
         if entry:
             function = entry.loaded.function
             return self._plans.review(entry), function.call.program.constants, function.convention
-        source = Source(geometry, [name for name, _ in call.arrays], device, partial(_traced, call))
+        names = [name for name, _ in call.arrays]
+        source = Source(geometry, names, device, partial(self._unwatched, call))
         plan, traced = self._plans.preview(source)
         numbers = partial(map, lambda slot: int(slot) if sz.varies(slot) else slot)
         return plan, traced.captured, traced.convention.with_slots(numbers)
@@ -320,11 +329,6 @@ class Jitted:
 
 def _resized(given: Arguments, variant: _Loaded, values: Values) -> _Loaded:
     return _Loaded(variant.function.resized(values, given.arrays), *variant[1:])
-
-
-def _traced(call: Invocation, numbers: list[int], region: Region | None) -> tuple[ir.Graph, Any]:
-    traced = call.trace(numbers, region)
-    return traced.graph, traced
 
 
 def _check_has_data(given: Arguments) -> None:

@@ -7,8 +7,7 @@ each call that no variant serves yet adds one to a decision tree.
 import logging
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -19,7 +18,7 @@ from refuse.jitting import backends
 from refuse.jitting.dims import form_of, propose
 from refuse.jitting.kernels import emit_all, foresee
 from refuse.jitting.tuning import Autotuner
-from refuse.jitting.variants import Load, Translate, Variant, plan_variant
+from refuse.jitting.variants import Load, Translate, Variant, in_a_line, plan_variant
 from refuse.kernel import Emitter, Target
 from refuse.runtime.executable import Executable
 from refuse.runtime.lru import LRUCache
@@ -52,6 +51,7 @@ class Entry(Generic[T]):
     loaded: T  # what the front end made of the executable
     variant: Variant | None = None  # if the graph's sizes vary
     values: Sequence[int] = ()  # which start with its Dims
+    obstacle: str = ""  # why they do not vary, if they have changed
 
 
 class Source(NamedTuple):
@@ -67,16 +67,13 @@ class Source(NamedTuple):
 class _Growing:
     template: Template
     tree: Tree
-    has_failed: bool = False  # whether some call could be planned only with its sizes fixed
+    obstacle: str = ""  # why some call could be planned only with its sizes fixed
 
 
-@contextmanager
-def _or_else_fixed() -> Iterator[None]:
+def _obstacle(error: Exception) -> str:
     """A call that fails with Dims is planned with its numbers. If it is at fault, that says how."""
-    try:
-        yield
-    except Exception:
-        logging.getLogger("refuse").debug("refuse: planning for fixed sizes", exc_info=True)
+    logging.getLogger("refuse").debug("refuse: planning for fixed sizes", exc_info=error)
+    return f"Each size is planned anew: {in_a_line(error)}."
 
 
 class PlanCache(Generic[T]):
@@ -122,12 +119,15 @@ class PlanCache(Generic[T]):
         """For a call that `find` has nothing for. The caller holds the lock."""
         geometry, _, device, translate = source
         growing = self._growing(source, remember=True)
-        if growing and not growing.has_failed:
-            with _or_else_fixed():
+        obstacle = growing.obstacle if growing else ""
+        if growing and not obstacle:
+            try:
                 return self._grow(growing, source, resize)
+            except Exception as error:
+                obstacle = _obstacle(error)
         entry = self.fixed(*translate(geometry.numbers, None), device)
         if growing:
-            growing.has_failed = True
+            growing.obstacle = entry.obstacle = obstacle
         return entry
 
     def fixed(
@@ -149,24 +149,30 @@ class PlanCache(Generic[T]):
         """What an entry runs."""
         if entry.variant:
             return self._as_compiled(entry.variant.at(entry.values), entry.device)
-        return self._as_compiled(self.schedule(entry.graph, entry.device), entry.device)
+        return self._fixed_plan(entry.graph, entry.device, entry.obstacle)
 
     def preview(self, source: Source) -> tuple[Schedule, Any]:
         """What `compile` would make. Later calls get theirs as if nobody had asked."""
         geometry, _, device, translate = source
         with self.lock:
             growing = self._growing(source, remember=False)
-        if growing and not growing.has_failed:
-            with _or_else_fixed():
+        obstacle = growing.obstacle if growing else ""
+        if growing and not obstacle:
+            try:
                 variant, load = self._plan_variant(growing, source)
                 variant.region.is_closed = True
                 return self._as_compiled(variant.at(variant.region.example or ()), device), load
+            except Exception as error:
+                obstacle = _obstacle(error)
         graph, load = translate(geometry.numbers, None)
-        return self._as_compiled(self.schedule(graph, device), device), load
+        return self._fixed_plan(graph, device, obstacle), load
 
     def first_call(self, graph: ir.Graph, arch: str) -> Schedule:
         """What a first call would run on some other machine."""
         return schedule(graph, backends.target_named(arch), self.options.forced)
+
+    def _fixed_plan(self, graph: ir.Graph, device: str, obstacle: str) -> Schedule:
+        return self._as_compiled(replace(self.schedule(graph, device), serves=obstacle), device)
 
     def _as_compiled(self, plan: Schedule, device: str) -> Schedule:
         kernels = foresee(self.emitter(device), self.options.dynamic, plan.kernels)

@@ -1,5 +1,6 @@
 """Planning for sizes that vary: one variant for a call, or all of them for a range."""
 
+import os
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -40,7 +41,7 @@ class Variant(NamedTuple):
         """The plan as one call runs it, for a report."""
         dims = zip(self.region.dims, values, strict=False)
         sizes = ", ".join(f"{dim.name} = {n:,}" for dim, n in dims)
-        serves = f"The figures are for {sizes}. {_serves(self.region)}"
+        serves = f"The figures are for {sizes}, and any other size is fixed. {_serves(self.region)}"
         return replace(self._fixed(self.plan, values), serves=serves)
 
     def _fixed(self, thing: T, values: Sequence[int]) -> T:
@@ -54,7 +55,7 @@ def _serves(region: Region) -> str:
         size, origin = region.needed[0]
         return f"Each size is planned anew, as the number {size.text} is needed at {origin}."
     if not region.guards:
-        return "The same plan serves all sizes."
+        return "The same plan serves the whole range."
     return f"The same plan serves wherever {', '.join(map(str, region.tightest_guards()))}."
 
 
@@ -118,6 +119,13 @@ def is_a_bug(error: Exception) -> bool:
     """Any other error is what the function does at these sizes."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return is_ours(frame) and not isinstance(error, RefuseError | ZeroDivisionError)
+
+
+def in_a_line(error: Exception) -> str:
+    if not isinstance(error, RefuseError):
+        return f"{type(error).__name__}: {error}"
+    where = error.where and f", at {os.path.basename(error.where.file)}:{error.where.line}"
+    return error.message + (where or "")
 
 
 def _too_many(template: Template, guards: Sequence[Guard]) -> ShapeError:

@@ -45,9 +45,13 @@ def choose_device(asked: str | None, given: Arrays, names: Sequence[str]) -> str
 _constants: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
+def content_key(array: NDArray[Any]) -> Any:
+    return array.shape, array.dtype, hashlib.sha256(array.ravel().view("u1").data).digest()
+
+
 def as_constant(array: NDArray[Any], device: str) -> Any:
     """A captured array on the device. All plans that capture the same values share one copy."""
-    key = device, array.shape, array.dtype, hashlib.sha256(array.ravel().view("u1").data).digest()
+    key = device, content_key(array)
     found = _constants.get(key)
     if found is None:
         found = array

@@ -111,7 +111,7 @@ class Region(Algebra):
         self.needed.append((size, ORIGIN.get() or user_line()))
         if self.example is None:
             self.has_refused = True  # whoever catches the error
-            self.needed.reverse()
+            del self.needed[:-1]  # the others were only shown
             raise self.refusal()
         return self.value(size, self.example)
 
@@ -126,8 +126,8 @@ class Region(Algebra):
         size, origin = self.needed[0]
         return NumberNeeded(
             f"this needs the number {size.text} itself, and that varies",
-            hint="write x.shape[0] for len(x), n ** 0.5 for math.sqrt(n) and np.arange(n, like=x) "
-            "for np.arange(n); or give that axis a fixed size",
+            hint="compute with the size itself, as in x.shape[0] for len(x), np.arange(n, like=x) "
+            "and np.asarray(table, like=x)[:n]; or give that axis a fixed size",
             where=origin,
         )
 

@@ -76,13 +76,20 @@ def _shift(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda _, a, b: function(a, 1 << b) if type(b) is int else NotImplemented
 
 
+def _low_bits(region: Any, a: Any, b: Any) -> Any:
+    a, b = (a, b) if type(a) is Size else (b, a)
+    return a % (b + 1) if type(b) is int and b >= 0 and b & (b + 1) == 0 else NotImplemented
+
+
 def _comparison(function: Callable[[Any, Any], bool]) -> Callable[[Size, Any], Any]:
     def compare(size: Size, other: Any) -> Any:
         kind = type(other)
         if issubclass(kind, np.integer) or (kind is float and other.is_integer()):
             other, kind = int(other), int
-        if issubclass(kind, float):
-            return function(int(size), other)
+        if issubclass(kind, float):  # only the integers on each side of it count
+            if not math.isfinite(other):
+                return function(0, other)
+            return function(2 * size, math.floor(other) + math.ceil(other))
         if kind is not Size and not issubclass(kind, int):
             return NotImplemented
         if kind is Size and size.region is other.region and size.key == other.key:
@@ -171,7 +178,7 @@ class Size:
     __pow__, __rpow__ = _arithmetic(operator.pow, _power)
     __lshift__, __rlshift__ = _arithmetic(operator.lshift, _shift(operator.mul))
     __rshift__, __rrshift__ = _arithmetic(operator.rshift, _shift(operator.floordiv))
-    __and__, __rand__ = _arithmetic(operator.and_)
+    __and__, __rand__ = _arithmetic(operator.and_, _low_bits)
     __or__, __ror__ = _arithmetic(operator.or_)
     __xor__, __rxor__ = _arithmetic(operator.xor)
 

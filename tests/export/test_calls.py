@@ -66,11 +66,11 @@ def test_nests_floats_writes_and_captured_arrays(path):
     assert repr(loaded) == "<step(x, layer, rate, mode) for cpu, rows from 1 to 64>"
 
 
-def test_keywords_and_keys_may_come_in_any_order(path):
+def test_keywords_may_come_in_any_order(path):
     loaded = pickle.loads(pickle.dumps(refuse.load(path)))
     for rows in (5, 5, 9):
         x, layer, rate = args = arguments(rows)
-        results = loaded(mode="fast", rate=rate, layer=dict(reversed(layer.items())), x=x)
+        results = loaded(mode="fast", rate=rate, layer=layer, x=x)
         assert_as_step(results, args, rows)
 
 
@@ -158,9 +158,10 @@ WRONG_CALLS = {
     "axis 0 of x has stride 1, and must have 8": (np.asfortranarray(X), LAYER, RATE),
     "layer['order'] has size 5, and must have 4: it is rows, and axis 0 of x": (X[:4], LAYER, RATE),
     "layer must be a dict with the keys ['w', 'order']": (X, {"w": LAYER["w"]}, RATE),
-    "layer['w'] must be an array, and is a list": (X, LAYER | {"w": [1.0]}, RATE),
-    "x must be an array, and is a set": ({1}, LAYER, RATE),
-    "rate must be a float, and is a int": (X, LAYER, 1),
+    "layer must have its keys in the order": (X, dict(reversed(LAYER.items())), RATE),
+    "layer['w'] must be an array, and has type list": (X, LAYER | {"w": [1.0]}, RATE),
+    "x must be an array, and has type set": ({1}, LAYER, RATE),
+    "rate must be a float, and has type int": (X, LAYER, 1),
     "step takes (x, layer, rate, mode), and got (x, layer, mode)": (X, LAYER),
     "cannot write into x, which is read-only": (np.broadcast_to(X, X.shape), LAYER, RATE),
 }
@@ -171,6 +172,46 @@ def test_a_wrong_argument_is_named(message, path):
     with pytest.raises(RefuseError) as caught:
         refuse.load(path)(*WRONG_CALLS[message], mode="fast")
     assert message in str(caught.value)
+
+
+def test_a_nest_that_would_mean_something_else_is_refused(exported):
+    def fn(pair, at, **more):
+        return (pair.peak - pair.rows)[at] + np.stack(list(more.values()))
+
+    pair, swapped = Stats(X, 2 * X), collections.namedtuple("Swapped", "rows peak")(X, 2 * X)
+    loaded = exported(fn, pair, (0, 1), a=X, b=-X)
+    assert_same(loaded(tuple(pair), a=X, at=(0, 1), b=-X), fn(pair, (0, 1), a=X, b=-X))
+    with pytest.raises(RefuseError, match="pair must have the fields"):
+        loaded(swapped, (0, 1), a=X, b=X)
+    with pytest.raises(RefuseError, match="at must be a tuple of length 2"):
+        loaded(pair, [0, 1], a=X, b=X)
+    with pytest.raises(RefuseError, match="must come in that order"):
+        loaded(pair, (0, 1), b=X, a=X)
+
+
+def test_numpy_arrays_may_have_the_other_byte_order(exported):
+    assert_same(exported(np.negative, Spec(ROWS, F32))(TABLE.astype(">f4")), -TABLE)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x * (1 / (x.size % 4)),
+        lambda x: x * (20 - x.size) ** 0.5,
+        lambda x: x * (2 if x.size > 2.5 else 3) * (x.size != 5.5) * (x.size < math.inf),
+        lambda x: x[x.size & 1 :] * (2 if x.size.__class__ is int else 3),
+        lambda x: x + np.asarray(np.tile(TABLE, 4), like=x)[: x.size],
+    ],
+)
+def test_arithmetic_on_a_size_holds_over_its_range(fn, exported):
+    loaded = exported(fn, Spec(ROWS, F32))
+    for n in (1, 2, 3, 5, 6, 15):
+        assert_same(loaded(TABLE[:n]), fn(TABLE[:n]))
+
+
+def test_arithmetic_on_a_size_fails_only_where_it_would(exported):
+    with pytest.raises(ZeroDivisionError):
+        exported(lambda x: x * (1 / (x.size % 4)), Spec(ROWS, F32))(TABLE)
 
 
 def test_a_constant_cannot_change(path):
@@ -193,7 +234,8 @@ def even_sum(x, y):
 
 
 def test_sizes_at_which_the_function_fails(exported):
-    loaded = exported(even_sum, Spec(ROWS, F32), Spec(Dim("other", max=64), F32))
+    with pytest.warns(refuse.RefuseWarning, match="even_sum fails wherever rows % 2 != 0"):
+        loaded = exported(even_sum, Spec(ROWS, F32), Spec(Dim("other", max=64), F32))
     assert_same(loaded(TABLE, TABLE), 2 * TABLE)
     assert_same(loaded(TABLE, TABLE[:1]), TABLE + 1)
     sizes = r"rows = 16 \(axis 0 of x\) and other = 3 \(axis 0 of y\)"
@@ -248,6 +290,7 @@ NEED_THE_NUMBER = [
     lambda x: x + np.ones(x.shape),
     lambda x: x * (2 if x.shape[0] in {4, 8} else 3),
     lambda x: x * (2 if type(x.shape[0]) is int else 3),
+    lambda x: x * (2 if np.issubdtype(type(x.size), np.integer) else 3),
     lambda x: (x, f"{x.shape[0]} rows"),
     lambda x: sum(row for row in x),
     lambda x: x * 2 if x.shape[0] < 50 else x * len(x),

@@ -155,7 +155,8 @@ def test_a_kernel_is_loaded_when_it_is_first_needed(exported, cu):
 def test_a_plan_shows_the_variant_of_the_largest_sizes():
     plan = refuse.jit(nn.softmax).plan(Spec((S, 1024), F32), arch="sm_90a")
     text = " ".join(plan.explain().split())
-    assert "The figures are for S = 4,096. The same plan serves wherever S >= 1024" in text
+    assert "The figures are for S = 4,096, and any other size is fixed." in text
+    assert "The same plan serves wherever S >= 1024" in text
     assert plan.bytes_moved == plan.min_bytes == 2 * 4096 * 1024 * 4
     assert type(plan.kernels[0].grid[0]) is int and ".param" in plan.kernels[0].ptx
     assert "S &gt;= 1024" in plan.to_html()

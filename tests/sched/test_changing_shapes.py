@@ -9,6 +9,7 @@ import refuse
 from refuse import nn
 from refuse.api import Jitted
 from refuse.dtypes import BF16, F16, F32
+from refuse.frontends.numpy import frozen
 from refuse.jitting import plans
 from refuse.kernel.target import H100, TINY
 from refuse.kernel.text import as_text
@@ -175,6 +176,9 @@ def swallowing(x):
 USES_OF_A_SIZE = {
     "set": in_a_set,
     "type": exact_type,
+    "type's kind": lambda x: x * (2 if np.issubdtype(type(x.size), np.integer) else 3),
+    "type's name": lambda x: x * len(type(x.size / 2).__name__),
+    "types": lambda x: x * len(set(map(type, x.shape))),
     "swallowing": swallowing,
     "isinstance": lambda x: x * (2 if isinstance(x.shape[0], int) else 3),
     "text": lambda x: (x * len(str(x.shape[0])), f"{x.shape}"),
@@ -211,6 +215,42 @@ def test_a_size_that_is_kept_stays_its_number():
         jitted(np.ones(5)), jitted(np.ones(7))
     assert (seen, seen[1] + 1, {seen[1]}, f"{seen[1]:03}") == ([5, 7], 8, {7}, "007")
     assert_same(refuse.jit(lambda x: x[: seen[1]] * seen[1], "sim")(np.ones(9)), np.full(7, 7.0))
+
+
+def test_a_float_that_came_from_a_size_may_be_kept():
+    kept = {}
+
+    def scaled(x):
+        if kept.get("rows") != x.shape[0]:
+            kept.update(rows=x.shape[0], scale=1 / x.shape[0])
+        return x * kept["scale"] + np.sqrt(kept["scale"] * 4), kept["scale"]
+
+    jitted = refuse.jit(scaled, "sim")
+    with pytest.warns(refuse.RefuseWarning, match="changes kept"):
+        for rows, cols in (2, 3), (4, 3), (4, 5), (4, 6), (8, 7):
+            y, scale = jitted(np.ones((rows, cols)))
+            assert_same(y, np.full((rows, cols), 1 / rows + math.sqrt(4 / rows)))
+            assert scale == 1 / rows
+    assert (kept["scale"] * 2, float(kept["scale"]), repr(kept["scale"])) == (0.25, 0.125, "0.125")
+
+
+def test_a_plan_says_why_its_sizes_are_fixed():
+    jitted = refuse.jit(exact_type, "sim")
+    for x in X[0, :5], X[0, :6], X[0, :7]:
+        before = jitted.plan(x).explain()
+        jitted(x)
+        assert before == jitted.plan(x).explain()
+    assert "Each size is planned anew: exact_type uses type()" in before
+
+
+def test_a_new_size_sees_a_large_state_change_even_in_a_busy_loop(monkeypatch):
+    monkeypatch.setattr(frozen, "SHARE", 10**9)
+    weights = np.ones((200, 200))
+    jitted = refuse.jit(lambda x: x @ weights, "cpu")
+    for n in 5, 6, 7, 7, 7:
+        jitted(np.ones((n, 200)))
+    weights *= 2
+    assert_same(jitted(np.ones((8, 200))), np.full((8, 200), 400.0))
 
 
 def test_a_new_size_sees_state_that_has_changed():
@@ -313,7 +353,7 @@ def test_a_variant_reports_the_bytes_of_the_call(fn):
     jitted(x[:9, :7].copy())
     jitted(x)
     varying, fixed = jitted.plan(x), refuse.jit(fn, "sim").plan(x)
-    assert "The same plan serves" in varying.explain()
+    assert "The figures are for" in varying.explain()
     assert (varying.bytes_moved, varying.min_bytes) == (fixed.bytes_moved, fixed.min_bytes)
 
 

@@ -39,6 +39,12 @@ def positional_names(fn: Callable[..., Any], count: int) -> list[str]:
     return names + [f"args[{k}]" for k in range(count - len(names))]
 
 
+def named_parameters(fn: Callable[..., Any]) -> list[str]:
+    """Any other keyword goes to its `**kwargs`."""
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return list(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) if code else []
+
+
 @dataclass
 class Invocation:
     """A function, with arguments that may be Specs."""

@@ -1,8 +1,6 @@
 """Exporting a function: planning for every size in range, compiling, and writing the file."""
 
-import hashlib
 import logging
-import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -15,13 +13,20 @@ from numpy.typing import NDArray
 
 from refuse import ir, sizes as sz
 from refuse.compile import assemble, schedule
-from refuse.errors import RefuseError, warn
+from refuse.errors import warn
 from refuse.frontends import geometry_of
-from refuse.frontends.numpy.calls import Invocation, Traced, is_array_or_spec, positional_names
+from refuse.frontends.numpy.calls import (
+    Invocation,
+    Traced,
+    is_array_or_spec,
+    named_parameters,
+    positional_names,
+)
 from refuse.jitting import backends
 from refuse.jitting.kernels import translate_all
-from refuse.jitting.variants import Variant, all_variants
+from refuse.jitting.variants import Variant, all_variants, in_a_line
 from refuse.runtime.arguments import FLOATS
+from refuse.runtime.call import content_key
 from refuse.runtime.executable import Code, Executable
 from refuse.runtime.exported import archive, hardware, records
 from refuse.runtime.exported.literals import literal, nest
@@ -50,9 +55,9 @@ def export(path: Path, call: Invocation, trace: Trace, arch: str, forced: dict[s
         for region, outcome, waiting in all_variants(template, translate, plan):
             planned.append((region, outcome))
             contents.show(f"planned {len(planned)} variants, and {waiting} or more remain")
-        errors = [outcome for _, outcome in planned if isinstance(outcome, Exception)]
-        if len(errors) == len(planned):
-            raise errors[0]
+        failures = [(region, x) for region, x in planned if isinstance(x, Exception)]
+        if len(failures) == len(planned):
+            raise failures[0][1]
 
         def variant_record(variant: Variant, load: Any, writer: Writer) -> dict[str, str]:
             guards = len(variant.region.guards)
@@ -70,6 +75,7 @@ def export(path: Path, call: Invocation, trace: Trace, arch: str, forced: dict[s
         manifest |= {"kernels": contents.kernels, "constants": contents.constants}
         members[archive.MANIFEST] = archive.as_json(manifest | {"tree": records.write_tree(tree)})
         contents.warn_of_floats()
+        _warn_of_failures(call.name, failures)
 
 
 def _parameters(call: Invocation, template: Template) -> dict[str, Any]:
@@ -96,6 +102,7 @@ def _parameters(call: Invocation, template: Template) -> dict[str, Any]:
     ]
     return {
         "positional": positional_names(call.fn, len(call.args)),
+        "gathered": [name for name in call.kwargs if name not in named_parameters(call.fn)],
         "arguments": arguments,
         "arrays": described,
         "floats": floats,
@@ -104,10 +111,16 @@ def _parameters(call: Invocation, template: Template) -> dict[str, Any]:
 
 
 def _error_record(error: Exception, writer: Writer) -> dict[str, str]:
-    if not isinstance(error, RefuseError):
-        return {"error": f"{type(error).__name__}: {error}"}
-    where = error.where and f", at {os.path.basename(error.where.file)}:{error.where.line}"
-    return {"error": error.message + (where or "")}
+    return {"error": in_a_line(error)}
+
+
+def _warn_of_failures(name: str, failures: list[tuple[Region, Exception]]) -> None:
+    if failures:
+        (region, error), *others = failures
+        sizes = ", ".join(map(str, region.tightest_guards()))
+        sizes += ", and at other sizes" if others else ""
+        message = f"{name} fails wherever {sizes}, and so will the file: {in_a_line(error)}"
+        warn(message, hint="if those sizes never occur, leave them out of the Dims")
 
 
 class _Contents:
@@ -140,7 +153,7 @@ class _Contents:
         return graph, store
 
     def _constant(self, array: NDArray[Any]) -> int:
-        key = array.shape, array.dtype, hashlib.sha256(array.ravel().view("u1").data).digest()
+        key = content_key(array)
         if key not in self._numbers:
             self._numbers[key] = number = len(self.constants)
             file = f"constants/{number}.npy"

@@ -12,7 +12,8 @@ import numpy as np
 
 from refuse import ir, sizes as sz
 from refuse.dtypes import F64, DType, is_float
-from refuse.frontends.numpy.recording import active
+from refuse.errors import UnsupportedError
+from refuse.frontends.numpy.recording import ACTIVE, active
 from refuse.frontends.numpy.tracer import Tracer, dispatch_ufunc, is_really
 from refuse.graph import build
 from refuse.runtime.function import HostStep, real_power
@@ -23,7 +24,7 @@ def specialize(value: Any) -> Any:
     """`value` with each tracer replaced by its number, on which the plan then depends."""
     if type(value) in (list, tuple):
         return type(value)(map(specialize, value))
-    if not isinstance(value, HostScalar):
+    if not isinstance(value := settled(value), HostScalar):
         return int(value) if sz.varies(value) else value
     recording = value.recording
     recording.check_active()
@@ -33,6 +34,15 @@ def specialize(value: Any) -> Any:
         else:
             recording.specialized.add(slot)
     return value.example
+
+
+def settled(value: Any) -> Any:
+    """A scalar that came from sizes alone, and has outlived its trace, is its number."""
+    if type(value) is not HostScalar or value.recording is ACTIVE.get():
+        return value
+    recording = value.recording
+    is_known = recording.region and recording.region.example
+    return value.example if is_known and value.sources <= recording.sizes.keys() else value
 
 
 def from_size(size: Size) -> HostScalar:
@@ -47,17 +57,38 @@ def _is_scalar(value: Any) -> bool:
     return is_really(value, HostScalar | Size | int | float | np.generic)
 
 
-def _record(function: Callable[..., Any], *operands: Any) -> HostScalar:
+def _as_operand(value: Any) -> Any:
+    if not sz.varies(value):
+        return settled(value)
+    return int(value) if value.region.is_closed else from_size(value)
+
+
+def _tried(function: Callable[..., Any], values: list[Any]) -> Any:
+    """For sizes that are made up, only the type counts. A call that is to fail does so itself."""
+    try:
+        with np.errstate(all="ignore"):
+            return function(*values)
+    except (ArithmeticError, UnsupportedError):
+        return math.nan
+
+
+def _record(function: Callable[..., Any], *operands: Any) -> Any:
     """Calls `function` now, and again on the host at every launch."""
-    operands = tuple(from_size(x) if sz.varies(x) else x for x in operands)
+    operands = tuple(map(_as_operand, operands))
     proxies = [x for x in operands if isinstance(x, HostScalar)]
+    if not proxies:
+        return function(*operands)
     for proxy in proxies:
         proxy.recording.check_active()
     recording = active()
     slots = [x.slot if isinstance(x, HostScalar) else recording.new_slot(x) for x in operands]
-    result = recording.new_slot(function(*(recording.slots[slot] for slot in slots)))
+    sources = frozenset[int]().union(*(proxy.sources for proxy in proxies))
+    values = [recording.slots[slot] for slot in slots]
+    sizes = [recording.sizes[slot] for slot in sources if slot in recording.sizes]
+    is_made_up = any(size.region.example is None for size in sizes)
+    result = recording.new_slot(_tried(function, values) if is_made_up else function(*values))
     recording.steps.append(HostStep(result, function, tuple(slots)))
-    return HostScalar(result, frozenset().union(*(proxy.sources for proxy in proxies)))
+    return HostScalar(result, sources)
 
 
 def _arithmetic(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -109,12 +140,16 @@ class HostScalar:
         return type(self.example)
 
     def as_node(self, dtype: DType) -> ir.Node:
+        if (number := settled(self)) is not self:
+            return HostScalar(active().new_slot(number), frozenset()).as_node(dtype)
         self.recording.check_active()
         own = getattr(self.example, "dtype", dtype if is_float(dtype) else F64)
         node = self.recording.scalars.setdefault((self.slot, own), ir.Scalar(own))
         return build.cast(node, dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if settled(self) is not self:
+            return getattr(ufunc, method)(*map(settled, inputs), **kwargs)
         self.recording.check_active()
         if method == "__call__" and ufunc.nout == 1 and not kwargs and all(map(_is_scalar, inputs)):
             return _record(ufunc, *inputs)
@@ -137,7 +172,8 @@ class HostScalar:
         return getattr(specialize(self), name)
 
     def __repr__(self) -> str:
-        return f"HostScalar({type(self.example).__name__})"
+        number = settled(self)
+        return f"HostScalar({type(self.example).__name__})" if number is self else repr(number)
 
     def __neg__(self) -> HostScalar:
         return _record(operator.neg, self)

@@ -59,7 +59,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
     with _explained(f"cannot read {path}"), path.open("rb") as file, trusting(path):
         archive, size = zipfile.ZipFile(file), os.fstat(file.fileno()).st_size
         entries = archive.infolist()
-        stored = [x for x in entries if x.compress_type == zipfile.ZIP_STORED]
+        stored = {x for x in entries if x.compress_type == zipfile.ZIP_STORED}
         if sum(x.file_size for x in stored) > size:
             raise ValueError("its members are larger than itself")
         _check_size(path, {str(k): x.file_size * (x not in stored) for k, x in enumerate(entries)})

@@ -14,6 +14,8 @@ from refuse.sizes.template import Template, arrays as places
 
 Record = dict[str, Any]
 
+_SEEN = "the function may have gone through them in turn when it was exported"
+
 
 class Order(NamedTuple):
     """Which of a call's arrays and floats is each of the file's."""
@@ -32,6 +34,7 @@ class Parameters:
     def __init__(self, manifest: Record) -> None:
         self.function, self.positional = manifest["name"], manifest["positional"]
         self.arguments: Record = manifest["arguments"]
+        self.gathered: list[str] = manifest.get("gathered", [])
         self.arrays: list[Record] = manifest["arrays"]
         self.names = [x["name"] for x in self.arrays]
         self.floats: list[str] = manifest["floats"]
@@ -40,12 +43,14 @@ class Parameters:
         self.template = Template(dims, [len(x["shape"]) for x in self.arrays], terms)
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Order:
-        """Check all but the sizes. Keywords and the keys of dicts may come in any order."""
+        """Check all but the sizes. Keywords may come in any order that the function cannot see."""
         named = [*zip(self.positional, args, strict=False), *kwargs.items()]
         names = [name for name, _ in named] + ["..."] * (len(args) - len(self.positional))
         if sorted(names) != sorted(self.arguments):
             takes, got = ", ".join(self.arguments), ", ".join(names)
             raise DTypeError(f"{self.function} takes ({takes}), and got ({got})")
+        if [name for name in kwargs if name in self.gathered] != self.gathered:
+            raise ArgumentError(f"the keywords {self.gathered} must come in that order", hint=_SEEN)
         counters = count(), count()
 
         def numbered(value: Any, _: str) -> Any:
@@ -64,18 +69,18 @@ class Parameters:
         kind = type(value).__name__
         if "array" in wanted:
             if not arrays.is_array(value):
-                raise DTypeError(f"{path} must be an array, and is a {kind}")
+                raise DTypeError(f"{path} must be an array, and has type {kind}")
             record = self.arrays[wanted["array"]]
-            if (dtype := _dtype_of(value)) != record["dtype"]:
+            if (dtype := _described(value).dtype.name) != record["dtype"]:
                 raise DTypeError(f"{path} has dtype {dtype}, and must have {record['dtype']}")
-            if (rank := len(arrays.info_of(value).shape)) != len(record["shape"]):
+            if (rank := len(_described(value).shape)) != len(record["shape"]):
                 shape = ", ".join(map(self._spelled, record["shape"]))
                 message = f"{path} has rank {rank}, and must have rank {len(record['shape'])}"
                 raise ShapeError(f"{message}, with shape ({shape})")
             order.arrays.append(given.number)
         elif "float" in wanted:
             if kind != wanted["float"]:
-                raise DTypeError(f"{path} must be a {wanted['float']}, and is a {kind}")
+                raise DTypeError(f"{path} must be a {wanted['float']}, and has type {kind}")
             order.floats.append(given.number)
         elif not _equals(value, wanted["constant"]):
             raise ArgumentError(
@@ -96,14 +101,13 @@ class Parameters:
                 wanted = self._spelled(template.terms[source])
                 subject = wanted if wanted == dim.name else f"it must be {wanted}, where {dim.name}"
                 message = f"{self._said(source, numbers)}, and {subject} must be {dim.range}"
-                raise ShapeError(message, hint="export it again with a wider Dim")
+                raise ShapeError(message, hint="export it again with a Dim that allows this")
         position = min(template.misfits(numbers), key=lambda k: self._place(k)[0] == "stride")
         term, right = template.terms[position], template.numbers(dims)[position]
         message = f"{self._said(position, numbers)}, and must have {right:,}"
         if self._place(position)[0] == "stride":
-            raise ArgumentError(
-                message, hint="pass a contiguous copy, or export with these strides"
-            )
+            hint = "pass a copy that is laid out as at export, or export with these strides"
+            raise ArgumentError(message, hint=hint)
         if len(term) > 1:
             sources = (self._said(template.sources[k], numbers) for k in term[1:])
             message += f": it is {self._spelled(term)}, and {' and '.join(sources)}"
@@ -136,10 +140,15 @@ def _leaves(wanted: Record, given: Any, path: str) -> Iterator[tuple[str, Record
         items = {value_of(key): item for key, item in wanted["dict"]}
         if not isinstance(given, dict) or given.keys() != items.keys():
             raise ArgumentError(f"{path} must be a dict with the keys {list(items)}")
+        if list(given) != list(items):
+            raise ArgumentError(f"{path} must have its keys in the order {list(items)}", hint=_SEEN)
     elif "list" in wanted or "tuple" in wanted:
-        items = dict(enumerate(wanted["list" if "list" in wanted else "tuple"]))
-        if not isinstance(given, tuple | list) or len(given) != len(items):
-            raise ArgumentError(f"{path} must be a tuple or a list of length {len(items)}")
+        kind = list if "list" in wanted else tuple
+        items = dict(enumerate(wanted[kind.__name__]))
+        if not isinstance(given, kind) or len(given) != len(items):
+            raise ArgumentError(f"{path} must be a {kind.__name__} of length {len(items)}")
+        if (fields := wanted.get("fields", [])) and list(getattr(given, "_fields", fields)) != fields:
+            raise ArgumentError(f"{path} must have the fields {fields}, in that order")
     else:
         yield path, wanted, given
         return
@@ -147,10 +156,9 @@ def _leaves(wanted: Record, given: Any, path: str) -> Iterator[tuple[str, Record
         yield from _leaves(item, given[key], f"{path}[{key!r}]")
 
 
-def _dtype_of(array: Any) -> str:
-    """A NumPy array is converted first if it has the other byte order."""
-    is_numpy = arrays.library_of(array) is arrays.NUMPY
-    return (array if is_numpy else arrays.info_of(array)).dtype.name
+def _described(array: Any) -> Any:
+    """What has its shape and dtype. A NumPy array may have one that `info_of` refuses."""
+    return array if arrays.library_of(array) is arrays.NUMPY else arrays.info_of(array)
 
 
 def _equals(value: Any, stored: Any) -> bool:

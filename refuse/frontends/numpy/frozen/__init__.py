@@ -43,12 +43,8 @@ class Watch:
     ) -> tuple[T, Snapshot]:
         """Call `run`, and tell of what the function did that its plan will not do again."""
         reach = Reach(names, roots, self._package, with_assigned=True)
-        if has_sizes and _exact_types(reach, [int]):
-            raise UnsupportedError(
-                f"{self._name} compares a type with int, which a size that varies is not",
-                hint="use isinstance",
-                where=min(reach.mentions.type_checks),
-            )
+        if has_sizes:
+            self._refuse_type_checks(reach)
         before, chance = Snapshot(reach), Chance(reach)
         with chance.listening():
             traced = run()
@@ -77,16 +73,26 @@ class Watch:
         )
         return traced, after
 
+    def allow_sizes(self, roots: Sequence[Any]) -> None:
+        """As `trace` does before sizes vary, for a trace that nothing will run."""
+        names = [self._name] * len(roots)
+        self._refuse_type_checks(Reach(names, roots, self._package, with_assigned=True))
+
+    def _refuse_type_checks(self, reach: Reach) -> None:
+        if lines := reach.mentions.type_checks:
+            message = f"{self._name} uses type(), which does not give int for a size that varies"
+            raise UnsupportedError(message, hint="use isinstance, or x.__class__", where=min(lines))
+
     def check(self, state: Snapshot, roots: Sequence[Any]) -> None:
         """Tell of what has changed since `state` was taken."""
-        if changed := self.changes(state, roots):
+        if changed := self._changes(state, roots):
             self._tell(
                 changed,
                 "{function} does not see that {names} changed after it was traced",
                 "pass what changes as an argument",
             )
 
-    def changes(self, state: Snapshot, roots: Sequence[Any]) -> Sequence[str]:
+    def _changes(self, state: Snapshot, roots: Sequence[Any]) -> Sequence[str]:
         if state.cost <= LITTLE:
             return state.changes(roots)
         if time.monotonic_ns() < self._due:

@@ -15,7 +15,7 @@ from refuse.errors import Origin
 EVERY = "*"
 _READS_ANY_ATTRIBUTE = {"vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _SIMPLE_LOADS = {"LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF"}
-_ONLY_SHOWS = {"RAISE_VARARGS", "FORMAT_VALUE", "FORMAT_SIMPLE", "__name__", "print"}
+_ONLY_SHOWS = {"RAISE_VARARGS", "FORMAT_VALUE", "FORMAT_SIMPLE", "print"}
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Mentions:
     opened: set[str] = field(default_factory=set)  # globals, or EVERY: it may read any attribute
     beside_type: set[str] = field(default_factory=set)  # what it may compare a `type(x)` with
     typed: set[str] = field(default_factory=set)  # each `x` whose type it may look up in a table
-    type_checks: set[Origin] = field(default_factory=set)  # the lines of both
+    type_checks: set[Origin] = field(default_factory=set)  # each line whose `type(x)` may matter
 
     def add(self, more: Mentions) -> None:
         for kind, names in vars(more).items():
@@ -83,8 +83,10 @@ def _find_type_checks(steps: list[dis.Instruction], found: Mentions, file: str) 
         is_type = (step.opname, step.argval) == ("LOAD_GLOBAL", "type")
         if not is_type or argument.argval == "self" or line & _ONLY_SHOWS:
             continue
-        found.beside_type.update(line)
         found.type_checks.add(Origin(file, (step.positions and step.positions.lineno) or 0))
+        if "__name__" in line:
+            continue
+        found.beside_type.update(line)
         if not line & {"IS_OP", "COMPARE_OP"}:
             found.typed.add(str(argument.argval))
         if [x.opname for x in steps[k + 2 : k + 5] if "CALL" not in x.opname][:1] == ["STORE_FAST"]:
