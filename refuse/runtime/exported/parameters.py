@@ -147,7 +147,8 @@ def _leaves(wanted: Record, given: Any, path: str) -> Iterator[tuple[str, Record
         items = dict(enumerate(wanted[kind.__name__]))
         if not isinstance(given, kind) or len(given) != len(items):
             raise ArgumentError(f"{path} must be a {kind.__name__} of length {len(items)}")
-        if (fields := wanted.get("fields", [])) and list(getattr(given, "_fields", fields)) != fields:
+        fields: list[str] = wanted.get("fields", [])
+        if fields and list(getattr(given, "_fields", fields)) != fields:
             raise ArgumentError(f"{path} must have the fields {fields}, in that order")
     else:
         yield path, wanted, given
