@@ -21,14 +21,14 @@ def changed(thing: T, **attributes: Any) -> T:
 
 
 def resizer(kernel: Kernel, code: Code | LibraryCall) -> Callable[[Values], Kernel]:
-    """What gives a launch's sizes for one call."""
+    """What gives a launch's sizes for one call. All that calls share is kept in their class."""
     fixed = {name: x for name, x in vars(kernel).items() if name not in vars(ResizedKernel)}
     fixed |= {"_general": kernel, "_code": code} | ({} if kernel.maps else {"maps": []})
+    kind = type(ResizedKernel.__name__, (ResizedKernel,), fixed)
     slot = kernel.grid.slot if isinstance(kernel.grid, Ref) else None
 
     def resize(values: Values) -> Kernel:
-        new = object.__new__(ResizedKernel)
-        new.__dict__ = fixed.copy()
+        new: ResizedKernel = object.__new__(kind)
         new._values = values
         if slot is not None:
             new.grid = values[slot]
