@@ -57,7 +57,8 @@ def _is_scalar(value: Any) -> bool:
     return is_really(value, HostScalar | Size | int | float | np.generic)
 
 
-def _as_operand(value: Any) -> Any:
+def number_or_tracer(value: Any) -> Any:
+    """A size of this trace becomes a host scalar, and one of an earlier trace its number."""
     if not sz.varies(value):
         return settled(value)
     return int(value) if value.region.is_closed else from_size(value)
@@ -74,7 +75,7 @@ def _tried(function: Callable[..., Any], values: list[Any]) -> Any:
 
 def _record(function: Callable[..., Any], *operands: Any) -> Any:
     """Calls `function` now, and again on the host at every launch."""
-    operands = tuple(map(_as_operand, operands))
+    operands = tuple(map(number_or_tracer, operands))
     proxies = [x for x in operands if isinstance(x, HostScalar)]
     if not proxies:
         return function(*operands)

@@ -13,7 +13,7 @@ from refuse.errors import UnsupportedError
 from refuse.frontends.numpy.aliasing import Storage, may_overlap_itself
 from refuse.frontends.numpy.operands import as_node, is_foreign
 from refuse.frontends.numpy.recording import ACTIVE, Recording
-from refuse.frontends.numpy.scalars import HostScalar, from_size, settled
+from refuse.frontends.numpy.scalars import HostScalar, from_size, number_or_tracer
 from refuse.frontends.numpy.tracer import Tracer
 from refuse.runtime.function import HostProgram, Result
 from refuse.sizes.region import Region
@@ -80,9 +80,7 @@ def _gather(recording: Recording, arrays: dict[ir.Input, Tracer], returned: list
     positions = {id(arrays[leaf]): k for k, leaf in enumerate(arrays) if leaf in mutated}
     outputs: list[ir.Output] = []
     results: list[Result] = []
-    for value in map(settled, returned):
-        if sz.varies(value):
-            value = int(value) if value.region.is_closed else from_size(value)
+    for value in map(number_or_tracer, returned):
         if id(value) in positions:
             results.append(Result("argument", positions[id(value)]))
         elif isinstance(value, HostScalar):

@@ -70,10 +70,10 @@ class Parameters:
         if "array" in wanted:
             if not arrays.is_array(value):
                 raise DTypeError(f"{path} must be an array, and has type {kind}")
-            record = self.arrays[wanted["array"]]
-            if (dtype := _described(value).dtype.name) != record["dtype"]:
+            record, array = self.arrays[wanted["array"]], _described(value)
+            if (dtype := array.dtype.name) != record["dtype"]:
                 raise DTypeError(f"{path} has dtype {dtype}, and must have {record['dtype']}")
-            if (rank := len(_described(value).shape)) != len(record["shape"]):
+            if (rank := len(array.shape)) != len(record["shape"]):
                 shape = ", ".join(map(self._spelled, record["shape"]))
                 message = f"{path} has rank {rank}, and must have rank {len(record['shape'])}"
                 raise ShapeError(f"{message}, with shape ({shape})")
