@@ -9,8 +9,9 @@ from refuse.dtypes import BOOL, F16, I32, I64, U8, DType
 from refuse.errors import UnsupportedError
 from refuse.kernel import Buffer, Kernel, statements as st
 from refuse.llvm import native, scalar
-from refuse.llvm.builder import Machine, Value, Variable, type_name
+from refuse.llvm.builder import Value, Variable, type_name
 from refuse.llvm.lower import Lowering
+from refuse.maths.values import Machine
 
 
 def to_object(kernel: Kernel) -> bytes:

@@ -1,6 +1,6 @@
 """Derive the constants of the maths functions.
 
-    python tools/fit_polynomials.py > refuse/llvm/maths/coefficients.py
+    python tools/fit_polynomials.py > refuse/maths/coefficients.py
 
 Each polynomial is a least-squares fit at Chebyshev nodes, reweighted towards the least worst error
 (Lawson's method). Its coefficients are rounded one at a time, the later ones making up for it.
@@ -86,7 +86,7 @@ FITS = {
         lambda v: v**2,
         0,
         0.1716**2,
-        {"F64": 8},
+        {"F32": 3, "F64": 8},
     ),
     "SIN": odd_series("sin", mp.sin, 0.792, F32=3, F64=6),
     "COS": Fit(

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from refuse.dtypes import F16, F32, U8, U16, U32, DType
-from refuse.llvm.builder import Function, Machine, Value, type_name
+from refuse.llvm.builder import Function, Value, type_name
+from refuse.maths.values import Machine
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f"}
 

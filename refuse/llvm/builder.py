@@ -1,23 +1,38 @@
-"""LLVM IR as text, and typed values that write it through Python's operators.
-
-A value is a scalar or a short vector of lanes. A scalar or a Python number that meets a vector is
-spread over its lanes, so code written here serves any width.
-"""
+"""LLVM IR as text, and the values that write it."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from refuse.dtypes import BOOL, F32, F64, I32, DType, is_half, wrapped
-
-Operand: TypeAlias = "Value | float | int"
+from refuse.maths import values
+from refuse.maths.values import Machine, Operand
 
 _NOT_UNROLLED = '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}'
+
+_INSTRUCTIONS = {  # on floats, on signed integers, and on unsigned ones
+    "+": ("fadd", "add", "add"),
+    "-": ("fsub", "sub", "sub"),
+    "*": ("fmul", "mul", "mul"),
+    "/": ("fdiv", "sdiv", "udiv"),
+    "%": ("", "srem", "urem"),
+    "&": ("", "and", "and"),
+    "|": ("", "or", "or"),
+    "^": ("", "xor", "xor"),
+    "<<": ("", "shl", "shl"),
+    ">>": ("", "ashr", "lshr"),
+    "<": ("fcmp olt", "icmp slt", "icmp ult"),
+    "<=": ("fcmp ole", "icmp sle", "icmp ule"),
+    ">": ("fcmp ogt", "icmp sgt", "icmp ugt"),
+    ">=": ("fcmp oge", "icmp sge", "icmp uge"),
+    "==": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "!=": ("fcmp une", "icmp ne", "icmp ne"),
+}
 
 
 def type_name(dtype: DType, lanes: int = 1) -> str:
@@ -41,27 +56,11 @@ def _literal(number: Any, dtype: DType) -> str:
     return str(wrapped(int(number), dtype))
 
 
-def _arithmetic(on_floats: str, on_signed: str, on_unsigned: str = "") -> Callable[..., Value]:
-    def method(self: Value, other: Operand) -> Value:
-        a, b = self.code.align(self, other)
-        name = {"f": on_floats, "i": on_signed}.get(a.dtype.kind, on_unsigned or on_signed)
-        dtype = BOOL if "cmp" in name else a.dtype
-        return self.code.value(f"{name} {a}, {b.name}", dtype, a.lanes)
+class Value(values.Value):
+    """An SSA value. Each operator is one instruction."""
 
-    return method
-
-
-def _reflected(method: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda self, other: method(self.code.constant(other, self.dtype), self)
-
-
-class Value:
-    """An SSA value. Each operator is one instruction: `//` and `%` truncate, as LLVM's do."""
-
-    __slots__ = ("code", "dtype", "lanes", "name")
-
-    def __init__(self, code: Function, name: str, dtype: DType, lanes: int = 1) -> None:
-        self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
+    __slots__ = ()
+    code: Function
 
     @property
     def type(self) -> str:
@@ -70,40 +69,12 @@ class Value:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
-    def __bool__(self) -> bool:
-        raise TypeError("a value is not known until the kernel runs: use select()")
-
-    __add__ = __radd__ = _arithmetic("fadd", "add")
-    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
-    __sub__ = _arithmetic("fsub", "sub")
-    __truediv__ = _arithmetic("fdiv", "")
-    __floordiv__ = _arithmetic("", "sdiv", "udiv")
-    __mod__ = _arithmetic("", "srem", "urem")
-    __and__ = __rand__ = _arithmetic("", "and")
-    __or__ = __ror__ = _arithmetic("", "or")
-    __xor__ = __rxor__ = _arithmetic("", "xor")
-    __lshift__ = _arithmetic("", "shl")
-    __rshift__ = _arithmetic("", "ashr", "lshr")
-    __lt__ = _arithmetic("fcmp olt", "icmp slt", "icmp ult")
-    __le__ = _arithmetic("fcmp ole", "icmp sle", "icmp ule")
-    __gt__ = _arithmetic("fcmp ogt", "icmp sgt", "icmp ugt")
-    __ge__ = _arithmetic("fcmp oge", "icmp sge", "icmp uge")
-    equals = _arithmetic("fcmp oeq", "icmp eq")
-    differs = _arithmetic("fcmp une", "icmp ne")
-    __rsub__ = _reflected(__sub__)
-    __rtruediv__ = _reflected(__truediv__)
-    __rlshift__ = _reflected(__lshift__)
-
     def __neg__(self) -> Value:
         if self.dtype.kind == "f":
             return self.code.value(f"fneg {self}", self.dtype, self.lanes)
         return 0 - self
 
-    def __invert__(self) -> Value:
-        return self ^ -1
-
     def select(self, if_true: Operand, if_false: Operand) -> Value:
-        """Choose by this bool. At least one of the choices must be a Value."""
         a, b = self.code.align(if_true, if_false, lanes=self.lanes)
         return self.code.value(f"select {self}, {a}, {b}", a.dtype, a.lanes)
 
@@ -112,15 +83,28 @@ class Value:
         text = f"{name} {self} to {type_name(dtype, self.lanes)}"
         return self.code.value(text, dtype, self.lanes)
 
+    def convert(self, dtype: DType) -> Value:
+        is_signed, grows = self.dtype.kind == "i", dtype.itemsize > self.dtype.itemsize
+        if self.dtype.kind == dtype.kind == "f":
+            return self.instruction("fpext" if grows else "fptrunc", dtype)
+        if self.dtype.kind == "f":
+            return self.instruction("fptosi" if dtype.kind == "i" else "fptoui", dtype)
+        if dtype in (F32, F64):
+            return self.instruction("sitofp" if is_signed else "uitofp", dtype)
+        if grows or self.dtype == BOOL:
+            return self.instruction("sext" if is_signed else "zext", dtype)
+        if dtype.itemsize < self.dtype.itemsize:
+            return self.instruction("trunc", dtype)
+        return self.view(dtype)
+
     def view(self, dtype: DType) -> Value:
-        """The same bits as `dtype`. Another item size changes the number of lanes."""
+        """Another item size changes the number of lanes."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         if type_name(dtype, lanes) == self.type:
             return Value(self.code, self.name, dtype, lanes)
         return self.code.value(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
 
     def spread(self, lanes: int) -> Value:
-        """A scalar in every one of `lanes`."""
         if lanes == self.lanes:
             return self
         if not self.name.startswith("%"):
@@ -159,33 +143,6 @@ class Variable:
         self.code.emit(f"store {value.spread(self.lanes)}, ptr {self.slot}")
 
 
-class Machine:
-    """What arithmetic may ask of a processor. The defaults suit any that lacks the instruction."""
-
-    # Whether `exp2` below exists. Without it, maths functions use a polynomial.
-    has_exp2 = False
-
-    def exp2(self, x: Value) -> Value:
-        """f32 `2**x` within 2 ulp, with subnormal results flushed to zero."""
-        raise NotImplementedError
-
-    def reciprocal(self, x: Value) -> Value:
-        """f32 `1 / x` within 1 ulp. Subnormal operands and results may be flushed to zero."""
-        return 1.0 / x
-
-    def rsqrt(self, x: Value, subnormals: bool = True) -> Value:
-        """f32 `1 / sqrt(x)` within 2 ulp. It may be quicker if `x` cannot be subnormal."""
-        return 1.0 / x.code.intrinsic("sqrt", x)
-
-    def divide(self, x: Value, y: Value) -> Value:
-        """f32 `x / y` within 2 ulp, over the whole range."""
-        return x / y
-
-    def has_conversion(self, half: DType) -> bool:
-        """Whether LLVM converts between f32 and this 16-bit float without calling a library."""
-        return False
-
-
 class Module:
     """The text of one compilation: declarations, constants and functions, each defined once."""
 
@@ -197,7 +154,7 @@ class Module:
         return "\n".join(self.globals.values()) + "\n"
 
 
-class Function:
+class Function(values.Code):
     """The body of one function, written line by line."""
 
     def __init__(self, module: Module) -> None:
@@ -245,12 +202,27 @@ class Function:
             result = self.value(text, result.dtype, result.lanes)
         return result
 
-    def align(self, *operands: Operand, lanes: int = 1) -> list[Value]:
-        """The operands with one number of lanes, and Python numbers in the Values' dtype."""
-        values = [x for x in operands if isinstance(x, Value)]
-        dtype, lanes = values[0].dtype, max(lanes, *(x.lanes for x in values))
-        typed = (x if isinstance(x, Value) else self.constant(x, dtype) for x in operands)
-        return [x.spread(lanes) for x in typed]
+    def binary(self, symbol: str, a: Value, b: Value) -> Value:
+        name = _INSTRUCTIONS[symbol][{"f": 0, "i": 1}.get(a.dtype.kind, 2)]
+        return self.value(f"{name} {a}, {b.name}", BOOL if "cmp" in name else a.dtype, a.lanes)
+
+    def high_product(self, x: Value, y: Value) -> Value:
+        bits, let = 8 * x.dtype.itemsize, self.let
+        wide, shift = f"i{2 * bits}", str(bits)
+        if x.lanes > 1:
+            wide, shift = f"<{x.lanes} x {wide}>", f"splat ({wide} {bits})"
+        product = let(f"mul {wide} {let(f'zext {x} to {wide}')}, {let(f'zext {y} to {wide}')}")
+        upper = let(f"lshr {wide} {product}, {shift}")
+        return self.value(f"trunc {wide} {upper} to {x.type}", x.dtype, x.lanes)
+
+    def lookup(self, name: str, table: Sequence[int], dtype: DType, position: Value) -> Value:
+        item, items = type_name(dtype), ", ".join(str(self.constant(n, dtype)) for n in table)
+        self.module.globals[name] = f"@{name} = internal constant [{len(table)} x {item}] [{items}]"
+        address = self.let(f"getelementptr {item}, ptr @{name}, {position}")
+        return self.value(f"load {item}, ptr {address}", dtype)
+
+    def variable(self, first: Value) -> Variable:
+        return Variable(first)
 
     def call(self, name: str, dtype: DType, lanes: int, *args: Value) -> Value:
         """Call a function that LLVM knows, declaring it if need be."""
@@ -260,22 +232,24 @@ class Function:
         return self.value(f"call {result} @{name}({', '.join(map(str, args))})", dtype, lanes)
 
     def intrinsic(self, name: str, *operands: Operand) -> Value:
-        """`llvm.<name>`, for intrinsics whose operands and result have one type."""
         args = self.align(*operands)
         dtype, lanes = args[0].dtype, args[0].lanes
         scalar = f"{'f' if dtype.kind == 'f' else 'i'}{dtype.itemsize * 8}"
         suffix = scalar if lanes == 1 else f"v{lanes}{scalar}"
         return self.call(f"llvm.{name}.{suffix}", dtype, lanes, *args)
 
+    def any_lane(self, condition: Value) -> Value:
+        if condition.lanes == 1:
+            return condition
+        return self.call(f"llvm.vector.reduce.or.v{condition.lanes}i1", BOOL, 1, condition)
+
     def each_lane(self, function: Callable[..., Value], *operands: Value) -> Value:
-        """Apply a function of scalars to every lane."""
         lanes = range(max(x.lanes for x in operands))
         return self.vector([function(*(x.lane(lane) for x in operands)) for lane in lanes])
 
     def subroutine(
         self, name: str, dtype: DType, body: Callable[..., Value], *args: Value
     ) -> Value:
-        """Call `body` out of line: for long or rare paths. It is defined once per `name`."""
         lanes = max(arg.lanes for arg in args)
         result = type_name(dtype, lanes)
         if name not in self.module.globals:
@@ -287,7 +261,6 @@ class Function:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        """Run the enclosed code only if a scalar bool holds."""
         then, done = self.fresh("then"), self.fresh("done")
         self.emit(f"br {condition}, label %{then}, label %{done}")
         self.emit(f"{then}:")
@@ -297,7 +270,6 @@ class Function:
 
     @contextmanager
     def while_(self, condition: Callable[[], Value], unroll: bool = True) -> Iterator[None]:
-        """Repeat the enclosed code. `condition` is called once, to emit the test."""
         test, body, done = self.fresh("test"), self.fresh("body"), self.fresh("done")
         self.emit(f"br label %{test}")
         self.emit(f"{test}:")

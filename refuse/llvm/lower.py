@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from refuse.dtypes import I32, U32, U64, DType, unsigned, wrapped
 from refuse.kernel import statements as st
 from refuse.llvm import scalar
-from refuse.llvm.builder import Function, Machine, Module, Value, type_name
+from refuse.llvm.builder import Function, Module, Value, type_name
+from refuse.maths.values import Machine
 
 
 def by_lane(index: Value, mask: Value | None) -> list[tuple[Value, Value | None]]:

@@ -1,103 +1,92 @@
-"""Every scalar op as LLVM IR, the same for all targets."""
+"""Every scalar op as LLVM IR: `maths`, with quicker ways to and from 16-bit floats."""
 
-import operator
-from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import TypeAlias
+from collections.abc import Sequence
 
-from refuse.dtypes import F32, I16, DType, is_half
-from refuse.llvm import convert
-from refuse.llvm.builder import Value
-from refuse.llvm.maths import (
-    angles,
-    division,
-    error_function,
-    exponential,
-    floats,
-    hyperbolic,
-    integers,
-    logarithm,
-    power,
-    trigonometric,
-)
-
-Lowerings: TypeAlias = dict[str, Callable[..., Value]]
+from refuse.dtypes import BF16, BOOL, F16, F32, U8, U32, DType, is_half
+from refuse.llvm.builder import Value, type_name
+from refuse.maths import convert, table
 
 
 def apply(op: str, args: Sequence[Value], dtype: DType) -> Value:
     """`op(*args)` as a value of `dtype`. Scalars and vectors may be mixed."""
-    if op == "cast":
-        return convert.cast(args[0], dtype)
-    if op == "bitcast":
-        return convert.bitcast(args[0], dtype)
-    if op == "nextafter" and is_half(dtype):
-        return _next_half(*args[0].code.align(*args))
-    lowering = _ANY_KIND.get(op) or _BY_KIND[args[0].dtype.kind][op]
-    return convert.cast(lowering(*args), dtype)
+    if op != "cast" or args[0].dtype == dtype:
+        return table.apply(op, args, dtype)
+    x = _widen(args[0]) if is_half(args[0].dtype) else args[0]
+    return _to_half(x, dtype) if is_half(dtype) else table.apply(op, [x], dtype)
 
 
-def _next_half(x: Value, towards: Value) -> Value:
-    """The direction is found in f32, and the step is taken on the 16 bits."""
-    wide, goal, bits = convert.cast(x, F32), convert.cast(towards, F32), x.view(I16)
-    result = (wide < goal).equals(bits < 0).select(bits - 1, bits + 1)
-    result = wide.equals(0.0).select(towards.view(I16) & -0x8000 | 1, result)
-    result = (wide.equals(goal) | floats.is_nan(goal)).select(towards.view(I16), result)
-    return floats.is_nan(wide).select(bits, result).view(x.dtype)
+def _native_type(half: DType, lanes: int) -> str:
+    scalar = "half" if half == F16 else "bfloat"
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
-def _intrinsic(name: str) -> Callable[..., Value]:
-    return lambda *args: args[0].code.intrinsic(name, *args)
+def _to_native(x: Value) -> str:
+    """A 16-bit float as an operand of LLVM's own type for it."""
+    native = _native_type(x.dtype, x.lanes)
+    return f"{native} {x.code.let(f'bitcast {x} to {native}')}"
 
 
-_ANY_KIND: Lowerings = {
-    "where": Value.select,
-    "equal": Value.equals,
-    "not_equal": Value.differs,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "negative": operator.neg,
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": operator.xor,
-    "invert": operator.invert,
-}
+def _from_native(instruction: str, like: Value, half: DType) -> Value:
+    """The result of an instruction that gives LLVM's own type, with as many lanes as `like`."""
+    code, lanes = like.code, like.lanes
+    native = f"{_native_type(half, lanes)} {code.let(instruction)}"
+    return code.value(f"bitcast {native} to {type_name(half, lanes)}", half, lanes)
 
 
-def _from(module: ModuleType, ops: str) -> Lowerings:
-    """Each of these ops is lowered by the module's function of that name."""
-    return {op: getattr(module, op) for op in ops.split()}
+def _widen(x: Value) -> Value:
+    if x.dtype == F16 and x.code.machine.has_conversion(F16):
+        return x.code.value(f"fpext {_to_native(x)} to {type_name(F32, x.lanes)}", F32, x.lanes)
+    if x.dtype == F16 or x.lanes == 1:
+        return table.apply("cast", [x], F32)
+    # A GPU register holds two elements. Working on it whole saves unpacking them.
+    words = x.view(U32)
+    even, odd = words << 16, words & 0xFFFF0000
+    if words.lanes == 1:
+        return x.code.vector([even, odd]).view(F32)
+    order = [lane // 2 + lane % 2 * words.lanes for lane in range(x.lanes)]
+    return even.pick(order, odd).view(F32)
 
 
-_INTEGER: Lowerings = {
-    **_from(integers, "absolute floor_divide remainder fmod power gcd"),
-    **_from(integers, "left_shift right_shift bitwise_count high_product"),
-}
+def _to_half(x: Value, half: DType) -> Value:
+    is_native = x.code.machine.has_conversion(half)
+    if x.dtype == BOOL:
+        return x.select(x.code.constant(1, half), 0)
+    if x.dtype.itemsize == 1 and x.lanes >= 4:
+        if half == BF16:
+            return _bytes_to_bf16(x)
+        if is_native:
+            return _bytes_to_f16(x)
+    if not is_native:
+        return table.apply("cast", [x], half)
+    single = convert.to_f32_for_rounding(x, half)
+    return _from_native(f"fptrunc {single} to {_native_type(half, x.lanes)}", x, half)
 
-_FLOAT: Lowerings = {
-    **{op: _intrinsic(op) for op in ("maximum", "minimum", "rint", "floor", "ceil", "trunc")},
-    "fmax": _intrinsic("maxnum"),
-    "fmin": _intrinsic("minnum"),
-    "absolute": floats.fabs,
-    "divide": operator.truediv,
-    **_from(floats, "fma sqrt signbit copysign nextafter ldexp"),
-    **_from(division, "floor_divide remainder fmod approx_divide divide_by_large"),
-    **_from(exponential, "exp exp2 expm1 approx_exp flushing_exp"),
-    **_from(logarithm, "log log2 log10 log1p logaddexp logaddexp2"),
-    **_from(power, "power rsqrt cbrt hypot"),
-    **_from(trigonometric, "sin cos tan"),
-    **_from(angles, "arcsin arccos arctan arctan2"),
-    **_from(hyperbolic, "sinh cosh tanh arcsinh arccosh arctanh approx_tanh"),
-    **_from(error_function, "erf erfc approx_erf approx_erfc"),
-}
 
-_BY_KIND: dict[str, Lowerings] = {
-    "b": {"maximum": operator.or_, "minimum": operator.and_},
-    "i": {"maximum": _intrinsic("smax"), "minimum": _intrinsic("smin"), **_INTEGER},
-    "u": {"maximum": _intrinsic("umax"), "minimum": _intrinsic("umin"), **_INTEGER},
-    "f": _FLOAT,
-}
+def _bytes_in_mantissas(x: Value, dtype: DType, base: float) -> tuple[Value, float]:
+    """Floats that equal `x + offset`, and that offset, with no conversion instruction.
+
+    Each byte replaces the lowest byte of `base`, a float whose last bit is worth 1.
+    """
+    code, size = x.code, dtype.itemsize
+    words, offset = x.view(U32), base
+    if x.dtype.kind == "i":
+        words, offset = words ^ 0x80808080, base + 128
+    # Frozen words stay whole, so that each register of the result takes one byte permute.
+    words = code.value(f"freeze {words}", U32, words.lanes)
+    filler = code.constant(base, dtype).spread(x.lanes // size).view(U8)
+    upper_bytes = range(x.lanes + 1, x.lanes + size)
+    order = [byte for lane in range(x.lanes) for byte in (lane, *upper_bytes)]
+    return words.view(U8).pick(order, filler).view(dtype), offset
+
+
+def _bytes_to_f16(x: Value) -> Value:
+    shifted, offset = _bytes_in_mantissas(x, F16, 2.0**10)
+    return _from_native(f"fsub {_to_native(shifted)}, splat (half {offset})", x, F16)
+
+
+def _bytes_to_bf16(x: Value) -> Value:
+    shifted, offset = _bytes_in_mantissas(x, F32, 2.0**23)
+    singles = (shifted - offset).view(U8)
+    # Eight bits fit in a bf16, so the lower halves are zero.
+    upper_halves = [byte for byte in range(singles.lanes) if byte % 4 >= 2]
+    return singles.pick(upper_halves).view(BF16)

@@ -18,8 +18,9 @@ LAYERS = {
     "kernel": ("kernel", "leaves"),
     "passes": ("passes", "leaves graph kernel"),
     "fusion": ("fusion segment", "leaves graph kernel passes"),
-    "llvm": ("llvm", "leaves kernel"),
-    "emitters": ("emit_ptx emit_cpu simulator", "leaves kernel llvm"),
+    "maths": ("maths", "leaves"),
+    "llvm": ("llvm", "leaves kernel maths"),
+    "emitters": ("emit_ptx emit_cpu emit_wgsl simulator", "leaves kernel maths llvm"),
     "driver": ("driver", "leaves"),
     "runtime": ("runtime", "leaves kernel driver llvm emitters"),  # to load for cpu and sim
     "schedulers": ("sched", "leaves graph kernel passes fusion runtime"),

@@ -10,7 +10,8 @@ import numpy as np
 
 from refuse.dtypes import BF16, BOOL, F16, F32, F64, I32, U8, U32
 from refuse.llvm import scalar
-from refuse.llvm.builder import Function, Machine, Module, Value, type_name
+from refuse.llvm.builder import Function, Module, Value, type_name
+from refuse.maths.values import Machine
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()

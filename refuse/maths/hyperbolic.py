@@ -2,11 +2,11 @@
 
 import math
 
-from refuse.llvm.builder import Value
-from refuse.llvm.maths import coefficients
-from refuse.llvm.maths.exponential import LOG2_E, half_exp, normal_exp2
-from refuse.llvm.maths.floats import LN2, copysign, fabs, fma, odd_series, reciprocal, sqrt
-from refuse.llvm.maths.logarithm import log1p
+from refuse.maths import coefficients
+from refuse.maths.exponential import LOG2_E, half_exp, normal_exp2
+from refuse.maths.floats import LN2, copysign, fabs, fma, odd_series, reciprocal, sqrt
+from refuse.maths.logarithm import log1p
+from refuse.maths.values import Value
 
 # From here on, adding 1 changes neither a number's square nor its logarithm.
 _HUGE = 2.0**54

@@ -4,18 +4,18 @@ import math
 from fractions import Fraction
 
 from refuse.dtypes import F32, U32, U64
-from refuse.llvm.builder import Value
-from refuse.llvm.maths import coefficients, floats
-from refuse.llvm.maths.control import in_f64, out_of_line
-from refuse.llvm.maths.exponential import exp_of_pair
-from refuse.llvm.maths.floats import LN2, LN10, fma, pieces, polynomial, split_exponent
-from refuse.llvm.maths.pairs import Pair, as_pair, constant_pair, exact_product, exact_sum
+from refuse.maths import coefficients, floats
+from refuse.maths.control import in_f64, out_of_line
+from refuse.maths.exponential import exp_of_pair
+from refuse.maths.floats import LN2, LN10, fma, pieces, polynomial, split_exponent
+from refuse.maths.pairs import Pair, as_pair, constant_pair, exact_product, exact_sum
+from refuse.maths.values import Value
 
 
 def _reduce(x: Value) -> tuple[Value, Value, Value]:
     """n, f and a small c with `log(x) = n log(2) + f + f c`."""
     m, exponent = split_exponent(x)
-    n = exponent.instruction("sitofp", x.dtype)
+    n = exponent.convert(x.dtype)
     f = m - 1.0
     if x.dtype == F32:
         return n, f, polynomial(f, coefficients.LOG) * f
@@ -69,13 +69,13 @@ def log1p(x: Value) -> Value:
 
 
 def log_as_pair(x: Value) -> Pair:
-    """The logarithm of an f64, to about 64 bits. Special values are in the high part."""
+    """The logarithm, to about 11 more bits. Special values are in the high part."""
     m, exponent = split_exponent(x)
     s = as_pair(m - 1.0) / exact_sum(m, 1.0)
     square = s * s
     tail = exact_product(square.rounded(), polynomial(square.high, coefficients.ARCTANH_TAIL))
     arctanh = s + s * square * (constant_pair(Fraction(1, 3), x) + tail)
-    n = as_pair(exponent.instruction("sitofp", x.dtype))
+    n = as_pair(exponent.convert(x.dtype))
     result = n * constant_pair(LN2, x) + Pair(arctanh.high * 2.0, arctanh.low * 2.0)
     return Pair(_with_special_values(x, result.high), result.low)
 

@@ -2,15 +2,15 @@
 
 import math
 
-from refuse.llvm.builder import Value, Variable
-from refuse.llvm.maths import floats
-from refuse.llvm.maths.control import any_lane, out_of_line, patched
-from refuse.llvm.maths.floats import FORMATS, copysign, fabs, fma, split_exponent
+from refuse.maths import floats
+from refuse.maths.control import any_lane, out_of_line, patched
+from refuse.maths.floats import FORMATS, copysign, fabs, residual, split_exponent
+from refuse.maths.values import Value
 
 
 def _short_fmod(a: Value, b: Value, quotient: Value) -> Value:
     """The exact remainder of positive numbers, while floats can count up to their quotient."""
-    rest = fma(-a.code.intrinsic("trunc", quotient), b, a)
+    rest = residual(-a.code.intrinsic("trunc", quotient), b, a)
     rest = (rest < 0.0).select(rest + b, rest)  # the quotient was rounded up to a whole number
     return (a < b).select(a, rest)
 
@@ -20,7 +20,7 @@ def _long_fmod(a: Value, b: Value) -> Value:
     """Long division of positive numbers, in which a digit is nearly a whole mantissa."""
     digit_bits = FORMATS[a.dtype].mantissa - 1
     _, b_exponent = split_exponent(b)
-    rest = Variable(((a < math.inf) & (b > 0.0)).select(a, math.nan))
+    rest = a.code.variable(((a < math.inf) & (b > 0.0)).select(a, math.nan))
     with a.code.while_(lambda: any_lane(rest.get() >= b)):
         dividend = rest.get()
         _, exponent = split_exponent(dividend)

@@ -3,20 +3,17 @@
 from collections.abc import Callable
 from functools import wraps
 
-from refuse.dtypes import BOOL, F64, SHORT_NAMES
-from refuse.llvm.builder import Value, Variable
+from refuse.dtypes import F64, SHORT_NAMES
+from refuse.maths.values import Value
 
 
 def any_lane(condition: Value) -> Value:
-    if condition.lanes == 1:
-        return condition
-    name = f"llvm.vector.reduce.or.v{condition.lanes}i1"
-    return condition.code.call(name, BOOL, 1, condition)
+    return condition.code.any_lane(condition)
 
 
 def patched(usual: Value, is_rare: Value, rare: Callable[[], Value]) -> Value:
     """`is_rare.select(rare(), usual)`, where `rare` runs only if some lane needs it."""
-    result = Variable(usual)
+    result = usual.code.variable(usual)
     with usual.code.when(any_lane(is_rare)):
         result.set(is_rare.select(rare(), usual))
     return result.get()
@@ -37,14 +34,13 @@ def out_of_line(function: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def in_f64(function: Callable[..., Value]) -> Callable[..., Value]:
-    """Serve f32 operands with a function of f64, where speed matters less than its precision."""
+    """Serve f32 operands in f64, if there is one, where speed matters less than precision."""
 
     @wraps(function)
     def call(*operands: Value) -> Value:
         dtype = operands[0].dtype
-        if dtype == F64:
+        if dtype == F64 or not operands[0].code.machine.has_f64:
             return function(*operands)
-        wide = (x.instruction("fpext", F64) for x in operands)
-        return function(*wide).instruction("fptrunc", dtype)
+        return function(*(x.convert(F64) for x in operands)).convert(dtype)
 
     return call

@@ -3,12 +3,12 @@
 import math
 
 from refuse.dtypes import F32
-from refuse.llvm.builder import Value
-from refuse.llvm.maths import coefficients
-from refuse.llvm.maths.control import out_of_line
-from refuse.llvm.maths.exponential import approx_exp, exp_of_pair, normal_exp2
-from refuse.llvm.maths.floats import Coefficients, at_most, copysign, fabs, fma, polynomial
-from refuse.llvm.maths.pairs import exact_product, exact_sum
+from refuse.maths import coefficients
+from refuse.maths.control import out_of_line
+from refuse.maths.exponential import approx_exp, exp_of_pair, normal_exp2
+from refuse.maths.floats import Coefficients, at_most, copysign, fabs, fma, polynomial
+from refuse.maths.pairs import exact_product, exact_sum
+from refuse.maths.values import Value
 
 
 @out_of_line

@@ -3,9 +3,9 @@
 import math
 from fractions import Fraction
 
-from refuse.llvm.builder import Value
-from refuse.llvm.maths import coefficients
-from refuse.llvm.maths.floats import PI, copysign, fabs, fma, odd_series, pieces, signbit, sqrt
+from refuse.maths import coefficients
+from refuse.maths.floats import PI, copysign, fabs, fma, odd_series, pieces, signbit, sqrt
+from refuse.maths.values import Value
 
 
 def _subtract_from(constant: Fraction, angle: Value) -> Value:

@@ -3,12 +3,12 @@
 import math
 
 from refuse.dtypes import F32
-from refuse.llvm.builder import Value
-from refuse.llvm.maths.control import in_f64, out_of_line
-from refuse.llvm.maths.exponential import exp, exp_of_pair, normal_exp2
-from refuse.llvm.maths.floats import FORMATS, copysign, fabs, fma, is_ordinary, sqrt
-from refuse.llvm.maths.logarithm import log, log2, log_as_pair
-from refuse.llvm.maths.pairs import Pair, exact_product
+from refuse.maths.control import in_f64, out_of_line
+from refuse.maths.exponential import exp, exp_of_pair, normal_exp2
+from refuse.maths.floats import FORMATS, copysign, fabs, fma, is_ordinary, sqrt
+from refuse.maths.logarithm import log, log2, log_as_pair
+from refuse.maths.pairs import Pair, exact_product
+from refuse.maths.values import Value
 
 
 @in_f64
@@ -18,7 +18,7 @@ def _single_power(x: Value, y: Value) -> Value:
 
 def _positive_power(x: Value, y: Value) -> Value:
     """`exp(y log(x))`. Exp magnifies the error of the product, so that needs extra precision."""
-    if x.dtype == F32:
+    if x.dtype == F32 and x.code.machine.has_f64:
         return _single_power(x, y)
     logarithm = log_as_pair(x)
     product = exact_product(y, logarithm.high)

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from refuse.dtypes import F32, F64, I32, I64, DType
-from refuse.llvm.builder import Operand, Value
+from refuse.maths.values import Operand, Value
 
 Coefficients: TypeAlias = Mapping[DType, Sequence[float]]
 
@@ -20,6 +20,7 @@ class Format(NamedTuple):
 
 
 FORMATS = {F32: Format(I32, 23, 127), F64: Format(I64, 52, 1023)}
+HALF_MANTISSA = 12  # bits, of an f32
 
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254")
 LN10 = Fraction("2.302585092994045684017991454684364207601101488628772976")
@@ -35,8 +36,40 @@ def pieces(number: Fraction, dtype: DType, count: int = 2) -> list[float]:
     return result
 
 
+def pieces_to_multiply(number: Fraction, like: Value, count: int = 2) -> list[float]:
+    """Pieces whose products with a small whole number lose nothing in an `fma`, but for the last.
+
+    If the machine may round those products, they are more and shorter.
+    """
+    if like.code.machine.has_fma:
+        return pieces(number, like.dtype, count)
+    result = []
+    for _ in range(2 * count - 3):
+        fraction, exponent = math.frexp(number)
+        result.append(math.ldexp(round(fraction * 2**HALF_MANTISSA), exponent - HALF_MANTISSA))
+        number -= Fraction(result[-1])
+    return [*result, float(number)]
+
+
 def fma(a: Value, b: Operand, c: Operand) -> Value:
     return a.code.intrinsic("fma", a, b, c)
+
+
+def residual(a: Value, b: Value, c: Value) -> Value:
+    """`a * b + c` for terms that nearly cancel, so that the product must not be rounded.
+
+    Without a true `fma` this is Dekker's method: products of half mantissas are exact.
+    """
+    if a.code.machine.has_fma:
+        return fma(a, b, c)
+    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
+    lost = fma(a_high, b_low, fma(a_high, b_high, -product))
+    return (product + c) + fma(a_low, b_low, fma(a_low, b_high, lost))
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    high = (bits_of(x) & -(1 << HALF_MANTISSA)).view(F32)
+    return high, x - high
 
 
 def fabs(x: Value) -> Value:
@@ -110,7 +143,7 @@ def nearest_integer(x: Value, factor: float) -> tuple[Value, Value]:
     large = 1.5 * 2.0 ** FORMATS[x.dtype].mantissa
     shifted = fma(x, factor, large)
     if x.dtype == F64:
-        return shifted - large, bits_of(shifted).instruction("trunc", I32)
+        return shifted - large, bits_of(shifted).convert(I32)
     return shifted - large, bits_of(shifted) - bits_of(x.code.constant(large, F32))
 
 
@@ -119,7 +152,7 @@ def power_of_two(n: Value, dtype: DType) -> Value:
     bits, mantissa, bias = FORMATS[dtype]
     biased = n + bias
     if bits != I32:
-        biased = biased.instruction("zext", bits)
+        biased = biased.convert(bits)
     return (biased << mantissa).view(dtype)
 
 
@@ -139,7 +172,7 @@ def split_exponent(x: Value) -> tuple[Value, Value]:
     distance = bits_of(normal) - origin
     m = ((distance & (2**mantissa - 1)) + least).view(x.dtype)
     n = distance >> mantissa
-    return m, n if bits == I32 else n.instruction("trunc", I32)
+    return m, n if bits == I32 else n.convert(I32)
 
 
 def ldexp(x: Value, n: Value) -> Value:

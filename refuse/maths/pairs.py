@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from fractions import Fraction
 
-from refuse.llvm.builder import Operand, Value
-from refuse.llvm.maths.floats import fma, pieces
+from refuse.maths.floats import fma, pieces, residual
+from refuse.maths.values import Operand, Value
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Pair:
     def __truediv__(self, other: Pair) -> Pair:
         inverse = 1.0 / other.high
         quotient = self.high * inverse
-        rest = fma(-quotient, other.high, self.high) + fma(-quotient, other.low, self.low)
+        rest = residual(-quotient, other.high, self.high) + fma(-quotient, other.low, self.low)
         return Pair(quotient, rest * inverse)
 
     def rounded(self) -> Value:
@@ -51,6 +51,6 @@ def exact_sum(a: Value, b: Operand) -> Pair:
     return Pair(total, (a - a_part) + (b - b_part))
 
 
-def exact_product(a: Value, b: Operand) -> Pair:
+def exact_product(a: Value, b: Value) -> Pair:
     product = a * b
-    return Pair(product, fma(a, b, -product))
+    return Pair(product, residual(a, b, -product))

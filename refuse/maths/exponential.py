@@ -1,10 +1,10 @@
 """Exponentials. With `x = n log(2) + r` and r small, `exp(x) = 2**n exp(r)`."""
 
-from refuse.dtypes import F32, F64
-from refuse.llvm.builder import Value
-from refuse.llvm.maths import coefficients, floats
-from refuse.llvm.maths.floats import FORMATS, LN2, clamp, fabs, fma, pieces, scale
-from refuse.llvm.maths.pairs import Pair
+from refuse.dtypes import F32, F64, I32
+from refuse.maths import coefficients, floats
+from refuse.maths.floats import FORMATS, LN2, clamp, fabs, fma, pieces, scale
+from refuse.maths.pairs import Pair
+from refuse.maths.values import Value
 
 LOG2_E = float(1 / LN2)
 
@@ -22,7 +22,7 @@ def _small_expm1(r: Value) -> Value:
 
 def _reduce(x: Value, low: Value | None = None) -> tuple[Value, Value]:
     """q and an i32 n with `exp(x + low) = (1 + q) * 2**n`."""
-    ln2_high, ln2_low = pieces(LN2, x.dtype)
+    ln2_high, ln2_low = floats.pieces_to_multiply(LN2, x)
     whole, n = floats.nearest_integer(x, LOG2_E)
     r = fma(whole, -ln2_high, x)  # exact
     r = fma(whole, -ln2_low, r) if low is None else r + fma(whole, -ln2_low, low)
@@ -38,11 +38,16 @@ def _exp_by_instruction(x: Value) -> Value:
     code = x.code
     high, low = pieces(1 / LN2, F32)
     zero = 1.5 * 2**23 + 127  # adding it rounds, and leaves a biased exponent in the lowest bits
-    shifted = fma(x, high, zero)
-    shifted = code.intrinsic("maxnum", shifted, zero - 126)
-    shifted = code.intrinsic("minnum", shifted, zero + 127)
-    fraction = fma(x, low, fma(x, high, zero - shifted))
-    return code.machine.exp2(fraction) * (floats.bits_of(shifted) << 23).view(F32)
+    bits, bits_of_zero = floats.bits_of(fma(x, high, zero)), int(F32.type(zero).view(I32))
+    bits = code.intrinsic("smax", bits, bits_of_zero - 126)
+    bits = code.intrinsic("smin", bits, bits_of_zero + 127)
+    minus_n = zero - bits.view(F32)
+    if code.machine.has_fma:
+        fraction = fma(x, low, fma(x, high, minus_n))
+    else:
+        ln2_high, ln2_low = floats.pieces_to_multiply(LN2, x)
+        fraction = fma(minus_n, ln2_low, fma(minus_n, ln2_high, x)) * high
+    return code.machine.exp2(fraction) * (bits << 23).view(F32)
 
 
 def exp(x: Value) -> Value:

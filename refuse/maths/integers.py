@@ -1,8 +1,8 @@
-"""Integer ops with NumPy's result for every operand, where LLVM's would trap or be poison."""
+"""Integer ops with NumPy's result for every operand, even where an instruction would trap."""
 
 from refuse.dtypes import unsigned
-from refuse.llvm.builder import Value, Variable
-from refuse.llvm.maths.control import any_lane, out_of_line
+from refuse.maths.control import any_lane, out_of_line
+from refuse.maths.values import Value
 
 
 def _is_signed(x: Value) -> bool:
@@ -58,14 +58,7 @@ def right_shift(x: Value, count: Value) -> Value:
 
 
 def high_product(x: Value, y: Value) -> Value:
-    x, y = x.code.align(x, y)
-    bits, let = 8 * x.dtype.itemsize, x.code.let
-    wide, shift = f"i{2 * bits}", str(bits)
-    if x.lanes > 1:
-        wide, shift = f"<{x.lanes} x {wide}>", f"splat ({wide} {bits})"
-    product = let(f"mul {wide} {let(f'zext {x} to {wide}')}, {let(f'zext {y} to {wide}')}")
-    upper = let(f"lshr {wide} {product}, {shift}")
-    return x.code.value(f"trunc {wide} {upper} to {x.type}", x.dtype, x.lanes)
+    return x.code.high_product(*x.code.align(x, y))
 
 
 def bitwise_count(x: Value) -> Value:
@@ -75,8 +68,8 @@ def bitwise_count(x: Value) -> Value:
 @out_of_line
 def power(x: Value, y: Value) -> Value:
     """By squaring. A negative exponent gives the true result truncated, which is mostly 0."""
-    result = Variable(x.code.constant(1, x.dtype).spread(x.lanes))
-    square, bits = Variable(x), Variable(_unsigned(absolute(y)))
+    result = x.code.variable(x.code.constant(1, x.dtype).spread(x.lanes))
+    square, bits = x.code.variable(x), x.code.variable(_unsigned(absolute(y)))
     with x.code.while_(lambda: any_lane(bits.get().differs(0))):
         product, factor, left = result.get(), square.get(), bits.get()
         result.set((left & 1).equals(0).select(product, product * factor))
@@ -88,7 +81,7 @@ def power(x: Value, y: Value) -> Value:
 @out_of_line
 def gcd(x: Value, y: Value) -> Value:
     """By Euclid's method. A lane that has finished keeps its values."""
-    first, second = Variable(_unsigned(absolute(x))), Variable(_unsigned(absolute(y)))
+    first, second = (x.code.variable(_unsigned(absolute(each))) for each in (x, y))
     with x.code.while_(lambda: any_lane(second.get().differs(0))):
         a, b = first.get(), second.get()
         first.set(b.equals(0).select(a, b))
