@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from refuse import ir
 from refuse.fusion.buffers import Bindings, bind_buffers, reuse_arguments
 from refuse.fusion.choose import choose_stages
+from refuse.fusion.few_buffers import cuts_for_buffers
 from refuse.fusion.stages import StagedGraph, make_stages
 from refuse.kernel import Target
 from refuse.passes.cuts import cut_after
+from refuse.passes.float64 import without_float64
 from refuse.passes.matmul_operands import legalize_matmuls
 from refuse.passes.precision import decide_precision, undo_accidental_float64
 from refuse.passes.simplify import simplify
@@ -47,6 +49,8 @@ class Schedule:
 def optimize(graph: ir.Graph, target: Target, cut: object = None) -> ir.Graph:
     """The passes from graph to graph."""
     graph = trim_writes(graph)
+    if not target.has.float64:
+        graph = without_float64(graph, target.arch)
     graph = undo_accidental_float64(graph)
     if cut is not None:
         graph = cut_after(graph, cut)
@@ -61,7 +65,11 @@ def schedule(
     forced = dict(forced or {})
     guard_index_width(graph)
     graph = optimize(graph, target, forced.pop("cut", None))
-    staged = make_stages(graph, choose_stages(graph), decide_precision(graph))
+    chosen, precision = choose_stages(graph), decide_precision(graph)
+    staged = make_stages(graph, chosen, precision)
+    while cuts := cuts_for_buffers(staged, target.max_buffers):
+        chosen |= cuts
+        staged = make_stages(graph, chosen, precision)
     unshared = bind_buffers(staged)
 
     # A segment whose kernel would pass the device's limits is cut smaller, until all fit.

@@ -9,6 +9,7 @@ is also the result's, except that a predicate gives bool. The other ops of a gra
     demote(x)        an f32 value that counts as a 16-bit float from here on, and like any
                      16-bit float is rounded only where it must be
     promote(x)       a 16-bit float as float64, because NumPy says so and not the user
+    coerce(x)        any other operand as float64, because the one that it meets is
     erf, erfc        the error function and its complement
     rsqrt(x)         1 / sqrt(x)
     ldexp(x, n)      NumPy's, with an int32 n
@@ -65,7 +66,7 @@ _DISCONTINUOUS, _PREDICATE = Trait.DISCONTINUOUS, Trait.PREDICATE | Trait.DISCON
 _FUNCTION, _APPROXIMABLE = Trait.TRANSCENDENTAL, Trait.TRANSCENDENTAL | Trait.APPROXIMABLE
 
 OPS: dict[str, Op] = {
-    "cast": Op(1, "bif", 1, reference=_same),
+    **_each("cast coerce", Op(1, "bif", 1, reference=_same)),
     "bitcast": Op(1, "bif", 1, _DISCONTINUOUS),
     **_each("demote promote", Op(1, "f", 0, reference=_same)),
     "where": Op(3, "bif", 1),

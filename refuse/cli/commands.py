@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import refuse
-from refuse import driver
+from refuse import driver, emit_wgsl
 from refuse.api import Jitted
 from refuse.cli import demo
 from refuse.cli.arguments import choice, made_up, parse
@@ -27,7 +27,7 @@ from refuse.phrases import counted
 from refuse.runtime import devices, disk
 
 MAX_ELEMENTS = {"sim": 2**24, "real": 2**31}  # of an array that is made up for a profile
-PACKAGES = ("numpy", "llvmlite", "ml_dtypes", "cuda-bindings", "torch")
+PACKAGES = ("numpy", "llvmlite", "ml_dtypes", "cuda-bindings", "wgpu", "torch")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -50,7 +50,8 @@ def _parser() -> argparse.ArgumentParser:
         own.set_defaults(run=run)
         return own
 
-    command("demo", demo.run, "fuse a layer norm, check it against NumPy and show the speed-up")
+    own = command("demo", demo.run, "fuse a layer norm, check it and show the speed-up over NumPy")
+    own.add_argument("--device", help="cuda, webgpu or cpu; by default the best that is found")
     command("info", info, "list the versions and devices that refuse finds")
 
     def on_a_function(name: str, run: Any, summary: str) -> Any:
@@ -69,14 +70,14 @@ def _parser() -> argparse.ArgumentParser:
         return add
 
     add = on_a_function("export", export, "compile a function into a file for refuse.load")
-    add("--arch", default="sm_90a", help="such as sm_80 or cpu; by default sm_90a")
+    add("--arch", default="sm_90a", help="such as sm_80, cpu or webgpu; by default sm_90a")
     add("-o", "--output", type=Path, metavar="PATH", required=True, help="the file to write")
 
     add = on_a_function("explain", explain, "show how a function is fused, and why")
-    add("--arch", help="such as sm_80 or cpu; by default the profiled device's, or else sm_90a")
-    add("--show", choices=("ir", "llvm", "ptx"), help="print each kernel's code instead")
+    add("--arch", help="such as sm_80, cpu or webgpu; by default the profiled one, or sm_90a")
+    add("--show", choices=("ir", "llvm", "ptx", "wgsl"), help="print each kernel's code instead")
     add("--html", type=Path, metavar="PATH", help="also write a page with pictures")
-    add("--profile", metavar="DEVICE", help="also run it on random data: sim, cpu, cuda or cuda:N")
+    add("--profile", metavar="DEVICE", help="also run it on random data, as on sim, cuda or webgpu")
     return parser
 
 
@@ -95,6 +96,7 @@ def info() -> None:
         rows |= {f"cuda:{k}": _describe_gpu(k) for k in range(driver.count())}
     except RefuseError as error:
         rows["driver"] = str(error).splitlines()[0]
+    rows["webgpu"] = _describe_webgpu()
     for name, text in rows.items():
         print(f"{name:15}{text}")
 
@@ -106,6 +108,16 @@ def _describe_gpu(ordinal: int) -> str:
         return str(error).splitlines()[0]
     target = backends.describe(gpu)
     return f"{gpu.name}, {target.arch}, {target.processors} SMs, {amount(target.bandwidth)}/s"
+
+
+def _describe_webgpu() -> str:
+    try:
+        emitter = emit_wgsl.default_emitter()
+    except RefuseError as error:
+        return f"{error.message}; {error.hint}"
+    device, target = emitter.device_memory, emitter.target
+    limits = f"{target.max_block:,} threads, {amount(target.shared_bytes)} shared"
+    return f"{device.name}; {limits}, {target.max_buffers:,} buffers of {amount(device.max_bytes)}"
 
 
 def explain(
@@ -125,7 +137,8 @@ def explain(
     args, kwargs = parse(arguments, dim)
     fused = _jitted(_find(function), profile).force(**dict(map(choice, force)))
     _check_call(fused, args, kwargs)
-    plan = fused.plan(*args, arch=None if profile else arch or "sm_90a", **kwargs)
+    usual = "webgpu" if show == "wgsl" else "sm_90a"
+    plan = fused.plan(*args, arch=None if profile else arch or usual, **kwargs)
     print("\n\n".join(getattr(kernel, show) for kernel in plan.kernels) if show else plan.explain())
     if html:
         try:

@@ -1,14 +1,15 @@
-"""A first look: fuse a layer norm on the GPU, or on the CPU if there is none."""
+"""A first look: fuse a layer norm on a GPU, or on the CPU if there is none."""
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import refuse
-from refuse import driver
+from refuse import emit_wgsl
 
 Array = NDArray[Any]
 
@@ -23,55 +24,64 @@ def add_layer_norm(x: Array, residual: Array, weight: Array, bias: Array) -> Arr
     return centred / np.sqrt(h.var(-1, keepdims=True) + 1e-5) * weight + bias
 
 
-def run() -> int:
+def run(device: str | None = None) -> int:
     """Returns the exit status."""
     rng = np.random.default_rng(0)
     shapes = [(ROWS, WIDTH), (ROWS, WIDTH), (WIDTH,), (WIDTH,)]
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
-    args, on_gpu = _place(arrays)
+    device = device or _best_device()
+    args: list[Any] = arrays if device == "cpu" else [refuse.to_device(x, device) for x in arrays]
+    where = "on the CPU" if device == "cpu" else "in WebGPU" if device == "webgpu" else "on the GPU"
 
     print(f"Fusing a residual sum and a layer norm, on {ROWS} rows of {WIDTH} float32 values.\n")
     fused = refuse.jit(add_layer_norm)
     plan = fused.plan(*args)
     print(plan.explain(), end="\n\n")
 
-    result = fused(*args).numpy() if on_gpu else fused(*args)
+    result = fused(*args) if device == "cpu" else fused(*args).numpy()
     difference = np.abs(result - add_layer_norm(*arrays)).max()
     if not difference <= TOLERANCE:
         print(f"The result differs from NumPy's by {difference:.1e}. That is a bug in refuse.")
         return 1
     print(f"The result matches NumPy: the largest difference is {difference:.1e}.")
 
-    numpy_time = _seconds_per_call(lambda: add_layer_norm(*arrays), on_gpu=False)
-    fused_time = _seconds_per_call(lambda: fused(*args), on_gpu)
+    numpy_time = _seconds_per_call(lambda: add_layer_norm(*arrays), "cpu")
+    fused_time = _seconds_per_call(lambda: fused(*args), device)
     speed = plan.min_bytes / fused_time / 1e9
     print(f"NumPy takes {numpy_time * 1e3:.1f} ms.")
     print(
-        f"refuse takes {fused_time * 1e3:.3g} ms on the {'GPU' if on_gpu else 'CPU'} "
+        f"refuse takes {fused_time * 1e3:.3g} ms {where} "
         f"({speed:,.0f} GB/s), and is {numpy_time / fused_time:,.1f} times as fast."
     )
     return 0
 
 
-def _place(arrays: list[Array]) -> tuple[list[Any], bool]:
-    """The arrays on the GPU if that can be done, and whether it could."""
+def _best_device() -> str:
+    """WebGPU counts only if it has a real GPU: its software adapters are slower than our own."""
     try:
-        return [refuse.to_device(array) for array in arrays], True
+        refuse.to_device(np.zeros(1))
+        return "cuda"
     except refuse.RefuseError as error:
         reason = str(error).splitlines()[0]
-        print(f"Using the CPU, as no GPU can be used: {reason}\n")
-        return arrays, False
+    with suppress(refuse.RefuseError):
+        if not emit_wgsl.default_emitter().device_memory.is_software:
+            print(f"Using WebGPU, as CUDA cannot be used: {reason}\n")
+            return "webgpu"
+    print(f"Using the CPU, as no GPU can be used: {reason}\n")
+    return "cpu"
 
 
-def _seconds_per_call(call: Callable[[], object], on_gpu: bool) -> float:
+def _seconds_per_call(call: Callable[[], object], device: str) -> float:
     """The best of a few rounds. GPU calls return at once, so many are queued before we wait."""
-    calls = 100 if on_gpu else 1
-    times = []
-    for _ in range(3):
+    marker = None if device == "cpu" else refuse.to_device(np.zeros(1, np.float32), device)
+
+    def mean(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             call()
-        if on_gpu:
-            driver.device(0).synchronize()
-        times.append((time.perf_counter() - start) / calls)
-    return min(times)
+        if marker is not None:
+            marker.numpy()  # which waits for all earlier work
+        return (time.perf_counter() - start) / calls
+
+    first = mean(1)
+    return min(first, *(mean(min(100, 1 + int(0.02 / first))) for _ in range(2)))

@@ -166,7 +166,9 @@ class Report:
             verdict = f"{moved / least:.2f} times the minimum of {amount(least)}"
         count = len(self.launches)
         kernels = "1 kernel moves" if count == 1 else f"{count:,} kernels move"
-        return f"{kernels} {amount(moved)}, {verdict}. The roofline is {duration(self.seconds)}."
+        guess = ", at a nominal speed: the device does not tell its own" * self.target.is_nominal
+        bound = f"The roofline is {duration(self.seconds)}{guess}."
+        return f"{kernels} {amount(moved)}, {verdict}. {bound}"
 
     @cached_property
     def repeats(self) -> dict[KernelReport, KernelReport]:

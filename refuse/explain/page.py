@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from refuse.emit_ptx import to_ptx
+from refuse.emit_wgsl import WEBGPU, to_wgsl
 from refuse.errors import Origin
 from refuse.explain import graph, threads
 from refuse.explain.markup import Content, Markup, colour, style, tag
@@ -29,7 +30,8 @@ CODE_KEY = "Accesses to global memory are green. Where threads wait for each oth
 
 # What each listing highlights: global memory, and threads that wait for each other.
 _MEMORY = re.compile(r"\b(ld|st)\.global|cp\.async\.(ca|cg|bulk\.tensor)|copy_async|\.box\(")
-_WAITS = re.compile(r"barrier|\bbar\.|shfl|shuffle\(")
+_BINDINGS = re.compile(r"\bbuffer\d+\[")
+_WAITS = re.compile(r"[bB]arrier|\bbar\.|shfl|shuffle\(")
 
 
 def document(report: Report) -> str:
@@ -134,6 +136,9 @@ def _code(launch: KernelReport) -> Iterator[tuple[str, Content]]:
     arrays = (re.escape(x.name) for x in kernel.buffers if x.name.isidentifier())
     accesses = re.compile("|".join([_MEMORY.pattern, *(rf"^ .*\b{name}\[" for name in arrays)]))
     yield "Kernel IR", _listing(as_text(kernel), accesses)
+    if target.arch == WEBGPU.arch:
+        yield "WGSL", _listing(to_wgsl(kernel), _BINDINGS)
+        return
     yield "LLVM IR", _listing(llvm_listing(kernel, target), _MEMORY)
     if target.has.compute_capability:
         yield "PTX", _listing(to_ptx(kernel, target), _MEMORY)

@@ -3,6 +3,7 @@
 from refuse.compile import Schedule
 from refuse.concurrency import cached_property
 from refuse.emit_ptx import to_ptx
+from refuse.emit_wgsl import WEBGPU, to_wgsl
 from refuse.errors import UnsupportedError
 from refuse.explain import page, text
 from refuse.explain.model import Report, llvm_listing
@@ -27,15 +28,26 @@ class PlannedKernel:
 
     @cached_property
     def llvm(self) -> str:
+        if self._target.arch == WEBGPU.arch:
+            raise self._lacks("LLVM IR", "sm_90a")
         return llvm_listing(self._scheduled.as_compiled, self._target)
 
     @cached_property
     def ptx(self) -> str:
         if not self._target.has.compute_capability:
-            device = "the CPU" if self._target.has.serial else self._target.arch
-            hint = 'pass arch="sm_90a" to plan()'
-            raise UnsupportedError(f"this plan is for {device}, and has no PTX", hint=hint)
+            raise self._lacks("PTX", "sm_90a")
         return to_ptx(self._scheduled.as_compiled, self._target)
+
+    @cached_property
+    def wgsl(self) -> str:
+        if self._target.arch != WEBGPU.arch:
+            raise self._lacks("WGSL", WEBGPU.arch)
+        return to_wgsl(self._scheduled.as_compiled)
+
+    def _lacks(self, language: str, arch: str) -> UnsupportedError:
+        device = "the CPU" if self._target.has.serial else self._target.arch
+        message = f"this plan is for {device}, and has no {language}"
+        return UnsupportedError(message, hint=f'pass arch="{arch}" to plan()')
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}: {self.scheduler}, {self.grid[0]} blocks of {self.block[0]}>"

@@ -34,23 +34,26 @@ class Profile:
     name: str
     device: str
     kernels: list[KernelProfile]
+    _is_nominal: bool = False  # whether the rooflines are a guess
 
     def __repr__(self) -> str:
         if not self.kernels:
             return f"{self.name} on {self.device}: no kernels"
-        rows = [_cells(kernel) for kernel in self.kernels]
+        rows = [_cells(kernel, self._is_nominal) for kernel in self.kernels]
         cells = [list(rows[0]), *(list(row.values()) for row in rows)]
         alignment = "<" + ">" * (len(rows[0]) - 1)
         return "\n".join([f"{self.name} on {self.device}", *table(cells, alignment)])
 
 
-def _cells(kernel: KernelProfile) -> dict[str, str]:
+def _cells(kernel: KernelProfile, is_nominal: bool) -> dict[str, str]:
     cells = {"kernel": kernel.name, "bytes": f"{kernel.bytes_moved:,}"}
     if kernel.seconds is None:
         counts = {"sectors": kernel.sectors, "bank conflicts": kernel.bank_conflicts}
         return cells | {title: f"{count:,}" for title, count in counts.items()}
+    cells["time"] = f"{kernel.seconds * 1e6:,.1f} us"
+    if is_nominal:
+        return cells | {"speed": f"{kernel.bytes_moved / kernel.seconds / 1e9:,.1f} GB/s"}
     return cells | {
-        "time": f"{kernel.seconds * 1e6:,.1f} us",
         "roofline": f"{kernel.roofline_seconds * 1e6:,.1f} us",
         "reached": f"{kernel.roofline_seconds / kernel.seconds:.0%}",
     }
@@ -82,4 +85,4 @@ def profile(
             record = replace(record, seconds=bench.seconds(work))
         records.append(record)
         bench.keep_only(buffer for later in kernels[k + 1 :] for buffer in later.kernel.buffers)
-    return Profile(name, device, records)
+    return Profile(name, device, records, target.is_nominal)

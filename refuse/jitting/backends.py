@@ -5,19 +5,22 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from refuse import driver, emit_cpu, emit_ptx
+from refuse import driver, emit_cpu, emit_ptx, emit_wgsl
 from refuse.errors import ArgumentError, DTypeError
 from refuse.index import floor_power
-from refuse.kernel import Emitter, Kernel, Target
+from refuse.kernel import DeviceMemory, Emitter, Kernel, Target
 from refuse.kernel.target import GPUS, host, named
 from refuse.llvm import native
 from refuse.runtime import cpu
-from refuse.runtime.devices import OUTSIDE, CudaLoader, gpu_of, is_built_in
+from refuse.runtime.devices import OUTSIDE, CudaLoader, gpu_of, is_built_in, plugged_in
 from refuse.simulator import Simulator
 
 
 def register_emitter(name: str, emitter: Emitter) -> None:
-    """Make `jit(fn, device=name)` hand its kernels to `emitter`, which runs on host arrays."""
+    """Make `jit(fn, device=name)` hand its kernels to `emitter`.
+
+    They run on the host's arrays, unless it has a `device_memory`.
+    """
     if not (isinstance(name, str) and name.isidentifier()):
         raise ArgumentError(f"{name!r} cannot name a device", hint='use one word, such as "mine"')
     if not (
@@ -28,6 +31,10 @@ def register_emitter(name: str, emitter: Emitter) -> None:
     ):
         hint = "pass an object with `target`, `version`, `translate` and `load`"
         raise DTypeError(f"{emitter!r} is not an emitter", hint=hint)
+    memory = getattr(emitter, "device_memory", None)
+    methods = [method for method in vars(DeviceMemory) if not method.startswith("_")]
+    if memory is not None and not all(callable(getattr(memory, x, None)) for x in methods):
+        raise DTypeError(f"{memory!r} is no device memory", hint=f"it needs {', '.join(methods)}")
     if is_built_in(name) or name.startswith("cuda"):
         raise ArgumentError(f"the device name {name!r} is refuse's own", hint="choose another")
     registered = OUTSIDE.setdefault(name, _Outside(name, emitter))
@@ -41,6 +48,7 @@ class _Outside:
     def __init__(self, name: str, emitter: Emitter) -> None:
         self.name, self.emitter = name, emitter
         self.target, self.load = emitter.target, emitter.load
+        self.device_memory = getattr(emitter, "device_memory", None)
         self.version = None if emitter.version is None else f"{name}: {emitter.version}"
 
     def translate(self, kernel: Kernel) -> bytes:
@@ -56,6 +64,8 @@ def target_named(arch: str) -> Target:
 
 def emitter_for(arch: str) -> Emitter:
     """One that translates for an architecture, which this machine need not have."""
+    if arch == "webgpu":
+        return _made(emit_wgsl.WgslEmitter, emit_wgsl.WEBGPU)
     return emitter("cpu") if arch == "cpu" else _made(PtxEmitter, named(arch))
 
 
@@ -66,8 +76,11 @@ def must_translate_each(emitter: Emitter) -> bool:
 
 def emitter(device: str, target: Target | None = None) -> Emitter:
     """Always the same object for one device and target, since it is the key to compiled kernels."""
-    if device in OUTSIDE:
-        return OUTSIDE[device]
+    if not is_built_in(device):
+        found = plugged_in(device)
+        if isinstance(found, emit_wgsl.WebGpuEmitter) and target not in (None, found.target):
+            return _made(emit_wgsl.WebGpuEmitter, found.device_memory, target)
+        return found
     if gpu := gpu_of(device):
         return _made(CudaEmitter, gpu, target or describe(gpu))
     return _made(CpuEmitter) if device == "cpu" else _made(Simulator, target or GPUS["sm_90a"])

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from refuse.dtypes import U8
 from refuse.kernel import Buffer, Emitter
-from refuse.runtime.arrays import ArrayInfo, DeviceArray, library_of
-from refuse.runtime.devices import gpu_of, launcher
+from refuse.runtime.arrays import ArrayInfo, DeviceArray, library_of, resident
+from refuse.runtime.devices import gpu_of, launcher, memory_of
 from refuse.runtime.executable import KernelLaunch
 from refuse.sched.view import ScheduledKernel
 
@@ -35,7 +35,7 @@ class Harness:
     scalars: Mapping[Any, Any]  # by node
 
     def __post_init__(self) -> None:
-        self.gpu = gpu_of(self.device)
+        self.gpu, self.device_memory = gpu_of(self.device), memory_of(self.device)
         self.memory: dict[Buffer, tuple[Any, int]] = {}
 
     def bind(self, kernels: Sequence[ScheduledKernel], emitted: Sequence[KernelLaunch]) -> Work:
@@ -57,7 +57,8 @@ class Harness:
 
     def seconds(self, work: Work, bursts: int = 3) -> float:
         """The time of one run, in the fastest of a few bursts of runs."""
-        clock = self.gpu.seconds if self.gpu else _host_seconds
+        device = self.gpu or self.device_memory
+        clock = _host_seconds if device is None else device.seconds
         repeats = round(BURST_SECONDS / max(clock(work, 1), BURST_SECONDS / MOST_REPEATS)) or 1
         return min(clock(work, repeats) for _ in range(bursts)) / repeats
 
@@ -79,7 +80,11 @@ class Harness:
                 self.gpu.fill(start + lead, nbytes, pattern.ctypes.data, pattern.nbytes)
             else:
                 owner[lead : lead + nbytes] = np.resize(pattern, nbytes)  # type: ignore[index]
-        return owner, start + lead - buffer.span.start * size
+        address = start + lead - buffer.span.start * size
+        if self.device_memory is None:
+            return owner, address
+        copy = resident.upload(room, start, self.device, start % 16)
+        return copy, copy._address + address - start
 
 
 def _host_seconds(work: Work, repeats: int) -> float:

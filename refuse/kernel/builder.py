@@ -37,6 +37,7 @@ class Builder:
         self._known: dict[Hashable, Value] = {}
         self.stored: set[Any] = set()  # the keys of its promises
         self._unrolled: set[Atom] = set()
+        self._exchanges: dict[tuple[DType, int], Buffer] = {}  # that stand in for shuffles
         self._names = 0
         self.thread = self.bind("thread", block, self.let("thread", dtype=I32))
         self.block = self.bind("block", grid, self.let("block", dtype=I32))
@@ -151,7 +152,19 @@ class Builder:
 
     def shuffle(self, value: Value, distance: int) -> Value:
         result = self.fresh(value.dtype, value.lanes)
-        self.emit(st.Shuffle(result, value, distance))
+        if self.target.has.shuffles:
+            self.emit(st.Shuffle(result, value, distance))
+            return result
+        kind = value.dtype, value.lanes
+        if kind not in self._exchanges:
+            length = self.kernel.block * value.lanes
+            self._exchanges[kind] = self.shared("exchange", value.dtype, length)
+        own = self.index(self.thread * value.lanes, size=False)
+        other = self.let("bitwise_xor", own, self.const(distance * value.lanes, I32))
+        self.emit(st.Store(self._exchanges[kind], own, value, None))
+        self.emit(st.Barrier("block"))
+        self.emit(st.Load(result, self._exchanges[kind], other, None))
+        self.emit(st.Barrier("block"))
         return result
 
     def get(self, registers: Registers, slot: Index = ZERO) -> Value:

@@ -49,3 +49,28 @@ class Emitter(Protocol):
 
     def load(self, kernel: Kernel, code: bytes) -> Launch:
         """Make translated code ready to launch. Several threads may call this at once."""
+
+
+class DeviceMemory(Protocol):
+    """An emitter that has one as its `device_memory` gets addresses in it, and not the host's.
+
+    All of these, and launches, take effect in the order of their calls, from whichever thread.
+    """
+
+    def allocate(self, nbytes: int) -> int:
+        """An address that is a multiple of 16, from which so many bytes overlap no others."""
+
+    def free(self, address: int) -> None:
+        """Launches may be yet to use the memory. A finaliser calls this, so it must not wait."""
+
+    def write(self, address: int, data: NDArray[np.uint8]) -> None:
+        """Fill the start of an allocation."""
+
+    def read(self, address: int, nbytes: int) -> NDArray[np.uint8]:
+        """A copy of the start of an allocation."""
+
+    def submit(self) -> None:
+        """A call has made its last launch. The device may hold work back until now."""
+
+    def seconds(self, work: Callable[[int], None], repeats: int) -> float:
+        """How long the device takes for the launches that so many calls of `work(0)` make."""

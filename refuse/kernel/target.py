@@ -25,6 +25,8 @@ class Capabilities:
     mma: bool = False  # tensor cores that a warp drives
     wgmma: bool = False  # tensor cores that a warpgroup drives, and TMA to feed them
     compute_capability: int = 0  # times ten, if it runs PTX
+    shuffles: bool = True  # without them, a warp's threads swap values through shared memory
+    float64: bool = True  # without it, a float64 is only moved, or converted to and from f32
 
 
 def _nvidia(number: int, wgmma: bool = False) -> Capabilities:
@@ -58,7 +60,7 @@ class Target:
 
     arch: str = "sm_90a"
     processors: int = 132  # SMs, or cores
-    warp: int = 32  # threads that can shuffle values among themselves
+    warp: int = 32  # threads that access memory together, and can shuffle values
     resident_threads: int = 2048  # per SM
     shared_bytes: int = 227 * KB  # the most that one block may have
     max_cluster: int = 16  # blocks that can write each other's shared memory
@@ -101,6 +103,8 @@ class Target:
     sm_flops: float = 128 * 2 * 1.75e9  # without tensor cores: 128 FMAs per cycle
     rates: Rates = Rates()
     capabilities: Capabilities | None = None  # left out, a CPU's if `warp` is 1, or else by `arch`
+    max_buffers: int = 2**31 - 1  # that one launch may take
+    is_nominal: bool = False  # whether its size and its speeds are a guess
 
     @cached_property
     def has(self) -> Capabilities:
@@ -198,5 +202,6 @@ def host(cores: int) -> Target:
 
 def named(arch: str) -> Target:
     if arch not in GPUS:
-        raise ArgumentError(f"unknown arch {arch!r}", hint=f"choose one of {', '.join(GPUS)}")
+        hint = f"choose one of {', '.join(GPUS)}, cpu or webgpu"
+        raise ArgumentError(f"unknown arch {arch!r}", hint=hint)
     return GPUS[arch]

@@ -54,18 +54,20 @@ def _jumps(user: Node) -> bool:
 
 
 def undo_accidental_float64(graph: ir.Graph) -> ir.Graph:
-    """The graph with each `promote` a plain cast, and bypassed on the way to 16 bits.
+    """The graph with each `coerce` and `promote` a plain cast, the latter bypassed to 16 bits.
 
     With ml_dtypes 0.5, `np.where(mask, x, -np.inf)` makes float64 of a bfloat16 `x`, and all that
     follows is float64 too. Where such a value is cast back to 16 bits, we compute it in f32 like
     any other 16-bit value. A float64 that the user asked for, or gets to see, is left alone.
     """
-    if not any(is_op(node, "promote") for node in graph.nodes):
+    if not any(is_op(node, "coerce", "promote") for node in graph.nodes):
         return graph
     twins: dict[Node, Node] = {}  # in f32, for the float64 values that can have one
     accidents: set[Node] = set()
 
     def rule(node: Node, new: Callable[[Node], Node]) -> Node:
+        if is_op(node, "coerce"):
+            return cast(new(node.operands[0]), F64)
         if is_op(node, "promote"):
             kept = cast(new(node.operands[0]), F64)
             twins[node] = cast(new(node.operands[0]), F32)
@@ -86,16 +88,20 @@ def undo_accidental_float64(graph: ir.Graph) -> ir.Graph:
 
 def _twin(node: Node, operands: dict[Node, Node]) -> Node | None:
     match node:
-        case ir.Constant(value) if not np.isfinite(value) or not value or _in_range(value):
-            return replace(node, value=float(F32.type(value)), type=F32)
+        case ir.Constant():
+            return f32_literal(node)
         case ir.Scalar():
             return cast(node, F32)
         case ir.Pointwise(op, args) if op != "cast" and op not in DISCONTINUOUS:
             return replace(node, args=tuple(operands[x] for x in args), type=F32)
-        case ir.Pointwise() | ir.Constant() | ir.Input():
+        case ir.Pointwise() | ir.Input():
             return None
     return ir.rebuilt(node, operands.__getitem__)
 
 
-def _in_range(value: float) -> bool:
-    return float(_F32.tiny) <= abs(value) <= float(_F32.max)
+def f32_literal(node: ir.Constant) -> Node | None:
+    """The nearest f32, unless the number lies beyond their range."""
+    size = abs(node.value)
+    if np.isfinite(size) and size and not float(_F32.tiny) <= size <= float(_F32.max):
+        return None
+    return replace(node, value=float(F32.type(node.value)), type=F32)

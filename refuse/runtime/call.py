@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from refuse import driver
 from refuse.errors import ArgumentError
 from refuse.runtime import arrays
-from refuse.runtime.arrays import CUPY, NUMPY, OURS, Library, library_of
+from refuse.runtime.arrays import CUPY, NUMPY, OURS, Library, library_of, resident
 from refuse.runtime.arrays.base import UNKNOWN, BorrowedPointer, on_host
 from refuse.runtime.arrays.device import dense_copy, kept_for_a_graph, upload
 from refuse.runtime.arrays.overlap import Overlaps
+from refuse.runtime.devices import memory_of
 from refuse.runtime.executable import Executable
 from refuse.runtime.program import Program
 from refuse.runtime.resizing import changed
@@ -33,7 +34,7 @@ def choose_device(asked: str | None, given: Arrays, names: Sequence[str]) -> str
         first, second, *_ = *gpus, "cpu"
         message = f"{first_on[first]} is on {first} and {first_on[second]} is on {second}"
         raise ArgumentError(message, hint="move the arrays to one device")
-    if asked is None or asked == "cuda":
+    if asked is None or (asked == "cuda" and all(x.startswith("cuda") for x in gpus)):
         without_gpu_arrays = "cpu" if asked is None else "cuda:0"
         return gpus[0] if gpus else without_gpu_arrays
     if gpus and gpus[0] != asked:
@@ -58,6 +59,8 @@ def as_constant(array: NDArray[Any], device: str) -> Any:
         if device.startswith("cuda"):
             found = dense_copy(array, device)
             found._lend()  # any library's stream may read it
+        elif memory_of(device) is not None:
+            found = resident.dense_copy(array, device)
         _constants[key] = found
     return found
 
@@ -68,7 +71,9 @@ class Call:
     def __init__(
         self, executable: Executable, device: str, examples: Arrays, constants: Arrays = ()
     ) -> None:
-        self.device, inputs, on_gpu = device, executable.inputs, device.startswith("cuda")
+        self.device, inputs, on_cuda = device, executable.inputs, device.startswith("cuda")
+        on_gpu = on_cuda or memory_of(device) is not None
+        self.ours, self.upload = (OURS, upload) if on_cuda else (resident.RESIDENT, resident.upload)
         self.names = [x.name or "an array" for x in inputs]
         self.libraries = libraries = list(map(library_of, examples))
         self.info = [lib.info(array) for lib, array in zip(libraries, examples, strict=True)]
@@ -76,16 +81,16 @@ class Call:
             library.check_argument(array, name)
 
         self.uploaded = {k for k, x in enumerate(self.info) if on_gpu and x.device == "cpu"}
-        resident = [lib for k, lib in enumerate(libraries) if k not in self.uploaded]
+        there = [lib for k, lib in enumerate(libraries) if k not in self.uploaded]
         # Results are of the first array's kind, unless some arrays are on the GPU and it is not.
-        self.kind = (resident + libraries + [NUMPY])[0]
-        self.downloads = on_gpu and not resident
-        owner = OURS if self.downloads else self.kind
+        self.kind = (there + libraries + [NUMPY])[0]
+        self.downloads = on_gpu and not there
+        owner = self.ours if self.downloads else self.kind
         self.program = Program(executable, device, owner, constants)
         self.gpu, self.stream = self.program.gpu, owner.stream
         # Our own arrays have no current stream, so they join whichever capture is under way.
-        self.follows_captures = on_gpu and (owner is OURS or owner.lends)
-        self.others = ({*resident, OURS} if self.uploaded else set(resident)) - {owner}
+        self.follows_captures = on_cuda and (owner is OURS or owner.lends)
+        self.others = ({*there, self.ours} if self.uploaded else set(there)) - {owner}
 
         self.mutated = {k for k, x in enumerate(inputs) if x.kind == "updated"}
         self.overlaps = Overlaps(self.info, self.mutated)
@@ -117,14 +122,14 @@ class Call:
                 results = self._capture(addresses, scalars, capturing)
         elif gpu and self.is_mixed and stream and gpu.is_capturing(stream):
             results = self._capture(addresses, scalars, stream)
-        elif gpu and self.is_mixed:
-            results = self._run_between_streams(gpu, addresses, scalars, stream)
+        elif self.is_mixed:
+            results = self._run_with_copies(addresses, scalars, stream)
         else:
             results = self.program.run(addresses, scalars, stream)
         for k in self.mutated:
             self.libraries[k].mutated(given[k])
         if self.downloads:
-            results = list(map(OURS.host_copy, results))
+            results = list(map(self.ours.host_copy, results))
         return list(map(self.kind.adopt, results)) if self.downloads or self.kind.lends else results
 
     def _capture(self, addresses: list[int], scalars: Sequence[Any], stream: int) -> list[Any]:
@@ -135,16 +140,26 @@ class Call:
             raise ArgumentError(message, hint="move it to the GPU before the capture")
         return self.program.run(addresses, scalars, stream)
 
-    def _run_between_streams(
-        self, gpu: driver.Device, addresses: list[int], scalars: Sequence[Any], stream: int
-    ) -> list[Any]:
-        """Run after the work of every library that has an argument, and before its later work."""
+    def _run_with_copies(self, addresses: list[int], scalars: Sequence[Any], stream: int) -> Any:
+        """Arrays on the host go to the device, and back if they are written into."""
         places, copies = list(addresses), {}
         for k in self.uploaded:
             planned = self.program.executable.buffers[k]
             misalignment = planned.misalignment * planned.dtype.itemsize
-            copies[k] = upload(self.info[k], addresses[k], self.device, misalignment)
+            copies[k] = self.upload(self.info[k], addresses[k], self.device, misalignment)
             places[k] = copies[k]._address
+        if self.gpu:
+            results = self._run_between_streams(self.gpu, places, scalars, stream)
+        else:
+            results = self.program.run(places, scalars, stream)
+        for k in self.mutated & self.uploaded:
+            on_host(self.info[k], addresses[k])[...] = copies[k].numpy()
+        return results
+
+    def _run_between_streams(
+        self, gpu: driver.Device, places: list[int], scalars: Sequence[Any], stream: int
+    ) -> list[Any]:
+        """Run after the work of every library that has an argument, and before its later work."""
         streams = {library.stream(gpu.ordinal) for library in self.others}
         for other in streams:
             gpu.order(other, stream)
@@ -153,8 +168,6 @@ class Call:
             gpu.order(stream, other)
         if borrowed := [address for address in places if isinstance(address, BorrowedPointer)]:
             _give_back(gpu, borrowed, stream)
-        for k in self.mutated & self.uploaded:
-            on_host(self.info[k], addresses[k])[...] = copies[k].numpy()
         return results
 
     def _check_mutation(self, given: Arrays, addresses: list[int]) -> None:

@@ -7,15 +7,17 @@ import numpy as np
 from refuse import driver
 from refuse.errors import ArgumentError
 from refuse.runtime import arrays, devices
+from refuse.runtime.arrays import resident
 from refuse.runtime.arrays.base import checked
 from refuse.runtime.arrays.device import DeviceArray, dense_copy
 
 
 def to_device(array: Any, device: str = "cuda") -> DeviceArray:
-    """Copy an array to a GPU: "cuda" is the first, and "cuda:N" any."""
+    """Copy an array to a GPU: "cuda" is NVIDIA's first, "cuda:N" another, and "webgpu" any kind."""
     devices.check_name(device)
     device = "cuda:0" if str(device) == "cuda" else str(device)
-    if not device.startswith("cuda"):
+    memory = devices.memory_of(device) if device != "None" else None
+    if memory is None and not device.startswith("cuda"):
         hint = "NumPy arrays run on the CPU as they are"
         raise ArgumentError(f"to_device needs a GPU, not {device!r}", hint=hint)
     if isinstance(array, DeviceArray) and array._info.device == device:
@@ -25,5 +27,9 @@ def to_device(array: Any, device: str = "cuda") -> DeviceArray:
     host = np.asarray(array)
     dtype = host.dtype if host.dtype.isnative else host.dtype.newbyteorder()
     host = np.asarray(host, checked(dtype))
+    if memory is not None:
+        copy = resident.dense_copy(host, device)
+        memory.submit()
+        return copy
     driver.device(int(device[5:])).tidy()
     return dense_copy(host, device)

@@ -8,8 +8,9 @@ from functools import cache, partial
 from typing import Any
 
 from refuse import driver
+from refuse.concurrency import COMPILER_LOCK
 from refuse.errors import ArgumentError
-from refuse.kernel import Emitter, Kernel
+from refuse.kernel import DeviceMemory, Emitter, Kernel
 from refuse.kernel.emitter import ENTRY, Launch, argument_format
 from refuse.kernel.library import LibraryCall
 from refuse.kernel.tensor import TensorMap
@@ -17,7 +18,7 @@ from refuse.runtime.executable import Code
 from refuse.runtime.resizing import launch_library
 
 _BUILT_IN = re.compile(r"cpu|sim|cuda(:\d+)?")
-OUTSIDE: dict[str, Emitter] = {}  # the emitters that users have registered
+OUTSIDE: dict[str, Emitter] = {}  # the emitters that are known only by their protocol
 
 Load = Callable[[Kernel, bytes], Launch]
 _loaded: weakref.WeakKeyDictionary[Code, dict[Load, Launch]] = weakref.WeakKeyDictionary()
@@ -28,8 +29,9 @@ def is_built_in(device: str) -> bool:
 
 
 def check_name(device: object) -> None:
-    if device is not None and not (is_built_in(str(device)) or str(device) in OUTSIDE):
-        names = ", ".join(f'"{name}"' for name in ("cuda", "cuda:N", "cpu", "sim", *OUTSIDE))
+    others = dict.fromkeys(("webgpu", *OUTSIDE))
+    if device is not None and not (is_built_in(str(device)) or str(device) in others):
+        names = ", ".join(f'"{name}"' for name in ("cuda", "cuda:N", "cpu", "sim", *others))
         raise ArgumentError(f"unknown device {device!r}", hint=f"choose one of {names}")
 
 
@@ -40,7 +42,22 @@ def gpu_of(device: str) -> driver.Device | None:
 def loader(device: str) -> Load:
     if gpu := gpu_of(device):
         return CudaLoader(gpu)
-    return _built_in(device) if is_built_in(device) else OUTSIDE[device].load
+    return _built_in(device) if is_built_in(device) else plugged_in(device).load
+
+
+def plugged_in(device: str) -> Emitter:
+    """The emitter of a device that is not built in. "webgpu" is ours, unless a user's took it."""
+    if device == "webgpu" and device not in OUTSIDE:
+        from refuse.emit_wgsl import default_emitter
+
+        with COMPILER_LOCK:
+            OUTSIDE.setdefault(device, default_emitter())
+    return OUTSIDE[device]
+
+
+def memory_of(device: str) -> DeviceMemory | None:
+    """Its emitter's own, if it has any."""
+    return None if is_built_in(device) else getattr(plugged_in(device), "device_memory", None)
 
 
 @cache

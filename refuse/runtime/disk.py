@@ -23,7 +23,7 @@ def digest(text: str) -> str:
 @cache
 def _source_version() -> str:
     """Any edit of the package counts as a new version, so a checkout never sees stale kernels."""
-    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    files = sorted(x for x in Path(__file__).parents[1].rglob("*") if x.suffix in (".py", ".wgsl"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refuse.concurrency import cached_property
-from refuse.dtypes import F64, U8, DType, is_float
+from refuse.dtypes import F64, I32, U8, DType, is_float
 from refuse.errors import BoundsError
 from refuse.kernel import Kernel
 from refuse.kernel.emitter import Launch
-from refuse.runtime.arrays import library_of
+from refuse.runtime.arrays import library_of, resident
 from refuse.runtime.arrays.base import ArrayInfo, Library
-from refuse.runtime.devices import gpu_of, launcher, loader
+from refuse.runtime.devices import gpu_of, launcher, loader, memory_of
 from refuse.runtime.executable import Executable
 from refuse.runtime.resizing import changed, resizer
 from refuse.sizes.formulas import Values, at, has_refs
@@ -44,6 +44,7 @@ class Program:
         self, executable: Executable, device: str, library: Library, constants: Sequence[Any] = ()
     ) -> None:
         self.executable, self.gpu, self.constants = executable, gpu_of(device), constants
+        self.device, self.memory = device, memory_of(device)
         self.library, self.rounding = library, list(map(rounder, executable.scalars))
         passed, scalars = len(executable.inputs) - len(constants), len(executable.scalars)
         slots = [k if k < passed else k + scalars for k in range(len(executable.buffers))]
@@ -52,11 +53,13 @@ class Program:
         self.kinds = {ArrayInfo((executable.scratch_bytes,), U8, (1,), device): 0}  # of arrays
         self.scratch: list[tuple[int, int]] = []
         self.results: list[int] = []
-        self.host_error_slot = None
+        self.error_slot = None  # unless the GPU has a word of its own for that
         allocations, finished = defaultdict(list), defaultdict(list)  # by launch; None for empty
         for slot, x in zip(slots, executable.buffers, strict=True):
             if not x.is_input:
                 self.rest.append(self.gpu.error_address if self.gpu and x.kind == "error" else 0)
+            if x.kind == "scratch" and self.memory is not None:  # which binds whole allocations
+                x = replace(x, kind="intermediate")
             if x.kind in ("output", "intermediate"):
                 info = ArrayInfo(x.shape, x.dtype, x.strides, device)
                 kind = self.kinds.setdefault(info, len(self.kinds))
@@ -68,7 +71,7 @@ class Program:
             elif x.kind == "scratch":
                 self.scratch.append((slot, x.offset))
             elif x.kind == "error" and not self.gpu:
-                self.host_error_slot = slot
+                self.error_slot = slot
         self.empty = allocations[None]
         self.allocators: list[Any] = [
             None if has_refs(*x.shape, *x.strides) else library.allocator(x) for x in self.kinds
@@ -105,9 +108,10 @@ class Program:
             addresses = addresses + [f(x) for f, x in zip(self.rounding, scalars, strict=True)]
         slots = addresses + self.rest
         arrays: dict[int, Any] = {}
-        if self.host_error_slot is not None:
-            error = ctypes.c_int32()
-            slots[self.host_error_slot] = ctypes.addressof(error)
+        if self.error_slot is not None:
+            error: Any = np.zeros((), I32)
+            error = error if self.memory is None else resident.dense_copy(error, self.device)
+            _, slots[self.error_slot] = library_of(error).key_and_address(error)
         gpu = self.gpu
         entered = gpu and gpu.enter()
         try:
@@ -132,7 +136,9 @@ class Program:
         finally:
             if entered and gpu:
                 gpu.leave()
-        if self.host_error_slot is not None and error.value:
+        if self.memory is not None:
+            self.memory.submit()
+        if self.error_slot is not None and (error if self.memory is None else error.numpy()):
             raise BoundsError("an index array is out of bounds")
         return [arrays[slot] for slot in self.results]
 

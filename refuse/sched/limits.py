@@ -41,6 +41,7 @@ def excess(kernels: Sequence[ScheduledKernel], target: Target) -> Excess | None:
             (kernel.cluster, target.max_cluster, "blocks in a cluster"),
             (kernel.grid, target.max_grid, "blocks"),
             (kernel.parameter_bytes, target.parameter_bytes, "B of parameters"),
+            (len(kernel.buffers), target.max_buffers, "buffers"),
         )
         if n > most
     ]

@@ -32,7 +32,8 @@ INTERVALS = {
     "arccosh": (1, 20),
     "erfc": (-6, 28),
 }
-EXACT = [op for op in OPS if op not in {*INTERVALS, "cast", "bitcast", "demote", "promote"}]
+CONVERSIONS = ("cast", "coerce", "bitcast", "demote", "promote")
+EXACT = [op for op in OPS if op not in {*INTERVALS, *CONVERSIONS}]
 
 
 def dtypes_of(op):

@@ -15,7 +15,7 @@ def verify(graph: ir.Graph) -> None:
             case ir.Pointwise(op, args):
                 first, *others = {"where": args[1:], "ldexp": args[:1]}.get(op, args)
                 assert _takes(op, first.dtype) and all(x.dtype == first.dtype for x in others), op
-                converts = op in ("cast", "demote", "promote", "bitcast")
+                converts = op in ("cast", "coerce", "demote", "promote", "bitcast")
                 assert converts or node.dtype == (BOOL if op in PREDICATES else first.dtype), op
                 assert op != "bitcast" or node.dtype.itemsize == first.dtype.itemsize
             case ir.Reduce(op) | ir.Scan(op):

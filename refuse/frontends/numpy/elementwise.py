@@ -24,7 +24,7 @@ def _promoted(*values: Any) -> list[Node]:
     dtype = common_dtype(*map(kind_of, given))
     if dtype == F64 and all(is_half(x.dtype) for x in given if isinstance(x, Node)):
         given = [Pointwise("promote", (x,), F64) if isinstance(x, Node) else x for x in given]
-    return [as_node(x, dtype) for x in given]
+    return [operands.coerced(x, dtype) for x in given]
 
 
 @implements(np.where)
@@ -75,7 +75,7 @@ def clip(
         return apply(np.maximum, x, low)
     bounds = [operand(low), operand(high)]
     dtype = operands.result_dtype(np.clip, x.dtype, *map(kind_of, bounds))
-    return formulas.clamp(cast(x, dtype), *(as_node(bound, dtype) for bound in bounds))
+    return formulas.clamp(*(operands.coerced(each, dtype) for each in (x, *bounds)))
 
 
 def _is_integer(value: Any) -> bool:

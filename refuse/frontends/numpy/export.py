@@ -49,7 +49,7 @@ def export(path: Path, call: Invocation, trace: Trace, arch: str, forced: dict[s
     manifest |= _parameters(call, template)
     with archive.writing(path) as members:
         members[archive.MANIFEST] = b""  # so that it comes first
-        contents = _Contents(call, members, ".o" if arch == "cpu" else ".ptx")
+        contents = _Contents(call, members, {"cpu": ".o", "webgpu": ".wgsl"}.get(arch, ".ptx"))
         plan = partial(schedule, target=emitter.target, forced=forced)
         planned, translate = [], partial(contents.trace, trace)
         for region, outcome, waiting in all_variants(template, translate, plan):

@@ -31,7 +31,8 @@ def _promoted(arrays: Sequence[Any], dtype: Any, casting: str) -> list[Node]:
     common = operands.common_dtype(*dtypes) if dtype is None else operands.checked_dtype(dtype)
     for source in dtypes:
         operands.check_cast(source, common, casting)
-    return [build.cast(part, common) for part in parts]
+    convert = operands.coerced if dtype is None else build.cast
+    return [convert(part, common) for part in parts]
 
 
 @implements(np.concatenate)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from refuse import ir, sizes as sz
-from refuse.dtypes import BOOL, I64, SHORT_NAMES, DType
+from refuse.dtypes import BOOL, F64, I64, SHORT_NAMES, DType
 from refuse.errors import warn
 from refuse.frontends.numpy.aliasing import Storage
 from refuse.frontends.numpy.recording import active
@@ -106,6 +106,13 @@ def as_node(value: Any, dtype: DType | None = None) -> Node:
     if dtype is None:
         dtype = I64 if sz.varies(value) else checked_dtype(np.asarray(value).dtype)
     return ir.constant(value, dtype)
+
+
+def coerced(value: Any, dtype: DType) -> Node:
+    """`as_node`, for a dtype that promotion has chosen, and not the user."""
+    if isinstance(value, Node) and dtype == F64 and value.dtype != F64:
+        return ir.Pointwise("coerce", (value,), F64)
+    return as_node(value, dtype)
 
 
 def with_axis(value: Any, axis: int | None) -> tuple[Node, int]:

@@ -19,7 +19,7 @@ from refuse.ir import Node
 def _promoted(a: Any, b: Any) -> tuple[Node, Node]:
     left, right = as_node(a), as_node(b)
     dtype = result_dtype(np.dot, left.dtype, right.dtype)
-    return build.cast(left, dtype), build.cast(right, dtype)
+    return operands.coerced(left, dtype), operands.coerced(right, dtype)
 
 
 def _over_axes(a: Node, b: Node, a_axes: Any, b_axes: Any) -> Node:
@@ -92,7 +92,8 @@ def einsum(
     common = operands.optional_dtype(dtype) or common_dtype(*(x.dtype for x in nodes))
     for node in nodes:
         operands.check_cast(node.dtype, common, casting)
-    terms, labels = parse(subscripts, [build.cast(node, common) for node in nodes])
+    convert = operands.coerced if dtype is None else build.cast
+    terms, labels = parse(subscripts, [convert(node, common) for node in nodes])
 
     if len(terms) == 1 and labels and set(terms[0].labels) == set(labels) and out is None:
         view = ReadOnly("a view by einsum", lambda x: contract([Term(x, terms[0].labels)], labels))

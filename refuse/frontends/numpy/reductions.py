@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refuse import ir
-from refuse.dtypes import BOOL, F64, DType, is_float, widened
+from refuse.dtypes import BOOL, I64, DType, is_float, widened
 from refuse.errors import ArgumentError, ShapeError
 from refuse.frontends.numpy import operands
 from refuse.frontends.numpy.operands import ABSENT, as_node, optional_dtype, result_dtype
@@ -232,7 +232,7 @@ def _deviation(function: Any, skip_nan: bool) -> Callable[..., Node]:
         lost = float(ddof if correction is None else correction)
         *_, spread = formulas.moments(x, axes, chosen, lost, centre)
         if chosen and skip_nan:  # NumPy gives NaN, not infinity, when too few numbers are left
-            counts = build.reduce("add", cast(chosen, F64), axes)
+            counts = cast(build.reduce("add", cast(chosen, I64), axes), spread.dtype)
             spread = build.where(pointwise("greater", counts, lost), spread, math.nan)
         if function is np.std:
             spread = formulas.sqrt(spread)

@@ -98,7 +98,8 @@ def _results(
     if name in COMPARISONS and (known := _compare_out_of_range(name, given, loop[0])):
         return [known]
 
-    args = [as_node(x, wanted) for x, wanted in zip(given, loop, strict=False)]
+    convert = operands.coerced if dtype is None else as_node
+    args = [convert(x, wanted) for x, wanted in zip(given, loop, strict=False)]
     if name == "power" and not is_float(loop[0]):
         _check_exponent(inputs[1])
     return _lower(name, args, core_axes)

@@ -13,6 +13,7 @@ from refuse.runtime.arrays.base import ArrayInfo, Library
 from refuse.runtime.arrays.device import OURS, DeviceArray
 from refuse.runtime.arrays.foreign import CUPY, JAX, OTHER
 from refuse.runtime.arrays.host import NUMPY
+from refuse.runtime.arrays.resident import RESIDENT, ResidentArray
 from refuse.runtime.arrays.spec import Spec
 
 __all__ = ["CUPY", "NUMPY", "OTHER", "OURS", "ArrayInfo", "DeviceArray", "Library", "Spec"]
@@ -31,6 +32,8 @@ def _identify(kind: type) -> Library | None:
         return NUMPY
     if kind is DeviceArray:
         return OURS
+    if kind is ResidentArray:
+        return RESIDENT
     if derives("torch", "Tensor"):
         from refuse.runtime.arrays.pytorch import LIBRARY
 

@@ -23,7 +23,7 @@ class ArrayInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
     strides: tuple[int, ...]
-    device: str  # "cpu" or "cuda:N"
+    device: str  # "cpu", "cuda:N", or the name of an emitter that has memory of its own
 
     @property
     def span(self) -> range:

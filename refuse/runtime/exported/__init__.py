@@ -14,7 +14,7 @@ from refuse.runtime.arrays import info_of
 from refuse.runtime.call import Call, as_constant, choose_device
 from refuse.runtime.executable import Code
 from refuse.runtime.exported import archive, records
-from refuse.runtime.exported.hardware import check_device, check_kernels
+from refuse.runtime.exported.hardware import check_device, check_kernels, kind_of
 from refuse.runtime.exported.literals import DTYPES
 from refuse.runtime.exported.parameters import Order, Parameters
 from refuse.runtime.function import Function
@@ -130,8 +130,8 @@ class Exported:
         order = parameters.bind(args, kwargs)
         arrays = [given.arrays[k] for k in order.arrays]
         on_gpu = [info_of(array).device != "cpu" for array in arrays]
-        asked = self._device or (None if self._arch == "cpu" or any(on_gpu) else "cuda")
-        device = choose_device(asked, arrays, parameters.names)
+        usual = None if self._arch == "cpu" or any(on_gpu) else kind_of(self._arch)
+        device = choose_device(self._device or usual, arrays, parameters.names)
         check_device(self._path, self._manifest, device)
         for record, k, is_resident in zip(parameters.arrays, order.arrays, on_gpu, strict=True):
             size, offset = DTYPES[record["dtype"]].itemsize, given.addresses[k] % 16

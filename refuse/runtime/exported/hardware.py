@@ -20,15 +20,24 @@ def processor() -> dict[str, Any]:
     return {"triple": llvm.get_process_triple(), "features": features}
 
 
+def kind_of(arch: str) -> str:
+    """The devices that run an architecture's code."""
+    return arch if arch in ("cpu", "webgpu") else "cuda"
+
+
 def check_device(path: Path, manifest: dict[str, Any], device: str) -> None:
     arch = manifest["arch"]
-    if (arch == "cpu") != (device == "cpu") or not device.startswith(("cpu", "cuda")):
-        fitting = '"cpu"' if device == "cpu" else "that device's"
+    if device.partition(":")[0] != kind_of(arch):
+        fitting = f'"{device}"' if device in ("cpu", "webgpu") else "that device's"
         hint = f"run it on a device of its own kind, or export it with {fitting} as arch"
         raise DeviceError(f"{path} was exported for {arch}, and cannot run on {device}", hint=hint)
     if arch == "cpu":
         _check_processor(path, manifest)
-        return
+    elif arch != "webgpu":  # whose files keep to the limits that every device has
+        _check_gpu(path, arch, device)
+
+
+def _check_gpu(path: Path, arch: str, device: str) -> None:
     try:
         gpu = gpu_of(device)
     except DeviceError as error:

@@ -103,6 +103,7 @@ def write_kernel(kernel: Kernel, file: str) -> Record:
         "cluster": kernel.cluster,
         "shared_bytes": kernel.shared_bytes,
         "buffers": [buffer.dtype.name for buffer in kernel.buffers],
+        "written": [k for k, buffer in enumerate(kernel.buffers) if buffer in kernel.written],
         "scalars": [value.dtype.name for value in kernel.scalars],
         "maps": [kernel.buffers.index(x.buffer) for x in kernel.maps],
     }
@@ -110,7 +111,8 @@ def write_kernel(kernel: Kernel, file: str) -> Record:
 
 def read_kernel(x: Record) -> Kernel:
     buffers = [Buffer("", DTYPES[name], range(0)) for name in x["buffers"]]
-    kernel = Kernel(x["name"], 0, x["block"], [], buffers, set())
+    written = {buffers[k] for k in x.get("written", ())}
+    kernel = Kernel(x["name"], 0, x["block"], [], buffers, written)
     kernel.maps = [TensorMap(buffers[k], 0, (), (), 0) for k in x["maps"]]
     kernel.scalars = [Value(DTYPES[name]) for name in x["scalars"]]
     kernel.shared_bytes, kernel.cluster = x["shared_bytes"], x["cluster"]

@@ -13,7 +13,7 @@ from refuse.passes.matmul_operands import tensor_type
 from refuse.sched.buckets import at_least, at_most, guard_alignment
 from refuse.sched.common.choose import decide_occupancy, even_parts
 from refuse.sched.decisions import Chooser, Config
-from refuse.sched.matmul.fma import DEPTH, PATCH, THREADS
+from refuse.sched.matmul.fma import PATCH, SLICES, THREADS, slice_bytes
 from refuse.sched.matmul.mma import mma_threads
 from refuse.sched.matmul.problem import Extents, MatmulConfig, Problem, StagedStores, Tile
 from refuse.sched.matmul.stores import SLAB
@@ -120,10 +120,16 @@ def _choose_fma(chooser: Chooser, problem: Problem, hint: Extents) -> MatmulConf
         verdict = "load least, and make" if wide else "would be partly idle, or too few:"
         reason = f"tiles of {2 * PATCH} {verdict} {large:,} blocks for {target.processors} SMs"
         side = chooser.decide("tile", 2 * PATCH if wide else PATCH, reason, [PATCH, 2 * PATCH])
-    tile = Tile(side, side, DEPTH * dtype.itemsize)
-    split_k = _split_to_fill(chooser, problem, hint, tile, DEPTH, 2 * target.processors)
+    room = target.max_shared_bytes // len(problem.operands)
+    fitting = ((k, n) for k, n in SLICES if n * slice_bytes(side, k, dtype) <= room)
+    depth, stages = next(fitting, SLICES[-1])
+    if (depth, stages) != SLICES[0]:
+        reason = f"more would not fit in {target.max_shared_bytes:,} B of shared memory"
+        chooser.decide("slices", f"{stages} of depth {depth}", reason)
+    tile = Tile(side, side, depth * dtype.itemsize)
+    split_k = _split_to_fill(chooser, problem, hint, tile, depth, 2 * target.processors)
     min_blocks = decide_occupancy(chooser, target, THREADS, 128)
-    return MatmulConfig(problem, "fma", dtype, tile, split_k, min_blocks)
+    return MatmulConfig(problem, "fma", dtype, tile, split_k, min_blocks, stages)
 
 
 def _choose_mma(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -> MatmulConfig:

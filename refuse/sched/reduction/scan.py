@@ -50,7 +50,7 @@ def build_scan(view: SegmentView, config: ScanConfig) -> list[ScheduledKernel]:
         written = [] if totals_only else view.written(space)
         pattern = AccessPattern.of(view, space, written, [member.source])
         carry = RunningState(b, accumulator, accumulator.identity(b, row.lane.extent))
-        if workspace.buffers:
+        if workspace.fields:
             ((_, earlier),) = all_reduce(threads, [workspace.read(threads, row, threads.split)])
             carry.set(earlier)
         (part,) = threads.parts(row)

@@ -22,12 +22,15 @@ from refuse.sched.view import ScheduledKernel, SegmentView
 
 @dataclass
 class Workspace:
-    """Global memory in which one launch leaves `parts` states of each of `count` results."""
+    """Global memory in which one launch leaves `parts` states of each of `count` results.
+
+    The fields of a state that have one dtype share a buffer, since a launch may bind only a few.
+    """
 
     accumulator: Accumulator
     parts: int
     count: int
-    buffers: list[Buffer] = field(default_factory=list)
+    fields: list[tuple[Buffer, int]] = field(default_factory=list)  # and where in it each starts
 
     @property
     def pitch(self) -> int:
@@ -35,17 +38,19 @@ class Workspace:
 
     @property
     def nbytes(self) -> int:
-        return sum(self.parts * self.count * buffer.dtype.itemsize for buffer in self.buffers)
+        return sum(self.parts * self.count * buffer.dtype.itemsize for buffer, _ in self.fields)
 
     def write(
         self, b: Builder, state: State, part: Index, at: Index, mask: Mask, lanes: int
     ) -> None:
-        if not self.buffers:
-            span = sz.span(0, self.parts * self.pitch)
-            self.buffers = [Buffer("partials", x.dtype, span, workspace=True) for x in state]
+        if not self.fields:
+            dtypes, length = [x.dtype for x in state], self.parts * self.pitch
+            spans = {x: sz.span(0, dtypes.count(x) * length) for x in dtypes}
+            buffers = {x: Buffer("partials", x, span, workspace=True) for x, span in spans.items()}
+            self.fields = [(buffers[x], dtypes[:k].count(x) * length) for k, x in enumerate(dtypes)]
         address = part * self.pitch + at
-        for buffer, value in zip(self.buffers, state, strict=True):
-            memory.store(b, Access(buffer, address, mask), value, lane_variable(lanes))
+        for (buffer, start), value in zip(self.fields, state, strict=True):
+            memory.store(b, Access(buffer, address + start, mask), value, lane_variable(lanes))
 
     def read(self, threads: Threads, row: Coordinates, before: Index | None = None) -> Partial:
         """A row's threads divide its parts, or those `before` one. Follow with `all_reduce`."""
@@ -60,8 +65,8 @@ class Workspace:
             exists = ix.require(wanted, *ix.below(part, self.parts))
             address = part * self.pitch + row.values[threads.layout.row]
             mask = ix.require(exists, *row.valid)
-            loaded = (memory.load(b, Access(x, address, mask), row.lane) for x in self.buffers)
-            running.add(tuple(loaded), exists)
+            accesses = (Access(buffer, address + start, mask) for buffer, start in self.fields)
+            running.add(tuple(memory.load(b, access, row.lane) for access in accesses), exists)
         return self.accumulator, running.get()
 
 

@@ -1,0 +1,88 @@
+"""For a device that has no float64: what is float64 only by accident is computed in f32.
+
+NumPy makes float64 of `x * np.sqrt(2)` and of `np.where(mask, 1.0, 0.1)`, although all the data is
+f32. Such a value keeps its dtype, and has the precision of f32. Any other float64 can only be
+moved, or converted to f32, and arithmetic on it is refused.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from refuse import ir
+from refuse.dtypes import F32, F64, holds_exactly
+from refuse.errors import DTypeError
+from refuse.graph.build import cast
+from refuse.ir import Node, is_op
+from refuse.passes.precision import f32_literal
+
+
+def without_float64(graph: ir.Graph, device: str) -> ir.Graph:
+    if not any(node.dtype == F64 for node in graph.nodes):
+        return graph
+    twins: dict[Node, Node] = {}  # in f32, for each accident
+    causes: dict[Node, Node] = {}  # of each true float64
+
+    def rule(node: Node, new: Callable[[Node], Node]) -> Node:
+        wide = [x for x in node.operands if x.dtype == F64]
+        if not wide and node.dtype != F64:
+            return ir.rebuilt(node, new)
+        if not wide and (twin := _accident(node, new)):
+            twins[node] = twin
+            return cast(twin, F64)
+        if wide and all(x in twins for x in wide) and not is_op(node, "bitcast"):
+            twin = _in_f32(node, lambda x: twins.get(x) or new(x))
+            if node.dtype != F64:
+                return twin
+            twins[node] = twin
+            return cast(twin, F64)
+        causes[node] = next((causes[x] for x in wide if x in causes), node)
+        if not wide and is_op(node, "cast") and holds_exactly(F32, node.operands[0].dtype):
+            return cast(cast(new(node.operands[0]), F32), F64)
+        if node.size and not _only_moves(node):
+            raise _refusal(node, causes[node], device)
+        return ir.rebuilt(node, new)
+
+    return ir.rewrite(graph, rule)
+
+
+def _accident(node: Node, new: Callable[[Node], Node]) -> Node | None:
+    """The f32 twin of a float64 that is made from no other, unless the user has asked for that."""
+    if isinstance(node, ir.Constant):
+        return f32_literal(node)
+    if isinstance(node, ir.Scalar):
+        return cast(node, F32)
+    if not is_op(node, "cast", "coerce", "promote"):
+        return None
+    (source,) = node.operands
+    is_implicit = not is_op(node, "cast") and holds_exactly(F32, source.dtype)
+    is_number = isinstance(source, ir.Constant | ir.Scalar)
+    return cast(new(source), F32) if is_implicit or is_number else None
+
+
+def _in_f32(node: Node, twin: Callable[[Node], Node]) -> Node:
+    if is_op(node, "cast"):
+        return cast(twin(node.operands[0]), node.dtype)
+    if isinstance(node, ir.Pointwise) and node.dtype == F64:
+        return replace(node, args=tuple(map(twin, node.args)), type=F32)
+    return ir.rebuilt(node, twin)
+
+
+def _only_moves(node: Node) -> bool:
+    if isinstance(node, ir.Pointwise):
+        return node.op in ("where", "bitcast") or (node.op == "cast" and node.dtype == F32)
+    return not isinstance(node, ir.LOOPS)
+
+
+def _refusal(node: Node, cause: Node, device: str) -> DTypeError:
+    source = cause.operands[0].dtype if cause.operands else F64
+    place = f" at {cause.origin}" if cause.origin and cause.origin != node.origin else ""
+    if isinstance(cause, ir.Input):
+        name = cause.name or "an array"
+        why, hint = f"{name} is float64", f"convert {name} first, with .astype(np.float32)"
+    elif isinstance(cause, ir.Constant):
+        why, hint = f"{cause.value} is beyond float32's range", "use a number that np.float32 holds"
+    else:
+        why = f"{source} becomes float64{place}"
+        hint = f"convert the {source} array with .astype(np.float32), and ask for no float64"
+    message = f"{device} cannot compute in float64, which this line needs since {why}"
+    return DTypeError(message, hint=hint, where=node.origin)
