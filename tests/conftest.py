@@ -1,6 +1,7 @@
 """Shared set-up: the devices to test on, poison, a private disk cache, and repeatable runs.
 
 pytest -m gpu                   only the tests that need a GPU
+pytest -m webgpu                only those that need a WebGPU adapter
 REFUSE_TEST_SCALE=10 pytest     ten times as many random examples
 pytest --hypothesis-profile=explore     new examples on every run
 """
@@ -13,7 +14,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import DEVICES, has_gpu, poison, sized
+from tests.support import DEVICES, has_gpu, poison, sized, webgpu
 
 settings.register_profile(
     "explore",
@@ -49,6 +50,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("webgpu") and (reason := webgpu.why_no_adapter()):
+        webgpu.skip_or_fail(reason)
 
 
 @pytest.fixture

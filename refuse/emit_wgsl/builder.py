@@ -4,7 +4,7 @@ WGSL has bool, i32, u32 and f32. Narrower integers and the bits of 16-bit floats
 and anything of 64 bits in two words, the lower first.
 
 A shader compiler may reorder float arithmetic, and assume that it meets no NaN: `(x + y) - x`
-becomes y, and `x != x` false. So a computed operand is *pinned*, by an xor with a zero that only
+becomes y, and `x != x` false. So a computed operand is *pinned*, by an or with a zero that only
 the launch knows, and comparisons look at the bits for NaN.
 """
 
@@ -35,8 +35,8 @@ _OF_64_BITS = {
     "*": "multiply_64({0}, {1})",
     "/": "divide_{kind}64({0}, {1})",
     "%": "subtract_64({0}, multiply_64(divide_{kind}64({0}, {1}), {1}))",
-    "<<": "left_shift_64({0}, {1}.x)",
-    ">>": "right_shift_{kind}64({0}, {1}.x)",
+    "<<": "shift_left_64({0}, {1}.x)",
+    ">>": "shift_right_{kind}64({0}, {1}.x)",
     "<": "less_{kind}64({0}, {1})",
     ">": "less_{kind}64({1}, {0})",
     "<=": "!less_{kind}64({1}, {0})",

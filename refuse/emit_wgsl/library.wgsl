@@ -1,8 +1,8 @@
 // What WGSL lacks. A shader gets only the functions that it calls.
 
-// The same number, but the compiler cannot tell.
+// The same number, but the compiler cannot tell. Two xors would cancel, so this is an or.
 fn pin(x: f32) -> f32 {
-  return bitcast<f32>(bitcast<u32>(x) ^ launch.zero);
+  return bitcast<f32>(bitcast<u32>(x) | launch.zero);
 }
 
 // Nor can it tell that this equals pin(x).
@@ -11,7 +11,7 @@ fn pin_apart(x: f32) -> f32 {
 }
 
 fn hidden(bits: u32) -> f32 {
-  return bitcast<f32>(bits ^ launch.zero);
+  return bitcast<f32>(bits + launch.zero);
 }
 
 fn is_nan(x: f32) -> bool {
@@ -39,7 +39,7 @@ fn copysign(size: f32, sign: f32) -> f32 {
 }
 
 fn reciprocal(x: f32) -> f32 {
-  return pin(1.0 / x);
+  return 1.0 / x;
 }
 
 // The upper word of a followed by b, shifted left.
@@ -92,20 +92,20 @@ fn negated_if(a: vec2u, condition: bool) -> vec2u {
   return select(a, subtract_64(vec2u(), a), condition);
 }
 
-fn left_shift_64(a: vec2u, count: u32) -> vec2u {
+fn shift_left_64(a: vec2u, count: u32) -> vec2u {
   let low = a.x << (count & 31u);
   return select(vec2u(low, fshl(a.y, a.x, count)), vec2u(0u, low), (count & 32u) != 0u);
 }
 
-fn right_shift_u64(a: vec2u, count: u32) -> vec2u {
+fn shift_right_u64(a: vec2u, count: u32) -> vec2u {
   let high = a.y >> (count & 31u);
   let low = (a.x >> (count & 31u)) | ((a.y << 1u) << (~count & 31u));
   return select(vec2u(low, high), vec2u(high, 0u), (count & 32u) != 0u);
 }
 
-fn right_shift_i64(a: vec2u, count: u32) -> vec2u {
+fn shift_right_i64(a: vec2u, count: u32) -> vec2u {
   let sign = vec2u(u32(i32(a.y) >> 31u));
-  return right_shift_u64(a ^ sign, count) ^ sign;
+  return shift_right_u64(a ^ sign, count) ^ sign;
 }
 
 fn leading_zeros_64(a: vec2u) -> u32 {
@@ -120,10 +120,10 @@ fn divide_u64(a: vec2u, b: vec2u) -> vec2u {
   var quotient = vec2u();
   var rest = a;
   for (var place = i32(leading_zeros_64(b)) - i32(leading_zeros_64(a)); place >= 0; place--) {
-    let part = left_shift_64(b, u32(place));
+    let part = shift_left_64(b, u32(place));
     let fits = !less_u64(rest, part);
     rest = select(rest, subtract_64(rest, part), fits);
-    quotient = left_shift_64(quotient, 1u) | vec2u(u32(fits), 0u);
+    quotient = shift_left_64(quotient, 1u) | vec2u(u32(fits), 0u);
   }
   return quotient;
 }
@@ -136,7 +136,7 @@ fn divide_i64(a: vec2u, b: vec2u) -> vec2u {
 // The leading word, with its last bit set if any after it is, rounds as the whole would.
 fn f32_of_u64(a: vec2u) -> f32 {
   let zeros = min(leading_zeros_64(a), 63u);
-  let top = left_shift_64(a, zeros);
+  let top = shift_left_64(a, zeros);
   return f32(top.y | u32(top.x != 0u)) * bitcast<f32>((127u + 32u - zeros) << 23u);
 }
 
@@ -148,7 +148,7 @@ fn f32_of_i64(a: vec2u) -> f32 {
 fn i64_of_f32(x: f32) -> vec2u {
   let bits = bitcast<u32>(x);
   let exponent = extractBits(bits, 23u, 8u);
-  let size = right_shift_u64(vec2u(0u, (bits << 8u) | 0x80000000u), 127u + 63u - exponent);
+  let size = shift_right_u64(vec2u(0u, (bits << 8u) | 0x80000000u), 127u + 63u - exponent);
   return negated_if(select(size, vec2u(), exponent < 127u), i32(bits) < 0);
 }
 

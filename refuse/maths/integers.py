@@ -62,7 +62,7 @@ def high_product(x: Value, y: Value) -> Value:
 
 
 def bitwise_count(x: Value) -> Value:
-    return x.code.intrinsic("ctpop", absolute(x))
+    return x.code.intrinsic("ctpop", _unsigned(absolute(x))).view(x.dtype)
 
 
 @out_of_line

@@ -6,6 +6,8 @@ Otherwise an allocator may hand back the memory in which an earlier call left th
 import ctypes
 from types import ModuleType
 
+import numpy as np
+
 from refuse import driver
 from refuse.dtypes import U8, is_float
 from refuse.runtime import devices, program
@@ -20,6 +22,7 @@ class Poisoned:
 
     def allocator(self, info):
         allocate, gpu = self.library.allocator(info), devices.gpu_of(info.device)
+        memory = devices.memory_of(info.device)
         nbytes = len(info.span) * info.dtype.itemsize
         # Intermediates are bytes. All ones are NaN as any float, and too common as an integer.
         byte = 0xFF if is_float(info.dtype) or info.dtype == U8 else 0xA5
@@ -27,7 +30,9 @@ class Poisoned:
         def allocate_and_fill():
             array, address = allocate()
             is_real = gpu and isinstance(driver.api(), ModuleType)  # the fake driver fills its own
-            if nbytes and not gpu:
+            if nbytes and memory is not None:
+                memory.write(address, np.full(nbytes, byte, U8))
+            elif nbytes and not gpu:
                 ctypes.memset(address, byte, nbytes)
             elif nbytes and is_real and not _for_a_graph.get():
                 gpu.run("cuMemsetD8Async", address, byte, nbytes, self.library.stream(gpu.ordinal))

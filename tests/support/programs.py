@@ -147,8 +147,8 @@ def quietly():
 
 
 class Builder:
-    def __init__(self, draw):
-        self.draw = draw
+    def __init__(self, draw, float64=True):
+        self.draw, self.has_float64 = draw, float64
         self.scope = {"np": np, "numbers": numbers}
         self.arguments = {}  # name: the expression that makes it
         self.inputs = []
@@ -199,7 +199,10 @@ class Builder:
 
     def dtype(self):
         names = ["float32", "float16", "bfloat16"] * 3 + [dtype.name for dtype in SHORT_NAMES]
-        return self.pick(n for n in names if self.has_halves or not is_half(np.dtype(n)))
+        return self.pick(n for n in names if self.allows(np.dtype(n)))
+
+    def allows(self, dtype):
+        return self.has_halves if is_half(dtype) else self.has_float64 or dtype != np.float64
 
     def axis(self, x):
         require(x.ndim)
@@ -306,7 +309,7 @@ class Builder:
 
         estimate = rule(fn, *(value.estimate for value in values), **options)
         require(estimate.array.size <= 4 * MOST_ELEMENTS and estimate.array.ndim <= 5)
-        require(self.has_halves or not is_half(estimate.array.dtype))
+        require(self.allows(estimate.array.dtype))
 
         value = Value(f"v{len(self.lines)}", estimate)
         self.lines.append(f"{value.name} = {template.format(*map(str, operands))}")
@@ -664,8 +667,8 @@ THEMES = {
 
 
 @st.composite
-def programs(draw, theme):
-    builder = Builder(draw)
+def programs(draw, theme, float64=True):
+    builder = Builder(draw, float64)
     with quietly():
         builder.new_input(builder.shape())
         for _ in range(builder.integer(2, 8)):
