@@ -4,8 +4,8 @@ WGSL has bool, i32, u32 and f32. Narrower integers and the bits of 16-bit floats
 and anything of 64 bits in two words, the lower first.
 
 A shader compiler may reorder float arithmetic, and assume that it meets no NaN: `(x + y) - x`
-becomes y, and `x != x` false. So a computed operand is *pinned*, by an or with a zero that only
-the launch knows, and comparisons look at the bits for NaN.
+becomes y, and `x != x` false. So arithmetic goes through the functions of `library.wgsl`, which
+give it nothing to cancel, and comparisons look at the bits for NaN.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ from typing import Any
 import numpy as np
 
 from refuse.dtypes import BOOL, F32, F64, U32, DType, is_float, unsigned, wrapped
-from refuse.emit_wgsl import arithmetic
 from refuse.maths import values
-from refuse.maths.values import Operand
+from refuse.maths.floats import fabs, is_nan
+from refuse.maths.values import Machine, Operand
 
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _FOLDED = {"+": operator.add, "*": operator.mul}  # so that an unrolled loop's slots are literals
@@ -72,20 +72,16 @@ def _literal(number: Any, dtype: DType) -> str:
 class Value(values.Value):
     """A literal, if it has a `number`, and otherwise a name."""
 
-    __slots__ = ("is_computed", "number")
+    __slots__ = ("line", "number")
     code: Function
 
     def __init__(self, code: Function, name: str, dtype: DType, number: Any = None) -> None:
         super().__init__(code, name, dtype)
         self.number = number
-        self.is_computed = number is None  # by arithmetic, which the compiler might rearrange
+        self.line = len(code.lines) if number is None else -1
 
     def __str__(self) -> str:
         return self.name
-
-    @property
-    def pinned(self) -> str:
-        return f"pin({self})" if self.is_computed else self.name
 
     def __neg__(self) -> Value:
         return self.code.let(f"-{self.named()}", F32) if self.dtype == F32 else 0 - self
@@ -124,9 +120,7 @@ class Value(values.Value):
     def view(self, dtype: DType) -> Value:
         if type_name(dtype) == type_name(self.dtype):
             return self if dtype == self.dtype else Value(self.code, self.named().name, dtype)
-        result = self.code.wrap(f"bitcast<{type_name(dtype)}>({self.named()})", dtype)
-        result.is_computed = False
-        return result
+        return self.code.wrap(f"bitcast<{type_name(dtype)}>({self.named()})", dtype)
 
 
 class Variable:
@@ -141,10 +135,29 @@ class Variable:
         self.code.emit(f"{self.name} = {value};")
 
 
+class Shader(Machine):
+    """Its `fma` may round twice."""
+
+    has_exp2, has_fma, has_f64 = True, False, False
+
+    def exp2(self, x: Any) -> Value:
+        return is_nan(x).select(x, x.code.call("exp2", x))
+
+    def reciprocal(self, x: Any) -> Value:
+        return x.code.call("reciprocal", x)
+
+    def rsqrt(self, x: Any, subnormals: bool = True) -> Value:
+        return x.code.call("inverseSqrt", x)
+
+    def divide(self, x: Any, y: Any) -> Value:
+        factor = (fabs(y) > 2.0**126).select(0.25, y.code.constant(1.0, y.dtype))
+        return x * factor * self.reciprocal(y * factor)  # which would otherwise be subnormal
+
+
 class Function(values.Code):
     """The body of one function, written line by line. A module's `definitions` are shared."""
 
-    machine = arithmetic.Shader()
+    machine = Shader()
 
     def __init__(self, definitions: dict[str, str]) -> None:
         self.definitions = definitions
@@ -198,17 +211,18 @@ class Function(values.Code):
             return self.let(_OF_64_BITS[symbol].format(a, b, kind=dtype.kind), result)
         if dtype == BOOL and symbol not in ("&", "|", "==", "!="):
             return self.binary(symbol.replace("^", "!="), a.convert(U32), b.convert(U32))
+        if symbol == "%" and dtype.kind == "i":  # Vulkan leaves that of a negative number undefined
+            return a - a // b * b
         b = b.convert(U32) if symbol in ("<<", ">>") else b
         may_grow = symbol in ("+", "-", "*", "<<")
         return (self.wrap if may_grow else self.let)(f"{a} {symbol} {b}", result)
 
     def _of_floats(self, symbol: str, a: Value, b: Value) -> Value:
-        if symbol == "/":
-            return self.subroutine("divide", F32, arithmetic.divide, a, b)
-        may_be_same = symbol == "-" and a.number is None and b.number is None  # and inf - inf NaN
-        return self.let(
-            f"{f'pin_apart({a})' if may_be_same else a.pinned} {symbol} {b.pinned}", F32
-        )
+        if symbol in ("*", "/"):
+            return self.call("multiply" if symbol == "*" else "divide", a, b)
+        if a.line < b.line:  # the later value may be made of the earlier, so it is the one to hide
+            return self.call("add" if symbol == "+" else "subtract_from", b, a)
+        return self.call("add", a, b if symbol == "+" else -b)
 
     def _compare(self, symbol: str, a: Value, b: Value) -> Value:
         doubtful = dict.fromkeys(x.name for x in (a, b) if x.number is None or math.isnan(x.number))
@@ -226,9 +240,9 @@ class Function(values.Code):
     def intrinsic(self, name: str, *operands: Operand) -> Value:
         x, *others = self.align(*operands)
         if name == "sqrt":
-            return self.subroutine("square_root", F32, arithmetic.square_root, x)
+            return self.call("square_root", x)
         if name == "fma":
-            return self.let(f"fma({x.named()}, {others[0]}, {others[1].pinned})", F32)
+            return self.call("multiply_add" if others[1].number is None else "fma", x, *others)
         if x.dtype.itemsize < 8:
             return self.call(_BUILT_IN.get(name, name), x, *others)
         if name == "ctpop":

@@ -26,7 +26,7 @@ MAX_GROUPS = 65535  # of workgroups, along one axis of a dispatch
 MAX_BIND_GROUPS = 4096  # that are kept
 OFFSET_BITS = 32  # of an address. Those above them number its buffer.
 
-_HEADER = struct.Struct("<II")  # the grid, and the zero with which shaders pin values
+_HEADER = struct.Struct("<II")  # the grid, and a zero that the shader's compiler cannot see
 
 
 def open_device() -> "Device":

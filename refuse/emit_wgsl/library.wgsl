@@ -1,17 +1,27 @@
 // What WGSL lacks. A shader gets only the functions that it calls.
 
-// The same number, but the compiler cannot tell. Two xors would cancel, so this is an or.
-fn pin(x: f32) -> f32 {
-  return bitcast<f32>(bitcast<u32>(x) | launch.zero);
-}
-
-// Nor can it tell that this equals pin(x).
-fn pin_apart(x: f32) -> f32 {
-  return bitcast<f32>(bitcast<u32>(x) + launch.zero);
-}
-
+// A float that the compiler cannot see, since only the launch knows that this is zero.
 fn hidden(bits: u32) -> f32 {
   return bitcast<f32>(bits + launch.zero);
+}
+
+// a * 1 + b takes one instruction, as a + b does, but nothing in a can be cancelled or moved out.
+fn add(a: f32, b: f32) -> f32 {
+  return fma(a, hidden(0x3f800000u), b);
+}
+
+fn subtract_from(a: f32, b: f32) -> f32 {
+  return fma(a, hidden(0xbf800000u), b);
+}
+
+// a * b + -0
+fn multiply(a: f32, b: f32) -> f32 {
+  return fma(a, b, hidden(0x80000000u));
+}
+
+// a * b + c, where c is not reordered with the product even if the compiler splits an fma.
+fn multiply_add(a: f32, b: f32, c: f32) -> f32 {
+  return fma(a, b, multiply(c, hidden(0x3f800000u)));
 }
 
 fn is_nan(x: f32) -> bool {
@@ -19,11 +29,13 @@ fn is_nan(x: f32) -> bool {
 }
 
 fn maximum(a: f32, b: f32) -> f32 {
-  return select(max(a, b), hidden(0x7fc00000u), is_nan(a) | is_nan(b));
+  let both = add(abs(a), abs(b));
+  return select(max(a, b), both, bitcast<u32>(both) > 0x7f800000u);
 }
 
 fn minimum(a: f32, b: f32) -> f32 {
-  return select(min(a, b), hidden(0x7fc00000u), is_nan(a) | is_nan(b));
+  let both = add(abs(a), abs(b));
+  return select(min(a, b), both, bitcast<u32>(both) > 0x7f800000u);
 }
 
 fn maxnum(a: f32, b: f32) -> f32 {
@@ -40,6 +52,37 @@ fn copysign(size: f32, sign: f32) -> f32 {
 
 fn reciprocal(x: f32) -> f32 {
   return 1.0 / x;
+}
+
+// The first 12 bits, whose products with 12 more are exact.
+fn leading_half(x: f32) -> f32 {
+  return bitcast<f32>(bitcast<u32>(x) & 0xfffff000u);
+}
+
+// WGSL's own may be 2.5 ulp off: on an H100, k / k is not always 1. This divides the exact
+// remainder of a short guess again. With the divisor scaled to near 1, no step leaves the range.
+fn divide(x: f32, y: f32) -> f32 {
+  let scale = bitcast<f32>((253u - min(extractBits(bitcast<u32>(y), 23u, 8u), 252u)) << 23u);
+  let a = multiply(x, scale);
+  let b = multiply(y, scale);
+  let inverse = 1.0 / b;
+  let rough = multiply(a, inverse);
+  let guess = leading_half(rough);
+  let rest = multiply_add(-guess, add(b, -leading_half(b)), fma(-guess, leading_half(b), a));
+  let quotient = fma(rest, inverse, guess);
+  return select(quotient, rough, is_nan(quotient)); // as it is for a zero or an infinity
+}
+
+// Likewise. The number is scaled towards 1, so that no remainder is flushed to zero.
+fn square_root(x: f32) -> f32 {
+  let square = multiply(x, select(0x1p-48f, 0x1p48f, x < 1.0));
+  let rough = multiply(square, inverseSqrt(square));
+  let guess = leading_half(rough);
+  let better = add(fma(-guess, guess, square) / add(rough, guess), guess);
+  let root = multiply(better, select(0x1p24f, 0x1p-24f, x < 1.0));
+  let bits = bitcast<u32>(x);
+  let is_own_root = ((bits << 1u) < 0x1000000u) | (bits == 0x7f800000u);
+  return select(select(root, hidden(0x7fc00000u), bits > 0x7f800000u), x, is_own_root);
 }
 
 // The upper word of a followed by b, shifted left.

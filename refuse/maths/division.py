@@ -52,8 +52,8 @@ def floor_divide(x: Value, y: Value) -> Value:
     nearly_whole = _has_wrong_sign(rest, y).select(nearly_whole - 1.0, nearly_whole)
     whole = x.code.intrinsic("floor", nearly_whole)
     whole = (nearly_whole - whole > 0.5).select(whole + 1.0, whole)
-    quotient = x / y
-    return y.equals(0.0).select(quotient, copysign(whole, quotient))
+    sign = (floats.bits_of(x) ^ floats.bits_of(y)).view(x.dtype)
+    return y.equals(0.0).select(x / y, copysign(whole, sign))
 
 
 def approx_divide(x: Value, y: Value) -> Value:

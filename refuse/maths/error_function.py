@@ -5,8 +5,8 @@ import math
 from refuse.dtypes import F32
 from refuse.maths import coefficients
 from refuse.maths.control import out_of_line
-from refuse.maths.exponential import approx_exp, exp_of_pair, normal_exp2
-from refuse.maths.floats import Coefficients, at_most, copysign, fabs, fma, polynomial
+from refuse.maths.exponential import approx_exp, exp_of_pair, gaussian, normal_exp2
+from refuse.maths.floats import Coefficients, at_most, copysign, fabs, fma, polynomial, reciprocal
 from refuse.maths.pairs import exact_product, exact_sum
 from refuse.maths.values import Value
 
@@ -15,10 +15,13 @@ from refuse.maths.values import Value
 def _positive_erfc(x: Value) -> Value:
     """`exp(-x**2) / (1 + 2 x)` times a factor that stays between 1 and 1.3."""
     x = at_most(x, 28.0)
+    if not x.code.machine.has_fma:  # pairs would take three times as long
+        t = fma(x + x, reciprocal(x + 4.0), -1.0)
+        return gaussian(x) * ((polynomial(t, coefficients.ERFC) + 1.0) / fma(x, 2.0, 1.0))
     t = (exact_sum(x, -4.0) / exact_sum(x, 4.0)).rounded()
     ratio = exact_sum(polynomial(t, coefficients.ERFC), 1.0) / exact_sum(x + x, 1.0)
-    gaussian = exp_of_pair(exact_product(x, -x))
-    return fma(gaussian, ratio.high, gaussian * ratio.low)
+    bell = exp_of_pair(exact_product(x, -x))
+    return fma(bell, ratio.high, bell * ratio.low)
 
 
 def erfc(x: Value) -> Value:

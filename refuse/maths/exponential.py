@@ -29,11 +29,11 @@ def _reduce(x: Value, low: Value | None = None) -> tuple[Value, Value]:
     return _small_expm1(r), n
 
 
-def _exp_by_instruction(x: Value) -> Value:
+def _exp_by_instruction(x: Value, rest: Value | None = None) -> Value:
     """`2**n * exp2(x / log(2) - n)`, with 2**n kept normal.
 
     The instruction is left with whatever n cannot hold, so overflow, subnormal results, infinities
-    and NaN need no code of their own.
+    and NaN need no code of their own. A small `rest` is added to x.
     """
     code = x.code
     high, low = pieces(1 / LN2, F32)
@@ -47,6 +47,7 @@ def _exp_by_instruction(x: Value) -> Value:
     else:
         ln2_high, ln2_low = floats.pieces_to_multiply(LN2, x)
         fraction = fma(minus_n, ln2_low, fma(minus_n, ln2_high, x)) * high
+    fraction = fraction if rest is None else fma(rest, high, fraction)
     return code.machine.exp2(fraction) * (bits << 23).view(F32)
 
 
@@ -68,6 +69,12 @@ def exp_of_pair(x: Pair) -> Value:
     low = (fabs(x.high) < limit).select(x.low, 0.0)
     q, n = _reduce(clamp(x.high, limit), low)
     return scale(q + 1.0, n)
+
+
+def gaussian(x: Value) -> Value:
+    """`exp(-x**2)` for a finite f32, on a machine that has `exp2` and no true `fma`."""
+    high, low = floats.halves(x)
+    return _exp_by_instruction(high * -high, low * -(x + high))
 
 
 def exp2(x: Value) -> Value:

@@ -62,12 +62,13 @@ def residual(a: Value, b: Value, c: Value) -> Value:
     """
     if a.code.machine.has_fma:
         return fma(a, b, c)
-    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
+    (a_high, a_low), (b_high, b_low), product = halves(a), halves(b), a * b
     lost = fma(a_high, b_low, fma(a_high, b_high, -product))
     return (product + c) + fma(a_low, b_low, fma(a_low, b_high, lost))
 
 
-def _halves(x: Value) -> tuple[Value, Value]:
+def halves(x: Value) -> tuple[Value, Value]:
+    """Two f32 that add up to x, each with half of its mantissa."""
     high = (bits_of(x) & -(1 << HALF_MANTISSA)).view(F32)
     return high, x - high
 

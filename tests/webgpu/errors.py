@@ -3,6 +3,8 @@
 python -m tests.webgpu.errors
 """
 
+from contextlib import nullcontext
+
 import numpy as np
 
 import refuse
@@ -11,6 +13,7 @@ from refuse.dtypes import BOOL, F32, is_float
 from refuse.frontends.numpy.tracer import fresh
 from refuse.ops import PREDICATES
 from tests.support import maths_cases
+from tests.support.browser import find_chromium, open_browser
 
 FUNCTIONS = [*maths_cases.INTERVALS, "divide", "sqrt"]
 SMALLEST = 2.0**-100  # below it, a result is right only to within the least normal number
@@ -54,11 +57,9 @@ def ulp_errors(op, arrays, actual):
 
 
 def main():
-    from tests.support.browser import Browser, find_chromium
-
-    with Browser.open() if find_chromium() else Browser.absent() as browser:
+    with open_browser() if find_chromium() else nullcontext() as browser:
         for op in FUNCTIONS:
-            fn, arrays = as_function(op), operands(op, F32, 100_000)
+            fn, arrays = as_function(op), operands(op, F32, 30_000)
             results = [refuse.jit(fn, device="webgpu")(*arrays)]
             results += [browser.run(fn, *arrays)] if browser else []
             print(f"{op:11}", *(f"{ulp_errors(op, arrays, x).max():5.1f}" for x in results))

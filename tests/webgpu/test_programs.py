@@ -83,8 +83,8 @@ def test_fault_is_absent(make_case):
         fn, calls, *own_reference = make_case()
         reference, jitted = own_reference[0] if own_reference else fn, within_defaults(fn)
         checked = []
-        for given in calls:
-            for args in (given, list(map(in_f32, given))):
+        for call in calls:
+            for args in (call, list(map(in_f32, call))):
                 original = copy.deepcopy(args)
                 try:
                     checked.append((args, original, jitted(*args)))

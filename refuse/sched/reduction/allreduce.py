@@ -125,6 +125,7 @@ class Scratch:
         """A warp's threads read different parts, and then merge those among themselves."""
         b = self.threads.b
         distances = shuffle_distances(self.threads)[: self.parts.bit_length() - 1]
+        distances = distances if b.target.has.shuffles else []  # each would take two barriers
         at_once = 1 << len(distances)
         mine = self.threads.in_row % at_once
         merged = []
