@@ -3,7 +3,7 @@
     python -m benchmarks.webgpu [--small]
 
 Each time is the wall time of one call among many that are queued together, on arrays that stay on
-the device, in the best of a few rounds. Every result is checked first.
+the device, in the best round of a second's worth. Every result is checked first.
 """
 
 import argparse
@@ -108,7 +108,10 @@ def seconds(work: Work, device: str = "webgpu", calls: int = 100) -> float:
         marker.numpy()  # which waits for all earlier work
         return (time.perf_counter() - start) / calls
 
-    return min(once() for _ in range(5))
+    end, best = time.perf_counter() + calls / 100, once()  # an idle GPU takes a while to speed up
+    while time.perf_counter() < end:
+        best = min(best, once())
+    return best
 
 
 def by_hand(*dispatches: tuple[str, int, list[Any], list[Any]]) -> Work:
@@ -151,10 +154,10 @@ def two_dispatches(arrays: list[Array], expected: Any) -> Work:
     return work
 
 
-def host_seconds() -> float:
+def host_seconds(calls: int) -> float:
     """Of a call whose kernel takes the device next to no time."""
     fn, (x,) = refuse.jit(nn.softmax), placed(np.ones((8, 64), F32))
-    return seconds(lambda: fn(x), calls=1000)
+    return seconds(lambda: fn(x), calls=calls)
 
 
 def main() -> None:
@@ -186,7 +189,7 @@ def main() -> None:
                 given = placed(*arrays, device="cuda")
                 checked(fused(*given), expected)
                 show("  on CUDA", partial(fused, *given), "cuda")
-    print(f"{'host time of a call':32}{host_seconds() * 1e6:9,.1f} us")
+    print(f"{'host time of a call':32}{host_seconds(calls) * 1e6:9,.1f} us")
 
 
 if __name__ == "__main__":

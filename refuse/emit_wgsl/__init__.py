@@ -28,32 +28,33 @@ WEBGPU = Target(
     bandwidth=5e11,
     sm_flops=1e11,
     is_nominal=True,
-    capabilities=Capabilities(fast_exp=True, shuffles=False, float64=False),
+    capabilities=Capabilities(fast_exp=True, shuffles=False, float64=False, lane_stores=False),
 )
 
 
 class WgslEmitter:
     """Translates, which needs no device."""
 
-    version: str | None = "WGSL"
     loads_ir = False
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.version: str | None = f"WGSL {target.has}"
 
     def translate(self, kernel: Kernel) -> bytes:
-        return to_wgsl(kernel).encode()
+        return to_wgsl(kernel, self.target).encode()
 
 
 class WebGpuEmitter(WgslEmitter):
     """Runs on a device too, for whose own limits it plans unless it is given a target."""
 
     def __init__(self, device: Device, target: Target | None = None) -> None:
-        super().__init__(target or describe(device.limits))
+        super().__init__(target or describe(device))
         self.device_memory, self.load = device, device.load
 
 
-def describe(limits: dict[str, int]) -> Target:
+def describe(device: Device) -> Target:
+    limits = device.limits
     block = min(
         limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
     )
@@ -61,6 +62,7 @@ def describe(limits: dict[str, int]) -> Target:
         WEBGPU,
         max_threads=min(block, Target.max_threads),
         max_block=block,
+        capabilities=replace(WEBGPU.has, lane_stores=device.api == "Vulkan"),  # which promises more
         shared_bytes=limits["max-compute-workgroup-storage-size"],
         max_buffers=min(
             limits["max-storage-buffers-per-shader-stage"],

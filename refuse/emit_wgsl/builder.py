@@ -141,7 +141,7 @@ class Shader(Machine):
     has_exp2, has_fma, has_f64 = True, False, False
 
     def exp2(self, x: Any) -> Value:
-        return is_nan(x).select(x, x.code.call("exp2", x))
+        return is_nan(x).select(x, x.code.call("exp2", x))  # SwiftShader's loses a NaN
 
     def reciprocal(self, x: Any) -> Value:
         return x.code.call("reciprocal", x)

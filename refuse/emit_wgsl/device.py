@@ -61,7 +61,8 @@ class Device:
         self.wgpu, self.device, self.queue = wgpu, device, device.queue
         self.limits: dict[str, int] = device.limits
         info = device.adapter.info
-        self.name = f"{info['device']}, through {info['backend_type']}"
+        self.api = info["backend_type"]
+        self.name = f"{info['device']}, through {self.api}"
         self.is_software = info["adapter_type"] == "CPU"
         sizes = self.limits["max-storage-buffer-binding-size"], self.limits["max-buffer-size"]
         self.max_bytes = min(*sizes, 2**31) // 256 * 256

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from refuse.dtypes import BOOL, F32, I32, SHORT_NAMES, U32, DType, is_half, unsigned
 from refuse.emit_wgsl.builder import Function, Value, library_for, type_name
 from refuse.emit_wgsl.memory import Memory
-from refuse.kernel import Kernel, statements as st
+from refuse.kernel import Kernel, Target, statements as st
 from refuse.maths import table
 from refuse.ops import OPS
 
@@ -23,18 +23,18 @@ fn main(
   if block >= launch.grid {{ return; }}"""
 
 
-def to_wgsl(kernel: Kernel) -> str:
+def to_wgsl(kernel: Kernel, target: Target) -> str:
     """Binding 0 holds the grid, a zero, and then the arguments as `argument_format` packs them.
 
     The buffers follow. Of an address only the lower word is read: its offset in the binding.
     """
-    return _Lowering(kernel).text()
+    return _Lowering(kernel, target).text()
 
 
 class _Lowering:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.code = kernel, Function({})
-        self.memory = Memory(kernel, self.code)
+        self.memory = Memory(kernel, self.code, target.has.lane_stores)
         self.values: dict[st.Value, Lanes] = {}
         self.registers: dict[st.Registers, str] = {}
 

@@ -22,6 +22,7 @@ class Array:
     name: str
     widest: int  # of its accesses
     narrowest: int  # of its stores
+    lane_stores: bool  # WGSL lets a store to one lane of a vector write them all
 
     @property
     def is_atomic(self) -> bool:
@@ -33,11 +34,12 @@ class Array:
 
     @property
     def type(self) -> str:
-        """A store to one component of a vector may write them all. That to an array cannot."""
+        """An array of words is as safe as single words, but is not sure to move in one piece."""
         words = self.unit // WORD
         if words == 1:
             return "atomic<u32>" if self.is_atomic else "u32"
-        return f"vec{words}u" if self.narrowest >= self.unit else f"array<u32, {words}>"
+        is_safe = self.narrowest >= self.unit or self.lane_stores
+        return f"vec{words}u" if is_safe else f"array<u32, {words}>"
 
     def load(self, at: Value, dtype: DType, lanes: int) -> list[Value]:
         code, nbytes = at.code, lanes * dtype.itemsize
@@ -106,7 +108,8 @@ def _packed(lanes: Sequence[Value]) -> list[str]:
 class Memory:
     """A kernel's arrays: their declarations, and where in which of them each buffer lies."""
 
-    def __init__(self, kernel: Kernel, code: Function) -> None:
+    def __init__(self, kernel: Kernel, code: Function, lane_stores: bool) -> None:
+        self._lane_stores = lane_stores
         self.declarations: list[str] = []
         self._places: dict[Buffer, tuple[Array, Value]] = {}
         self._loads: dict[Buffer, list[int]] = defaultdict(list)
@@ -134,7 +137,9 @@ class Memory:
     def _array(self, name: str, buffers: Sequence[Buffer]) -> Array:
         loads = [n for x in buffers for n in self._loads[x]]
         stores = [n for x in buffers for n in self._stores[x]]
-        return Array(name, max(loads + stores, default=WORD), min(stores, default=VECTOR))
+        return Array(
+            name, max(loads + stores, default=WORD), min(stores, default=VECTOR), self._lane_stores
+        )
 
     def locate(self, buffer: Buffer, index: Value) -> tuple[Array, Value]:
         array, origin = self._places[buffer]

@@ -137,7 +137,7 @@ def _code(launch: KernelReport) -> Iterator[tuple[str, Content]]:
     accesses = re.compile("|".join([_MEMORY.pattern, *(rf"^ .*\b{name}\[" for name in arrays)]))
     yield "Kernel IR", _listing(as_text(kernel), accesses)
     if target.arch == WEBGPU.arch:
-        yield "WGSL", _listing(to_wgsl(kernel), _BINDINGS)
+        yield "WGSL", _listing(to_wgsl(kernel, target), _BINDINGS)
         return
     yield "LLVM IR", _listing(llvm_listing(kernel, target), _MEMORY)
     if target.has.compute_capability:

@@ -42,7 +42,7 @@ class PlannedKernel:
     def wgsl(self) -> str:
         if self._target.arch != WEBGPU.arch:
             raise self._lacks("WGSL", WEBGPU.arch)
-        return to_wgsl(self._scheduled.as_compiled)
+        return to_wgsl(self._scheduled.as_compiled, self._target)
 
     def _lacks(self, language: str, arch: str) -> UnsupportedError:
         device = "the CPU" if self._target.has.serial else self._target.arch

@@ -34,6 +34,6 @@ def cuts_for_buffers(staged: StagedGraph, most: int) -> dict[Node, str]:
             largest = max(operands, key=lambda x: len(arrays(x)))
             if len(arrays(largest)) == 1:
                 break
-            cuts[largest] = f"its user would read {len(needed)} arrays, and a kernel binds {most}"
+            cuts[largest] = f"its user has room for {room} of a kernel's {most} buffers"
         reads[node] = needed
     return cuts

@@ -27,6 +27,7 @@ class Capabilities:
     compute_capability: int = 0  # times ten, if it runs PTX
     shuffles: bool = True  # without them, a warp's threads swap values through shared memory
     float64: bool = True  # without it, a float64 is only moved, or converted to and from f32
+    lane_stores: bool = True  # a store to one lane of a vector in memory leaves the others alone
 
 
 def _nvidia(number: int, wgmma: bool = False) -> Capabilities:

@@ -6,7 +6,16 @@ from refuse.dtypes import F32
 from refuse.maths import coefficients
 from refuse.maths.control import out_of_line
 from refuse.maths.exponential import approx_exp, exp_of_pair, gaussian, normal_exp2
-from refuse.maths.floats import Coefficients, at_most, copysign, fabs, fma, polynomial, reciprocal
+from refuse.maths.floats import (
+    Coefficients,
+    at_most,
+    copysign,
+    fabs,
+    fma,
+    polynomial,
+    reciprocal,
+    signbit,
+)
 from refuse.maths.pairs import exact_product, exact_sum
 from refuse.maths.values import Value
 
@@ -17,7 +26,8 @@ def _positive_erfc(x: Value) -> Value:
     x = at_most(x, 28.0)
     if not x.code.machine.has_fma:  # pairs would take three times as long
         t = fma(x + x, reciprocal(x + 4.0), -1.0)
-        return gaussian(x) * ((polynomial(t, coefficients.ERFC) + 1.0) / fma(x, 2.0, 1.0))
+        share = gaussian(x) * reciprocal(fma(x, 2.0, 1.0))
+        return fma(polynomial(t, coefficients.ERFC), share, share)
     t = (exact_sum(x, -4.0) / exact_sum(x, 4.0)).rounded()
     ratio = exact_sum(polynomial(t, coefficients.ERFC), 1.0) / exact_sum(x + x, 1.0)
     bell = exp_of_pair(exact_product(x, -x))
@@ -26,7 +36,7 @@ def _positive_erfc(x: Value) -> Value:
 
 def erfc(x: Value) -> Value:
     tail = _positive_erfc(fabs(x))
-    return (x < 0.0).select(2.0 - tail, tail)
+    return signbit(x).select(2.0 - tail, tail)
 
 
 def _short_erfc(x: Value, table: Coefficients) -> Value:

@@ -49,6 +49,9 @@ def _accident(node: Node, new: Callable[[Node], Node]) -> Node | None:
     """The f32 twin of a float64 that is made from no other, unless the user has asked for that."""
     if isinstance(node, ir.Constant):
         return f32_literal(node)
+    if isinstance(node, ir.Input) and node.literals:
+        fits = all(f32_literal(ir.Constant(number, F64)) for number in node.literals)
+        return cast(node, F32) if fits else None
     if isinstance(node, ir.Scalar):
         return cast(node, F32)
     if not is_op(node, "cast", "coerce", "promote"):
@@ -77,8 +80,8 @@ def _refusal(node: Node, cause: Node, device: str) -> DTypeError:
     source = cause.operands[0].dtype if cause.operands else F64
     place = f" at {cause.origin}" if cause.origin and cause.origin != node.origin else ""
     if isinstance(cause, ir.Input):
-        name = cause.name or "an array"
-        why, hint = f"{name} is float64", f"convert {name} first, with .astype(np.float32)"
+        name = "a captured array" if cause.name.startswith("captured") else cause.name
+        why, hint = f"{name} is float64", f"convert it first, with .astype(np.float32)"
     elif isinstance(cause, ir.Constant):
         why, hint = f"{cause.value} is beyond float32's range", "use a number that np.float32 holds"
     else:

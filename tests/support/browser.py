@@ -93,7 +93,8 @@ def open_browser():
         (folder / "blank.html").write_text("<!doctype html><link rel=icon href=data:,>")
         with ThreadingHTTPServer(("127.0.0.1", 0), partial(_Quiet, directory=name)) as server:
             threading.Thread(target=server.serve_forever, daemon=True).start()
-            page = playwright.chromium.launch(executable_path=find_chromium(), args=FLAGS).new_page()
+            chromium = playwright.chromium.launch(executable_path=find_chromium(), args=FLAGS)
+            page = chromium.new_page()
             url = f"http://127.0.0.1:{server.server_port}"
             page.goto(f"{url}/blank.html")
             yield Browser(page, folder, url)

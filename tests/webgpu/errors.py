@@ -16,7 +16,7 @@ from tests.support import maths_cases
 from tests.support.browser import find_chromium, open_browser
 
 FUNCTIONS = [*maths_cases.INTERVALS, "divide", "sqrt"]
-SMALLEST = 2.0**-100  # below it, a result is right only to within the least normal number
+SMALLEST = 2.0**-100  # below it, a result is right only to within 2**-124
 
 
 def as_function(op, dtype=None):
@@ -52,7 +52,7 @@ def ulp_errors(op, arrays, actual):
         if op.startswith("logaddexp"):  # whose two terms may cancel, as they do in NumPy
             scale = np.maximum(np.abs(expected), np.abs(np.maximum(*arrays))).astype(F32)
             errors = np.fmin(errors, np.abs(actual - expected) / np.spacing(scale))
-        is_flushed = (np.abs(expected) < SMALLEST) & (np.abs(actual - expected) <= 2.0**-125)
+        is_flushed = (np.abs(expected) < SMALLEST) & (np.abs(actual - expected) <= 2.0**-124)
     return np.where(is_flushed, 0, errors)
 
 

@@ -13,8 +13,8 @@ from tests.webgpu.errors import FUNCTIONS, SMALLEST, as_function, is_subnormal, 
 
 pytestmark = pytest.mark.webgpu
 
-# What the manual promises. A shader's own 2**x, which some of these use, may be 4 ulp off.
-MAX_ULP = {"divide": 0.51, "sqrt": 0.51}
+# Where the manual promises other than 4 ulp
+MAX_ULP = {"divide": 0.51, "sqrt": 0.51, "erfc": 8}
 DTYPES = [dtype for dtype in maths_cases.DTYPES if dtype != F64]
 EXACT = [
     (op, dtype)

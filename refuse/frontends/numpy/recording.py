@@ -90,7 +90,7 @@ class Recording:
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._by_content:
             name = f"captured{len(self.captured)}"
-            node = ir.Input(shape, array.dtype, dense_strides(shape), name=name)
+            node = ir.Input(shape, array.dtype, dense_strides(shape), 0, name, _literals(array))
             self._by_content[key] = node
             self.captured[node] = _frozen_copy(array)
         return self._by_content[key]
@@ -100,6 +100,12 @@ def active() -> Recording:
     recording = ACTIVE.get()
     assert recording is not None
     return recording
+
+
+def _literals(array: np.ndarray) -> tuple[float, ...]:
+    """Those of `np.where(mask, a, b)`, which NumPy has computed if the mask is not traced."""
+    ends = (float(array.min()), float(array.max())) if array.dtype == np.float64 else ()
+    return ends if ends and np.isin(array, ends).all() else ()
 
 
 def _as_progression(flat: np.ndarray, length: int) -> ir.Node | None:
