@@ -29,12 +29,14 @@ nav:
       - api.md
       - operations.md
       - export.md
+      - webgpu.md
       - pytorch.md
       - nvfuser.md
       - inspecting.md
       - numerics.md
       - limits.md
       - performance.md
+      - emitters.md
       - format.md
       - glossary.md
       - code.md

@@ -37,20 +37,22 @@ fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) group
 }"""
 
 # Group norm as it is usually written: a workgroup finds each group's statistics, and a second
-# dispatch applies them.
+# dispatch applies them. An `Item` is an f32, which counts as four equal ones, or a vector of four.
 STATISTICS = """
-@group(0) @binding(1) var<storage, read> x: array<vec4f>;
+@group(0) @binding(1) var<storage, read> x: array<Item>;
 @group(0) @binding(2) var<storage, read_write> mean: array<f32>;
 @group(0) @binding(3) var<storage, read_write> rstd: array<f32>;
 var<workgroup> sums: array<vec2f, 256>;
 @compute @workgroup_size(256)
 fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) group: vec3u) {
-  var own = vec2f();
+  var sum = Item();
+  var squares = Item();
   for (var i = thread; i < PER_GROUP; i += 256u) {
     let v = x[group.x * PER_GROUP + i];
-    own += vec2f(dot(v, vec4f(1.0)), dot(v, v));
+    sum += v;
+    squares += v * v;
   }
-  sums[thread] = own;
+  sums[thread] = vec2f(dot(vec4f(sum), vec4f(1.0)), dot(vec4f(squares), vec4f(1.0)));
   for (var step = 128u; step > 0u; step /= 2u) {
     workgroupBarrier();
     if thread < step { sums[thread] += sums[thread + step]; }
@@ -62,12 +64,12 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) gro
   }
 }"""
 NORMALISE = """
-@group(0) @binding(1) var<storage, read> x: array<vec4f>;
+@group(0) @binding(1) var<storage, read> x: array<Item>;
 @group(0) @binding(2) var<storage, read> weight: array<f32>;
 @group(0) @binding(3) var<storage, read> bias: array<f32>;
 @group(0) @binding(4) var<storage, read> mean: array<f32>;
 @group(0) @binding(5) var<storage, read> rstd: array<f32>;
-@group(0) @binding(6) var<storage, read_write> y: array<vec4f>;
+@group(0) @binding(6) var<storage, read_write> y: array<Item>;
 @compute @workgroup_size(256)
 fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) groups: vec3u) {
   let i = id.y * groups.x * 256u + id.x;
@@ -140,11 +142,12 @@ def checked(results: Any, expected: Any) -> None:
         np.testing.assert_allclose(result.numpy(), values, 1e-3, 1e-3 * np.abs(values).mean())
 
 
-def two_dispatches(arrays: list[Array], expected: Any) -> Work:
+def two_dispatches(arrays: list[Array], expected: Any, lanes: int) -> Work:
     given, (y, mean, rstd) = placed(*arrays), placed(*map(np.zeros_like, expected))
-    vectors, (images, channels, *_) = arrays[0].size // 4, arrays[0].shape
+    vectors, (images, channels, *_) = arrays[0].size // lanes, arrays[0].shape
     sizes = f"""const PER_GROUP = {vectors // images // GROUPS}u; const CHANNELS = {channels}u;
-        const PER_CHANNEL = {vectors // images // channels}u;"""
+        const PER_CHANNEL = {vectors // images // channels}u;
+        alias Item = {"f32" if lanes == 1 else "vec4f"};"""
     work = by_hand(
         (sizes + STATISTICS, images * GROUPS, given[:1], [mean, rstd]),
         (sizes + NORMALISE, vectors // 256, [*given, mean, rstd], [y]),
@@ -183,7 +186,8 @@ def main() -> None:
         checked(fused(*given), expected)
         show(name, partial(fused, *given))
         if fn is group_norm:
-            show("  by hand, in two dispatches", two_dispatches(arrays, expected))
+            show("  by hand, in two dispatches", two_dispatches(arrays, expected, lanes=1))
+            show("  and with vectors", two_dispatches(arrays, expected, lanes=4))
         if fn is np.matmul:
             with suppress(refuse.errors.DeviceError):  # there is no CUDA
                 given = placed(*arrays, device="cuda")

@@ -10,6 +10,7 @@ import gc
 import os
 import shutil
 import tempfile
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -52,6 +53,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("webgpu") and (reason := webgpu.why_no_adapter()):
         webgpu.skip_or_fail(reason)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.items():
+        if reason.startswith("Skipped: needs"):
+            terminalreporter.line(f"{count} skipped: each {reason.removeprefix('Skipped: ')}")
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ holds what it prints. A `console` block that starts `$ python -m refuse` runs to
 line before a block changes that:
 
     <!-- needs a GPU -->                it runs only where there is one
+    <!-- needs WebGPU -->               likewise, for an adapter
     <!-- varies -->                     it runs, and the output shown is only a sample
     <!-- not run -->                    it is a sketch
     <!-- from refuse/ir.py: Slice -->   it is a copy of that definition
@@ -101,7 +102,8 @@ class _Run:
         note, language, code = found["note"] or "", found["language"], found["code"]
         if source := re.fullmatch(r"from (\S+): (\S+)", note):
             return _replaced(found, "code", _definition(ROOT / source[1], source[2]))
-        if note == "not run" or (note == "needs a GPU" and not _has_gpu()):
+        device = {"needs a GPU": "cuda", "needs WebGPU": "webgpu"}.get(note)
+        if note == "not run" or (device and not _has(device)):
             return found[0]
         if found["hidden"] or language == "python":
             printed = self.execute(code or textwrap.dedent(found["hidden"]).strip(), found)
@@ -173,9 +175,9 @@ def _name_of(statement: ast.stmt) -> str | None:
     return getattr(statement, "name", None)
 
 
-def _has_gpu() -> bool:
+def _has(device: str) -> bool:
     try:
-        refuse.to_device(np.zeros(1))
+        refuse.to_device(np.zeros(1), device)
     except refuse.RefuseError:
         return False
     return True

@@ -84,7 +84,9 @@ class Value(values.Value):
         return self.name
 
     def __neg__(self) -> Value:
-        return self.code.let(f"-{self.named()}", F32) if self.dtype == F32 else 0 - self
+        if self.number is not None:
+            return self.code.constant(-self.number, self.dtype)
+        return self.code.let(f"-{self}", F32) if self.dtype == F32 else 0 - self
 
     def __invert__(self) -> Value:
         return self.code.let(f"!{self}", BOOL) if self.dtype == BOOL else self ^ -1
@@ -140,7 +142,7 @@ class Shader(Machine):
 
     has_exp2, has_fma, has_f64 = True, False, False
 
-    def exp2(self, x: Any) -> Value:
+    def exp2(self, x: Any) -> values.Value:
         return is_nan(x).select(x, x.code.call("exp2", x))  # SwiftShader's loses a NaN
 
     def reciprocal(self, x: Any) -> Value:
@@ -162,6 +164,7 @@ class Function(values.Code):
     def __init__(self, definitions: dict[str, str]) -> None:
         self.definitions = definitions
         self.lines: list[str] = []
+        self._sums: set[str] = set()  # the results of `fma`, whose terms must stay in order
         self._depth, self._names = 1, count()
 
     def fresh(self, prefix: str = "v") -> str:
@@ -199,7 +202,7 @@ class Function(values.Code):
             number = number if dtype.kind == "i" else number % 256**dtype.itemsize
         return Value(self, _literal(number, dtype), dtype, number)
 
-    def binary(self, symbol: str, a: Value, b: Value) -> Value:
+    def binary(self, symbol: str, a: Value, b: Value) -> Any:
         dtype, result = a.dtype, BOOL if symbol in _COMPARISONS else a.dtype
         if a.number is not None and b.number is not None:
             if symbol in _FOLDED and dtype.kind in "iu":
@@ -242,7 +245,10 @@ class Function(values.Code):
         if name == "sqrt":
             return self.call("square_root", x)
         if name == "fma":
-            return self.call("multiply_add" if others[1].number is None else "fma", x, *others)
+            name = "multiply_add" if others[1].name in self._sums else "fma"
+            result = self.call(name, x, *others)
+            self._sums.add(result.name)
+            return result
         if x.dtype.itemsize < 8:
             return self.call(_BUILT_IN.get(name, name), x, *others)
         if name == "ctpop":

@@ -35,7 +35,8 @@ def open_device() -> "Device":
         import wgpu
     except ImportError as error:
         message = f'device="webgpu" needs the wgpu package: {error}'
-        raise DeviceError(message, hint="pip install 'refuse-fuser[webgpu]'") from None
+        hint = "pip install wgpu, or in refuse's checkout pip install '.[webgpu]'"
+        raise DeviceError(message, hint=hint) from None
     try:
         adapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
         return Device(wgpu, adapter.request_device_sync())

@@ -19,7 +19,7 @@ fn multiply(a: f32, b: f32) -> f32 {
   return fma(a, b, hidden(0x80000000u));
 }
 
-// a * b + c, where c is not reordered with the product even if the compiler splits an fma.
+// a * b + c, where the terms of c stay apart from the product even if the compiler splits an fma.
 fn multiply_add(a: f32, b: f32, c: f32) -> f32 {
   return fma(a, b, multiply(c, hidden(0x3f800000u)));
 }

@@ -81,7 +81,7 @@ def _refusal(node: Node, cause: Node, device: str) -> DTypeError:
     place = f" at {cause.origin}" if cause.origin and cause.origin != node.origin else ""
     if isinstance(cause, ir.Input):
         name = "a captured array" if cause.name.startswith("captured") else cause.name
-        why, hint = f"{name} is float64", f"convert it first, with .astype(np.float32)"
+        why, hint = f"{name} is float64", "convert it first, with .astype(np.float32)"
     elif isinstance(cause, ir.Constant):
         why, hint = f"{cause.value} is beyond float32's range", "use a number that np.float32 holds"
     else:

@@ -52,17 +52,15 @@ def test_an_array_comes_back_as_it_went(dtype):
 
 @needs_adapter
 def test_results_stay_on_the_device_and_updates_persist():
-    weight = placed(X[0])
-
     @refuse.jit
-    def step(state, rate):
-        state += np.full_like(state, rate) * weight
+    def step(state, weight, rate):
+        state += rate * weight
         return state.sum(1)
 
     state, expected, sums = placed(X), X.copy(), []
     for rate in (0.5, 0.25, 0.5, 2.0):
         expected += F32.type(rate) * X[0]
-        sums.append((step(state, rate), expected.sum(1)))
+        sums.append((step(state, placed(X[0]), rate), expected.sum(1)))
     assert "webgpu" in repr(sums[0][0])
     for result, values in [*sums, (state, expected)]:
         assert_same(result.numpy(), values, atol=1e-4)
@@ -191,7 +189,7 @@ CALL = "import refuse, numpy; refuse.jit(abs, device='webgpu')(numpy.ones(3, 'f4
 
 def test_without_wgpu_the_error_says_what_to_install():
     printed = output_of(f"import sys; sys.modules['wgpu'] = None; {CALL}")
-    assert "DeviceError" in printed and "pip install 'refuse-fuser[webgpu]'" in printed
+    assert "DeviceError" in printed and "pip install wgpu" in printed
 
 
 @needs_adapter
