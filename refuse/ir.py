@@ -104,7 +104,7 @@ class Input(Node):
     strides: tuple[int, ...]
     misalignment: int = 0
     name: str = ""
-    literals: tuple[float, ...] = ()  # of a captured float64 array that holds only two numbers
+    literals: tuple[float, ...] = ()  # of a captured array that holds only two numbers
 
     def __post_init__(self) -> None:
         self._is(self.sizes, self.type)

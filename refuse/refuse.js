@@ -58,9 +58,16 @@ export class DeviceArray {
   }
 }
 
+function overlap(a, b) {
+  if (!a.data || !b.data) return a === b;
+  const [start, end] = [Math.max(a.data.byteOffset, b.data.byteOffset), (x) => x.data.byteOffset + x.data.byteLength];
+  return a.data.buffer === b.data.buffer && start < Math.min(end(a), end(b));
+}
+
 function upload(device, { data, shape, dtype }, name = "the array") {
   dtype ??= Object.keys(ARRAYS).find((x) => x !== "bool" && data instanceof ARRAYS[x]);
   const kind = ARRAYS[dtype];
+  check(kind || !dtype, `${dtype} is none of the dtypes ${Object.keys(ARRAYS).join(", ")}`);
   const fits = kind && (data instanceof kind || (dtype === "float16" && data?.constructor.name === "Float16Array"));
   check(fits, `the data of ${name} must be a ${kind?.name ?? "typed array"}`);
   check(shape?.every?.((n) => Number.isInteger(n) && n >= 0), `${name} needs a shape of whole numbers`);
@@ -142,13 +149,16 @@ const STEPS = {
 const mod = (a, b) => (a % b && a % b < 0 !== b < 0 ? (a % b) + b : a % b);
 const FUNCTIONS = new Map(Object.entries({
   add: (a, b) => a + b, sub: (a, b) => a - b, mul: (a, b) => a * b, truediv: (a, b) => a / b,
-  floordiv: (a, b) => Math.round((a - mod(a, b)) / b), mod, neg: (a) => -a, square: (a) => a * a,
-  reciprocal: (a) => 1 / a, exp2: (a) => 2 ** a,
+  floordiv: (a, b) => (b ? Math.round((a - mod(a, b)) / b) : a / b), mod, neg: (a) => -a, square: (a) => a * a,
+  pow: (a, b) => (a === 1 || (a === -1 && Math.abs(b) === Infinity) ? 1 : a ** b),
+  reciprocal: (a) => 1 / a, exp2: (a) => 2 ** a, rint: (a) => (Math.abs(a % 1) === 0.5 ? 2 * Math.round(a / 2) : Math.round(a)),
+  deg2rad: (a) => a * (Math.PI / 180), rad2deg: (a) => a * (180 / Math.PI),
   clip: (a, low, high) => Math.min(Math.max(a, low ?? -Infinity), high ?? Infinity),
 }));
 const OTHER_NAMES = {
   subtract: "sub", multiply: "mul", divide: "truediv", floor_divide: "floordiv", remainder: "mod",
-  negative: "neg", power: "pow", absolute: "abs", fabs: "abs", maximum: "max", minimum: "min",
+  negative: "neg", power: "pow", float_power: "pow", radians: "deg2rad", degrees: "rad2deg",
+  absolute: "abs", fabs: "abs", maximum: "max", minimum: "min",
 };
 
 function hostFunction(name) {
@@ -265,7 +275,7 @@ class Program {
       const { file, buffers, written } = manifest.kernels[k];
       const types = ["uniform", ...buffers.map((_, n) => (written.includes(n) ? "storage" : "read-only-storage"))];
       const entries = types.map((type, binding) => ({ binding, visibility: GPUShaderStage.COMPUTE, buffer: { type } }));
-      return device.createComputePipelineAsync({
+      return device.createComputePipeline({
         layout: device.createPipelineLayout({ bindGroupLayouts: [device.createBindGroupLayout({ entries })] }),
         compute: { module: device.createShaderModule({ code: new TextDecoder().decode(members.get(file)) }) },
       });
@@ -284,8 +294,12 @@ class Program {
       check(Object.is(floats[k], literal(value)), `${manifest.floats[k]} must be ${literal(value)}, as at export`);
     }
     const scalars = compute(variant.host, floats, values).map((x, k) => rounded(x, variant.scalars[k]));
-    const pipelines = await Promise.all(variant.launches.map((launch) => this.pipeline(launch.kernel)));
+    arrays.forEach((array, k) => {
+      const other = variant.buffers[k].kind === "updated" ? arrays.findIndex((x, n) => n !== k && overlap(x, array)) : -1;
+      check(other < 0, `${manifest.arrays[k].name} and ${manifest.arrays[other]?.name} overlap, and the function writes into one`);
+    });
 
+    // All is submitted before the first await, so calls run in order, on their data as it is now.
     const temporary = new Set(), own = (thing) => (temporary.add(thing), thing);
     try {
       const memory = await reporting(device, () => {
@@ -297,7 +311,7 @@ class Program {
           return inputs[k] ?? own(new DeviceArray(device, dtype, shape.map((n) => Number(literal(n, values)))));
         });
         const encoder = device.createCommandEncoder(), pass = encoder.beginComputePass();
-        variant.launches.forEach((launch, k) => own(this.dispatch(pass, pipelines[k], launch, memory, scalars, values)));
+        for (const launch of variant.launches) own(this.dispatch(pass, launch, memory, scalars, values));
         pass.end();
         device.queue.submit([encoder.finish()]);
         return memory;
@@ -312,7 +326,10 @@ class Program {
       outputs.forEach((array) => temporary.delete(array));
       return rebuild(variant.structure, variant.results.map((x) => {
         if ("host" in x) return compute(x.host, floats, values)[0];
-        return "fixed" in x ? literal(x.fixed, values) : (outputs[x.output] ?? arrays[x.argument]);
+        if ("fixed" in x) return literal(x.fixed, values);
+        if ("output" in x) return outputs[x.output];
+        const given = arrays[x.argument];
+        return given instanceof DeviceArray ? given : { ...given, dtype: manifest.arrays[x.argument].dtype };
       }));
     } finally {
       temporary.forEach((thing) => thing.destroy());
@@ -320,8 +337,8 @@ class Program {
   }
 
   /** Returns the buffer of the launch's arguments. Each has 8 bytes, and every origin is 0. */
-  dispatch(pass, pipeline, launch, memory, scalars, values) {
-    const { device } = this, kernel = this.manifest.kernels[launch.kernel];
+  dispatch(pass, launch, memory, scalars, values) {
+    const { device } = this, kernel = this.manifest.kernels[launch.kernel], pipeline = this.pipeline(launch.kernel);
     const grid = Number(literal(launch.grid, values)), first = 1 + launch.buffers.length;
     const numbers = [...launch.scalars.map((k) => scalars[k]), ...launch.sizes.map((n) => literal(n, values))];
     const slots = new DataView(new ArrayBuffer(Math.ceil((first + numbers.length) / 2) * 16));
@@ -351,13 +368,13 @@ async function openDevice() {
 
 let sharedDevice; // so that one function can take the arrays of another
 
-/** The function in an exported file, given its URL or its bytes. */
+/** The function in an exported file, given its URL, its bytes, a Blob or a Response. */
 export async function load(source, device) {
   if (typeof source === "string" || source instanceof URL) {
-    const response = await fetch(source);
-    check(response.ok, `cannot fetch ${source}: ${response.status}`);
-    source = await response.arrayBuffer();
+    source = await fetch(source);
+    check(source.ok, `cannot fetch ${source.url}: ${source.status}`);
   }
+  source = (await source?.arrayBuffer?.()) ?? source; // of a Response or a Blob
   const members = await unzip(ArrayBuffer.isView(source) ? bytesOf(source) : new Uint8Array(source)).catch((error) => {
     check(error.message.startsWith("refuse:"), `the file is damaged: ${error.message}`);
     throw error;

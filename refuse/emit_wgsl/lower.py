@@ -46,8 +46,10 @@ class _Lowering:
             self.values[x] = [code.let(f"{type_name(x.dtype)}(launch.scalar{k})", x.dtype)]
         self.block(kernel.body)
 
-        launch = ["struct Launch {", "  grid: u32,", "  zero: u32,"]
-        launch += [*(f"  @size(8) {field}," for field in fields), "}"]
+        launch = ["struct Launch {", "  grid: u32, zero: u32,"]
+        for k, field in enumerate(fields):  # padded by hand, since OpenGL ignores `@size`
+            launch.append(f"  {field}," if field.endswith("vec2u") else f"  {field}, pad{k}: u32,")
+        launch.append("}")
         bindings = ["@group(0) @binding(0) var<uniform> launch: Launch;", *self.memory.declarations]
         registers = [
             f"  var {name}: array<{type_name(x.dtype)}, {x.count * x.lanes}>;"

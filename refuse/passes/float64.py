@@ -1,19 +1,22 @@
 """For a device that has no float64: what is float64 only by accident is computed in f32.
 
-NumPy makes float64 of `x * np.sqrt(2)` and of `np.where(mask, 1.0, 0.1)`, although all the data is
-f32. Such a value keeps its dtype, and has the precision of f32. Any other float64 can only be
-moved, or converted to f32, and arithmetic on it is refused.
+NumPy makes float64 of `x * np.sqrt(2)` and of `np.where(mask, 1.0, 0.1)`, although f32 holds all
+the data. Such a value keeps its dtype, and arithmetic on it has the precision of f32. Any other
+float64 can only be moved, or converted to f32, and arithmetic on it is refused.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from refuse import ir
-from refuse.dtypes import F32, F64, holds_exactly
+from refuse import ir, sizes as sz
+from refuse.dtypes import F32, F64, holds_exactly, is_float, limits
 from refuse.errors import DTypeError
 from refuse.graph.build import cast
 from refuse.ir import Node, is_op
 from refuse.passes.precision import f32_literal
+
+EXACT = 2**24  # f32 holds every integer up to here
 
 
 def without_float64(graph: ir.Graph, device: str) -> ir.Graph:
@@ -26,17 +29,20 @@ def without_float64(graph: ir.Graph, device: str) -> ir.Graph:
         wide = [x for x in node.operands if x.dtype == F64]
         if not wide and node.dtype != F64:
             return ir.rebuilt(node, new)
-        if not wide and (twin := _accident(node, new)):
-            twins[node] = twin
-            return cast(twin, F64)
-        if wide and all(x in twins for x in wide) and not is_op(node, "bitcast"):
+        if not wide:
+            twin = _accident(node, new)
+        elif all(x in twins for x in wide) and not (is_op(node, "bitcast") or _is_filled(node)):
             twin = _in_f32(node, lambda x: twins.get(x) or new(x))
-            if node.dtype != F64:
-                return twin
+        else:
+            twin = None
+        if twin and node.dtype != F64:
+            return twin
+        if twin:  # moving a number does not round it, in case a true float64 takes it
             twins[node] = twin
-            return cast(twin, F64)
+            return ir.rebuilt(node, new) if _only_moves(node) else cast(twin, F64)
+
         causes[node] = next((causes[x] for x in wide if x in causes), node)
-        if not wide and is_op(node, "cast") and holds_exactly(F32, node.operands[0].dtype):
+        if not wide and is_op(node, "cast") and _fits_f32(node.operands[0]):
             return cast(cast(new(node.operands[0]), F32), F64)
         if node.size and not _only_moves(node):
             raise _refusal(node, causes[node], device)
@@ -57,9 +63,54 @@ def _accident(node: Node, new: Callable[[Node], Node]) -> Node | None:
     if not is_op(node, "cast", "coerce", "promote"):
         return None
     (source,) = node.operands
-    is_implicit = not is_op(node, "cast") and holds_exactly(F32, source.dtype)
     is_number = isinstance(source, ir.Constant | ir.Scalar)
-    return cast(new(source), F32) if is_implicit or is_number else None
+    is_accident = is_number or (not is_op(node, "cast") and _fits_f32(source))
+    return cast(new(source), F32) if is_accident else None
+
+
+def _is_filled(node: Node) -> bool:
+    """An array such as `np.zeros(n)` may be meant to accumulate in float64."""
+    is_uniform = isinstance(node, ir.Expand) and isinstance(node.source, ir.Constant)
+    return is_uniform and sz.most(node.size) > 1
+
+
+def _fits_f32(node: Node) -> bool:
+    """Whether f32 holds each of its values, as it does those of `1 - mask` or `mask.sum()`."""
+    if holds_exactly(F32, node.dtype):
+        return True
+    sizes: dict[Node, float] = {}
+    for each in ir.ancestors([node]):
+        sizes[each] = _largest(each, [sizes[x] for x in each.operands])
+    return sizes[node] <= EXACT
+
+
+def _largest(node: Node, operands: list[float]) -> float:
+    """A bound on the size of some integers."""
+    if is_float(node.dtype):
+        return math.inf
+    bound, length = math.inf, getattr(node, "length", 0)
+    if sz.most(length) > EXACT and length <= EXACT:  # of sizes that vary, this is a guard
+        length = EXACT
+    match node:
+        case ir.Constant(value):
+            bound = max(sz.most(value), -sz.least(value))
+        case ir.Input() if node.literals:
+            bound = max(map(abs, node.literals))
+        case ir.Iota() | ir.Reduce(op="argmax" | "argmin"):
+            bound = sz.most(length)
+        case ir.Reduce(op="add"):
+            bound = operands[0] * sz.most(length)
+        case ir.Pointwise(op="multiply"):
+            bound = math.prod(operands)
+        case ir.Pointwise(op="add" | "subtract"):
+            bound = sum(operands)
+        case ir.Pointwise(op="cast" | "where" | "negative" | "absolute" | "maximum" | "minimum"):
+            bound = max(operands)
+        case ir.View() | ir.Copy() | ir.Pad() | ir.Concat():
+            bound = max(operands)
+    low, high = map(int, limits(node.dtype))
+    may_wrap = node.dtype.kind == "u" and isinstance(node, ir.Pointwise)  # below zero
+    return bound if bound <= high and not may_wrap else max(-low, high)
 
 
 def _in_f32(node: Node, twin: Callable[[Node], Node]) -> Node:
@@ -84,6 +135,8 @@ def _refusal(node: Node, cause: Node, device: str) -> DTypeError:
         why, hint = f"{name} is float64", "convert it first, with .astype(np.float32)"
     elif isinstance(cause, ir.Constant):
         why, hint = f"{cause.value} is beyond float32's range", "use a number that np.float32 holds"
+    elif _is_filled(cause):
+        why, hint = "a filled array, such as np.zeros, is float64", "give it dtype=np.float32"
     else:
         why = f"{source} becomes float64{place}"
         hint = f"convert the {source} array with .astype(np.float32), and ask for no float64"

@@ -14,9 +14,9 @@ from refuse.runtime.arrays.device import DeviceArray, dense_copy
 
 def to_device(array: Any, device: str = "cuda") -> DeviceArray:
     """Copy an array to a GPU: "cuda" is NVIDIA's first, "cuda:N" another, and "webgpu" any kind."""
-    devices.check_name(device)
+    devices.check_name(str(device))
     device = "cuda:0" if str(device) == "cuda" else str(device)
-    memory = devices.memory_of(device) if device != "None" else None
+    memory = devices.memory_of(device)
     if memory is None and not device.startswith("cuda"):
         hint = "NumPy arrays run on the CPU as they are"
         raise ArgumentError(f"to_device needs a GPU, not {device!r}", hint=hint)

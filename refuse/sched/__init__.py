@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from refuse import ir
-from refuse.errors import ArgumentError
+from refuse.errors import ArgumentError, located
 from refuse.sched.decisions import Choices, Chooser, Config, topic_of
 from refuse.sched.limits import Build, excess, fitted
 from refuse.sched.matmul.build import build_matmul
@@ -60,7 +60,8 @@ def schedule_segment(
         return tuner(checked) if tuner else usual
     if forced and not excess(build({}, by_user={}), target):
         return checked({})  # which refuses
-    return fitted(build, target) if len(view.inside) == 1 else []
+    with located(view.spaces[0].root.node.origin):
+        return fitted(build, target) if len(view.inside) == 1 else []
 
 
 def check_topics(forced: Choices, kernels: Sequence[ScheduledKernel]) -> None:

@@ -62,6 +62,7 @@ def fitted(build: Build, target: Target) -> list[ScheduledKernel]:
                     kernels, ours[topic] = other, value
                     break
         else:
-            hint = "work on the arrays in parts"
+            is_about_buffers = any(len(x.kernel.buffers) > target.max_buffers for x in kernels)
+            hint = "index by fewer arrays" if is_about_buffers else "work on the arrays in parts"
             raise ShapeError(f"on {target.arch}, a kernel {first.message}", hint=hint)
     return kernels

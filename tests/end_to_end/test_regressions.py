@@ -635,6 +635,12 @@ def masked_store_of_a_wide_vector():
     return fn, [(np.ones(shape, f16),) for shape in ((4, 7312, 24), (9, 2368, 25), (5, 8860, 23))]
 
 
+@case
+def literal_exponent_of_a_narrower_type():
+    """An exponent that promotion widens is still a literal, and NumPy takes the square root."""
+    return lambda x: x ** f32(0.5), [(np.array([-INF, 4], dtype),) for dtype in (f32, f64)]
+
+
 @pytest.mark.parametrize("dtype", [f32, f64])
 @pytest.mark.parametrize("shape", [2**16, 2**22 + 3, (3, 2**18), (2**16, 200), (2**17, 3)], ids=str)
 def test_long_sums_of_equal_terms_on_the_cpu(shape, dtype):

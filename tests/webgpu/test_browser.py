@@ -137,6 +137,33 @@ def test_nests_constants_halves_and_updates(browser):
             browser.call(file, *args)
 
 
+def test_calls_take_their_data_at_once_and_keep_their_order(browser):
+    def step(total, x):
+        total += x
+        return total * 2
+
+    file = browser.export(step, Spec((2,), F32), Spec((2,), F32))
+    program = """async (file) => {
+      const fn = await (await import("./refuse.js")).load(await (await fetch(file)).blob());
+      const x = { data: new Float32Array(2), shape: [2] }, total = fn.toDevice(x);
+      const calls = [1, 2, 3].map((k) => (x.data.fill(k), fn(total, x)));
+      const firsts = calls.map(async (call) => (await (await call).read())[0]);
+      const refused = [x, total].map((both) => fn(both, both).catch((error) => error.message));
+      return Promise.all([...firsts, ...refused]);
+    }"""
+    refusal = "refuse: total and x overlap, and the function writes into one"
+    assert browser.page.evaluate(program, file) == [2, 6, 12, refusal, refusal]
+
+
+def test_arithmetic_on_floats_is_pythons(browser):
+    def fn(x, t):
+        return x, t // 2, t % -2, np.rint(t), np.deg2rad(t), 1.0 ** (t * np.inf), np.arctan2(t, 2)
+
+    file = browser.export(fn, X, 1.0)
+    for t in (2.5, -3.5, 0.3):
+        assert browser.call(file, X, t)[1:] == pytest.approx(fn(X, t)[1:], rel=1e-15)
+
+
 def test_a_file_that_cannot_run_is_refused(browser):
     spec, folder = Spec((Dim("rows", max=8), 37), F32), browser.folder
     file = browser.export(np.exp, spec)
@@ -151,7 +178,7 @@ def test_a_file_that_cannot_run_is_refused(browser):
         "short": "truncated",
         "flipped": "damaged",
         "ptx": 'export it with arch="webgpu"',
-        "absent": "cannot fetch absent: 404",
+        "absent": "cannot fetch .*absent: 404",
     }.items():
         with pytest.raises(Exception, match=message):
             browser.call(name, X)

@@ -198,6 +198,15 @@ def test_without_an_adapter_the_error_says_what_to_install():
     assert "DeviceError: WebGPU has no adapter" in printed and "mesa-vulkan-drivers" in printed
 
 
+@needs_adapter
+def test_opengl_gives_the_right_result_if_it_is_all_there_is():
+    call = "refuse.jit(lambda x, t: x[::-1] * t, device='webgpu')(numpy.ones(5, 'f4')[1:], 3.0)"
+    printed = output_of(f"import refuse, numpy; print({call})", WGPU_BACKEND_TYPE="OpenGL")
+    if "has no adapter" in printed:
+        pytest.skip("needs OpenGL")
+    assert "[3. 3. 3. 3.]" in printed
+
+
 def test_a_users_emitter_may_still_take_the_name():
     register = "refuse.register_emitter('webgpu', refuse.simulator.Simulator())"
     call = "print(refuse.jit(abs, device='webgpu')(-numpy.ones(2)), 'wgpu' in sys.modules)"

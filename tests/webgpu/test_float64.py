@@ -24,6 +24,12 @@ ACCIDENTS = {
     "a where of literals": lambda x: x * np.where(x > 0, 1.0, 0.1),
     "a mask of infinities": lambda x: refuse.nn.softmax(x + np.where(np.tri(6) > 0, 0, -np.inf)),
     "a bool and a float": lambda x: (x > 0) * 0.5,
+    "integer literals": lambda x: x * np.where(x > 0, 1, -1) + np.where(N % 3, 0, -10000),
+    "a mask of NaN": lambda x: x * np.where(N % 3, 1, np.nan),
+    "masks in sums": lambda x: x * (2 * (x > 1) - 1) + (1 - (x > 0)) * -1e9,
+    "counts": lambda x: (x.sum(0) / (x > -9).sum(0), (x > 0).mean(), x / (1 + x.argmax())),
+    "positions": lambda x: x * np.arange(6) - abs(np.arange(6, like=x)[:, None] - 3) / 2,
+    "bytes": lambda x: (x * x).astype(np.uint8) / 255,
     "a comparison": lambda x: x > np.float64(0.25),
     "halves": lambda x: x.astype(np.float16) / np.sqrt(2),
     "reductions": lambda x: (x / np.sqrt(6)).var(0).cumsum(),
@@ -44,7 +50,7 @@ def test_an_accident_keeps_its_dtype(name, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_scalar_argument_may_be_float64(device):
     def fn(x, scale):
-        return x * np.sqrt(scale), x / np.sqrt(x.shape[0])
+        return x * np.sqrt(scale), x / np.sqrt(x.shape[0]), (x > 0).mean()
 
     jitted = within_defaults(fn, device)
     for rows, scale in [(6, 2.0), (5, 3.0), (4, np.float64(0.1)), (3, 7.0)]:
@@ -53,11 +59,16 @@ def test_a_scalar_argument_may_be_float64(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_float64_moves_whole_and_converts(device):
-    def fn(x):
-        return x.T[::-1], np.where(N > 9, x, 1e300), x.astype(np.float32) * 2, x[N % 6]
+    def fn(x, t):
+        numbers = (
+            np.where(N > 9, x, 1e300),
+            np.where(N > 9, x, 0.1),
+            np.pad(x, 1, constant_values=t),
+        )
+        return x.T[::-1], *numbers, x.astype(np.float32) * 2, x[N % 6]
 
     x = np.random.default_rng(0).standard_normal((6, 6))
-    assert_same(within_defaults(fn, device)(x), fn(x), rtol=0)
+    assert_same(within_defaults(fn, device)(x, 0.3), fn(x, 0.3), rtol=0)
 
 
 MEANT = {
@@ -67,7 +78,11 @@ MEANT = {
     "and ask for no float64": (lambda x, n: x.sum(dtype=np.float64), X),
     "int32 becomes float64": (lambda x, n: x * n, X),
     "convert the int32 array": (lambda x, n: n / 2, X),
-    "convert the int64 array": (lambda x, n: x / x.argmax(), X),
+    "convert the int64 array": (lambda x, n: x / n.sum(), X),
+    "convert the uint32 array": (lambda x, n: x * ((x > 0).astype(np.uint32) - 1), X),
+    "since int64 becomes": (lambda x, n: x * np.where(x > 0, 2**24 + 1, 0), X),
+    "a filled array": (lambda x, n: np.zeros_like(x, dtype=np.float64) + x, X),
+    "captured array is float64": (lambda x, n: x[:, :2] + np.array([1e9, 1e9 + 1]), X),
     "1e.300 is beyond": (lambda x, n: x * np.float64(1e300), X),
 }
 

@@ -11,7 +11,7 @@ from refuse import Spec, nn
 from refuse.dtypes import F32
 from refuse.emit_wgsl import default_emitter
 from refuse.emit_wgsl.device import MAX_GROUPS
-from refuse.errors import ArgumentError, OutOfMemoryError, UnsupportedError
+from refuse.errors import ArgumentError, OutOfMemoryError, ShapeError, UnsupportedError
 from refuse.kernel import statements as st
 from tests.support import assert_same
 from tests.support.webgpu import within_defaults
@@ -77,6 +77,12 @@ def test_a_cut_is_as_late_as_it_can_be_and_says_why():
     assert len(plan.kernels) == 2
     assert len(fitting_plan(sum, [Spec((100,), F32)] * 7).kernels) == 1
     assert "room for 7 of a kernel's 8 buffers" in " ".join(plan.explain().split())
+
+
+def test_a_gather_that_cannot_be_cut_is_refused():
+    gather = refuse.jit(lambda x, indices: x[tuple(indices)])
+    with pytest.raises(ShapeError, match="(?s)9 buffers.*test_limits.py.*index by fewer arrays"):
+        gather.plan(Spec((2,) * 6, F32), [Spec((5,), "int32")] * 6, arch="webgpu")
 
 
 def test_a_choice_that_would_not_fit_is_refused():

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refuse import ir, sizes as sz
-from refuse.dtypes import I64, DType
+from refuse.dtypes import F32, I64, DType
 from refuse.errors import UnsupportedError, user_line
 from refuse.graph import build
 from refuse.index import dense_strides
@@ -104,8 +104,11 @@ def active() -> Recording:
 
 def _literals(array: np.ndarray) -> tuple[float, ...]:
     """Those of `np.where(mask, a, b)`, which NumPy has computed if the mask is not traced."""
-    ends = (float(array.min()), float(array.max())) if array.dtype == np.float64 else ()
-    return ends if ends and np.isin(array, ends).all() else ()
+    if array.dtype.itemsize < 4 or array.dtype == F32 or array.size <= 2:
+        return ()
+    bits = array.view(f"u{array.itemsize}")
+    ends = np.array([bits.min(), bits.max()])
+    return tuple(ends.view(array.dtype).tolist()) if np.isin(bits, ends).all() else ()
 
 
 def _as_progression(flat: np.ndarray, length: int) -> ir.Node | None:

@@ -182,7 +182,7 @@ def _prepared(function: Any, a: Any, dtype: Any) -> tuple[Node, DType]:
     result = result_dtype(function, x.dtype, dtype=optional_dtype(dtype))
     if not is_float(result):
         raise unsupported(f"{function.__name__} with dtype={result}", "use astype on the result")
-    return cast(x if dtype is None else cast(x, result), widened(result)), result
+    return operands.coerced(x if dtype is None else cast(x, result), widened(result)), result
 
 
 def _chosen(x: Node, where: Any, skip_nan: bool) -> Node | None:
@@ -257,7 +257,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
         return with_keepdims(build.narrow(formulas.mean(x, axes), result), axes, keepdims)
     w = as_node(weights)
     result = operands.common_dtype(result, w.dtype)
-    x, w = cast(x, widened(result)), cast(w, widened(result))
+    x, w = (operands.coerced(each, widened(result)) for each in (x, w))
     if w.shape != x.shape:
         if w.shape != tuple(x.shape[k] for k in axes):
             message = f"weights of shape {w.shape} do not fit axes {axes} of shape {x.shape}"

@@ -177,7 +177,8 @@ def _integer_reciprocal(x: Node) -> Node:
 
 
 def _power(x: Node, exponent: Node) -> Node:
-    literal = exponent.operands[0] if ir.is_op(exponent, "cast") and is_float(x.dtype) else exponent
+    is_converted = ir.is_op(exponent, "cast", "coerce") and is_float(x.dtype)
+    literal = exponent.operands[0] if is_converted else exponent
     if isinstance(literal, ir.Constant) and literal.value in (-2, -1, 0, 0.5, 1, 2, 3, 4):
         return formulas.literal_power(x, literal.value)
     return pointwise("power", x, exponent)
