@@ -86,7 +86,7 @@ class Value(values.Value):
     def __neg__(self) -> Value:
         if self.number is not None:
             return self.code.constant(-self.number, self.dtype)
-        return self.code.let(f"-{self}", F32) if self.dtype == F32 else 0 - self
+        return self.code.negated(self) if self.dtype == F32 else 0 - self
 
     def __invert__(self) -> Value:
         return self.code.let(f"!{self}", BOOL) if self.dtype == BOOL else self ^ -1
@@ -164,7 +164,7 @@ class Function(values.Code):
     def __init__(self, definitions: dict[str, str]) -> None:
         self.definitions = definitions
         self.lines: list[str] = []
-        self._sums: set[str] = set()  # the results of `fma`, whose terms must stay in order
+        self._made_by: dict[str, str] = {}  # the function, of each value that an `fma` has made
         self._depth, self._names = 1, count()
 
     def fresh(self, prefix: str = "v") -> str:
@@ -221,11 +221,25 @@ class Function(values.Code):
         return (self.wrap if may_grow else self.let)(f"{a} {symbol} {b}", result)
 
     def _of_floats(self, symbol: str, a: Value, b: Value) -> Value:
-        if symbol in ("*", "/"):
-            return self.call("multiply" if symbol == "*" else "divide", a, b)
+        if symbol == "/":
+            return self.call("divide", a, b)
+        if symbol == "*":
+            return self._rounded("multiply", a, b)
         if a.line < b.line:  # the later value may be made of the earlier, so it is the one to hide
-            return self.call("add" if symbol == "+" else "subtract_from", b, a)
-        return self.call("add", a, b if symbol == "+" else -b)
+            return self._rounded("add" if symbol == "+" else "subtract_from", b, self._term(a))
+        return self._rounded("add", a, self._term(b) if symbol == "+" else -b)
+
+    def negated(self, x: Value) -> Value:
+        return self.let(f"-{self._term(x)}", F32)
+
+    def _rounded(self, name: str, *args: Value) -> Value:
+        result = self.call(name, *args)
+        self._made_by[result.name] = name
+        return result
+
+    def _term(self, x: Value) -> Value:
+        """What to add in place of x, so that the two sums are not reordered as one."""
+        return self.call("whole", x) if x.name in self._made_by else x
 
     def _compare(self, symbol: str, a: Value, b: Value) -> Value:
         doubtful = dict.fromkeys(x.name for x in (a, b) if x.number is None or math.isnan(x.number))
@@ -245,10 +259,9 @@ class Function(values.Code):
         if name == "sqrt":
             return self.call("square_root", x)
         if name == "fma":
-            name = "multiply_add" if others[1].name in self._sums else "fma"
-            result = self.call(name, x, *others)
-            self._sums.add(result.name)
-            return result
+            y, z = others
+            is_product = self._made_by.get(z.name) == "multiply"  # which has no terms to reorder
+            return self._rounded("fma", x, y, z if is_product else self._term(z))
         if x.dtype.itemsize < 8:
             return self.call(_BUILT_IN.get(name, name), x, *others)
         if name == "ctpop":

@@ -19,9 +19,9 @@ fn multiply(a: f32, b: f32) -> f32 {
   return fma(a, b, hidden(0x80000000u));
 }
 
-// a * b + c, where the terms of c stay apart from the product even if the compiler splits an fma.
-fn multiply_add(a: f32, b: f32, c: f32) -> f32 {
-  return fma(a, b, multiply(c, hidden(0x3f800000u)));
+// The same number. A compiler that splits an fma might otherwise mix its terms with others.
+fn whole(x: f32) -> f32 {
+  return x * hidden(0x3f800000u);
 }
 
 fn is_nan(x: f32) -> bool {
@@ -68,7 +68,7 @@ fn divide(x: f32, y: f32) -> f32 {
   let inverse = 1.0 / b;
   let rough = multiply(a, inverse);
   let guess = leading_half(rough);
-  let rest = multiply_add(-guess, add(b, -leading_half(b)), fma(-guess, leading_half(b), a));
+  let rest = fma(-guess, add(b, -leading_half(b)), whole(fma(-guess, leading_half(b), a)));
   let quotient = fma(rest, inverse, guess);
   return select(quotient, rough, is_nan(quotient)); // as it is for a zero or an infinity
 }

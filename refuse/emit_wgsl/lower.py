@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 from refuse.dtypes import BOOL, F32, I32, SHORT_NAMES, U32, DType, is_half, unsigned
 from refuse.emit_wgsl.builder import Function, Value, library_for, type_name
-from refuse.emit_wgsl.memory import Memory
+from refuse.emit_wgsl.memory import Memory, lanes_at_once
 from refuse.kernel import Kernel, Target, statements as st
 from refuse.maths import table
 from refuse.ops import OPS
@@ -154,11 +154,11 @@ class _Lowering:
         for index, mask in self.accesses(x):
             array, at = self.memory.locate(x.buffer, index)
             at = at if mask is None else mask.select(at, 0)
-            lanes += array.load(at, x.buffer.dtype, x.result.lanes // x.index.lanes)
+            lanes += array.load(at, x.buffer.dtype, lanes_at_once(x))
         return lanes
 
     def store(self, x: st.Store) -> None:
-        lanes, count = self.lanes(x.value), x.value.lanes // x.index.lanes
+        lanes, count = self.lanes(x.value), lanes_at_once(x)
         for k, (index, mask) in enumerate(self.accesses(x)):
             with nullcontext() if mask is None else self.code.when(mask):
                 array, at = self.memory.locate(x.buffer, index)

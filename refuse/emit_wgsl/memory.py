@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from refuse.dtypes import U32, DType, unsigned
 from refuse.emit_wgsl.builder import Function, Value
+from refuse.index import ceil_div
 from refuse.kernel import Buffer, Kernel, statements as st
 
 WORD, VECTOR = 4, 16  # bytes
@@ -46,11 +47,8 @@ class Array:
         words: list[Value] = []
         for place, count in self._places(at, nbytes):
             loaded = code.let(f"atomicLoad(&{place})" if self.is_atomic else place, U32)
-            words += (
-                [loaded]
-                if count == 1
-                else [Value(code, f"{loaded}[{k}]", U32) for k in range(count)]
-            )
+            names = [loaded.name] if count == 1 else [f"{loaded}[{k}]" for k in range(count)]
+            words += [Value(code, name, U32) for name in names]
         if nbytes < WORD:
             words = [words[0] >> (at % WORD * 8)]
         return _unpacked(words, dtype, lanes)
@@ -70,13 +68,11 @@ class Array:
     def _places(self, at: Value, nbytes: int) -> list[tuple[str, int]]:
         """The elements or words that hold some aligned bytes, and how many words each has."""
         unit, words = self.unit, self.unit // WORD
-        element = at // unit
+        element, name = at // unit, self.name
         if nbytes < unit and words > 1:
-            first = at // WORD % words
-            return [
-                (f"{self.name}[{element}][{_plus(first, k)}]", 1) for k in range(-(-nbytes // WORD))
-            ]
-        return [(f"{self.name}[{_plus(element, k)}]", words) for k in range(-(-nbytes // unit))]
+            first, count = at // WORD % words, ceil_div(nbytes, WORD)
+            return [(f"{name}[{element}][{_plus(first, k)}]", 1) for k in range(count)]
+        return [(f"{name}[{_plus(element, k)}]", words) for k in range(ceil_div(nbytes, unit))]
 
 
 def _plus(index: Value, k: int) -> str:
@@ -98,11 +94,14 @@ def _packed(lanes: Sequence[Value]) -> list[str]:
     size = lanes[0].dtype.itemsize
     if size == 8:
         return [f"{lane}.{half}" for lane in lanes for half in "xy"]
-    bits, per_word = [lane.view(unsigned(lane.dtype)) for lane in lanes], WORD // size
-    words = (enumerate(bits[k : k + per_word]) for k in range(0, len(bits), per_word))
-    return [
-        " | ".join(f"({x} << {8 * size * k}u)" if k else str(x) for k, x in word) for word in words
-    ]
+    bits, per_word = [x.view(unsigned(x.dtype)).view(U32) for x in lanes], WORD // size
+    shifted = [x << 8 * size * (k % per_word) if k % per_word else x for k, x in enumerate(bits)]
+    return [" | ".join(map(str, shifted[k : k + per_word])) for k in range(0, len(bits), per_word)]
+
+
+def lanes_at_once(x: st.Load | st.Store) -> int:
+    """All of a vector, unless each lane has an index of its own."""
+    return (x.result if isinstance(x, st.Load) else x.value).lanes // x.index.lanes
 
 
 class Memory:
@@ -115,11 +114,10 @@ class Memory:
         self._loads: dict[Buffer, list[int]] = defaultdict(list)
         self._stores: dict[Buffer, list[int]] = defaultdict(list)
         for x in st.walk(kernel.body):
-            if isinstance(x, st.Load | st.Store):
-                value, widths = (
-                    (x.result, self._loads) if isinstance(x, st.Load) else (x.value, self._stores)
-                )
-                widths[x.buffer].append(x.buffer.dtype.itemsize * value.lanes // x.index.lanes)
+            if isinstance(x, st.Load):
+                self._loads[x.buffer].append(x.buffer.dtype.itemsize * lanes_at_once(x))
+            elif isinstance(x, st.Store):
+                self._stores[x.buffer].append(x.buffer.dtype.itemsize * lanes_at_once(x))
 
         for k, buffer in enumerate(kernel.buffers):
             array = self._array(f"buffer{k}", [buffer])
@@ -130,16 +128,15 @@ class Memory:
         shared = [x for x in {**self._loads, **self._stores} if x.shared]
         for k, group in enumerate(_overlapping(shared)):
             array, start = self._array(f"shared{k}", group), group[0].offset
-            length = -((start - max(x.offset + x.nbytes for x in group)) // array.unit)
+            length = ceil_div(max(x.offset + x.nbytes for x in group) - start, array.unit)
             self.declarations.append(f"var<workgroup> {array.name}: array<{array.type}, {length}>;")
             self._places |= {x: (array, code.constant(x.offset - start, U32)) for x in group}
 
     def _array(self, name: str, buffers: Sequence[Buffer]) -> Array:
         loads = [n for x in buffers for n in self._loads[x]]
         stores = [n for x in buffers for n in self._stores[x]]
-        return Array(
-            name, max(loads + stores, default=WORD), min(stores, default=VECTOR), self._lane_stores
-        )
+        widest, narrowest = max(loads + stores, default=WORD), min(stores, default=VECTOR)
+        return Array(name, widest, narrowest, self._lane_stores)
 
     def locate(self, buffer: Buffer, index: Value) -> tuple[Array, Value]:
         array, origin = self._places[buffer]

@@ -73,8 +73,8 @@ def exp_of_pair(x: Pair) -> Value:
 
 def gaussian(x: Value) -> Value:
     """`exp(-x**2)` for a finite f32, on a machine that has `exp2` and no true `fma`."""
-    high, low = floats.halves(x)
-    return _exp_by_instruction(high * -high, low * -(x + high))
+    high, _ = floats.halves(x)
+    return _exp_by_instruction(high * -high, (high - x) * (high + x))
 
 
 def exp2(x: Value) -> Value:

@@ -200,7 +200,9 @@ def test_without_an_adapter_the_error_says_what_to_install():
 
 @needs_adapter
 def test_opengl_gives_the_right_result_if_it_is_all_there_is():
-    call = "refuse.jit(lambda x, t: x[::-1] * t, device='webgpu')(numpy.ones(5, 'f4')[1:], 3.0)"
+    """Mesa's compiler for it splits each fma, and then reorders the sums."""
+    fn = "refuse.jit(lambda x, t: numpy.expm1(x[::-1] * 1e-9) * 1e9 * t, device='webgpu')"
+    call = f"{fn}(numpy.ones(5, 'f4')[1:], 3.0).round(3)"
     printed = output_of(f"import refuse, numpy; print({call})", WGPU_BACKEND_TYPE="OpenGL")
     if "has no adapter" in printed:
         pytest.skip("needs OpenGL")
