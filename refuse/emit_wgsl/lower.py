@@ -74,20 +74,17 @@ class _Lowering:
         for statement in body:
             match statement:
                 case st.Let(result, op, args):
-                    values[result] = self.let(
-                        op, [self.lanes(x, result.lanes) for x in args], result
-                    )
+                    operands = [self.lanes(x, result.lanes) for x in args]
+                    values[result] = self.let(op, operands, result)
                 case st.Pick(result, source, picked):
                     lanes = self.lanes(source, max(picked) + 1)
                     values[result] = [lanes[k] for k in picked]
                 case st.Get(result, registers, slot):
-                    values[result] = [
-                        code.let(x, result.dtype) for x in self.slots(registers, slot)
-                    ]
+                    places = self.slots(registers, slot)
+                    values[result] = [code.let(place, result.dtype) for place in places]
                 case st.Set(registers, slot, value):
-                    pairs = zip(
-                        self.slots(registers, slot), self.lanes(value, registers.lanes), strict=True
-                    )
+                    lanes = self.lanes(value, registers.lanes)
+                    pairs = zip(self.slots(registers, slot), lanes, strict=True)
                     code.emit(" ".join(f"{place} = {lane};" for place, lane in pairs))
                 case st.Load(result):
                     values[result] = self.load(statement)
