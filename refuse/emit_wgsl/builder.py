@@ -167,8 +167,8 @@ class Function(values.Code):
         self._made_by: dict[str, str] = {}  # the function, of each value that an `fma` has made
         self._depth, self._names = 1, count()
 
-    def fresh(self, prefix: str = "v") -> str:
-        return f"{prefix}{next(self._names)}"
+    def fresh(self) -> str:
+        return f"v{next(self._names)}"
 
     def emit(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)

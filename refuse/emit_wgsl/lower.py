@@ -95,7 +95,7 @@ class _Lowering:
                         values[counter] = [code.constant(k, counter.dtype)]
                         self.block(inner)
                 case st.For(counter, count, inner):
-                    i, stop = code.fresh("i"), self.scalar(count).convert(I32)
+                    i, stop = code.fresh(), self.scalar(count).convert(I32)
                     with code.braces(f"for (var {i} = 0i; {i} < {stop}; {i}++)"):
                         values[counter] = [Value(code, i, I32).convert(counter.dtype)]
                         self.block(inner)

@@ -1,5 +1,6 @@
 """Every plan keeps to WebGPU's default limits. Only the last tests need an adapter."""
 
+import re
 from functools import reduce
 
 import numpy as np
@@ -91,6 +92,12 @@ def test_a_choice_that_would_not_fit_is_refused():
     with pytest.raises(ArgumentError, match="65,536 B of shared memory, and may have 16,384"):
         transpose = refuse.jit(lambda x: x.T.copy()).force(tile=128)
         transpose.plan(Spec((512, 512), F32), arch="webgpu")
+
+
+def test_no_variable_takes_the_name_of_a_type():
+    """A counter that was numbered i32 would hide the type."""
+    for kernel in fitting_plan(nn.softmax, Spec((4, 99999), F32)).kernels:
+        assert "for (var" in kernel.wgsl and not re.search(r"\b(var|let) [iuf]\d", kernel.wgsl)
 
 
 def test_a_plan_shows_the_code_that_it_has():

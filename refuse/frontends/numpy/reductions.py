@@ -182,7 +182,7 @@ def _prepared(function: Any, a: Any, dtype: Any) -> tuple[Node, DType]:
     result = result_dtype(function, x.dtype, dtype=optional_dtype(dtype))
     if not is_float(result):
         raise unsupported(f"{function.__name__} with dtype={result}", "use astype on the result")
-    return operands.coerced(x if dtype is None else cast(x, result), widened(result)), result
+    return cast(x if dtype is None else cast(x, result), widened(result)), result
 
 
 def _chosen(x: Node, where: Any, skip_nan: bool) -> Node | None:
