@@ -10,13 +10,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from refuse import ir, sizes as sz
-from refuse.dtypes import F32, F64, holds_exactly, is_float, limits
+from refuse.dtypes import BOOL, F32, F64, holds_exactly, is_float
 from refuse.errors import DTypeError
 from refuse.graph.build import cast
 from refuse.ir import Node, is_op
 from refuse.passes.precision import f32_literal
 
 EXACT = 2**24  # f32 holds every integer up to here
+_CONVERSIONS = ("cast", "coerce", "promote")
 
 
 def without_float64(graph: ir.Graph, device: str) -> ir.Graph:
@@ -42,7 +43,7 @@ def without_float64(graph: ir.Graph, device: str) -> ir.Graph:
             return ir.rebuilt(node, new) if _only_moves(node) else cast(twin, F64)
 
         causes[node] = next((causes[x] for x in wide if x in causes), node)
-        if not wide and is_op(node, "cast") and _fits_f32(node.operands[0]):
+        if not wide and is_op(node, *_CONVERSIONS) and holds_exactly(F32, node.operands[0].dtype):
             return cast(cast(new(node.operands[0]), F32), F64)
         if node.size and not _only_moves(node):
             raise _refusal(node, causes[node], device)
@@ -60,12 +61,12 @@ def _accident(node: Node, new: Callable[[Node], Node]) -> Node | None:
         return cast(node, F32) if fits else None
     if isinstance(node, ir.Scalar):
         return cast(node, F32)
-    if not is_op(node, "cast", "coerce", "promote"):
+    if not (isinstance(node, ir.Pointwise) and node.op in _CONVERSIONS):
         return None
     (source,) = node.operands
     is_number = isinstance(source, ir.Constant | ir.Scalar)
-    is_accident = is_number or (not is_op(node, "cast") and _fits_f32(source))
-    return cast(new(source), F32) if is_accident else None
+    is_implicit = node.op != "cast" and (is_float(source.dtype) or _is_of_literals(source))
+    return cast(new(source), F32) if is_number or is_implicit else None
 
 
 def _is_filled(node: Node) -> bool:
@@ -74,43 +75,29 @@ def _is_filled(node: Node) -> bool:
     return is_uniform and sz.most(node.size) > 1
 
 
-def _fits_f32(node: Node) -> bool:
-    """Whether f32 holds each of its values, as it does those of `1 - mask` or `mask.sum()`."""
-    if holds_exactly(F32, node.dtype):
-        return True
-    sizes: dict[Node, float] = {}
+def _is_of_literals(node: Node) -> bool:
+    """Whether some integers are made of masks and literals alone, as `1 - mask` is, and small."""
+    bounds: dict[Node, float] = {}
     for each in ir.ancestors([node]):
-        sizes[each] = _largest(each, [sizes[x] for x in each.operands])
-    return sizes[node] <= EXACT
+        bounds[each] = _bound(each, [bounds[x] for x in each.operands])
+    return bounds[node] <= EXACT
 
 
-def _largest(node: Node, operands: list[float]) -> float:
-    """A bound on the size of some integers."""
-    if is_float(node.dtype):
-        return math.inf
-    bound, length = math.inf, getattr(node, "length", 0)
-    if sz.most(length) > EXACT and length <= EXACT:  # of sizes that vary, this is a guard
-        length = EXACT
+def _bound(node: Node, operands: list[float]) -> float:
+    if node.dtype.kind != "i":
+        return 1 if node.dtype == BOOL else math.inf
     match node:
         case ir.Constant(value):
-            bound = max(sz.most(value), -sz.least(value))
+            return max(sz.most(value), -sz.least(value))
         case ir.Input() if node.literals:
-            bound = max(map(abs, node.literals))
-        case ir.Iota() | ir.Reduce(op="argmax" | "argmin"):
-            bound = sz.most(length)
-        case ir.Reduce(op="add"):
-            bound = operands[0] * sz.most(length)
+            return max(map(abs, node.literals))
         case ir.Pointwise(op="multiply"):
-            bound = math.prod(operands)
+            return math.prod(operands)
         case ir.Pointwise(op="add" | "subtract"):
-            bound = sum(operands)
-        case ir.Pointwise(op="cast" | "where" | "negative" | "absolute" | "maximum" | "minimum"):
-            bound = max(operands)
-        case ir.View() | ir.Copy() | ir.Pad() | ir.Concat():
-            bound = max(operands)
-    low, high = map(int, limits(node.dtype))
-    may_wrap = node.dtype.kind == "u" and isinstance(node, ir.Pointwise)  # below zero
-    return bound if bound <= high and not may_wrap else max(-low, high)
+            return sum(operands)
+        case ir.Pointwise(op="cast" | "where" | "negative") | ir.View() | ir.Copy():
+            return max(operands)
+    return math.inf
 
 
 def _in_f32(node: Node, twin: Callable[[Node], Node]) -> Node:

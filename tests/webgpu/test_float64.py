@@ -27,9 +27,6 @@ ACCIDENTS = {
     "integer literals": lambda x: x * np.where(x > 0, 1, -1) + np.where(N % 3, 0, -10000),
     "a mask of NaN": lambda x: x * np.where(N % 3, 1, np.nan),
     "masks in sums": lambda x: x * (2 * (x > 1) - 1) + (1 - (x > 0)) * -1e9,
-    "counts": lambda x: (x.sum(0) / (x > -9).sum(0), x / (1 + x.argmax())),
-    "positions": lambda x: x * np.arange(6) - abs(np.arange(6, like=x)[:, None] - 3) / 2,
-    "bytes": lambda x: (x * x).astype(np.uint8) / 255,
     "a comparison": lambda x: x > np.float64(0.25),
     "halves": lambda x: x.astype(np.float16) / np.sqrt(2),
     "reductions": lambda x: (x / np.sqrt(6)).var(0).cumsum(),
@@ -50,7 +47,7 @@ def test_an_accident_keeps_its_dtype(name, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_scalar_argument_may_be_float64(device):
     def fn(x, scale):
-        return x * np.sqrt(scale), x / np.sqrt(x.shape[0]), x / (x > -9).sum()
+        return x * np.sqrt(scale), x / np.sqrt(x.shape[0])
 
     jitted = within_defaults(fn, device)
     for rows, scale in [(6, 2.0), (5, 3.0), (4, np.float64(0.1)), (3, 7.0)]:
@@ -78,10 +75,11 @@ MEANT = {
     "and ask for no float64": (lambda x, n: x.sum(dtype=np.float64), X),
     "int32 becomes float64": (lambda x, n: x * n, X),
     "convert the int32 array": (lambda x, n: n / 2, X),
-    "convert the int64 array": (lambda x, n: x / n.sum(), X),
+    "convert the int64 array": (lambda x, n: x / x.argmax(), X),
     "convert the uint32 array": (lambda x, n: x * ((x > 0).astype(np.uint32) - 1), X),
     "since int64 becomes": (lambda x, n: x * np.where(x > 0, 2**24 + 1, 0), X),
     "int8 becomes float64": (lambda x, n: n.astype(np.int8).var(), X),
+    "uint8 becomes float64": (lambda x, n: n.astype(np.uint8) / 255, X),
     "a filled array": (lambda x, n: np.zeros_like(x, dtype=np.float64) + x, X),
     "captured array is float64": (lambda x, n: x[:, :2] + np.array([1e9, 1e9 + 1]), X),
     "1e.300 is beyond": (lambda x, n: x * np.float64(1e300), X),
