@@ -238,6 +238,8 @@ class Builder:
         assert isinstance(atom, Div), atom
         # Lifting makes the numerator non-negative.
         lift = -atom.low if sz.most(atom.low) <= 0 else max(0, -sz.least(atom.low))
+        if not sz.varies(lift) and lift * sz.most(atom.divisor) >= 2**61:
+            lift = max(0, -atom.low)  # one lift for all sizes would overflow, so this is a guard
         value = self._quotient(self.index(atom.numerator + lift * atom.divisor), atom.divisor)
         if not sz.same(lift, 0):
             value = self.let("subtract", value, self._integer(lift, value.dtype))

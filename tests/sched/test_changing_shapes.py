@@ -365,3 +365,16 @@ def test_products_share_no_code_if_their_tensor_maps_view_other_arguments(device
     args = np.random.default_rng(0).integers(-1, 2, (4, 2, 128, 128)).astype(F16)
     for got, want in zip(refuse.jit(gated, device)(*args), gated(*args), strict=True):
         assert_same(got, want)
+
+
+def test_a_quotient_of_quotients_does_not_overflow(device):
+    """Over all sizes, the least value of this index's numerator is near the end of 64 bits."""
+
+    def fn(x, y):
+        flat = (x + y).reshape(-1)
+        return np.lib.stride_tricks.sliding_window_view(np.maximum(flat[:-1], flat[1:]), 3)
+
+    jitted = refuse.jit(fn, device=device)
+    for shape in [(254, 360), (260, 344)]:
+        x = np.broadcast_to(np.arange(shape[0], dtype=np.int32)[:, None], shape)
+        assert_same(jitted(x, np.ones(shape, np.int32)), fn(x, np.ones(shape, np.int32)))
