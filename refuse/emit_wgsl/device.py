@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refuse.errors import DeviceError, OutOfMemoryError
+from refuse.index import ceil_div
 from refuse.kernel import Kernel
 from refuse.kernel.emitter import Launch, argument_format
 
@@ -100,7 +101,7 @@ class Device:
                 hint="work on the arrays in parts",
             )
         step = max(256, 1 << nbytes.bit_length() >> 4)  # so that near sizes share buffers
-        size = min(max(1, -(-nbytes // step)) * step, self.max_bytes)
+        size = min(max(1, ceil_div(nbytes, step)) * step, self.max_bytes)
         with self._using():
             while self._freed:
                 address = self._freed.popleft()
@@ -208,10 +209,10 @@ class Device:
         encoder = self.device.create_command_encoder()
         compute = encoder.begin_compute_pass()
         for pipeline, group, grid in launches:
-            rows = max(1, -(-grid // MAX_GROUPS))
+            rows = max(1, ceil_div(grid, MAX_GROUPS))
             compute.set_pipeline(pipeline)
             compute.set_bind_group(0, group)
-            compute.dispatch_workgroups(-(-grid // rows), rows)
+            compute.dispatch_workgroups(ceil_div(grid, rows), rows)
         compute.end()
         return encoder.finish()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -143,7 +143,9 @@ def upload(info: ArrayInfo, address: int, device: str, misalignment: int) -> Dev
     return array
 
 
-def dense_copy(host: NDArray[Any], device: str) -> DeviceArray:
+def dense_copy(
+    host: NDArray[Any], device: str, upload: Callable[..., DeviceArray] = upload
+) -> DeviceArray:
     host = np.require(host, requirements=["C", "A"])
     info = ArrayInfo(host.shape, host.dtype, dense_strides(host.shape), "cpu")
     return upload(info, host.ctypes.data, device, misalignment=0)

@@ -6,10 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refuse.dtypes import U8
-from refuse.index import dense_strides
 from refuse.kernel.emitter import DeviceMemory
 from refuse.runtime.arrays.base import Allocate, ArrayInfo, on_host
-from refuse.runtime.arrays.device import DeviceArray, Ours
+from refuse.runtime.arrays.device import DeviceArray, Ours, dense_copy as copy_with
 from refuse.runtime.devices import memory_of
 
 
@@ -61,10 +60,8 @@ def upload(info: ArrayInfo, address: int, device: str, misalignment: int) -> Res
     return array
 
 
-def dense_copy(host: NDArray[Any], device: str) -> ResidentArray:
-    host = np.require(host, requirements=["C", "A"])
-    info = ArrayInfo(host.shape, host.dtype, dense_strides(host.shape), "cpu")
-    return upload(info, host.ctypes.data, device, misalignment=0)
+def dense_copy(host: NDArray[Any], device: str) -> DeviceArray:
+    return copy_with(host, device, upload)
 
 
 class Resident(Ours):
