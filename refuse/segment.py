@@ -213,10 +213,11 @@ class _Segmenter:
             taken = {read.node for stage in stages for read in stage.reads}
             if any(stored_base(x) in {s.node for s in stages} for p in loops for x in p.operands):
                 raise Refusal("a product needs whole rows of its operand, not one tile")
-            lefts = {product.operands[0] for product in loops}
-            types = {stored_base(product.operands[1]).dtype for product in loops}
-            if len(loops) > 2 or len(lefts) > 1 or len(types) > 1 or not taken >= set(loops):
-                raise Refusal("only two products of one left operand, which meet, share a tile")
+            sides = [set(side) for side in zip(*(x.operands for x in loops), strict=True)]
+            are_alike = all(len({stored_base(x).dtype for x in side}) == 1 for side in sides)
+            is_shared = len(loops) == 2 and min(map(len, sides)) == 1
+            if not (is_shared and are_alike and taken >= set(loops)):
+                raise Refusal("only two products that share an operand, and meet, share a tile")
 
     def finish(self, value: Node, output: ir.Output) -> Node:
         """Store over an argument in place, if no thread can still want it; else copy last."""

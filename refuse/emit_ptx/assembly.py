@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from refuse.dtypes import F16, F32, U8, U16, U32, DType
+from refuse.dtypes import BOOL, F16, F32, U8, U16, U32, DType
 from refuse.llvm.builder import Function, Value, type_name
 from refuse.maths.values import Machine
 
@@ -38,6 +38,11 @@ def ptx(
     if len(types) == 1:
         return [Value(code, name, dtypes[0])]
     return [code.value(f"extractvalue {returned} {name}, {k}", x) for k, x in enumerate(dtypes)]
+
+
+def elect(code: Function) -> Value:
+    """True in one thread of the warp, always the same."""
+    return ptx(code, "elect.sync _|$0, -1;", results=[BOOL])[0]
 
 
 def operand_list(first: int, count: int) -> str:

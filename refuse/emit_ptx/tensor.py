@@ -1,14 +1,14 @@
-"""Tensor cores in PTX: `mma.sync`, and the pipeline of copies and `wgmma` behind a tile's loop."""
+"""Tensor cores in PTX: `mma.sync`, `wgmma`, and the boxes that TMA moves for it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from refuse.dtypes import BF16, BOOL, F16, F32, I8, I32, I64, U8, U32, DType
-from refuse.emit_ptx.assembly import operand_list, ptx, to_words
+from refuse.dtypes import BF16, F16, F32, I8, I64, U8, U32, DType
+from refuse.emit_ptx.assembly import elect, operand_list, ptx, to_words
 from refuse.emit_ptx.lower import PtxLowering
+from refuse.emit_ptx.pipeline import Pipeline
 from refuse.kernel import statements as st, tensor
-from refuse.kernel.tensor import ROW_BYTES, WARPGROUP
-from refuse.llvm.builder import Value, Variable
+from refuse.kernel.tensor import ROW_BYTES
+from refuse.llvm.builder import Value
 
 _TYPES = {F16: "f16", BF16: "bf16", F32: "tf32", I8: "s8", U8: "u8"}
 
@@ -36,13 +36,26 @@ class TensorLowering(PtxLowering):
                 self.values[result] = code.vector(words)
             case tensor.Mma():
                 self.mma(statement)
-            case tensor.ForTiles():
+            case tensor.Producer():
                 self.pipeline = Pipeline(self, statement)
-                self.pipeline.emit()
-            case tensor.Multiply():
-                self.pipeline.consume()
-            case tensor.AwaitProduct():
-                self.pipeline.finish_tile()
+                self.pipeline.produce([*map(self.map_address, self.kernel.maps)])
+            case tensor.Consumers():
+                self.pipeline.consume(statement)
+            case tensor.Fill(ring, boxes):
+                to, full = self.pipeline.reserve(ring)
+                for box in boxes:
+                    self.load_box(box, to, full)
+                    to += box.nbytes
+            case tensor.Acquire(ring):
+                self.pipeline.acquire(ring)
+            case tensor.Release(ring, age):
+                self.pipeline.release(ring, age)
+            case tensor.Turn(take):
+                self.pipeline.turn(take)
+            case tensor.Wgmma():
+                self.wgmma(statement)
+            case tensor.AwaitProducts():
+                self.await_products(statement)
             case tensor.StoreBox(box, buffer, index):
                 self.store_box(box, self.address(buffer, value(index)))
             case tensor.AwaitBoxes(pending):
@@ -50,185 +63,87 @@ class TensorLowering(PtxLowering):
             case _:
                 super().effect(statement)
 
-    def elect(self) -> Value:
-        """True in one thread of the warp, always the same."""
-        return ptx(self.code, "elect.sync _|$0, -1;", results=[BOOL])[0]
+    def load_box(self, box: tensor.Box, to: Value, full: Value) -> None:
+        rank = len(box.corner)
+        name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        text = f"{name} [$0], [$1, {operand_list(3, rank)}], [$2];"
+        ptx(self.code, text, to, self.map_address(box.map), full, *map(self.value, box.corner))
 
     def store_box(self, box: tensor.Box, source: Value) -> None:
         code, rank = self.code, len(box.corner)
         name = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
         text = f"{name} [$0, {operand_list(2, rank)}], [$1]; cp.async.bulk.commit_group;"
         ptx(code, "fence.proxy.async.shared::cta; bar.warp.sync -1;")
-        with code.when(self.elect()):
+        with code.when(elect(code)):
             ptx(code, text, self.map_address(box.map), source, *map(self.value, box.corner))
 
     def mma(self, mma: tensor.Mma) -> None:
         code, name, total = self.code, _TYPES[mma.dtype], _sum_type(mma.dtype)
-        words = to_words(self.value(mma.a)) + to_words(self.value(mma.b))
+        words = [word for x in (*mma.a, mma.b) for word in to_words(self.value(x))]
         if mma.dtype == F32:
             text = "cvt.rna.tf32.f32 $0, $1;"
             words = [ptx(code, text, w.view(F32), results=[U32], pure=True)[0] for w in words]
         form = f"m16n8k{32 // mma.dtype.itemsize}.row.col.{total}.{name}.{name}.{total}"
         c, a, b = operand_list(0, 4), operand_list(4, 4), operand_list(8, 2)
-        sums = [self.value(mma.c).lane(k) for k in range(4)]
-        sums = ptx(code, f"mma.sync.aligned.{form} {c}, {a}, {b}, {c};", *words, tied=sums)
-        self.values[mma.result] = code.vector(sums)
+        slots = [self.value(mma.slot), self.value(mma.slot) + 1]
+        text = f"mma.sync.aligned.{form} {c}, {a}, {b}, {c};"
+        self.put(mma.sums, slots, ptx(code, text, *words, tied=self.take(mma.sums, slots)))
 
+    def slots_of(self, registers: st.Registers) -> list[Value]:
+        return [self.code.int32(k) for k in range(registers.count)]
 
-class Pipeline:
-    """A ring of stages in shared memory, each with a `full` and an `empty` barrier.
+    def take(self, sums: st.Registers, slots: Sequence[Value]) -> list[Value]:
+        pairs = [self.get(sums, slot) for slot in slots]
+        return [pair.lane(k) for pair in pairs for k in range(2)]
 
-    One producer thread waits for a stage to be empty, and has TMA fill it. Each
-    consumer warp waits for it to be full, multiplies, and then counts towards its being empty.
-    """
+    def put(self, sums: st.Registers, slots: Sequence[Value], values: Sequence[Value]) -> None:
+        for k, slot in enumerate(slots):
+            self.set(sums, slot, self.code.vector(values[2 * k : 2 * k + 2]))
 
-    def __init__(self, lowering: TensorLowering, loop: tensor.ForTiles) -> None:
-        self.lowering, self.code, self.loop = lowering, lowering.code, loop
-        self.at = next(k for k, s in enumerate(loop.body) if isinstance(s, tensor.Multiply))
-        self.product: tensor.Multiply = loop.body[self.at]  # type: ignore[assignment]
-        self.dtype = self.product.a[0].map.buffer.dtype
-        self.stage_bytes = sum(box.nbytes for box in self.product.a + self.product.b)
-        self.ring = lowering.shared + self.product.ring.offset
-        self.stage, self.phase = Variable(self.code.int32(0)), Variable(self.code.int32(0))
-        self.previous = Variable(self.code.int32(0))  # the stage that is still being multiplied
-
-    def full(self, stage: Value | int) -> Value:
-        return self.ring + self.product.stages * self.stage_bytes + stage * 8
-
-    def empty(self, stage: Value | int) -> Value:
-        return self.full(stage) + self.product.stages * 8
-
-    def emit(self) -> None:
-        code, lowering = self.code, self.lowering
-        thread = lowering.coordinate("thread")
-        consumers = tensor.consumers(lowering.kernel.block) // 32  # warps
-        # Through a shuffle, ptxas can see that a whole warp agrees, and use its uniform registers.
-        (self.warp,) = ptx(code, "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", thread >> 5, results=[I32])
-        self.first_in_warp = (thread & 31).equals(0)
-        with code.when(thread.equals(0)):
-            for tensor_map in lowering.kernel.maps:
-                ptx(code, "prefetch.tensormap [$0];", lowering.map_address(tensor_map))
-            for stage in range(self.product.stages):
-                for barrier, count in (self.full(stage), 1), (self.empty(stage), consumers):
-                    ptx(code, f"mbarrier.init.shared::cta.b64 [$0], {count};", barrier)
-            ptx(code, "fence.proxy.async.shared::cta;")
-        ptx(code, "bar.sync 0;")
-
-        # Three warpgroups get 168 registers each, too few for a wide tile unless one gives way.
-        crowded = lowering.kernel.block == 3 * WARPGROUP and self.product.sums.count > 8
-        with code.when(self.warp >= consumers):
-            if crowded:
-                ptx(code, "setmaxnreg.dec.sync.aligned.u32 40;")
-            with code.when(self.warp.equals(consumers)), code.when(lowering.elect()), self.tiles():
-                lowering.block([s for s in self.loop.body[: self.at] if isinstance(s, st.Let)])
-                self.produce()
-            code.emit("ret void")
-            code.emit(f"{code.fresh('unreached')}:")
-        if crowded:
-            ptx(code, "setmaxnreg.inc.sync.aligned.u32 232;")
-        with self.tiles():
-            lowering.block(self.loop.body)
-        ptx(code, "cp.async.bulk.wait_group.read 0;")  # shared memory must outlive the last stores
-
-    @contextmanager
-    def tiles(self) -> Iterator[None]:
-        lowering, loop = self.lowering, self.loop
-        count, stride = lowering.value(loop.count), lowering.value(loop.stride)
-        first = lowering.coordinate("block")
-        with self.code.loop(count, first, stride, unroll=False) as lowering.values[loop.counter]:
-            yield
-
-    @contextmanager
-    def steps(self) -> Iterator[tuple[Value, Value]]:
-        """Each step of a tile, with its stage. The phase flips whenever the ring wraps."""
-        with self.code.loop(self.lowering.value(self.product.steps), unroll=False) as step:
-            stage = self.stage.get()
-            yield step, stage
-            wraps = stage.equals(self.product.stages - 1)
-            self.stage.set(wraps.select(0, stage + 1))
-            self.phase.set(wraps.select(self.phase.get() ^ 1, self.phase.get()))
-
-    def wait(self, barrier: Value, phase: Value) -> None:
-        """It gives up after some seconds with a trap, so that a fault cannot hang the card."""
-        attempt = "mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @p bra DONE;"
-        elapsed = "mov.u64 t, %clock64; sub.u64 t, t, start; setp.lt.u64 p, t, 0x1000000000;"
-        text = f"{{ .reg .pred p; .reg .u64 start, t; {attempt} mov.u64 start, %clock64; "
-        text += f"AGAIN: {attempt} {elapsed} @p bra AGAIN; trap; DONE: }}"
-        ptx(self.code, text, barrier, phase)
-
-    def produce(self) -> None:
-        product = self.product
-        with self.steps() as (step, stage):
-            self.wait(self.empty(stage), self.phase.get() ^ 1)
-            text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {self.stage_bytes};"
-            ptx(self.code, text, self.full(stage))
-            to = self.ring + stage * self.stage_bytes
-            for boxes, along_k in zip((product.a, product.b), product.along_k, strict=True):
-                for box in boxes:
-                    corner = [self.lowering.value(x) for x in box.corner]
-                    corner[0 if along_k else 1] += step * (ROW_BYTES // self.dtype.itemsize)
-                    self.load_box(box.map, corner, to, self.full(stage))
-                    to += box.nbytes
-
-    def load_box(self, view: tensor.TensorMap, corner: list[Value], to: Value, full: Value) -> None:
-        rank = len(corner)
-        name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        text = f"{name} [$0], [$1, {operand_list(3, rank)}], [$2];"
-        ptx(self.code, text, to, self.lowering.map_address(view), full, *corner)
-
-    def consume(self) -> None:
-        code, product = self.code, self.product
-        count, a_bytes = 4 * product.sums.count, sum(box.nbytes for box in product.a)
-        # The first step ignores these. Left undefined, ptxas before 12.9 serialises every wgmma.
-        self.sums = [Variable(code.constant(0, product.sums.dtype)) for _ in range(count)]
-        with self.steps() as (step, stage):
-            self.wait(self.full(stage), self.phase.get())
-            start = self.ring + stage * self.stage_bytes
-            left = self.descriptors(start + (self.warp >> 2) * (64 * ROW_BYTES), product.along_k[0])
-            right = self.descriptors(start + a_bytes, product.along_k[1])
-            products = " ".join(self.wgmma(count, k) for k in range(len(left)))
-            text = f"wgmma.fence.sync.aligned; {products} wgmma.commit_group.sync.aligned;"
-            self.update(text, step > 0, *left, *right)
-            ptx(code, "wgmma.wait_group.sync.aligned 1;")
-            self.release(step > 0)
-            self.previous.set(stage)
-
-    def finish_tile(self) -> None:
-        self.update("wgmma.wait_group.sync.aligned 0;")
-        # When ptxas 13 merges two conversions of sums, it forgets that they wait for this, and
-        # may move them up. It moves nothing across a loop, so here is one that hardly repeats.
-        again = "AGAIN: mov.u32 t, %clock; setp.eq.u32 p, t, 0; @p bra AGAIN;"
-        ptx(self.code, f"{{ .reg .pred p; .reg .u32 t; {again} }}")
-        self.release(self.code.constant(True, BOOL))
-        for slot in range(self.product.sums.count):
-            fragment = self.code.vector([x.get() for x in self.sums[4 * slot : 4 * slot + 4]])
-            self.lowering.set(self.product.sums, self.code.int32(slot), fragment)
-
-    def update(self, text: str, *args: Value) -> None:
-        results = ptx(self.code, text, *args, tied=[x.get() for x in self.sums])
-        for variable, result in zip(self.sums, results, strict=True):
-            variable.set(result)
-
-    def release(self, condition: Value) -> None:
-        text, barrier = "mbarrier.arrive.shared::cta.b64 _, [$0];", self.empty(self.previous.get())
-        self.lowering.predicated(text, condition & self.first_in_warp, barrier)
-
-    def descriptors(self, address: Value, along_k: bool) -> list[Value]:
-        """Where `wgmma` finds each 32 bytes of depth, in boxes with the 128-byte swizzle."""
-        next_rows = 8 * ROW_BYTES
-        next_box, next_k = (16, 32) if along_k else (64 * ROW_BYTES, 16 * ROW_BYTES)
-        fields = 1 << 62 | next_rows >> 4 << 32 | next_box >> 4 << 16
-        first = ((address & 0x3FFFF) >> 4).instruction("zext", I64) | fields
-        return [first + (k * next_k >> 4) for k in range(ROW_BYTES // 32)]
-
-    def wgmma(self, count: int, k: int) -> str:
-        """Its operands are the sums, whether to keep them, and the descriptors of a and of b."""
-        size, name = self.dtype.itemsize, _TYPES[self.dtype]
-        shape = f"m64n{2 * count}k{32 // size}.{_sum_type(self.dtype)}.{name}.{name}"
-        keep = "1" if k else f"${count}"
-        operands = [operand_list(0, count), f"${count + 1 + k}", f"${count + 5 + k}", keep]
-        if size > 1:
-            operands += ["1", "1"]  # the signs of a and b
+    def wgmma(self, product: tensor.Wgmma) -> None:
+        """One instruction for each 32 bytes of depth, as one group."""
+        sums, a, b, dtype = product.sums, product.a, product.b, product.dtype
+        size, name, count = dtype.itemsize, _TYPES[dtype], 2 * sums.count
+        depths, slots = range(0, product.depth_bytes, 32), self.slots_of(sums)
+        if isinstance(a, tensor.SharedMatrix):
+            own_rows = self.pipeline.warpgroup * (a.at(64, 0, size) - a.offset)
+            left, each, matrices = self.descriptors(a, depths, size, own_rows), 1, [a, b]
+        else:
+            words = self.slots_of(a)[: 4 * len(depths)]
+            left, each, matrices = [self.get(a, slot).view(U32) for slot in words], 4, [b]
+        flags = ["1", "1"] if size > 1 else []  # the signs of a and b
         if size == 2:  # whether each is transposed
-            operands += ["0" if along_k else "1" for along_k in self.product.along_k]
-        return f"wgmma.mma_async.sync.aligned.{shape} {', '.join(operands)};"
+            flags += ["0" if matrix.along_k else "1" for matrix in matrices]
+
+        shape = f"m64n{2 * count}k{32 // size}.{_sum_type(dtype)}.{name}.{name}"
+        text = "wgmma.fence.sync.aligned; "
+        for k in range(len(depths)):
+            operands = [operand_list(0, count), operand_list(count + each * k, each)]
+            operands += [f"${count + len(left) + k}", "1" if k or product.accumulates else "0"]
+            text += f"wgmma.mma_async.sync.aligned.{shape} {', '.join(operands + flags)}; "
+        text += "wgmma.commit_group.sync.aligned;"
+        tied = self.take(sums, slots) if product.accumulates else []
+        fresh, right = [sums.dtype] * (count - len(tied)), self.descriptors(b, depths, size)
+        self.put(sums, slots, ptx(self.code, text, *left, *right, results=fresh, tied=tied))
+
+    def descriptors(
+        self, matrix: tensor.SharedMatrix, depths: range, size: int, shift: Value | int = 0
+    ) -> list[Value]:
+        """Where `wgmma` finds each of these depths, in boxes with the 128-byte swizzle."""
+        address = self.pipeline.latest(matrix.ring) + shift
+        next_rows, next_panel = 8 * ROW_BYTES, 16 if matrix.along_k else matrix.panel_bytes
+        fields = 1 << 62 | next_rows >> 4 << 32 | next_panel >> 4 << 16
+        first = ((address & 0x3FFFF) >> 4).instruction("zext", I64) | fields
+        return [first + (matrix.at(0, k, size) >> 4) for k in depths]
+
+    def await_products(self, wait: tensor.AwaitProducts) -> None:
+        tied = [x for sums in wait.sums for x in self.take(sums, self.slots_of(sums))]
+        ready = ptx(self.code, f"wgmma.wait_group.sync.aligned {wait.pending};", tied=tied)
+        if wait.sums and wait.fenced:
+            # When ptxas 13 merges two conversions of sums, it forgets that they wait for this, and
+            # may move them up. It moves nothing across a loop, so here is one that hardly repeats.
+            again = "AGAIN: mov.u32 t, %clock; setp.eq.u32 p, t, 0; @p bra AGAIN;"
+            ptx(self.code, f"{{ .reg .pred p; .reg .u32 t; {again} }}")
+        for sums in wait.sums:
+            self.put(sums, self.slots_of(sums), ready)
+            ready = ready[2 * sums.count :]

@@ -86,6 +86,15 @@ class Builder:
         self.emit(st.For(counter, self.const(count, counter.dtype, not unrolled), body, unrolled))
 
     @contextmanager
+    def loop_between(self, name: str, start: Value, stop: Value, extent: int) -> Iterator[Index]:
+        """A loop whose bounds are known only when it runs. `stop` is at most `extent`."""
+        count = self.let("subtract", stop, start)
+        with self.scope() as body:
+            counter = self.fresh(I32)
+            yield self.bind(name, extent, self.let("add", counter, start))
+        self.emit(st.For(counter, count, body, False))
+
+    @contextmanager
     def when(self, mask: Mask) -> Iterator[None]:
         with self.branch(self.mask(mask)):
             yield
@@ -210,6 +219,11 @@ class Builder:
             total = self.let("add", total, offset, no_wrap=no_wrap)
         return total
 
+    def literal_part(self, index: Index) -> Index:
+        """The terms that are literals once loops are unrolled and vectors are split."""
+        terms = (term for term in index.terms if term[0] in self._unrolled or _is_lane(term[0]))
+        return Index(tuple(terms))
+
     def mask(self, mask: Mask) -> Value | None:
         """A mask as a bool, or None if it always holds."""
         result = None
@@ -282,6 +296,10 @@ class Builder:
         offset = ceil_div(self.kernel.shared_bytes, alignment) * alignment
         self.kernel.shared_bytes = offset + length * dtype.itemsize
         return Buffer(name, dtype, range(length), shared=True, offset=offset)
+
+
+def _is_lane(atom: Atom) -> bool:
+    return isinstance(atom, Var) and atom.name == SCALAR.name
 
 
 def _fits_32_bits(low: int, high: int) -> bool:

@@ -11,7 +11,7 @@ high_product(x, y)    the upper half of the unsigned product
 from refuse.ops import APPROXIMATE
 
 # f32 ops that need be good only to about 2**-15, with the right special values, and the exact op
-# that may stand for each. Two are shorter still where less is asked: `flushing_exp` gives 0 for a
-# subnormal result, and `divide_by_large` needs a divisor of at least 1.
+# that may stand for each. Some are shorter still where less is asked: the `flushing` ones give 0
+# for a subnormal result, and `divide_by_large` needs a divisor of at least 1.
 EXACT = {approximate: exact for exact, approximate in APPROXIMATE.items()}
-EXACT |= {"flushing_exp": "exp", "divide_by_large": "divide"}
+EXACT |= {"flushing_exp": "exp", "flushing_exp2": "exp2", "divide_by_large": "divide"}

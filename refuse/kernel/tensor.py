@@ -1,7 +1,10 @@
 """The statements of kernel IR that drive tensor cores.
 
 Sums lie in registers as *fragments* of 16 x 8. Thread `t` of a warp holds four values of each: in
-rows `t // 4` and `t // 4 + 8`, the columns `2 * (t % 4)` and the next.
+rows `t // 4` and `t // 4 + 8`, the columns `2 * (t % 4)` and the next. Each pair is a slot of a
+`Registers`, the upper row's first.
+
+A `wgmma` kernel is a `Producer` and its `Consumers`, which meet only at the barriers of `Ring`s.
 """
 
 import math
@@ -11,7 +14,7 @@ from refuse.dtypes import DType
 from refuse.kernel.statements import Buffer, Registers, Statement, Value
 
 WARPGROUP = 128  # threads that multiply 64 rows of a tile together
-ROW_BYTES = 128  # the depth of one step of a tile's loop, and the width of every box
+ROW_BYTES = 128  # the width of every box
 
 
 def consumers(block: int) -> int:
@@ -35,16 +38,17 @@ class LoadMatrices(Statement):
 
 @dataclass(eq=False, slots=True)
 class Mma(Statement):
-    """A warp computes the fragment `c + a @ b`, 32 bytes deep, from words that hold `dtype`.
+    """A warp adds `a @ b`, 32 bytes deep, to the fragment at `slot` and the next.
 
-    The four matrices of `a` are its upper and lower rows for the first 16 bytes of k, then for the
-    second. The two of `b` have a row per column. float32 is multiplied as TF32.
+    The bits of `a` and `b` are words that hold `dtype`. The four of `a` are its upper and lower
+    rows for the first 16 bytes of k, then for the second. The two of `b` have a row per column.
+    float32 is multiplied as TF32.
     """
 
-    result: Value
-    a: Value
+    sums: Registers
+    slot: Value
+    a: tuple[Value, ...]
     b: Value
-    c: Value
     dtype: DType
 
 
@@ -77,40 +81,113 @@ class Box:
         return math.prod(self.map.box) * self.map.buffer.dtype.itemsize
 
 
-@dataclass(eq=False, slots=True)
-class ForTiles(Statement):
-    """for counter in range(block, count, stride): body, which holds one `Multiply`.
+@dataclass(frozen=True, slots=True)
+class Ring:
+    """Stages of `stage_bytes` in `buffer`, which are used in turn."""
 
-    All warpgroups but the last run the body. The last one runs ahead, fetching operands.
+    buffer: Buffer
+    stages: int
+    stage_bytes: int
+
+
+@dataclass(eq=False, slots=True)
+class Producer(Statement):
+    """One thread of the block's last warpgroup runs the body, ahead of the consumers.
+
+    Given a number of `registers`, each thread of that warpgroup gives up all but so many.
     """
 
-    counter: Value
-    count: Value
-    stride: Value
+    rings: tuple[Ring, ...]
+    barriers: Buffer  # two for each stage: that it is full, and that it is empty
+    registers: int
     body: list[Statement]
 
 
 @dataclass(eq=False, slots=True)
-class Multiply(Statement):
-    """A tile's whole loop over k. `sums` hold its fragments after `AwaitProduct`.
+class Consumers(Statement):
+    """The other warpgroups run the body, with so many `registers` if that is not 0."""
 
-    Each operand is a stack of boxes, which move along k by ROW_BYTES in each of the `steps`. That
-    is their first axis if they are `along_k`, and otherwise their second. Warp `w` makes rows
-    `16 * w` to `16 * w + 15`. The operands wait in `ring`, which has room for several steps.
-    """
-
-    sums: Registers
-    a: tuple[Box, ...]
-    b: tuple[Box, ...]
-    along_k: tuple[bool, bool]
-    steps: Value
-    ring: Buffer
-    stages: int
+    registers: int
+    body: list[Statement]
 
 
 @dataclass(eq=False, slots=True)
-class AwaitProduct(Statement):
-    pass
+class Fill(Statement):
+    """The producer waits until the next stage is empty, and has TMA stack these boxes in it."""
+
+    ring: Ring
+    boxes: tuple[Box, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Acquire(Statement):
+    """A consumer waits until the next stage is full."""
+
+    ring: Ring
+
+
+@dataclass(eq=False, slots=True)
+class Release(Statement):
+    """A consumer is done with the stage that it acquired last, or `age` stages before that."""
+
+    ring: Ring
+    age: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Turn(Statement):
+    """A warpgroup waits to `take` a token that goes round the consumers, or passes it on."""
+
+    take: bool
+
+
+@dataclass(frozen=True, slots=True)
+class SharedMatrix:
+    """An operand that starts `offset` bytes into the stage that was acquired last.
+
+    It is made of panels, ROW_BYTES wide and `panel_bytes` apart. Their rows run `along_k`, or else
+    there is a row for each k.
+    """
+
+    ring: Ring
+    offset: int
+    along_k: bool
+    panel_bytes: int
+
+    def at(self, side: int, k_bytes: int, size: int) -> int:
+        """The byte at which an element starts, swizzle aside, if elements have this `size`."""
+        row, across = (side, k_bytes) if self.along_k else (k_bytes // size, side * size)
+        panel, in_row = divmod(across, ROW_BYTES)
+        return self.offset + panel * self.panel_bytes + row * ROW_BYTES + in_row
+
+
+@dataclass(eq=False, slots=True)
+class Wgmma(Statement):
+    """Each warpgroup starts to put `a @ b` in `sums`, or to add it if it `accumulates`.
+
+    The product is `depth_bytes` deep. Warp `w` makes rows `16 * w` to `16 * w + 15`. In registers,
+    `a` is fragments of 16-bit floats. Until the product is awaited, only others may touch `sums`,
+    and `a` and `b` must stay as they are.
+    """
+
+    sums: Registers
+    a: SharedMatrix | Registers
+    b: SharedMatrix
+    depth_bytes: int
+    dtype: DType
+    accumulates: bool
+
+
+@dataclass(eq=False, slots=True)
+class AwaitProducts(Statement):
+    """Wait until only the last `pending` products are under way, which completes these `sums`.
+
+    Sums that may be converted to 16 bits at once must be `fenced`.
+    """
+
+    pending: int
+    sums: tuple[Registers, ...] = ()
+    fenced: bool = True
 
 
 @dataclass(eq=False, slots=True)

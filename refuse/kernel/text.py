@@ -89,6 +89,10 @@ class _Printer:
             return self.name(thing, thing.name if thing.name.isidentifier() else "array")
         if isinstance(thing, tensor.Box):
             return f"{self.show(thing.map.buffer)}.box{self.show(thing.corner)}"
+        if isinstance(thing, tensor.Ring):
+            return self.show(thing.buffer)
+        if isinstance(thing, tensor.SharedMatrix):
+            return f"{self.show(thing.ring)}[{thing.offset}:]{'' if thing.along_k else '.T'}"
         return f"({', '.join(map(self.show, thing))})" if isinstance(thing, tuple) else str(thing)
 
     def typed(self, value: Value) -> str:
@@ -167,8 +171,6 @@ class _Printer:
                 return f"for {self.name(counter, 'i')} in {loop}({show(count)}):"
             case st.If(condition):
                 return f"if {show(condition)}:"
-            case tensor.ForTiles(counter, count, stride):
-                tiles = f"range(block(), {show(count)}, {show(stride)})"
-                return f"for {self.name(counter, 'tile')} in {tiles}:"
         arguments = (f"{name}={show(part)}" for name, part in _parts(statement).items())
-        return f"{type(statement).__name__}({', '.join(arguments)})"
+        call = f"{type(statement).__name__}({', '.join(arguments)})"
+        return f"with {call}:" if hasattr(statement, "body") else call

@@ -115,3 +115,7 @@ def approx_exp(x: Value) -> Value:
 
 def flushing_exp(x: Value) -> Value:
     return x.code.machine.exp2(x * LOG2_E) if _has_instruction(x) else exp(x)
+
+
+def flushing_exp2(x: Value) -> Value:
+    return x.code.machine.exp2(x) if _has_instruction(x) else exp2(x)

@@ -86,7 +86,7 @@ _FLOAT: Lowerings = {
     "divide": operator.truediv,
     **_from(floats, "fma sqrt signbit copysign nextafter ldexp"),
     **_from(division, "floor_divide remainder fmod approx_divide divide_by_large"),
-    **_from(exponential, "exp exp2 expm1 approx_exp flushing_exp"),
+    **_from(exponential, "exp exp2 expm1 approx_exp flushing_exp flushing_exp2"),
     **_from(logarithm, "log log2 log10 log1p logaddexp logaddexp2"),
     **_from(power, "power rsqrt cbrt hypot"),
     **_from(trigonometric, "sin cos tan"),

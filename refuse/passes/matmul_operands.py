@@ -95,6 +95,8 @@ def tma_axes(
 ) -> list[Axis] | None:
     """The axes under which TMA can move boxes of this view, if there are any."""
     found = [ix.digits(address, var) for var in (fast, slow, batch)]
+    if sz.most(slow.extent) == 1:  # a single row may have any pitch
+        found[1] = [Digit(1, 1, 16 // size)]
     if address.has_lookup or None in found or not (found[0] and found[1]):
         return None
     pairs = zip((fast, slow, batch), found, strict=True)

@@ -1,14 +1,17 @@
 """Simulated tensor cores, with the real layouts of fragments and boxes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from refuse.dtypes import F32, DType, is_float
+from refuse.errors import SimulationError
 from refuse.kernel import statements as st, tensor
-from refuse.kernel.tensor import ROW_BYTES
-from refuse.simulator.memory import WARP, Array
+from refuse.kernel.tensor import ROW_BYTES, WARPGROUP
+from refuse.simulator.memory import WARP, Array, poison
+from refuse.simulator.pipeline import Pipeline
 from refuse.simulator.threads import Blocks
 
 
@@ -22,25 +25,50 @@ def _product(a: Array, b: Array, dtype: DType) -> Array:
 
 
 def _to_fragments(matrix: Array) -> Array:
-    """[warps, 16 rows, 8 * n columns] as [n fragments, threads, 4]."""
+    """[warps, 16 rows, 8 * n columns] as [2 * n slots, threads, 2]."""
     warps, _, columns = matrix.shape
     split = matrix.reshape(warps, 2, 8, columns // 8, 4, 2)
-    return split.transpose(3, 0, 2, 4, 1, 5).reshape(columns // 8, warps * WARP, 4)
+    return split.transpose(3, 1, 0, 2, 4, 5).reshape(columns // 4, warps * WARP, 2)
+
+
+def _from_fragments(slots: Array) -> Array:
+    """[2 * n slots, threads, 2] as [rows, 8 * n columns]."""
+    split = slots.reshape(len(slots) // 2, 2, -1, 8, 4, 2)
+    return split.transpose(2, 1, 3, 0, 4, 5).reshape(-1, 4 * len(slots))
 
 
 class TensorBlocks(Blocks):
+    pipelines: Sequence[Pipeline] = ()  # one for each block
+
     def execute(self, statement: st.Statement) -> None:
         match statement:
             case tensor.LoadMatrices():
                 self.load_matrices(statement)
             case tensor.Mma():
                 self.mma(statement)
-            case tensor.ForTiles():
-                self.for_tiles(statement)
-            case tensor.Multiply():
-                self.pending = statement
-            case tensor.AwaitProduct():
-                self.multiply(self.pending)
+            case tensor.Producer():
+                self.produce(statement)
+            case tensor.Consumers():
+                self.consume(statement)
+            case tensor.Fill(ring, boxes):
+                corners = [np.hstack([self.everyone(x) for x in box.corner]) for box in boxes]
+                for pipeline, threads in self.each_block():
+                    at = [corner[threads.stop].tolist() for corner in corners]
+                    pipeline.fill(ring, partial(self.load_boxes, boxes, at, threads.stop))
+            case tensor.Acquire() | tensor.Release() | tensor.Turn():
+                for pipeline, _ in self.each_block():
+                    pipeline.synchronize(statement)
+            case tensor.Wgmma():
+                for pipeline, threads in self.each_block():
+                    self.wgmma(statement, pipeline, threads)
+            case tensor.AwaitProducts(pending, named):
+                for pipeline, threads in self.each_block():
+                    for sums, values in pipeline.await_products(pending, named):
+                        self.array(sums)[:, threads] = values
+            case st.Set(registers) if self.pipelines:
+                for pipeline, _ in self.each_block(together=False):
+                    pipeline.check_free(registers)
+                super().execute(statement)
             case tensor.StoreBox():
                 self.barrier("warp")
                 corner = [self.everyone(x)[::WARP, 0] for x in statement.box.corner]
@@ -61,22 +89,38 @@ class TensorBlocks(Blocks):
         self.values[load.result] = words.swapaxes(1, 2).reshape(-1, 4)
 
     def mma(self, mma: tensor.Mma) -> None:
-        def rows(words: st.Value, halves: int) -> Array:
-            split = self.everyone(words).reshape(-1, 8, 4, 2, halves).transpose(0, 4, 1, 3, 2)
+        def rows(parts: Sequence[st.Value], halves: int) -> Array:
+            words = np.hstack([self.everyone(x).copy().view(np.uint32) for x in parts])
+            split = words.reshape(-1, 8, 4, 2, halves).transpose(0, 4, 1, 3, 2)
             return np.ascontiguousarray(split).reshape(-1, 8 * halves, 8).view(mma.dtype)
 
-        (fragment,) = _to_fragments(_product(rows(mma.a, 2), rows(mma.b, 1), mma.result.dtype))
-        self.values[mma.result] = self.value(mma.c) + fragment
+        self.converged(WARP, "a product")
+        fragment = _to_fragments(_product(rows(mma.a, 2), rows([mma.b], 1), mma.sums.dtype))
+        sums = self.array(mma.sums)[self.value(mma.slot).item() :][:2]
+        np.add(sums, fragment, out=sums, where=self.active)
 
-    def for_tiles(self, loop: tensor.ForTiles) -> None:
+    def produce(self, producer: tensor.Producer) -> None:
+        """It only lists its fills. Each happens once a consumer waits for it, if it can."""
+        self.pipelines = [Pipeline() for _ in self.blocks]
+        block = self.kernel.block
+        self.run_where(self.thread % block == tensor.consumers(block), producer.body)
+
+    def consume(self, consumers: tensor.Consumers) -> None:
         self.boxes: list[Callable[[], None]] = []
-        block, thread = np.divmod(self.thread, self.kernel.block)
-        count, stride = self.value(loop.count).item(), self.value(loop.stride).item()
-        for first in range(0, count, stride):
-            self.values[loop.counter] = (block + first).astype(loop.counter.dtype)
-            multiplies = thread < tensor.consumers(self.kernel.block)
-            self.run_where((block + first < count) & multiplies, loop.body)
+        block = self.kernel.block
+        self.run_where(self.thread % block < tensor.consumers(block), consumers.body)
         self.await_boxes(0)
+        for pipeline in self.pipelines:
+            pipeline.check_drained()
+
+    def each_block(self, together: bool = True) -> Iterator[tuple[Pipeline, slice]]:
+        """The blocks that are here, each with its consumers. Its producer is the next thread."""
+        block, count = self.kernel.block, tensor.consumers(self.kernel.block)
+        active = self.active.reshape(-1, block)
+        if together and (active[:, :count].any(1) != active[:, :count].all(1)).any():
+            raise SimulationError("only some of a block's consumers reach a step of its pipeline")
+        for k in np.flatnonzero(active.any(1)):
+            yield self.pipelines[k], slice(k * block, k * block + count)
 
     def locate_box(
         self, tensor_map: tensor.TensorMap, corner: list[int], shape: tuple[int, int]
@@ -92,25 +136,33 @@ class TensorBlocks(Blocks):
             raise self.memory[tensor_map.buffer].fail("a box out of bounds")
         return at, inside
 
-    def multiply(self, product: tensor.Multiply) -> None:
-        def operand(boxes: tuple[tensor.Box, ...], along_k: bool, thread: int) -> Array:
-            parts = []
-            for box in boxes:
-                width, rows = box.map.box[:2]
-                depth = self.value(product.steps).item() * width
-                corner = [int(self.everyone(x)[thread, 0]) for x in box.corner]
-                shape = (depth, rows) if along_k else (width, depth)
-                at, inside = self.locate_box(box.map, corner, shape)
-                data = self.memory[box.map.buffer].read(at, inside, self.thread[thread])
-                data[~inside] = 0
-                parts.append(data if along_k else data.T)
-            return np.concatenate(parts)
+    def load_boxes(
+        self, boxes: Sequence[tensor.Box], corners: Sequence[list[int]], thread: int
+    ) -> Array:
+        """What a stage holds, as if it were not swizzled."""
+        parts = []
+        for box, corner in zip(boxes, corners, strict=True):
+            width, rows = box.map.box[:2]
+            at, inside = self.locate_box(box.map, corner, (width, rows))
+            parts.append(self.memory[box.map.buffer].read(at, inside, self.thread[thread]))
+            parts[-1][~inside] = 0
+        return np.concatenate(parts).ravel()
 
-        for first in np.flatnonzero(self.active[:: self.kernel.block, 0]) * self.kernel.block:
-            a = operand(product.a, product.along_k[0], int(first))
-            b = operand(product.b, product.along_k[1], int(first))
-            by_warp = _product(a, b, product.sums.dtype).reshape(len(a) // 16, 16, len(b))
-            self.array(product.sums)[:, first : first + 2 * len(a)] = _to_fragments(by_warp)
+    def wgmma(self, product: tensor.Wgmma, pipeline: Pipeline, threads: slice) -> None:
+        """The sums are poison until they are awaited."""
+        size, sums = product.dtype.itemsize, self.array(product.sums)[:, threads]
+
+        def operand(x: tensor.SharedMatrix | st.Registers, side: int) -> Array:
+            if isinstance(x, st.Registers):
+                return _from_fragments(self.array(x)[:, threads])[:, : product.depth_bytes // size]
+            index: Any = np.ogrid[:side, : product.depth_bytes : size]
+            return pipeline.latest(x.ring)[x.at(index[0], index[1], size) // size]
+
+        a = operand(product.a, sums.shape[1] // WARPGROUP * 64)
+        b = operand(product.b, 4 * len(sums))
+        values = _to_fragments(_product(a, b, sums.dtype).reshape(-1, 16, len(b)))
+        pipeline.start(product, values, sums)
+        sums[...] = poison(sums.shape, sums.dtype)
 
     def await_boxes(self, pending: int) -> None:
         """Boxes are read at the last moment, so one that was overwritten too early shows."""

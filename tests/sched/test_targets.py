@@ -44,7 +44,7 @@ def test_a_target_that_lacks_something_still_gets_the_result(name):
 
 
 def test_kernels_use_only_what_the_target_has():
-    special = {st.Shuffle, st.CopyAsync, tensor.Multiply}
+    special = {st.Shuffle, st.CopyAsync, tensor.Wgmma}
     assert special <= statements(TINY)
     assert (special | {tensor.Mma}) & statements(PLAINEST) == {st.Shuffle}
     assert not special & statements(TARGETS["without shuffles"])

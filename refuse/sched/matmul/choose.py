@@ -1,12 +1,13 @@
 """Choosing a matmul's main loop, its tile, its split-K and the stages of its pipeline."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from refuse import ir, sizes as sz
 from refuse.dtypes import DType, is_half
 from refuse.index import ceil_div
-from refuse.kernel.target import KB
+from refuse.kernel.target import KB, Target
 from refuse.kernel.tensor import ROW_BYTES
 from refuse.ops import OPS, Trait
 from refuse.passes.matmul_operands import tensor_type
@@ -15,9 +16,9 @@ from refuse.sched.common.choose import decide_occupancy, even_parts
 from refuse.sched.decisions import Chooser, Config
 from refuse.sched.matmul.fma import PATCH, SLICES, THREADS, slice_bytes
 from refuse.sched.matmul.mma import mma_threads
-from refuse.sched.matmul.problem import Extents, MatmulConfig, Problem, StagedStores, Tile
-from refuse.sched.matmul.stores import SLAB
-from refuse.sched.matmul.tma import axes_of, operand_axes
+from refuse.sched.matmul.problem import Extents, MatmulConfig, Operand, Problem, Tile
+from refuse.sched.matmul.stores import slab_bytes, staged_stores
+from refuse.sched.matmul.tma import operand_axes
 from refuse.sched.matmul.wgmma import stage_bytes
 from refuse.sched.reduction.accumulators import working_type
 from refuse.sched.reduction.choose import choose_final
@@ -35,7 +36,6 @@ SMALL, SKINNY = Tile(64, 64, 128, warp_rows=32), Tile(16, 128, 128, warp_rows=16
 
 WGMMA_SHARED_BYTES = 227 * KB  # that its tiles are made for
 MAX_STAGES = 8
-MOST_STAGED = 2  # results
 FUNCTION_INSTRUCTIONS = 12  # of a transcendental op, as an epilogue approximates it
 SHARED_PACE = 0.9  # of two blocks on an SM, whose pipelines are short
 
@@ -92,27 +92,30 @@ def _may_grow(problem: Problem) -> bool:
 
 
 def _obstacle(problem: Problem, dtype: DType) -> str | None:
-    """Why `wgmma` cannot be used, if it cannot."""
-    if not problem.view.target.has.wgmma:
-        return f"{problem.view.target.arch} has no wgmma"
-    if problem.view.target.max_shared_bytes < WGMMA_SHARED_BYTES:
+    if len({operand.along_k for operand in problem.rights}) > 1:
+        return "the right operands lie in different orders"
+    return why_not_wgmma(problem.view.target, problem.operands, dtype)
+
+
+def why_not_wgmma(target: Target, operands: Sequence[Operand], dtype: DType) -> str | None:
+    if not target.has.wgmma:
+        return f"{target.arch} has no wgmma"
+    if target.max_shared_bytes < WGMMA_SHARED_BYTES:
         return f"the tiles of wgmma are made for {WGMMA_SHARED_BYTES:,} B of shared memory"
-    for operand in problem.operands:
+    for operand in operands:
         name = operand.access.buffer.name
         if operand.stored != dtype:
             return f"{name} must be converted from {operand.stored} on its way"
-        if not operand_axes(problem, operand):
+        if not operand_axes(operand):
             return f"TMA needs rows of {name} to be contiguous and aligned to 16 B"
         if not (operand.along_k or is_half(dtype)):
             return f"wgmma transposes only 16-bit floats, and {name} does not run along k"
-    if len({operand.along_k for operand in problem.bs}) > 1:
-        return "the right operands lie in different orders"
     return None
 
 
 def _choose_fma(chooser: Chooser, problem: Problem, hint: Extents) -> MatmulConfig:
     target, dtype = problem.view.target, working_type(problem.sum_type)
-    if dtype.itemsize > 4 or len(problem.bs) > 1:
+    if dtype.itemsize > 4 or len(problem.products) > 1:
         side = chooser.decide("tile", PATCH, "the sums take twice the registers")
     else:
         large = hint.tiles(2 * PATCH, 2 * PATCH)
@@ -133,7 +136,7 @@ def _choose_fma(chooser: Chooser, problem: Problem, hint: Extents) -> MatmulConf
 
 
 def _choose_mma(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -> MatmulConfig:
-    target, large = problem.view.target, LARGE if len(problem.bs) == 1 else PAIRED
+    target, large = problem.view.target, LARGE if len(problem.products) == 1 else PAIRED
     count = hint.tiles(large.rows, large.cols)
     if problem.m.extent <= 32:
         tile, reason = SKINNY, "with so few rows, the time goes to reading the right operand"
@@ -147,7 +150,7 @@ def _choose_mma(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType)
     depth, blocks = tile.depth_bytes // dtype.itemsize, 512 // mma_threads(tile)
     split_k = _split_to_fill(chooser, problem, hint, tile, depth, blocks * target.processors)
     steps = ceil_div(hint.k, depth * split_k)
-    each = (tile.rows + tile.cols * len(problem.bs)) * (tile.depth_bytes + 16)
+    each = problem.sides(tile.rows, tile.cols) * (tile.depth_bytes + 16)
     least = 3 if tile is SKINNY else 2  # few rows do too little work to hide a load
     stages = min(4, max(least, target.shared_bytes // blocks // each), steps + 1)
     stages = min(stages, max(2, target.max_shared_bytes // each))
@@ -184,25 +187,22 @@ def _choose_wgmma(chooser: Chooser, problem: Problem, hint: Extents, dtype: DTyp
     room = (target.max_shared_bytes + reserved) // tile.blocks - reserved
 
     stores = problem.pattern.stores if split_k == 1 else []
-    narrow = [access for access in stores if access.buffer.dtype.itemsize == 2]
-    axes = {access: axes_of(problem, access, problem.n, problem.m, 16) for access in narrow}
-    staged = [a for a in narrow if axes[a] or a.address.has_stride(problem.n, 1)][:MOST_STAGED]
-    by_tma = sum(bool(axes[a]) for a in staged)
-    slab_bytes = 2 * tile.rows // 16 * SLAB * len(staged)
-    spare = (room - (4 if steps > 4 else 3) * each) // slab_bytes if by_tma else 1
+    staged = staged_stores(problem.frame, stores)
+    by_tma, one_slab = sum(map(bool, staged.axes.values())), slab_bytes(staged, tile.rows)
+    spare = (room - (4 if steps > 4 else 3) * each) // one_slab if by_tma else 1
     slabs = max(n for n in range(1, 5) if tile.cols // 64 % n == 0 and n <= max(1, spare))
     if stores:
         reason = "it takes up to two 16-bit results whose rows are aligned"
         chooser.decide("stores", f"{by_tma} of {len(stores)} by TMA", reason)
 
-    most = min((room - slabs * slab_bytes) // each, MAX_STAGES)
+    most = min((room - slabs * one_slab) // each, MAX_STAGES)
     stages, reason = most, f"each takes {each:,} B of shared memory"
     if steps < most:
         stages, reason = max(2, steps), "loads that run further ahead than a tile delay its stores"
     elif split_k > 1 and most > 4 and any(operand.lines > 1 for operand in problem.operands):
         stages, reason = 4, "where deep rows straddle sectors, a longer pipeline is slower"
     stages = chooser.decide("stages", stages, reason, range(2, most + 1))
-    return replace(config, stages=stages, stores=StagedStores({a: axes[a] for a in staged}, slabs))
+    return replace(config, stages=stages, stores=staged._replace(slabs=slabs))
 
 
 def _wgmma_tile(
@@ -211,10 +211,10 @@ def _wgmma_tile(
     """A tile and its split-K, from a model of their time."""
     sms = problem.view.target.processors
     steps = ceil_div(hint.k * dtype.itemsize, ROW_BYTES)
-    widths = [n for n in (256, 192, 128, 64) if n * len(problem.bs) <= 256]
+    widths = [n for n in (256, 192, 128, 64) if n * len(problem.products) <= 256]
     tiles = [Tile(rows, cols, ROW_BYTES) for rows in (128, 64) for cols in widths]
     if len(problem.pattern.stores) == 1:  # half an SM has no room to stage a second result
-        tiles.append(Tile(128, 128 // len(problem.bs), ROW_BYTES, blocks=2))
+        tiles.append(Tile(128, 128 // len(problem.products), ROW_BYTES, blocks=2))
     work = _instructions(problem)
 
     def best_splits(tile: Tile) -> int:
@@ -257,22 +257,23 @@ def _instructions(problem: Problem) -> int:
 def _cycles(
     problem: Problem, hint: Extents, steps: int, work: int, tile: Tile, splits: int
 ) -> float:
-    target, (z, m, n, _), products = problem.view.target, hint, len(problem.bs)
+    target, (z, m, n, _), products = problem.view.target, hint, len(problem.products)
     sms, rate = target.processors, target.rates
     count = hint.tiles(tile.rows, tile.cols) * splits
     multiplying = tile.rows * tile.cols * products * 64 / rate.products
-    lines = tile.rows * problem.a.lines + tile.cols * sum(each.lines for each in problem.bs)
+    lines = tile.rows * sum(each.lines for each in problem.lefts)
+    lines += tile.cols * sum(each.lines for each in problem.rights)
     loading = lines * ROW_BYTES / rate.from_cache
     # Memory serves an SM more slowly, which matters for whatever only one tile reads.
     rows, cols = min(tile.rows, m), min(tile.cols, n)
-    read_once = (cols * products if rows == m else 0) + (rows if cols == n else 0)
+    read_once = problem.sides(rows if cols == n else 0, cols if rows == m else 0)
     from_memory = min(rate.from_idle_memory, rate.from_memory * sms / min(sms, count))
     loop = ceil_div(steps, splits) * max(multiplying, loading, read_once * ROW_BYTES / from_memory)
     waves, elements = ceil_div(count, sms), rows * tile.cols
     if splits > 1:
         partial = 4 * elements * products
         finishing = rate.launch_cycles * sms + partial * count / (sms * 8)
-        operands = z * (m + n * products) * steps * ROW_BYTES
+        operands = z * problem.sides(m, n) * steps * ROW_BYTES
         loops = max(waves * loop * tile.blocks, operands / (sms * rate.from_memory))
         return loops + waves * (partial / rate.stored_by_threads + rate.tile_cycles) + finishing
     epilogue = elements * (2 / rate.stored_by_tma + work / rate.instructions) + rate.tile_cycles

@@ -1,5 +1,7 @@
 """A matmul segment as every main loop sees it: operands to multiply, and an epilogue to run."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from refuse import index as ix, ir, sizes as sz
 from refuse.concurrency import cached_property
 from refuse.dtypes import I32, DType, widened
 from refuse.index import Index, Mask, Var, ceil_div, step_of
-from refuse.ir import Element, Indices
+from refuse.ir import Element
 from refuse.kernel.builder import Builder
 from refuse.kernel.statements import Value
 from refuse.kernel.target import SECTOR
@@ -44,14 +46,55 @@ class Extents(NamedTuple):
         return self.z * ceil_div(self.m, rows) * ceil_div(self.n, cols)
 
 
+class Place(NamedTuple):
+    """Where a slice of an operand starts."""
+
+    z: Index
+    side: Index
+    k: Index
+
+    def moved(self, side: Index | int, k: Index | int) -> Place:
+        return Place(self.z, self.side + side, self.k + k)
+
+
+def guarded(lane: Var, at: Mapping[Var, Index]) -> Coordinates:
+    """Coordinates, each of which is valid below its variable's extent."""
+    guards = {var: memory.merge_lanes((var.extent - 1 - at[var],), lane) for var in at}
+    return Coordinates({**at}, guards, lane)
+
+
+class Frame(NamedTuple):
+    """The variables of a batch of matrices."""
+
+    z: Var
+    m: Var
+    n: Var
+
+    def coords(self, lane: Var, z: Index, m: Index, n: Index) -> Coordinates:
+        return guarded(lane, {self.z: z, self.m: m, self.n: n})
+
+
 @dataclass(frozen=True)
 class Operand:
-    """One side of a product, at (z, `side`, k). It is a view or an exact cast of `access`."""
+    """One side of a product, at (`z`, `side`, `k`). It is a view or an exact cast of `access`."""
 
-    element: Element
     access: Access
-    side: Var  # m for the left operand, n for a right one
+    z: Var
+    side: Var  # m for a left operand, n for a right one
     k: Var
+
+    def at(self, place: Place) -> dict[Var, Index]:
+        return {self.z: place.z, self.side: place.side, self.k: place.k}
+
+    def coords(self, lane: Var, place: Place, only: Mask = ()) -> Coordinates:
+        coords = guarded(lane, self.at(place))
+        return coords.moved(self.k, place.k, ix.require(coords.guards[self.k], *only))
+
+    def read(self, b: Builder, coords: Coordinates) -> Value:
+        """Its elements as they are stored, and zeros past the end of k."""
+        value = memory.load(b, coords.reading(self.access), coords.lane)
+        value = b.spread(value, coords.lane.extent)
+        return b.select(b.mask(coords.guards[self.k]), value, b.const(0, value.dtype))
 
     @property
     def stored(self) -> DType:
@@ -70,7 +113,7 @@ class Operand:
 
 
 class Problem:
-    """`products[j][z, m, n] = sum(a[z, m, k] * bs[j][z, k, n])`, for one or two products."""
+    """`sum(left[z, m, k] * right[z, k, n])`, for one product or for two that share an operand."""
 
     def __init__(self, view: SegmentView) -> None:
         (space,) = view.spaces
@@ -79,23 +122,28 @@ class Problem:
         first = self.products[0]
         *batch, rows, _ = first.shape
         self.z, self.m, self.n = Var("z", math.prod(batch)), Var("m", rows), space.col
-        self.k = Var("k", first.depth)
+        self.k, self.frame = Var("k", first.depth), Frame(self.z, self.m, self.n)
         row = self.z.index * rows + self.m.index
         self.space = space.substitute({space.row: row}, self.m, self.n)
         self.pattern = AccessPattern.of(view, self.space)  # of the epilogue
 
         lead, k = ix.unflatten(self.z.index, batch), self.k.index
-        self.a = self._operand(Element(first.a, (*lead, self.m.index, k)), self.m)
-        rights = (Element(product.b, (*lead, k, self.n.index)) for product in self.products)
-        self.bs = [self._operand(element, self.n) for element in rights]
+        lefts = (Element(x.a, (*lead, self.m.index, k)) for x in self.products)
+        rights = (Element(x.b, (*lead, k, self.n.index)) for x in self.products)
+        self.lefts = [self._operand(element, self.m) for element in dict.fromkeys(lefts)]
+        self.rights = [self._operand(element, self.n) for element in dict.fromkeys(rights)]
 
     def _operand(self, element: Element, side: Var) -> Operand:
         (access,) = self.view.loads(self.space, [element])
-        return Operand(element, access, side, self.k)
+        return Operand(access, self.z, side, self.k)
 
     @property
     def operands(self) -> list[Operand]:
-        return [self.a, *self.bs]
+        return self.lefts + self.rights
+
+    def sides(self, rows: int, cols: int) -> int:
+        """The sides of all operands together, for a tile of this shape."""
+        return rows * len(self.lefts) + cols * len(self.rights)
 
     @property
     def sum_type(self) -> DType:
@@ -123,27 +171,6 @@ class Problem:
         y = b.bind("down", down, b.let("add", first, below))
         split, z, x = ix.unflatten(b.bind("column", width, column), columns)
         return Corner(split, z, y * rows, x * cols)
-
-    def coords(self, b: Builder, lane: Var, **at: Index) -> Coordinates:
-        """Coordinates for some of z, m, n and k, each guarded by its extent."""
-        coords = Coordinates({}, {}, lane)
-        for name, value in at.items():
-            var = getattr(self, name)
-            coords = coords.moved(var, value, memory.merge_lanes((var.extent - 1 - value,), lane))
-        return coords
-
-    def operand_coords(
-        self, b: Builder, operand: Operand, lane: Var, at: Indices, only: Mask = ()
-    ) -> Coordinates:
-        z, side, k = at
-        coords = self.coords(b, lane, z=z, k=k, **{"m" if operand is self.a else "n": side})
-        return coords.moved(self.k, k, ix.require(coords.guards[self.k], *only))
-
-    def read(self, b: Builder, operand: Operand, coords: Coordinates) -> Value:
-        """Elements of an operand as they are stored, and zeros past the end of k."""
-        value = memory.load(b, coords.reading(operand.access), coords.lane)
-        value = b.spread(value, coords.lane.extent)
-        return b.select(b.mask(coords.guards[self.k]), value, b.const(0, value.dtype))
 
 
 @dataclass(frozen=True)
@@ -189,3 +216,9 @@ class MatmulConfig(Config):
     @property
     def steps(self) -> int:
         return ceil_div(self.problem.k.extent, self.depth * self.split_k)
+
+    def places(self, corner: Corner, step: Index) -> list[Place]:
+        """Where each operand's slice lies, in one step of a tile's loop."""
+        k = (corner.split * self.steps + step) * self.depth
+        sides = [corner.m if x.side is self.problem.m else corner.n for x in self.problem.operands]
+        return [Place(corner.z, side, k) for side in sides]

@@ -4,7 +4,7 @@ Stored from the fragments, they would fill half a sector at a time, and the warp
 TMA sends a slab whose rows are aligned. Otherwise the warp does, row by row.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from refuse.index import Index
@@ -13,31 +13,60 @@ from refuse.kernel.builder import SCALAR, Builder
 from refuse.kernel.statements import Value
 from refuse.sched.common import memory
 from refuse.sched.common.memory import Access
-from refuse.sched.matmul.epilogue import PAIR
-from refuse.sched.matmul.problem import Corner, MatmulConfig
-from refuse.sched.matmul.tma import box_at, map_of
+from refuse.sched.matmul.problem import Corner, Frame, StagedStores
+from refuse.sched.matmul.sums import PAIR, Sums
+from refuse.sched.matmul.tma import axes_of, box_at, map_of
 
 SLAB = 16 * 64
+MOST_STAGED = 2  # results
+
+Sinks = dict[Access, Callable[[Value], None]]
+
+
+def staged_stores(frame: Frame, stores: Sequence[Access]) -> StagedStores:
+    narrow = [access for access in stores if access.buffer.dtype.itemsize == 2]
+    axes = {access: axes_of(access, frame.z, frame.n, frame.m, 16) for access in narrow}
+    staged = [a for a in narrow if axes[a] or a.address.has_stride(frame.n, 1)][:MOST_STAGED]
+    return StagedStores({access: axes[access] for access in staged})
+
+
+def slab_bytes(stores: StagedStores, rows: int) -> int:
+    return 2 * rows // 16 * SLAB * len(stores.axes) * stores.slabs
 
 
 class EpilogueStores:
-    def __init__(self, b: Builder, config: MatmulConfig) -> None:
-        self.b, self.problem, (staged, self.count) = b, config.problem, config.stores
+    def __init__(self, b: Builder, frame: Frame, stores: StagedStores, rows: int) -> None:
+        self.b, self.frame, (staged, self.count) = b, frame, stores
         self.axes = {access: axes for access, axes in staged.items() if axes}
         self.maps = {a: map_of(b, a, axes, 16, write=True) for a, axes in self.axes.items()}
-        length = self.count * config.tile.rows // 16 * SLAB
+        length = self.count * rows // 16 * SLAB
         self.slabs = {a: b.shared("slabs", a.buffer.dtype, length, 1024) for a in staged}
 
-    def wait(self) -> None:
+    def sweep(self, sums: Sums, corner: Corner) -> Iterator[tuple[Index, int, Sinks]]:
+        """Loop over a tile's slots and rows, each with what takes its staged results."""
+        rows = range(len(sums.share.rows))
+        if not self.slabs:
+            with sums.slots() as slot:
+                yield from ((slot, row, {}) for row in rows)
+            return
+        whole, rest = divmod(sums.count, 8)
+        for first, slabs, fragments in ((0, whole, 8), (whole, 1, rest)):
+            if slabs and fragments:
+                with self.b.loop("slab", slabs, unrolled=True) as step:
+                    slab = step + first
+                    self._wait()
+                    with self.b.loop("fragment", fragments, unrolled=True) as own:
+                        yield from ((slab * 8 + own, i, self._sinks(slab, own, i)) for i in rows)
+                    self._send(slab, corner._replace(m=corner.m + sums.share.top))
+
+    def _wait(self) -> None:
         """Until the slab that is to be filled next has left."""
         if self.axes:
             self.b.emit(tensor.AwaitBoxes((self.count - 1) * len(self.axes)))
-        elif self.slabs:
+        else:
             self.b.emit(st.Barrier("warp"))
 
-    def sinks(
-        self, slab: Index, fragment: Index, half: int
-    ) -> dict[Access, Callable[[Value], None]]:
+    def _sinks(self, slab: Index, fragment: Index, half: int) -> Sinks:
         b, row = self.b, self.b.thread % 32 // 4
         column = self._swizzled(row, fragment) + b.thread % 4 * 2 + PAIR.index
         spot = self._start(slab) + (row + 8 * half) * 64 + column
@@ -46,9 +75,8 @@ class EpilogueStores:
             for access, slabs in self.slabs.items()
         }
 
-    def send(self, slab: Index, corner: Corner) -> None:
-        b, problem = self.b, self.problem
-        at = {problem.z: corner.z, problem.m: corner.m, problem.n: corner.n + slab * 64}
+    def _send(self, slab: Index, corner: Corner) -> None:
+        b, at = self.b, dict(zip(self.frame, (corner.z, corner.m, corner.n + slab * 64), strict=True))
         for access, slabs in self.slabs.items():
             if access in self.axes:
                 box = box_at(b, self.maps[access], self.axes[access], at)
@@ -65,7 +93,7 @@ class EpilogueStores:
             column = self._swizzled(row % 8, half * 4 + thread // 8) + thread % 8
             spot = Access(self.slabs[access], self._start(slab) + row * 64 + column)
             n = corner.n + slab * 64 + half * 32 + thread
-            coords = self.problem.coords(b, SCALAR, z=corner.z, m=corner.m + row, n=n)
+            coords = self.frame.coords(SCALAR, corner.z, corner.m + row, n)
             memory.store(b, coords.writing(access), memory.load(b, spot, SCALAR))
 
     def _start(self, slab: Index) -> Index:

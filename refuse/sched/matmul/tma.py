@@ -1,30 +1,31 @@
-"""Describing an access to TMA, the unit that moves boxes of a tensor map."""
+"""Describing an access to TMA, the unit that moves boxes of a tensor map, and feeding a ring."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from refuse import sizes as sz
-from refuse.dtypes import I32
-from refuse.index import Index, Var
+from refuse.dtypes import I32, U8
+from refuse.index import Index, Var, ceil_div
+from refuse.kernel import tensor
 from refuse.kernel.builder import Builder
-from refuse.kernel.tensor import Box, TensorMap
+from refuse.kernel.tensor import ROW_BYTES, Box, Ring, SharedMatrix, TensorMap
 from refuse.passes.matmul_operands import Axis, tma_axes
 from refuse.sched.common.memory import Access
-from refuse.sched.matmul.problem import Operand, Problem
+from refuse.sched.matmul.problem import Operand, Place
 
 
-def axes_of(problem: Problem, access: Access, fast: Var, slow: Var, rows: int) -> list[Axis] | None:
+def axes_of(access: Access, z: Var, fast: Var, slow: Var, rows: int) -> list[Axis] | None:
     buffer, address, mask = access
     if mask:
         return None
-    size = buffer.dtype.itemsize
-    return tma_axes(address, buffer.misalignment, size, fast, slow, rows, problem.z)
+    return tma_axes(address, buffer.misalignment, buffer.dtype.itemsize, fast, slow, rows, z)
 
 
-def operand_axes(problem: Problem, operand: Operand) -> list[Axis] | None:
+def operand_axes(operand: Operand) -> list[Axis] | None:
     if not operand.access.address.stride(operand.k):
         return None
     fast, slow = (operand.k, operand.side) if operand.along_k else (operand.side, operand.k)
-    return axes_of(problem, operand.access, fast, slow, 64)
+    return axes_of(operand.access, operand.z, fast, slow, 64)
 
 
 def map_of(b: Builder, access: Access, axes: Sequence[Axis], rows: int, write: bool) -> TensorMap:
@@ -42,3 +43,58 @@ def box_at(b: Builder, tensor_map: TensorMap, axes: Sequence[Axis], at: dict[Var
         digit = at[var] // place
         corner.append(b.index(digit if sz.same(place * extent, var.extent) else digit % extent))
     return Box(tensor_map, tuple(b.cast(x, I32) for x in corner))
+
+
+def stack_bytes(operand: Operand, side: int, depth: int) -> int:
+    rows, across = (side, depth) if operand.along_k else (depth, side)
+    return rows * ceil_div(across * operand.stored.itemsize, ROW_BYTES) * ROW_BYTES
+
+
+class Stack:
+    """Slices of operands that lie alike, each `side` by `depth`, joined along their sides."""
+
+    def __init__(self, b: Builder, operands: Sequence[Operand], side: int, depth: int) -> None:
+        self.b, self.operands, self.side, self.depth = b, operands, side, depth
+        self.along_k, self.dtype = operands[0].along_k, operands[0].stored
+        self.nbytes = len(operands) * stack_bytes(operands[0], side, depth)
+        self.panel_bytes = (side * len(operands) if self.along_k else depth) * ROW_BYTES
+        self.maps = {}
+        for operand in dict.fromkeys(operands):
+            axes, one_run = operand_axes(operand), operand.access.address.stride(operand.side)
+            assert axes is not None
+            rows = depth if not self.along_k else side if one_run or side % 64 else 64
+            self.maps[operand] = map_of(b, operand.access, axes, rows, write=False), axes
+
+    def boxes(self, places: Sequence[Place]) -> Iterator[Box]:
+        width = ROW_BYTES // self.dtype.itemsize
+        for k in range(0, self.depth, width if self.along_k else self.depth):
+            for operand, place in zip(self.operands, places, strict=True):
+                tensor_map, axes = self.maps[operand]
+                for side in range(0, self.side, tensor_map.rows if self.along_k else width):
+                    yield box_at(self.b, tensor_map, axes, operand.at(place.moved(side, k)))
+
+
+class Feed:
+    """A ring, each of whose stages holds these stacks."""
+
+    def __init__(self, b: Builder, stacks: Sequence[Stack], stages: int) -> None:
+        self.b, self.stacks, self.dtype = b, stacks, stacks[0].dtype
+        self.depth_bytes = stacks[0].depth * self.dtype.itemsize
+        *offsets, each = itertools.accumulate((stack.nbytes for stack in stacks), initial=0)
+        self.ring = Ring(b.shared("ring", U8, stages * each, alignment=1024), stages, each)
+        self.matrices = [
+            SharedMatrix(self.ring, offset, stack.along_k, stack.panel_bytes)
+            for stack, offset in zip(stacks, offsets, strict=True)
+        ]
+
+    def fill(self, places: Sequence[Place]) -> None:
+        """There is a place for each operand of each stack."""
+        waiting = iter(places)
+        boxes = [x.boxes([next(waiting) for _ in x.operands]) for x in self.stacks]
+        self.b.emit(tensor.Fill(self.ring, tuple(itertools.chain(*boxes))))
+
+    def acquire(self) -> None:
+        self.b.emit(tensor.Acquire(self.ring))
+
+    def release(self, age: int = 0) -> None:
+        self.b.emit(tensor.Release(self.ring, age))

@@ -5,75 +5,110 @@ specialisation: its last warpgroup only fetches operands, so the next tile's fir
 during this tile's epilogue.
 """
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-from refuse import sizes as sz
-from refuse.dtypes import I32, U8
+from refuse import index as ix, sizes as sz
+from refuse.dtypes import I32, I64
 from refuse.index import Index
-from refuse.kernel import tensor
+from refuse.kernel import statements as st, tensor
 from refuse.kernel.builder import Builder
-from refuse.kernel.statements import Registers, Value
-from refuse.kernel.tensor import ROW_BYTES, WARPGROUP, Box
+from refuse.kernel.statements import Value
+from refuse.kernel.tensor import ROW_BYTES, WARPGROUP, Ring
 from refuse.sched.matmul.epilogue import Epilogue, WarpTile
-from refuse.sched.matmul.problem import MatmulConfig, Operand, Problem, Tile
+from refuse.sched.matmul.problem import Corner, MatmulConfig, Place, Problem, Tile
 from refuse.sched.matmul.stores import EpilogueStores
-from refuse.sched.matmul.tma import box_at, map_of, operand_axes
+from refuse.sched.matmul.sums import Sums, quads
+from refuse.sched.matmul.tma import Feed, Stack
 from refuse.sched.reduction.accumulators import working_type
+
+BARRIER_BYTES = 16  # for each stage
+# By the number of consumer warpgroups: the registers of a producer's thread, and of a consumer's.
+REGISTERS = {1: (0, 232), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 
 
 def stage_bytes(problem: Problem, tile: Tile) -> int:
-    return (tile.rows + tile.cols * len(problem.bs)) * ROW_BYTES + 16  # with two barriers
+    return problem.sides(tile.rows, tile.cols) * ROW_BYTES + BARRIER_BYTES
 
 
 def build_wgmma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
-    problem, tile, splits, stages = config.problem, config.tile, config.split_k, config.stages
-    depth, steps, count = config.depth, config.steps, config.blocks
+    problem, tile, depth, groups = config.problem, config.tile, config.depth, config.tile.rows // 64
     slots = tile.blocks * problem.view.target.processors
     # Only a whole warpgroup can hand its registers on. Two blocks have none to lend it.
-    fetching, registers = (WARPGROUP, 232) if tile.blocks == 1 else (32, 96)
-    threads = tile.rows // 64 * WARPGROUP + fetching
-    grid = min(sz.most(count), slots)  # a block that gets no tile just leaves
-    b = problem.view.builder(grid, threads, config.min_blocks_per_sm)
-    fragments = tile.cols // 8
-    sums = Registers(working_type(problem.sum_type), 4, fragments * len(problem.bs))
-    stores = EpilogueStores(b, config)
-    ring = b.shared("ring", U8, stages * stage_bytes(problem, tile), alignment=1024)
+    fetching, registers = (WARPGROUP, REGISTERS[groups][1]) if tile.blocks == 1 else (32, 96)
+    grid = min(sz.most(config.blocks), slots)  # a block that gets no tile just leaves
+    b = problem.view.builder(grid, groups * WARPGROUP + fetching, config.min_blocks_per_sm)
+    stores = EpilogueStores(b, problem.frame, config.stores, tile.rows)
+    stacks = [Stack(b, [left], tile.rows, depth) for left in problem.lefts]
+    feed = Feed(b, [*stacks, Stack(b, problem.rights, tile.cols, depth)], config.stages)
 
-    with b.scope(branch=True) as body:
-        counter = b.fresh(I32)
-        b.thread = b.bind("thread", 2 * tile.rows, b.index(b.thread))
-        corner = problem.locate(b, counter, tile.rows, tile.cols, splits)
-        k = corner.split * (steps * depth)
-        left = _boxes(b, problem, problem.a, (corner.z, corner.m, k), tile.rows)
-        rights = [_boxes(b, problem, x, (corner.z, corner.n, k), tile.cols) for x in problem.bs]
-        corner = corner._replace(m=corner.m + b.thread // 32 * 16)
-        warp_tile = WarpTile(b, epilogue, corner, fragments)
+    @contextmanager
+    def tiles() -> Iterator[Corner]:
+        with persistent(b, config.blocks, slots) as number:
+            yield problem.locate(b, number, tile.rows, tile.cols, config.split_k)
+
+    is_crowded = tile.blocks == 1 and tile.cols * len(problem.products) > 64
+    with producer(b, [feed.ring], is_crowded), tiles() as corner:
+        fetch_slices(feed, config.steps, lambda step: config.places(corner, step))
+    with consumers(b, is_crowded), tiles() as corner:
+        share, parts = quads(b, b.thread // 32 * 16, 16), len(problem.rights)
+        sums = [Sums.of(b, share, working_type(problem.sum_type), tile.cols * parts) for _ in stacks]
+        warp_tile = WarpTile(epilogue, corner, [x.part(j, parts) for x in sums for j in range(parts)])
         warp_tile.prefetch()
-        layouts, length = (problem.a.along_k, problem.bs[0].along_k), b.const(steps, I32, size=True)
-        b.emit(tensor.Multiply(sums, left, sum(rights, ()), layouts, length, ring, stages))
+        multiply_slices(feed, config.steps, sums)
         warp_tile.load_ahead(registers)  # while the last step is being multiplied
-        b.emit(tensor.AwaitProduct())
-
-        def fragment_of_each(fragment: Index) -> list[Value]:
-            return [b.get(sums, fragment + j * fragments) for j in range(len(problem.bs))]
-
-        with b.loop("slab", tile.cols // 64, unrolled=True) as slab:
-            stores.wait()
-            warp_tile.run_epilogue(fragment_of_each, slab * 8, 8, partial(stores.sinks, slab))
-            stores.send(slab, corner)
-    end, stride = b.const(count, I32, size=True), b.const(slots, I32, size=True)
-    b.emit(tensor.ForTiles(counter, end, stride, body))
+        b.emit(tensor.AwaitProducts(0, tuple(each.registers for each in sums)))
+        feed.release()
+        warp_tile.run_epilogue(stores)
     return b
 
 
-def _boxes(
-    b: Builder, problem: Problem, operand: Operand, first: Sequence[Index], side: int
-) -> tuple[Box, ...]:
-    axes, (z, start, k) = operand_axes(problem, operand), first
-    assert axes is not None
-    one_run = operand.along_k and operand.access.address.stride(operand.side)
-    rows = side if one_run else 64
-    tensor_map = map_of(b, operand.access, axes, rows, write=False)
-    at = ({problem.z: z, operand.side: start + n, operand.k: k} for n in range(0, side, rows))
-    return tuple(box_at(b, tensor_map, axes, each) for each in at)
+@contextmanager
+def producer(b: Builder, rings: Sequence[Ring], lends_registers: bool) -> Iterator[None]:
+    stages = sum(ring.stages for ring in rings)
+    barriers = b.shared("barriers", I64, stages * BARRIER_BYTES // I64.itemsize)
+    few, _ = REGISTERS[tensor.consumers(b.kernel.block) // WARPGROUP]
+    with b.scope(branch=True) as body:
+        yield
+    b.emit(tensor.Producer(tuple(rings), barriers, few if lends_registers else 0, body))
+
+
+@contextmanager
+def consumers(b: Builder, borrows_registers: bool) -> Iterator[None]:
+    threads = tensor.consumers(b.kernel.block)
+    few, many = REGISTERS[threads // WARPGROUP]
+    with b.scope(branch=True) as body:
+        b.thread = b.bind("thread", threads, b.index(b.thread))
+        yield
+    b.emit(tensor.Consumers(many if few and borrows_registers else 0, body))
+
+
+@contextmanager
+def persistent(b: Builder, count: int, stride: int) -> Iterator[Value]:
+    """The numbers below `count` that are this block's."""
+    turns = b.cast(b.index((count + (stride - 1) - b.block) // stride), I32)
+    with b.scope(branch=True) as body:  # what is hoisted out of it would hold registers throughout
+        turn = b.fresh(I32)
+        first = b.let("multiply", turn, b.const(stride, I32, size=True))
+        yield b.let("add", first, b.let("block", dtype=I32))
+    b.emit(st.For(turn, turns, body, False))
+
+
+def fetch_slices(feed: Feed, steps: int, places: Callable[[Index], Sequence[Place]]) -> None:
+    with feed.b.loop("slice", steps) as step:
+        feed.fill(places(step))
+
+
+def multiply_slices(feed: Feed, steps: int, sums: Sequence[Sums]) -> None:
+    """Each stack but the last, times the last. One stage is left to await, and then to release."""
+    b, (*lefts, right) = feed.b, feed.matrices
+    for each in sums:
+        each.clear()
+    with b.loop("slice", steps) as step:
+        feed.acquire()
+        for each, left in zip(sums, lefts, strict=True):
+            b.emit(tensor.Wgmma(each.registers, left, right, feed.depth_bytes, feed.dtype, True))
+        if sz.most(steps) > 1:
+            b.emit(tensor.AwaitProducts(len(sums)))
+            with b.when(ix.require((), step - 1)):
+                feed.release(age=1)
