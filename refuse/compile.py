@@ -4,23 +4,31 @@ front end -> Graph -> passes -> stages -> segments -> kernels -> Executable -> P
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from refuse import ir
+from refuse.errors import ArgumentError
 from refuse.fusion.buffers import Bindings, bind_buffers, reuse_arguments
 from refuse.fusion.choose import choose_stages
 from refuse.fusion.few_buffers import cuts_for_buffers
 from refuse.fusion.stages import StagedGraph, make_stages
 from refuse.kernel import Target
+from refuse.passes.chains.factors import move_row_factors, move_scales
+from refuse.passes.chains.find import NO_CHAINS, find_chains
+from refuse.passes.chains.picks import picks_as_reductions
+from refuse.passes.chains.powers import shift_powers
 from refuse.passes.cuts import cut_after
 from refuse.passes.float64 import without_float64
 from refuse.passes.matmul_operands import legalize_matmuls
 from refuse.passes.precision import decide_precision, undo_accidental_float64
+from refuse.passes.product_parts import distribute_over_parts, split_products
 from refuse.passes.simplify import simplify
 from refuse.passes.writes import trim_writes
 from refuse.runtime.executable import Executable, KernelLaunch
 from refuse.sched import Tuner, check_topics, schedule_segment
 from refuse.sched.buckets import guard_index_width
+from refuse.sched.chain.choose import unprofitable
 from refuse.sched.decisions import Choices
 from refuse.sched.link import link
 from refuse.sched.view import ScheduledKernel, SegmentView
@@ -46,7 +54,7 @@ class Schedule:
         return self.staged.graph
 
 
-def optimize(graph: ir.Graph, target: Target, cut: object = None) -> ir.Graph:
+def optimize(graph: ir.Graph, target: Target, cut: object = None, chained: bool = True) -> ir.Graph:
     """The passes from graph to graph."""
     graph = trim_writes(graph)
     if not target.has.float64:
@@ -55,7 +63,15 @@ def optimize(graph: ir.Graph, target: Target, cut: object = None) -> ir.Graph:
     if cut is not None:
         graph = cut_after(graph, cut)
     graph = simplify(graph)
-    return legalize_matmuls(graph, target)
+    if not any(isinstance(node, ir.Matmul) for node in graph.nodes):
+        return graph
+    if not chained:
+        return legalize_matmuls(graph, target)
+    graph = simplify(distribute_over_parts(split_products(graph)))
+    for rewrite in (move_scales, shift_powers, picks_as_reductions, move_row_factors):
+        if (chains := find_chains(graph, target)).makers:
+            graph = simplify(rewrite(graph, chains))
+    return legalize_matmuls(graph, target, find_chains(graph, target))
 
 
 def schedule(
@@ -64,7 +80,22 @@ def schedule(
     """`forced` choices hold for every kernel that meets them. A `tuner` adds some per segment."""
     forced = dict(forced or {})
     guard_index_width(graph)
-    graph = optimize(graph, target, forced.pop("cut", None))
+    if forced.get("chain") is False:
+        del forced["chain"]
+    elif forced and "chain" not in forced:
+        with suppress(ArgumentError):  # the choices may be meant for the kernels of a broken chain
+            return _schedule(graph, target, forced, tuner, chained=True)
+    else:
+        return _schedule(graph, target, forced, tuner, chained=True)
+    return _schedule(graph, target, forced, tuner, chained=False)
+
+
+def _schedule(
+    graph: ir.Graph, target: Target, forced: Choices, tuner: Tuner | None, chained: bool
+) -> Schedule:
+    forced = dict(forced)
+    graph = optimize(graph, target, forced.pop("cut", None), chained)
+    chains = find_chains(graph, target) if chained else NO_CHAINS
     chosen, precision = choose_stages(graph), decide_precision(graph)
     staged = make_stages(graph, chosen, precision)
     while cuts := cuts_for_buffers(staged, target.max_buffers):
@@ -72,21 +103,25 @@ def schedule(
         staged = make_stages(graph, chosen, precision)
     unshared = bind_buffers(staged)
 
-    # A segment whose kernel would pass the device's limits is cut smaller, until all fit.
+    # A chain that does not pay is broken, and a segment whose kernel would pass the device's limits
+    # is cut smaller, until all are well.
     most_stages: dict[ir.Node, int] = {}
     while True:
-        segmentation = segment(staged, unshared, target, most_stages)
+        segmentation = segment(staged, unshared, target, most_stages, chains)
         bindings = reuse_arguments(graph, segmentation.results, unshared)
-        kernels, too_large = [], []
-        for each in segmentation.segments:
-            view = SegmentView(staged, segmentation, bindings, target, each.spaces)
-            built = schedule_segment(view, forced, tuner)
-            kernels += built
-            if not built:
-                too_large.append(view.inside)
+        views = [
+            SegmentView(staged, segmentation, bindings, target, each.spaces)
+            for each in segmentation.segments
+        ]
+        if reasons := unprofitable(views, forced):
+            chains = chains.without(reasons)
+            continue
+        built = [schedule_segment(view, forced, tuner) for view in views]
+        too_large = [view.inside for view, kernels in zip(views, built, strict=True) if not kernels]
         if not too_large:
             break
         most_stages |= {node: len(inside) // 2 for inside in too_large for node in inside}
+    kernels = [kernel for each in built for kernel in each]
     check_topics(forced, kernels)
     return Schedule(target, staged, segmentation, bindings, kernels)
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from refuse import index as ix, sizes as sz
 from refuse.concurrency import cached_property
-from refuse.dtypes import BOOL, I32, I64, DType, holds_exactly, is_float, limits
+from refuse.dtypes import BOOL, F32, I32, I64, DType, holds_exactly, is_float, is_half, limits
 from refuse.errors import ORIGIN, Origin, RangeError, ShapeError, located
 from refuse.index import NEVER, ZERO, Index, Mask
 from refuse.ops import OPS, PREDICATES
@@ -449,6 +449,12 @@ def is_op(node: Node, *ops: str) -> bool:
 def is_widening(node: Node) -> bool:
     """Whether this is a cast that changes no value."""
     return is_op(node, "cast") and holds_exactly(node.dtype, node.operands[0].dtype)
+
+
+def is_same_register(node: Node) -> bool:
+    """Whether this cast is no work: a 16-bit float is held in f32 until it must be rounded."""
+    widens = is_op(node, "cast") and is_half(node.operands[0].dtype) and node.dtype == F32
+    return widens or is_op(node, "demote")
 
 
 # What the operators of nodes are made of. `graph/` has the rest of the library.

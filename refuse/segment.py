@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from refuse import ir, sizes as sz
@@ -20,6 +21,7 @@ from refuse.fusion.placement import IterationSpace, Refusal, Role
 from refuse.fusion.stages import LOOP_NAMES, Stage, StagedGraph, footprint
 from refuse.ir import LOOPS, Element, Node
 from refuse.kernel import Target
+from refuse.passes.chains.find import MOST_PRODUCTS, NO_CHAINS, Chains
 from refuse.passes.matmul_operands import stored_base
 
 MAX_OPS = 2 * MAX_INLINED_OPS
@@ -66,10 +68,14 @@ class Segmentation:
 
 
 def segment(
-    staged: StagedGraph, bindings: Bindings, target: Target, most_stages: Mapping[Node, int]
+    staged: StagedGraph,
+    bindings: Bindings,
+    target: Target,
+    most_stages: Mapping[Node, int],
+    chains: Chains = NO_CHAINS,
 ) -> Segmentation:
     """`most_stages` limits the kernels of those stages that were found to need too much."""
-    return _Segmenter(staged, bindings, target, most_stages).run()
+    return _Segmenter(staged, bindings, target, most_stages, chains).run()
 
 
 @dataclass
@@ -78,6 +84,7 @@ class _Segmenter:
     bindings: Bindings
     target: Target
     most_stages: Mapping[Node, int]
+    chains: Chains
 
     def __post_init__(self) -> None:
         self.clock = itertools.count()
@@ -125,9 +132,13 @@ class _Segmenter:
         for value in operands:
             self.users[value].append(stage)
 
+        if len(chain := self.chain_behind(stage)) > 1:
+            with suppress(Refusal):
+                own = self.merge([*chain, own])
+                producers = [other for other in producers if other not in chain]
         for other in producers:
             try:
-                own = self.merge(other, own)
+                own = self.merge([other, own])
             except Refusal as refusal:
                 for value in operands:
                     if self.owner.get(value) is other:
@@ -135,21 +146,37 @@ class _Segmenter:
         for other in dict.fromkeys(self.owner[sibling.node] for sibling in siblings):
             if len(own.stages) == 1 and other not in producers:
                 try:
-                    own = self.merge(other, own, may_delay=False)
+                    own = self.merge([other, own], may_delay=False)
                 except Refusal:
                     continue
 
-    def merge(self, one: Segment, other: Segment, may_delay: bool = True) -> Segment:
-        """One kernel for both, at the time of either. Raises Refusal if there is none."""
-        early, late = sorted((one, other), key=lambda segment: segment.time)
-        if all(p is early or p.time < early.time for p in self.producers(late.stages)):
-            time = early.time
-        elif may_delay and all(r is late or r.time > late.time for r in early.readers):
-            time = late.time
+    def chain_behind(self, stage: Stage) -> list[Segment]:
+        """The kernels on the way from a chain's makers to this stage, if it reduces or folds."""
+        found: dict[Node, Segment] = {}
+        stack = [stage] if isinstance(stage.node, ir.Reduce) or stage.node in self.chains.folds else []
+        while stack and len(found) < MAX_STAGES:
+            for node in {read.node for read in stack.pop().reads} - set(found):
+                if self.chains.makers.intersection(self.chains.frames.get(node, ())):
+                    found[node] = self.owner[node]
+                    stack += [] if isinstance(node, ir.Matmul) else [self.staged.stages[node]]
+        return list(set(found.values()))
+
+    def merge(self, segments: Sequence[Segment], may_delay: bool = True) -> Segment:
+        """One kernel for all, at the time of the first or the last. Raises Refusal if there is none."""
+        first, *others = segments = sorted(segments, key=lambda segment: segment.time)
+        producers = self.producers([stage for other in others for stage in other.stages])
+        readers = (reader for segment in segments[:-1] for reader in segment.readers)
+        if all(p in segments or p.time < first.time for p in producers):
+            time = first.time
+        elif may_delay and all(r in segments or r.time > others[-1].time for r in readers):
+            time = others[-1].time
         else:
             raise Refusal("another kernel has to run between the two")
-        space = self.place(early.spaces[0], late.spaces[0])
-        return self.unite(early, late, [space], time)
+        space = self.place([segment.spaces[0] for segment in segments])
+        for other in others:
+            self.unite(first, other, [space], time)
+        first.readers -= set(segments)
+        return first
 
     def unite(
         self, early: Segment, late: Segment, spaces: list[IterationSpace], time: int
@@ -161,12 +188,18 @@ class _Segmenter:
         early.readers = (early.readers | late.readers) - {early, late}
         return early
 
-    def place(self, first: IterationSpace, second: IterationSpace) -> IterationSpace:
-        stages = first.stages + second.stages
+    def place(self, spaces: Sequence[IterationSpace]) -> IterationSpace:
+        stages = [stage for space in spaces for stage in space.stages]
         self.check_size(stages)
-        self.check_loops(stages)
-        host = max(first, second, key=lambda space: self.rank(space.root))
-        space = placement.extend(host, stages)
+        folds = self.folds_among(stages)
+        self.check_loops(stages, folds)
+        host = max(spaces, key=self.rank)
+        if folds and not host.reduces_rows:
+            fold, side = next(iter(folds.items()))
+            host = placement.start_fold(self.staged.stages[fold], side)
+        space = placement.extend(host, stages, folds)
+        if space.is_chain:
+            placement.check_chain(space)
         members = space.members.values()
         columns = sum(m.role is Role.COLUMN and isinstance(m.node, ir.Reduce) for m in members)
         if columns and not self.runs_along_memory(space.root):
@@ -176,10 +209,18 @@ class _Segmenter:
             raise Refusal(f"{held:,} running column sums exceed the {room:,} that fit")
         return space
 
-    def rank(self, root: Stage) -> tuple[bool, bool, int]:
-        """The stage with the highest rank gives a kernel its iteration space."""
+    def rank(self, space: IterationSpace) -> tuple[int, ...]:
+        """The space with the highest rank becomes the kernel's."""
+        root, size = space.root, sz.estimate(space.root.size)
         looping = isinstance(root.node, LOOPS)
-        return looping, self.runs_along_memory(root), sz.estimate(root.size)
+        return space.is_chain, space.reduces_rows, looping, self.runs_along_memory(root), size
+
+    def folds_among(self, stages: Sequence[Stage]) -> dict[Node, int]:
+        """The products that would fold one of these stages, each with that operand's side."""
+        nodes, folds = dict.fromkeys(stage.node for stage in stages), self.chains.folds
+        return {
+            x: folds[x] for x in nodes if x in folds and stored_base(x.operands[folds[x]]) in nodes
+        }
 
     def runs_along_memory(self, stage: Stage) -> bool:
         if not isinstance(stage.node, ir.Reduce):
@@ -198,26 +239,39 @@ class _Segmenter:
         if any(len(stages) > self.most_stages.get(node, MAX_STAGES) for node in nodes):
             raise Refusal(f"a larger kernel would pass the limits of {self.target.arch}")
 
-    def check_loops(self, stages: Sequence[Stage]) -> None:
+    def check_loops(self, stages: Sequence[Stage], folds: Mapping[Node, int]) -> None:
         loops = [stage.node for stage in stages if isinstance(stage.node, LOOPS)]
         kinds = sorted({LOOP_NAMES[type(node)] for node in loops})
-        if len(kinds) > 1:
-            raise Refusal(f"a {kinds[0]} and a {kinds[1]} spread their threads in different ways")
+        if "scan" in kinds and len(kinds) > 1:
+            raise Refusal(f"a {kinds[0]} and a {kinds[-1]} spread their threads in different ways")
         if len(loops) > MAX_PASSES and (passes := _passes(stages, self.staged)) > MAX_PASSES:
             raise Refusal(f"each of {passes} reductions in a row would redo the work before it")
-        if kinds != ["matmul"]:
-            return
+        products = [node for node in loops if isinstance(node, ir.Matmul)]
+        makers = [node for node in products if node not in folds]
+        if folds or (products and "reduction" in kinds):
+            if reason := next(filter(None, map(self.chains.declined.get, makers)), None):
+                raise Refusal(reason)
+            if not (makers and self.chains.makers.issuperset(makers)):
+                raise Refusal("a product shares a kernel only with what reduces its own rows")
+            if max(len(makers), len(folds)) > MOST_PRODUCTS:
+                raise Refusal(f"at most {MOST_PRODUCTS} products make a tile, and as many fold it")
+        elif products:
+            self.check_products(stages, products)
+
+    def check_products(self, stages: Sequence[Stage], products: Sequence[Node]) -> None:
+        """For a kernel that is no chain."""
         if self.target.has.library_matmul:
             raise Refusal("on the CPU, NumPy's BLAS computes the product")
-        if len(loops) > 1:
-            taken = {read.node for stage in stages for read in stage.reads}
-            if any(stored_base(x) in {s.node for s in stages} for p in loops for x in p.operands):
-                raise Refusal("a product needs whole rows of its operand, not one tile")
-            sides = [set(side) for side in zip(*(x.operands for x in loops), strict=True)]
-            are_alike = all(len({stored_base(x).dtype for x in side}) == 1 for side in sides)
-            is_shared = len(loops) == 2 and min(map(len, sides)) == 1
-            if not (is_shared and are_alike and taken >= set(loops)):
-                raise Refusal("only two products that share an operand, and meet, share a tile")
+        if len(products) == 1:
+            return
+        taken = {read.node for stage in stages for read in stage.reads}
+        if any(stored_base(x) in {s.node for s in stages} for p in products for x in p.operands):
+            raise Refusal("a product needs whole rows of its operand, not one tile")
+        sides = [set(side) for side in zip(*(x.operands for x in products), strict=True)]
+        are_alike = all(len({stored_base(x).dtype for x in side}) == 1 for side in sides)
+        is_shared = len(products) == 2 and min(map(len, sides)) == 1
+        if not (is_shared and are_alike and taken >= set(products)):
+            raise Refusal("only two products that share an operand, and meet, share a tile")
 
     def finish(self, value: Node, output: ir.Output) -> Node:
         """Store over an argument in place, if no thread can still want it; else copy last."""

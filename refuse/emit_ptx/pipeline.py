@@ -34,7 +34,10 @@ class Pipeline:
                 ptx(code, "prefetch.tensormap [$0];", address)
             for ring in producer.rings:
                 for stage in range(ring.stages):
-                    for barrier, count in (self._full(ring, stage), 1), (self._empty(ring, stage), warps):
+                    for barrier, count in (
+                        (self._full(ring, stage), 1),
+                        (self._empty(ring, stage), warps),
+                    ):
                         ptx(code, f"mbarrier.init.shared::cta.b64 [$0], {count};", barrier)
             ptx(code, "fence.proxy.async.shared::cta;")
         ptx(code, "bar.sync 0;")
@@ -79,7 +82,10 @@ class Pipeline:
         self._wait(self._full(ring, stage), phase)
 
     def release(self, ring: Ring, age: int) -> None:
-        text, barrier = "mbarrier.arrive.shared::cta.b64 _, [$0];", self._empty(ring, self._stage(ring, age))
+        text, barrier = (
+            "mbarrier.arrive.shared::cta.b64 _, [$0];",
+            self._empty(ring, self._stage(ring, age)),
+        )
         self.lowering.predicated(text, self.first_in_warp, barrier)
 
     def latest(self, ring: Ring) -> Value:

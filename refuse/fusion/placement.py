@@ -9,6 +9,9 @@ The kernel must also visit each point of the stage exactly once. It visits the r
 guess is made only where that carries over: it takes the order of a member that has as many points,
 or it inverts a view whose points all want different elements, of an array that the kernel is proved
 to visit whole and once.
+
+In a *chain*, products are members like any other. One makes the elements, from operands in memory.
+Another folds the columns: its `k` is the space's `col`, and its results have columns of their own.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from typing import NamedTuple
 
 from refuse import index as ix, ir, sizes as sz
 from refuse.concurrency import cached_property
@@ -38,6 +42,13 @@ class Refusal(Exception):
     """Stages cannot share a kernel. The message says why."""
 
 
+class Fold(NamedTuple):
+    """A product's operand that is made in the kernel, and the columns that it sums over."""
+
+    side: int
+    k: Index
+
+
 @dataclass(frozen=True)
 class ScheduledStage:
     """A member of a kernel. It runs where `mask` holds, over columns `col` that may be its own."""
@@ -47,6 +58,7 @@ class ScheduledStage:
     mask: Mask
     role: Role
     col: Var
+    fold: Fold | None = None
 
     @property
     def node(self) -> Node:
@@ -58,12 +70,17 @@ class ScheduledStage:
 
     @property
     def source(self) -> Element:
-        """What a reduction or a scan runs over."""
-        return Element(self.node.operands[0], self.index)
+        """What a reduction, a scan or a fold runs over."""
+        return self.operands[self.fold.side if self.fold else 0]
+
+    @cached_property
+    def operands(self) -> list[Element]:
+        return [Element(x.node, self.move(x.index)) for x in self.stage.operands()]
 
     def move(self, index: Indices) -> Indices:
         """An index in the stage's axes, in the space's."""
         axes = dict(zip(self.stage.axes, self.index, strict=True))
+        axes |= {self.stage.k: self.fold.k} if self.fold else {}
         return tuple(i.substitute(axes) for i in index)
 
     def position(self, element: Element) -> Index:
@@ -83,6 +100,18 @@ class IterationSpace:
     def stages(self) -> list[Stage]:
         return [member.stage for member in self.members.values()]
 
+    @property
+    def products(self) -> list[ScheduledStage]:
+        return [member for member in self.members.values() if isinstance(member.node, ir.Matmul)]
+
+    @property
+    def reduces_rows(self) -> bool:
+        return isinstance(self.root.node, ir.Reduce) or bool(self.members[self.root.node].fold)
+
+    @property
+    def is_chain(self) -> bool:
+        return self.reduces_rows and bool(self.products)
+
     def source_of(self, element: Element) -> Element:
         """The element as it is made, if a member makes it: that is the only one that is wanted."""
         maker = self.members.get(element.node)
@@ -94,7 +123,8 @@ class IterationSpace:
         for node, m in self.members.items():
             index, mask = (tuple(i.substitute(values) for i in each) for each in (m.index, m.mask))
             own = col if m.col == self.col else m.col
-            members[node] = replace(m, index=index, mask=mask, col=own)
+            fold = m.fold and m.fold._replace(k=m.fold.k.substitute(values))
+            members[node] = replace(m, index=index, mask=mask, col=own, fold=fold)
         return IterationSpace(row, col, self.root, members)
 
 
@@ -122,7 +152,24 @@ def start(root: Stage) -> IterationSpace:
     return space
 
 
-def extend(space: IterationSpace, stages: Sequence[Stage]) -> IterationSpace:
+def start_fold(root: Stage, side: int) -> IterationSpace:
+    """A space whose columns are those that a product sums over, in one of its operands."""
+    *batch, m, n = root.shape
+    rows = (*batch, n if side else m)
+    space = IterationSpace(Var("row", math.prod(rows)), Var("col", root.k.extent), root)
+    _add(space, _folding(space, root, side, ix.unflatten(space.row.index, rows)))
+    return space
+
+
+def _folding(space: IterationSpace, stage: Stage, side: int, rows: Indices) -> ScheduledStage:
+    own = Var("e", stage.shape[-1 - side])
+    index = (*rows[:-1], own.index, rows[-1]) if side else (*rows, own.index)
+    return ScheduledStage(stage, index, (), Role.ELEMENT, own, Fold(side, space.col.index))
+
+
+def extend(
+    space: IterationSpace, stages: Sequence[Stage], folds: Mapping[Node, int]
+) -> IterationSpace:
     """A copy of `space` with more stages in it. Raises Refusal if one has no place."""
     touched = {node: dict(positions) for node, positions in space.touched.items()}
     space = replace(space, members=dict(space.members), touched=touched)
@@ -131,7 +178,10 @@ def extend(space: IterationSpace, stages: Sequence[Stage]) -> IterationSpace:
         refusals = {}
         for stage in waiting:
             try:
-                _add(space, _place(space, stage))
+                side = folds.get(stage.node) if space.reduces_rows else None
+                _add(
+                    space, _place(space, stage) if side is None else _place_fold(space, stage, side)
+                )
             except Refusal as refusal:
                 refusals[stage] = refusal
         if len(refusals) == len(waiting):
@@ -142,10 +192,43 @@ def extend(space: IterationSpace, stages: Sequence[Stage]) -> IterationSpace:
 
 def _add(space: IterationSpace, member: ScheduledStage) -> None:
     space.members[member.node] = member
-    if not member.mask and member.col == space.col:
+    if not member.mask and (member.col == space.col or _follows_fold(space, member)):
         reads = [] if isinstance(member.node, ir.Matmul) else member.stage.reads
-        for element in (*reads, member.stage.result):
+        folded = [_read_of(member.stage, member.fold.side)] if member.fold else []
+        for element in (*reads, *folded, member.stage.result):
             space.touched.setdefault(element.node, {})[member.position(element)] = None
+
+
+def _follows_fold(space: IterationSpace, member: ScheduledStage) -> bool:
+    return member.col != space.col and any(x.col == member.col for x in space.products)
+
+
+def _read_of(product: Stage, side: int) -> Element:
+    """The element of a stage or an input that is behind one of a product's operands."""
+    element = product.operands()[side]
+    while element not in product.reads:
+        (element,) = element.node.needs(element.index, ())
+    return element
+
+
+def _place_fold(space: IterationSpace, stage: Stage, side: int) -> ScheduledStage:
+    """Place the operand as a copy of it would be, and see whether `k` then is the column."""
+    operand, read = stage.operands()[side], _read_of(stage, side)
+    copy = Stage(ir.Copy(operand.node), "it is folded")
+    *batch, m, n = stage.axes
+    renamed = dict(
+        zip((*batch, *((stage.k, n) if side else (m, stage.k))), copy.index, strict=True)
+    )
+    copy.reads = [Element(read.node, tuple(i.substitute(renamed) for i in read.index))]
+    if read.node not in space.members:
+        raise Refusal("a matmul reads its operands from memory")
+    placed = _place(space, copy)
+    *rows, k = (*placed.index[:-2], *placed.index[-2:][:: -1 if side else 1])
+    if placed.mask or k != space.col.index or any(i.uses(space.col) for i in rows):
+        raise Refusal(f"it does not sum over the kernel's rows of {space.col.extent:,}")
+    member = _folding(space, stage, side, tuple(rows))
+    _check_values(space, member, None)
+    return member
 
 
 def _place(space: IterationSpace, stage: Stage) -> ScheduledStage:
@@ -190,9 +273,10 @@ def _solve(
         return None
     free = [digit for digit in digits if not digit.stride]
     width = math.prod(digit.extent for digit in free)
-    if free and known.uses(space.col):
+    own = next((x.col for x in space.products if known.uses(x.col)), space.col)
+    if free and known.uses(own):
         return None
-    col = Var("col", width) if free else space.col
+    col = Var("col", width) if free else own
     values = dict(zip(free, ix.unflatten(col.index, [d.extent for d in free]), strict=True))
 
     moving = sorted(set(digits) - set(free), key=lambda digit: -sz.rank(abs(digit.stride)))
@@ -242,7 +326,7 @@ def _check_values(
         inside += [(other, read, member) for read in other.stage.reads if read.node is stage.node]
     for user, read, maker in inside:
         made = maker.position(maker.stage.result)
-        if isinstance(user.node, ir.Matmul):
+        if isinstance(user.node, ir.Matmul) and not _is_folded(user, read):
             raise Refusal("a matmul reads its operands from memory")
         if isinstance(maker.node, ir.Copy) and maker.node.boundary:
             raise Refusal("the program asks for a kernel boundary here")
@@ -258,6 +342,10 @@ def _check_values(
         raise Refusal("they read no element in common")
 
 
+def _is_folded(product: ScheduledStage, read: Element) -> bool:
+    return product.fold is not None and read != _read_of(product.stage, 1 - product.fold.side)
+
+
 def _role(space: IterationSpace, member: ScheduledStage) -> Role:
     """Whether the member works per element, row or column, if this kind of kernel can hold it."""
     node, root = member.node, space.root.node
@@ -269,13 +357,17 @@ def _role(space: IterationSpace, member: ScheduledStage) -> Role:
     everywhere = member.index + member.mask
     per_element = spans(space.row, everywhere) and spans(member.col, everywhere)
     whole = per_element and member.col == space.col and not member.mask
-    if isinstance(node, LOOPS) and not (whole and type(node) is type(root)):
+    kinds = (ir.Reduce, ir.Matmul) if space.reduces_rows else type(root)
+    if isinstance(node, LOOPS) and not (whole and isinstance(node, kinds)):
         raise Refusal(f"its loop is not the kernel's {rows:,} rows of {cols:,}")
     if isinstance(node, ir.Scan):
         raise Refusal("a kernel has one scan")
-    if isinstance(node, ir.Matmul) and member.index != space.members[root].index:
+    if isinstance(node, ir.Matmul) and space.reduces_rows:
+        if not any(_runs_along(member.index, axis, space) for axis in (-1, -2)):
+            raise Refusal(f"the kernel's rows of {cols:,} do not run along a side of the product")
+    elif isinstance(node, ir.Matmul) and member.index != space.members[root].index:
         raise Refusal("the products have different tiles")
-    if not isinstance(root, ir.Reduce):
+    if not space.reduces_rows:
         if per_element and member.col == space.col:
             return Role.ELEMENT
         raise Refusal("it has other elements than the kernel makes")
@@ -296,6 +388,26 @@ def _role(space: IterationSpace, member: ScheduledStage) -> Role:
 
     _check_phase(space, replace(member, role=role))
     return role
+
+
+def _runs_along(index: Indices, axis: int, space: IterationSpace) -> bool:
+    along, others = index[axis], (*index[:axis], *index[axis:][1:])
+    return along.has_stride(space.col, 1) and not any(i.uses(space.col) for i in others)
+
+
+def check_chain(space: IterationSpace) -> None:
+    """A tile of a product has room for what is per element or per row, and for what is folded."""
+    for member in space.members.values():
+        if member.role is Role.COLUMN:
+            raise Refusal("a product shares a kernel only with reductions of one direction")
+        if (
+            member.role is Role.ELEMENT
+            and member.col != space.col
+            and not _follows_fold(space, member)
+        ):
+            raise Refusal("it has other elements than the kernel's products make")
+    if len({product.col for product in space.products if product.fold}) > 1:
+        raise Refusal("the products that fold the rows have different widths")
 
 
 def _check_phase(space: IterationSpace, member: ScheduledStage) -> None:

@@ -43,15 +43,15 @@ class Stage:
         self.axes = tuple(Var(f"i{axis}", n) for axis, n in enumerate(self.shape))
         self.index = tuple(var.index for var in self.axes)
         self.result = Element(node, ir.without_units(self.index, node.shape))
+        self.k = Var("k", node.depth if isinstance(node, ir.Matmul) else 1)
 
     def operands(self) -> list[Element]:
         """What one point of the stage's loop nest needs."""
         match self.node:
             case ir.Reduce(source=source) | ir.Scan(source=source):
                 return [Element(source, self.index)]
-            case ir.Matmul(a=a, b=b, depth=depth):
-                *batch, m, n = self.index
-                k = Var("k", depth).index
+            case ir.Matmul(a=a, b=b):
+                (*batch, m, n), k = self.index, self.k.index
                 return [Element(a, (*batch, m, k)), Element(b, (*batch, k, n))]
         return self.node.needs(self.index, ())
 

@@ -15,9 +15,9 @@ from refuse.ir import Node, is_widening
 from refuse.kernel import Target
 from refuse.kernel.target import SECTOR
 from refuse.kernel.tensor import ROW_BYTES
+from refuse.passes.chains.find import NO_CHAINS, Chains, fold_width, is_thin
 from refuse.passes.simplify import simplify
 
-FEW_RESULTS = 64  # a product with so few results per batch would leave nearly all of a tile idle
 # A copy pays once each element is used this often, in a product large enough to hide a launch.
 WORTHWHILE_REUSE = 128
 WORTHWHILE_TERMS = 1 << 28
@@ -25,7 +25,7 @@ WORTHWHILE_TERMS = 1 << 28
 REUSE_OF_STRADDLING = 2048
 
 
-def legalize_matmuls(graph: ir.Graph, target: Target) -> ir.Graph:
+def legalize_matmuls(graph: ir.Graph, target: Target, chains: Chains = NO_CHAINS) -> ir.Graph:
     if not any(isinstance(node, ir.Matmul) for node in graph.nodes):
         return graph
 
@@ -33,19 +33,14 @@ def legalize_matmuls(graph: ir.Graph, target: Target) -> ir.Graph:
         node = ir.rebuilt(old, new)
         if not (isinstance(node, ir.Matmul) and node.size):
             return node
-        if _is_thin(node, target):
+        side = chains.folds.get(old)
+        if side is not None and sz.most(fold_width(old, side)) == 1:
+            return _as_sum(node)
+        if is_thin(node, target) and side is None and old not in chains.makers:
             return _as_sum(node)
         return _with_aligned_operands(node, graph.tf32) if target.has.mma else node
 
     return simplify(ir.rewrite(graph, rule))
-
-
-def _is_thin(node: ir.Matmul, target: Target) -> bool:
-    """Whether tiles would be mostly idle. BLAS is quick on all but inner products."""
-    *_, m, n = node.shape
-    if target.has.library_matmul:
-        return sz.most(m * n) == 1
-    return m * n <= FEW_RESULTS or m == 1 or n == 1
 
 
 def _as_sum(node: ir.Matmul) -> Node:

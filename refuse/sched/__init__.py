@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from refuse import ir
 from refuse.errors import ArgumentError, located
+from refuse.sched.chain.build import build_chain
+from refuse.sched.chain.choose import choose_chain
 from refuse.sched.decisions import Choices, Chooser, Config, topic_of
 from refuse.sched.limits import Build, excess, fitted
 from refuse.sched.matmul.build import build_matmul
@@ -31,14 +33,16 @@ SCHEDULERS: dict[type, Scheduler] = {  # by the kind of the segment's root
     ir.Scan: Scheduler(choose_scan, build_scan),
     ir.Matmul: Scheduler(choose_matmul, build_matmul),
 }
+CHAIN = Scheduler(choose_chain, build_chain)
 
 
 def schedule_segment(
     view: SegmentView, forced: Choices, tuner: Tuner | None
 ) -> list[ScheduledKernel]:
     """A segment's kernels, or none if the device could not run them and it should be cut."""
-    scheduler = SCHEDULERS.get(type(view.spaces[0].root.node), SCHEDULERS[ir.Pointwise])
-    target = view.target
+    space, target = view.spaces[0], view.target
+    by_root = SCHEDULERS.get(type(space.root.node), SCHEDULERS[ir.Pointwise])
+    scheduler = CHAIN if space.is_chain else by_root
 
     def build(
         choices: Choices, reason: str = "", by_user: Choices = forced
@@ -60,7 +64,7 @@ def schedule_segment(
         return tuner(checked) if tuner else usual
     if forced and not excess(build({}, by_user={}), target):
         return checked({})  # which refuses
-    with located(view.spaces[0].root.node.origin):
+    with located(space.root.node.origin):
         return fitted(build, target) if len(view.inside) == 1 else []
 
 

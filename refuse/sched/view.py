@@ -1,6 +1,6 @@
 """What a scheduler knows about its segment, and what it hands back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from refuse import sizes as sz
@@ -17,6 +17,7 @@ from refuse.kernel.library import LibraryCall
 from refuse.kernel.specialize import parameterize
 from refuse.sched.common.memory import Access
 from refuse.sched.common.names import kernel_name
+from refuse.sched.common.positions import as_index
 from refuse.sched.decisions import Config, Decision
 from refuse.segment import Segmentation
 
@@ -102,6 +103,10 @@ class SegmentView:
             self._needs[element] = element.node.needs(element.index, element.mask)
         return self._needs[element]
 
+    def position(self, element: Element) -> Index | None:
+        """The element as an index expression, if it is made of positions alone."""
+        return as_index(element, lambda x: None if x.node in self.bindings else self.needs(x))
+
     def access(self, element: Element) -> Access:
         binding = self.bindings[element.node]
         address = binding.address(element.index)
@@ -113,20 +118,24 @@ class SegmentView:
         binding = self.bindings[member.node]
         return Access(binding.buffer, binding.address(member.result.index), member.mask)
 
+    def elements(self, space: IterationSpace, roots: Iterable[Element]) -> Iterator[Element]:
+        """All that `evaluate` would ask for."""
+        seen = dict.fromkeys(map(space.source_of, roots))
+        stack = list(seen)
+        while stack:
+            yield (element := stack.pop())
+            if not self._is_leaf(element.node):
+                needs = dict.fromkeys(map(space.source_of, self.needs(element)))
+                fresh = [needed for needed in needs if needed not in seen]
+                seen.update(dict.fromkeys(fresh))
+                stack += reversed(fresh)
+
     def leaves(self, space: IterationSpace, roots: Iterable[Element]) -> list[Element]:
         """Where `evaluate` would stop: at loads, and at the results of the kernel's own loops."""
-        seen = dict.fromkeys(map(space.source_of, roots))
-        stack, found = list(seen), []
-        while stack:
-            element = stack.pop()
-            if self.is_loaded(element.node) or isinstance(element.node, LOOPS):
-                found.append(element)
-                continue
-            needs = dict.fromkeys(map(space.source_of, self.needs(element)))
-            fresh = [needed for needed in needs if needed not in seen]
-            seen.update(dict.fromkeys(fresh))
-            stack += reversed(fresh)
-        return found
+        return [element for element in self.elements(space, roots) if self._is_leaf(element.node)]
+
+    def _is_leaf(self, node: Node) -> bool:
+        return self.is_loaded(node) or isinstance(node, LOOPS)
 
     def loads(self, space: IterationSpace, roots: Iterable[Element]) -> list[Access]:
         loaded = (leaf for leaf in self.leaves(space, roots) if self.is_loaded(leaf.node))

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from refuse import ir, sizes as sz
-from refuse.dtypes import F32, I64, DType
+from refuse.dtypes import F32, DType
 from refuse.errors import UnsupportedError, user_line
+from refuse.frontends.numpy.positions import as_matrices, as_progression
 from refuse.graph import build
 from refuse.index import dense_strides
 from refuse.runtime.arrays import ArrayInfo
@@ -82,7 +83,11 @@ class Recording:
         if bits[0] == bits[-1] and (bits == bits[0]).all():
             return build.full(self.recognised(array.shape), flat[0].item(), array.dtype)
         shape = self.recognised(distinct.shape)
-        node = _as_progression(flat, math.prod(shape)) or self._store(distinct, shape)
+        node = (
+            as_progression(flat, math.prod(shape))
+            or as_matrices(distinct, shape, lambda part: self._store(part, part.shape))
+            or self._store(distinct, shape)
+        )
         return build.expand(build.reshape(node, shape), self.recognised(array.shape))
 
     def _store(self, array: np.ndarray, shape: ir.Shape) -> ir.Input:
@@ -109,16 +114,6 @@ def _literals(array: np.ndarray) -> tuple[float, ...]:
     bits = array.view(f"u{array.itemsize}")
     ends = np.array([bits.min(), bits.max()])
     return tuple(ends.view(array.dtype).tolist()) if np.isin(bits, ends).all() else ()
-
-
-def _as_progression(flat: np.ndarray, length: int) -> ir.Node | None:
-    if flat.dtype.kind not in "iu":
-        return None
-    wide = flat.astype(I64, copy=False)
-    steps = np.diff(wide)
-    if (steps != steps[0]).any():
-        return None
-    return build.cast(build.progression(int(wide[0]), int(steps[0]), length), flat.dtype)
 
 
 def _frozen_copy(array: np.ndarray) -> np.ndarray:

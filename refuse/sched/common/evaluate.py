@@ -17,9 +17,10 @@ from refuse.ir import Element, Node
 from refuse.kernel import Buffer, statements as st
 from refuse.kernel.builder import SCALAR, Builder
 from refuse.kernel.statements import Value
-from refuse.ops import APPROXIMATE, DISCONTINUOUS
+from refuse.ops import APPROXIMATE, COMPARISONS, DISCONTINUOUS
 from refuse.sched.common import memory
 from refuse.sched.common.memory import Access
+from refuse.sched.common.positions import fits
 from refuse.sched.view import SegmentView
 
 # Kernels set this word when an index array points out of range. The runtime provides it.
@@ -78,6 +79,10 @@ class Evaluator:
         """The element's value, with 16-bit floats as f32."""
         return self._as_read(wanted, self._exact(self.space.source_of(wanted)))
 
+    def assume(self, values: Mapping[Element, Value]) -> None:
+        """Take these elements as known."""
+        self._known.update(values)
+
     def _exact(self, wanted: Element) -> Value:
         stack = [] if wanted in self._known else [(wanted, self._compute(wanted))]
         answered = None
@@ -122,7 +127,7 @@ class Evaluator:
         if self.view.is_loaded(node):
             return self._load(element)
         if node in self.results:
-            value = self.results[node]
+            value = b.cast(self.results[node], widened(node.dtype))
         elif isinstance(node, ir.Constant):
             value = b.const(node.value, widened(node.dtype), size=is_float(node.dtype))
         elif isinstance(node, ir.Scalar):
@@ -162,6 +167,8 @@ class Evaluator:
     def _pointwise(self, node: ir.Pointwise, element: Element) -> Computation:
         b, op, needs = self.b, node.op, self.view.needs(element)
         staged = self.view.staged
+        if (op in COMPARISONS or op == "cast") and (value := self._of_positions(element)):
+            return value
         for side, needed in enumerate(needs):
             if needed.node in staged.precision.contracted and needed.node not in staged.stages:
                 return (yield from self._fused(op, side, needs))
@@ -179,6 +186,25 @@ class Evaluator:
             by_large = op == "divide" and _at_least_one(node.args[1])
             op = "divide_by_large" if by_large else APPROXIMATE[op]
         return b.let(op, *args, dtype=widened(node.dtype))
+
+    def _of_positions(self, element: Element) -> Value | None:
+        """Compare or convert positions. What differs within a thread is then a literal."""
+        b, node = self.b, element.node
+        assert isinstance(node, ir.Pointwise)
+        sides = [element] if node.op == "cast" else self.view.needs(element)
+        found = [index for side in sides if (index := self.view.position(side)) is not None]
+        if len(found) < len(sides) or not any(index.terms for index in found):
+            return None
+        whole = ix.dot(found, (1, -1)[: len(found)]).substitute(self.coords.values)
+        own = b.literal_part(whole)
+        if node.op != "cast":
+            pair = b.index(whole - own), b.index(own * -1, size=False)
+            wider = max((side.dtype for side in pair), key=lambda dtype: dtype.itemsize)
+            return b.let(node.op, *(b.cast(side, wider) for side in pair))
+        if not (own.terms and is_float(node.dtype) and fits(own, node) and fits(whole - own, node)):
+            return b.cast(b.index(whole), node.dtype)
+        parts = b.index(whole - own), b.index(own, size=False)
+        return b.let("add", *(b.cast(part, node.dtype) for part in parts))
 
     def _fused(self, op: str, side: int, needs: list[Element]) -> Computation:
         """x * y + z, x * y - z or z - x * y, rounded once."""

@@ -10,7 +10,7 @@ from refuse.kernel.target import SECTOR
 from refuse.sched.common import memory
 from refuse.sched.common.evaluate import Coordinates, Evaluator
 from refuse.sched.common.memory import Access
-from refuse.sched.matmul.problem import Corner, Problem, StagedStores
+from refuse.sched.matmul.problem import Corner, Problem
 from refuse.sched.matmul.stores import EpilogueStores
 from refuse.sched.matmul.sums import WORKING_REGISTERS, LoadsAhead, Sums
 from refuse.sched.reduction.accumulators import Accumulator
@@ -81,7 +81,7 @@ class WarpTile:
 
     def run_epilogue(self, stores: EpilogueStores | None = None) -> None:
         b, problem = self.b, self.problem
-        stores = stores or EpilogueStores(b, problem.frame, StagedStores(), 0)
+        stores = stores or EpilogueStores(b, problem.frame)
         for slot, row, sinks in stores.sweep(self.sums[0], self.corner):
             coords, sources = self.coords(slot, row), self.ahead.sources(slot, row)
             evaluator = Evaluator(b, problem.view, problem.space, coords, {}, sources, sinks)

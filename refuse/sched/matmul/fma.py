@@ -56,7 +56,10 @@ def build_fma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
             slices.load(split * steps + step + 1)
         with b.loop("k", config.depth, unrolled=True) as k:
             rows, cols = (
-                [[each.read(step, k, patch * PATCH + at) for patch in range(patches)] for each in side]
+                [
+                    [each.read(step, k, patch * PATCH + at) for patch in range(patches)]
+                    for each in side
+                ]
                 for side, at in ((lefts, y), (rights, x))
             )
             for registers, pair in zip(sums, itertools.product(rows, cols), strict=True):

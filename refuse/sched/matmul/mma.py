@@ -36,7 +36,9 @@ def build_mma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
         [Slices(b, x, mma_shape(x, side, depth, config.dtype), stages) for x in operands]
         for operands, side in ((problem.lefts, tile.rows), (problem.rights, tile.cols))
     )
-    sums = [Sums.of(b, share, working_type(problem.sum_type), WARP_COLUMNS) for _ in problem.products]
+    sums = [
+        Sums.of(b, share, working_type(problem.sum_type), WARP_COLUMNS) for _ in problem.products
+    ]
     for each in sums:
         each.clear()
 

@@ -4,7 +4,8 @@ Stored from the fragments, they would fill half a sector at a time, and the warp
 TMA sends a slab whose rows are aligned. Otherwise the warp does, row by row.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from refuse.index import Index
@@ -35,12 +36,22 @@ def slab_bytes(stores: StagedStores, rows: int) -> int:
 
 
 class EpilogueStores:
-    def __init__(self, b: Builder, frame: Frame, stores: StagedStores, rows: int) -> None:
+    def __init__(
+        self, b: Builder, frame: Frame, stores: StagedStores = StagedStores(), rows: int = 0
+    ) -> None:
         self.b, self.frame, (staged, self.count) = b, frame, stores
         self.axes = {access: axes for access, axes in staged.items() if axes}
         self.maps = {a: map_of(b, a, axes, 16, write=True) for a, axes in self.axes.items()}
+        self.pending = (self.count - 1) * len(self.axes)  # boxes that may still be leaving
         length = self.count * rows // 16 * SLAB
         self.slabs = {a: b.shared("slabs", a.buffer.dtype, length, 1024) for a in staged}
+
+    def only(self, accesses: Iterable[Access]) -> "EpilogueStores":
+        """The same, for a sweep that stores only these. It waits until all slabs have left."""
+        own, wanted = copy.copy(self), set(accesses)
+        own.slabs = {access: slabs for access, slabs in self.slabs.items() if access in wanted}
+        own.pending = self.pending if own.slabs == self.slabs else 0
+        return own
 
     def sweep(self, sums: Sums, corner: Corner) -> Iterator[tuple[Index, int, Sinks]]:
         """Loop over a tile's slots and rows, each with what takes its staged results."""
@@ -62,7 +73,7 @@ class EpilogueStores:
     def _wait(self) -> None:
         """Until the slab that is to be filled next has left."""
         if self.axes:
-            self.b.emit(tensor.AwaitBoxes((self.count - 1) * len(self.axes)))
+            self.b.emit(tensor.AwaitBoxes(self.pending))
         else:
             self.b.emit(st.Barrier("warp"))
 
@@ -76,7 +87,10 @@ class EpilogueStores:
         }
 
     def _send(self, slab: Index, corner: Corner) -> None:
-        b, at = self.b, dict(zip(self.frame, (corner.z, corner.m, corner.n + slab * 64), strict=True))
+        b, at = (
+            self.b,
+            dict(zip(self.frame, (corner.z, corner.m, corner.n + slab * 64), strict=True)),
+        )
         for access, slabs in self.slabs.items():
             if access in self.axes:
                 box = box_at(b, self.maps[access], self.axes[access], at)

@@ -4,6 +4,7 @@ A state is a tuple of values. The same `merge` serves within a thread, between t
 warp, a block or a cluster, and between launches.
 """
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -166,23 +167,39 @@ class Welford(Accumulator):
 
 @dataclass(frozen=True)
 class OnlineSoftmax(Accumulator):
-    """`sum(exp(x - max(x)))` in one pass, as (max, that sum), rescaled when the maximum grows."""
+    """`sum(exp((x - max(x)) * scale) * w)` in one pass, as (max, that sum).
+
+    The sum is rescaled when the maximum grows. If that is `floored`, it counts as finite in a row
+    of -inf, whose sum is then 0 and not NaN.
+    """
+
+    scale: float = 1.0
+    floored: bool = False
 
     @property
     def dtype(self) -> DType:
         """Of the terms and their maximum. Only their sum may be wider."""
         return working_type(self.source)
 
+    @property
+    def sum_type(self) -> DType:
+        return super().dtype
+
     def identity(self, b: Builder, lanes: int) -> State:
-        lowest, zero = b.const(float("-inf"), self.dtype), b.const(0.0, super().dtype)
+        lowest, zero = b.const(float("-inf"), self.dtype), b.const(0.0, self.sum_type)
         return b.spread(lowest, lanes), b.spread(zero, lanes)
 
     def each(self, b: Builder, x: Value, position: Index) -> State:
-        return x, b.spread(b.const(1.0, super().dtype), x.lanes)
+        return x, b.spread(b.const(1.0, self.sum_type), x.lanes)
 
     def together(self, b: Builder, x: Value, position: Index, lane: Var) -> State:
+        return self.weighted(b, x, None)
+
+    def weighted(self, b: Builder, x: Value, weight: Value | None) -> State:
+        """One state of all the lanes."""
         peak = reduce_lanes(b, "maximum", x)
-        return peak, reduce_lanes(b, "add", self._exp(b, x, peak))
+        terms = self._exp(b, x, peak)
+        return peak, reduce_lanes(b, "add", b.let("multiply", terms, weight) if weight else terms)
 
     def merge(self, b: Builder, first: State, second: State) -> State:
         peak = b.let("maximum", first[0], second[0])
@@ -191,18 +208,25 @@ class OnlineSoftmax(Accumulator):
 
     def result(self, b: Builder, state: State) -> Value:
         peak, total = state[0], b.cast(state[1], self.dtype)
-        return b.let("add", total, b.let("subtract", peak, peak))  # NaN for an infinite peak
+        nothing = b.let("subtract", peak, peak)  # or NaN, for an infinite peak
+        return total if self.floored else b.let("add", total, nothing)
 
     def _exp(self, b: Builder, x: Value, peak: Value) -> Value:
-        """`exp(x - peak)`, and 0 where both are -inf.
+        return b.cast(self.power(b, x, peak), self.sum_type)
+
+    def power(self, b: Builder, x: Value, peak: Value) -> Value:
+        """`exp((x - peak) * scale)`, and 0 where both are -inf.
 
         The hardware's `2**x` is enough for f32: its error grows with the distance from the peak,
         and a term's share of the sum shrinks much faster.
         """
         lowest = b.const(float(np.finfo(self.dtype).min), self.dtype)
         gap = b.let("subtract", x, b.let("maximum", peak, lowest))
-        op = "flushing_exp" if self.dtype == F32 and b.target.has.fast_exp else "exp"
-        return b.cast(b.let(op, gap), super().dtype)
+        is_fast = self.dtype == F32 and b.target.has.fast_exp
+        if self.scale == 1:
+            return b.let("flushing_exp" if is_fast else "exp", gap)
+        unit = b.const(self.scale * math.log2(math.e), self.dtype, size=True)
+        return b.let("flushing_exp2" if is_fast else "exp2", b.let("multiply", gap, unit))
 
 
 class RunningState:

@@ -33,7 +33,7 @@ def all_reduce(threads: Threads, partials: Sequence[Partial], wave: Index = ZERO
     b, layout, in_row = threads.b, threads.layout, threads.in_row
     distances = shuffle_distances(threads)
     in_warp, per_row = 1 << len(distances), layout.threads_per_row
-    merged = [_butterfly(b, each, distances) for each in partials]
+    merged = [butterfly(b, each, distances) for each in partials]
     if layout.fast.bit_count() > 1:
         merged = _without_shuffles(threads, merged, wave)
     elif per_row > in_warp:
@@ -70,7 +70,7 @@ def is_upper(b: Builder, distance: int) -> Value | None:
     return b.mask(ix.below(ZERO, b.thread // distance % 2))
 
 
-def _butterfly(b: Builder, partial: Partial, distances: Sequence[int]) -> Partial:
+def butterfly(b: Builder, partial: Partial, distances: Sequence[int]) -> Partial:
     accumulator, state = partial
     for distance in distances:
         other = tuple(b.shuffle(value, distance) for value in state)
@@ -134,5 +134,5 @@ class Scratch:
             if self.parts > at_once:
                 with b.loop("part", self.parts // at_once - 1, unrolled=True) as step:
                     running.add(self.read(k, (step + 1) * at_once + mine), ())
-            merged.append(_butterfly(b, (accumulator, running.get()), distances))
+            merged.append(butterfly(b, (accumulator, running.get()), distances))
         return merged

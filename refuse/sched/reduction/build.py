@@ -17,10 +17,11 @@ from refuse.sched.common.layout import Layout, RowPart, Sources, Threads
 from refuse.sched.common.memory import Access
 from refuse.sched.decisions import Config
 from refuse.sched.reduction import split
-from refuse.sched.reduction.accumulators import ArgMax, RunningState, State
+from refuse.sched.reduction.accumulators import RunningState, State
 from refuse.sched.reduction.allreduce import all_reduce
+from refuse.sched.reduction.online import Reduction
 from refuse.sched.reduction.packed import PackedRows
-from refuse.sched.reduction.passes import Pass, Reduction
+from refuse.sched.reduction.passes import Pass
 from refuse.sched.reduction.split import FinalConfig, Workspace, Workspaces
 from refuse.sched.view import ScheduledKernel, SegmentView
 
@@ -159,12 +160,12 @@ class _RowKernel:
             sinks = self.packed.sinks(coords)
             evaluator = Evaluator(b, self.view, self.space, coords, self.results, sources, sinks)
             for reduction, running in zip(work.rows, sums, strict=True):
-                state = _state_of(evaluator, reduction, at_once)
+                state = reduction.state(evaluator, at_once)
                 in_order = k == 0 and reduction.position == layout.col.index
                 running.add(state, coords.guards[layout.col], in_order=in_order)
             for reduction in work.columns:
                 running = self.columns[reduction.member.node][k]
-                running.add(_state_of(evaluator, reduction, False), coords.guards[layout.row], slot)
+                running.add(reduction.state(evaluator, False), coords.guards[layout.row], slot)
             evaluator.write(m for m in work.writes if m.col == layout.col)
         if layout.outer:
             return [running.get() for running in sums]
@@ -210,15 +211,3 @@ class _RowKernel:
             large = [each.streamed(self.layout.col) for each in patterns[:-1]]
             moved += sum(map(traffic, large)) - traffic(access for each in large for access in each)
         return moved + sum(workspace.nbytes for workspace in self.workspaces.values())
-
-
-def _state_of(evaluator: Evaluator, reduction: Reduction, at_once: bool) -> State:
-    b, coords, accumulator = evaluator.b, evaluator.coords, reduction.accumulator
-    term, position = evaluator.evaluate(reduction.term), ZERO
-    if isinstance(accumulator, ArgMax):  # it compares, so it sees 16-bit values rounded
-        term = evaluator.rounded(term, reduction.term.node)
-        position = reduction.position.substitute(coords.values)
-    term = b.spread(b.cast(term, accumulator.dtype), coords.lane.extent)
-    if at_once and term.lanes > 1:
-        return accumulator.together(b, term, position, coords.lane)
-    return accumulator.each(b, term, position)

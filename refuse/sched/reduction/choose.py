@@ -394,8 +394,14 @@ def choose_final(
     row = Var("result", math.prod(extents))
     values = dict.fromkeys((space.row, space.col), ZERO)
     values.update(zip(variables, ix.unflatten(row.index, extents), strict=True))
-    space = space.substitute(values, row, space.col)
+    return choose_merge(target, chooser, space.substitute(values, row, space.col), parts)
 
+
+def choose_merge(
+    target: Target, chooser: Chooser, space: IterationSpace, parts: int
+) -> FinalConfig:
+    """The same, for a space whose rows are the results already."""
+    row = space.row
     layout = Layout(buckets.large_hint(row), Var("part", parts), outer=True)
     if target.has.serial:
         layout = replace(layout, lanes=min(8, floor_power(layout.row.extent)))

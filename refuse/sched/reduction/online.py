@@ -4,53 +4,157 @@ A variance waits for the mean, and a softmax's sum for the maximum. If the row i
 registers, that wait costs a second trip to memory or a second exchange between blocks.
 """
 
-from refuse import ir, sizes as sz
-from refuse.dtypes import F32, is_half
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from refuse import index as ix, ir, sizes as sz
+from refuse.dtypes import is_float, is_half, widened
 from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
+from refuse.index import ZERO, Index
 from refuse.ir import Element, is_op
-from refuse.sched.reduction.accumulators import Accumulator, OnlineSoftmax, Welford
+from refuse.sched.common.evaluate import Evaluator
+from refuse.sched.reduction.accumulators import Accumulator, ArgMax, OnlineSoftmax, State, Welford
 from refuse.sched.view import SegmentView
 
+MOST_FACTORS = 6
 
-def as_online(
-    view: SegmentView, space: IterationSpace, member: ScheduledStage
-) -> tuple[Accumulator, Element] | None:
-    """The online form of `member`, and the element that it reduces, if it has one."""
 
-    def plain(element: Element) -> Element:
+class Reduction(NamedTuple):
+    """A reduction, as `accumulator` applied to `term`.
+
+    An online softmax sums its `power`, which is `exp(term - max(term))`, times other `factors`.
+    """
+
+    member: ScheduledStage
+    accumulator: Accumulator
+    term: Element
+    power: Element | None = None
+    factors: tuple[Element, ...] = ()
+
+    @property
+    def inputs(self) -> tuple[Element, ...]:
+        return self.term, *self.factors
+
+    @property
+    def position(self) -> Index:
+        """Where the term stands among those that the reduction takes."""
+        node = self.member.node
+        assert isinstance(node, ir.Reduce)
+        index, shape = self.member.index, node.source.shape
+        return ix.flatten([index[axis] for axis in node.axes], [shape[axis] for axis in node.axes])
+
+    def state(self, evaluator: Evaluator, at_once: bool) -> State:
+        """Of the term where the evaluator is: for each lane, or for all `at_once`."""
+        b, coords, accumulator = evaluator.b, evaluator.coords, self.accumulator
+        term, position = evaluator.evaluate(self.term), ZERO
+        if isinstance(accumulator, ArgMax):  # it compares, so it sees 16-bit values rounded
+            term = evaluator.rounded(term, self.term.node)
+            position = self.position.substitute(coords.values)
+        term = b.spread(b.cast(term, accumulator.dtype), coords.lane.extent)
+        at_once = at_once and term.lanes > 1
+        if self.power and self.factors:
+            assert isinstance(accumulator, OnlineSoftmax)
+            alone = replace(evaluator, _known={self.power: b.const(1.0, accumulator.dtype)})
+            weight = b.cast(alone.evaluate(self.member.source), accumulator.sum_type)
+            weight = b.spread(weight, term.lanes)
+            return accumulator.weighted(b, term, weight) if at_once else (term, weight)
+        if at_once:
+            return accumulator.together(b, term, position, coords.lane)
+        return accumulator.each(b, term, position)
+
+
+def as_online(view: SegmentView, space: IterationSpace, member: ScheduledStage) -> Reduction | None:
+    """The online form of a row's sum or of a fold, if it has one."""
+    if not (member.fold or (_op(member.node) == "add" and member.role is Role.ROW)):
+        return None
+    matcher = Matcher(view, space)
+    return matcher.softmax(member, member.source, ()) or matcher.variance(member)
+
+
+@dataclass
+class Matcher:
+    view: SegmentView
+    space: IterationSpace
+
+    def plain(self, element: Element) -> Element:
         """The element behind the views and casts that leave its value as it is."""
-        while computed(element) and _keeps_value(element.node):
-            (element,) = view.needs(element)
+        while self.is_computed(element := self.space.source_of(element)):
+            if not (
+                ir.is_same_register(element.node) or isinstance(element.node, ir.View | ir.Copy)
+            ):
+                break
+            (element,) = self.view.needs(element)
         return element
 
-    def computed(element: Element) -> bool:
-        node = element.node
+    def is_computed(self, element: Element) -> bool:
+        view, node = self.view, element.node
         return not (view.is_loaded(node) or (is_half(node.dtype) and view.is_rounded(node)))
 
-    def operands(element: Element | None, op: str) -> list[Element] | list[None]:
-        if element and computed(element) and is_op(element.node, op):
-            return [plain(needed) for needed in view.needs(element)]
+    def operands(self, element: Element | None, op: str) -> list[Element] | list[None]:
+        if element and self.is_computed(element) and is_op(element.node, op):
+            return [self.plain(needed) for needed in self.view.needs(element)]
         return [None, None]
 
-    def reduces(result: Element | None, op: str, x: Element | None) -> bool:
-        other = space.members.get(result.node) if result and computed(result) else None
+    def reduces(self, result: Element | None, op: str, x: Element | None) -> bool:
+        other = self.space.members.get(result.node) if result and self.is_computed(result) else None
         if other is None or other.role is not Role.ROW:
             return False
-        return _op(other.node) == op and plain(other.source) == x
+        return _op(other.node) == op and self.plain(other.source) == x
 
-    if _op(member.node) != "add" or member.role is not Role.ROW:
+    def softmax(
+        self, member: ScheduledStage, term: Element, factors: tuple[Element, ...]
+    ) -> Reduction | None:
+        """Look for the power among the factors of a term. Only a chain may round it on the way."""
+        term = self.plain(term)
+        if not (self.is_computed(term) and isinstance(term.node, ir.Pointwise)):
+            return None
+        op, needs = term.node.op, self.view.needs(term)
+        if op == "exp":
+            return self._power(member, term, factors)
+        if op == "cast" and self.space.is_chain and is_float(term.node.dtype):
+            return self.softmax(member, needs[0], factors)
+        sides = (
+            {"multiply": (0, 1), "divide": (0,)}.get(op, ()) if len(factors) < MOST_FACTORS else ()
+        )
+        found = (self.softmax(member, needs[k], (*factors, needs[1 - k])) for k in sides)
+        return next(filter(None, found), None)
+
+    def _power(
+        self, member: ScheduledStage, power: Element, factors: tuple[Element, ...]
+    ) -> Reduction | None:
+        gap, scale = self.operands(power, "exp")[0], 1.0
+        scaled, by = sorted(self.operands(gap, "multiply"), key=lambda x: _literal(x) is not None)
+        if 0 < (number := _literal(by) or 0) < np.inf:
+            gap, scale = scaled, number
+        x, peak = self.operands(gap, "subtract")
+        raised, floor = self.operands(peak, "maximum")
+        is_floored = _literal(floor) == float(np.finfo(widened(power.node.dtype)).min)
+        peak = raised if is_floored else peak
+        if not (x and peak and self.reduces(peak, "maximum", x)):
+            return None
+        if any(leaf.node is peak.node for leaf in self.view.leaves(self.space, factors)):
+            return None
+        dtype = max(member.node.dtype, x.node.dtype, key=lambda dtype: dtype.itemsize)
+        is_wide = self.view.target.wide_sums and not member.fold
+        accumulator = OnlineSoftmax("add", dtype, scale, is_floored, wide=is_wide)
+        return Reduction(member, accumulator, x, power, factors)
+
+    def variance(self, member: ScheduledStage) -> Reduction | None:
+        deviation, again = self.operands(self.plain(member.source), "multiply")
+        x, mean = self.operands(deviation, "subtract")
+        total, count = self.operands(mean, "divide")
+        whole = count is not None and _is_number(count.node, self.space.col.extent)
+        if x and deviation == again and whole and self.reduces(total, "add", x) and not member.fold:
+            accumulator = Welford("add", member.node.dtype, wide=self.view.target.wide_sums)
+            return Reduction(member, accumulator, x)
         return None
-    term = plain(member.source)
-    x, peak = operands(operands(term, "exp")[0], "subtract")
-    if x and reduces(peak, "maximum", x):
-        return OnlineSoftmax("add", member.node.dtype, wide=view.target.wide_sums), x
-    deviation, again = operands(term, "multiply")
-    x, mean = operands(deviation, "subtract")
-    total, count = operands(mean, "divide")
-    whole = count is not None and _is_number(count.node, space.col.extent)
-    if x and deviation == again and whole and reduces(total, "add", x):
-        return Welford("add", member.node.dtype, wide=view.target.wide_sums), x
-    return None
+
+
+def _literal(element: Element | None) -> float | None:
+    node = element and element.node
+    return node.value if isinstance(node, ir.Constant) and not sz.varies(node.value) else None
 
 
 def _is_number(node: ir.Node, size: int) -> bool:
@@ -62,9 +166,3 @@ def _is_number(node: ir.Node, size: int) -> bool:
 
 def _op(node: ir.Node) -> str | None:
     return node.op if isinstance(node, ir.Reduce) else None
-
-
-def _keeps_value(node: ir.Node) -> bool:
-    """Whether the node is the same f32 register as its operand."""
-    widens = is_op(node, "cast") and is_half(node.operands[0].dtype) and node.dtype == F32
-    return widens or is_op(node, "demote") or isinstance(node, ir.View | ir.Copy)

@@ -1,32 +1,14 @@
 """A reduction kernel's work, sorted into passes over the row: each waits for the one before."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from refuse import index as ix, ir
+from refuse import ir
 from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
-from refuse.index import Index
 from refuse.ir import Element, Node
 from refuse.sched.common.accesses import AccessPattern
 from refuse.sched.reduction.accumulators import Accumulator, ArgMax
-from refuse.sched.reduction.online import as_online
+from refuse.sched.reduction.online import Reduction, as_online
 from refuse.sched.view import SegmentView
-
-
-class Reduction(NamedTuple):
-    """A reduction, as `accumulator` applied to `term`."""
-
-    member: ScheduledStage
-    accumulator: Accumulator
-    term: Element
-
-    @property
-    def position(self) -> Index:
-        """Where the term stands among those that the reduction takes."""
-        node = self.member.node
-        assert isinstance(node, ir.Reduce)
-        index, shape = self.member.index, node.source.shape
-        return ix.flatten([index[axis] for axis in node.axes], [shape[axis] for axis in node.axes])
 
 
 @dataclass(frozen=True)
@@ -39,7 +21,7 @@ class Pass:
         return bool(self.rows or self.columns or self.writes)
 
     def pattern(self, view: SegmentView, space: IterationSpace) -> AccessPattern:
-        terms = [each.term for each in self.rows + self.columns]
+        terms = [x for each in self.rows + self.columns for x in each.inputs]
         return AccessPattern.of(view, space, self.writes, terms)
 
 
@@ -55,11 +37,11 @@ def sort_into_passes(view: SegmentView, space: IterationSpace, online: bool) -> 
     order = view.staged.order
     for member in sorted(space.members.values(), key=lambda member: order[member.node]):
         node = member.node
-        if not isinstance(node, ir.Reduce):
+        if not (isinstance(node, ir.Reduce) or member.fold):
             continue
         found = as_online(view, space, member) if online else None
-        reduction = Reduction(member, *(found or (_accumulator(view, node), member.source)))
-        when = earliest(reduction.term)
+        reduction = found or Reduction(member, _accumulator(view, node), member.source)
+        when = max(map(earliest, reduction.inputs))
         if member.role is Role.COLUMN:
             passes[when].columns.append(reduction)
             continue
@@ -78,7 +60,9 @@ def sort_into_passes(view: SegmentView, space: IterationSpace, online: bool) -> 
     return passes
 
 
-def _accumulator(view: SegmentView, node: ir.Reduce) -> Accumulator:
+def _accumulator(view: SegmentView, node: Node) -> Accumulator:
+    if not isinstance(node, ir.Reduce):
+        return Accumulator("add", node.dtype)
     if node.op in ir.ARG_REDUCTIONS:
         return ArgMax(ir.ARG_REDUCTIONS[node.op], node.source.dtype, node.length)
     return Accumulator(node.op, node.dtype, wide=view.target.wide_sums)

@@ -30,6 +30,7 @@ class Workspace:
     accumulator: Accumulator
     parts: int
     count: int
+    repeat: int = 1  # how many results of the final reduction each of them serves
     fields: list[tuple[Buffer, int]] = field(default_factory=list)  # and where in it each starts
 
     @property
@@ -63,7 +64,7 @@ class Workspace:
             part = (first * unroll + step) * per_row + threads.in_row
             wanted = () if before is None else (before - 1 - part,)
             exists = ix.require(wanted, *ix.below(part, self.parts))
-            address = part * self.pitch + row.values[threads.layout.row]
+            address = part * self.pitch + row.values[threads.layout.row] // self.repeat
             mask = ix.require(exists, *row.valid)
             accesses = (Access(buffer, address + start, mask) for buffer, start in self.fields)
             running.add(tuple(memory.load(b, access, row.lane) for access in accesses), exists)

@@ -1,0 +1,135 @@
+"""Captured arrays that are functions of position, as formulas.
+
+`np.arange(n)` is no tracer, so NumPy itself computes `j <= i`, and the trace sees only a matrix.
+As a formula it takes no memory, and its bounds show which tiles of a product it empties. Every
+formula here is checked against all of the array.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from refuse import ir
+from refuse.dtypes import BOOL, I64, is_float
+from refuse.graph import build, views
+from refuse.ir import Node, Shape
+
+LEAST_SIDE = 16  # a smaller matrix is simply stored
+
+
+def as_progression(flat: np.ndarray, length: int) -> Node | None:
+    if flat.dtype.kind not in "iu":
+        return None
+    wide = flat.astype(I64, copy=False)
+    step = np.diff(wide[:2])[0]
+    if (np.diff(wide[:LEAST_SIDE]) != step).any() or (np.diff(wide) != step).any():
+        return None
+    return build.cast(build.progression(int(wide[0]), int(step), length), flat.dtype)
+
+
+def as_matrices(array: np.ndarray, shape: Shape, store: Callable[[np.ndarray], Node]) -> Node | None:
+    """A mask with a run in each row, or else matrices that are constant along their diagonals."""
+    if array.ndim < 2 or min(array.shape[-2:]) < LEAST_SIDE:
+        return None
+    bits = array.view(f"u{array.itemsize}")
+    is_one = array.size == array.shape[-2] * array.shape[-1]
+    if is_one and (mask := _as_mask(bits.reshape(array.shape[-2:]), array.dtype, shape[-2:])):
+        return mask
+    if not all((x[..., 1:, 1:] == x[..., :-1, :-1]).all() for x in (bits[..., :2, :], bits)):
+        return None
+    diagonals = np.concatenate([array[..., :0:-1, 0], array[..., 0, :]], -1)
+    if is_one and (line := _as_line(diagonals.ravel(), shape[-2:], array.shape[-2] - 1)):
+        return line
+    windows = views.windows(store(diagonals), array.ndim - 2, array.shape[-1])
+    return views.flip(windows, (array.ndim - 2,))
+
+
+def _as_line(diagonals: np.ndarray, shape: Shape, main: int) -> Node | None:
+    """Whole numbers `a * (j - i) + b`, of any dtype."""
+    first, second = (float(x) for x in diagonals[:2])
+    if diagonals.dtype == BOOL or not (first.is_integer() and second.is_integer()):
+        return None
+    step = int(second - first)
+    if abs(first) + abs(step) * len(diagonals) >= 2**31:
+        return None
+    line = int(first) + step * np.arange(len(diagonals))
+    with np.errstate(over="ignore"):
+        if line.astype(diagonals.dtype).tobytes() != diagonals.tobytes():
+            return None
+    return build.cast(views.diagonals(*shape) * step + int(line[main]), diagonals.dtype)
+
+
+def _as_mask(bits: np.ndarray, dtype: np.dtype, shape: Shape) -> Node | None:
+    values = np.unique(bits[[0, len(bits) // 2, -1]])
+    if len(values) != 2:
+        return None
+    inside, outside = values[::-1]
+    holds = bits.view(BOOL) if dtype == BOOL else bits == inside
+    if dtype != BOOL and not (holds | (bits == outside)).all():
+        return None
+    if (found := _as_runs(holds, shape)) is None:
+        inside, outside, found = outside, inside, _as_runs(~holds, shape)
+    if found is None or dtype == BOOL:
+        return found and (found if inside else ir.pointwise("invert", found))
+    numbers = np.array([inside, outside]).view(dtype)
+    if is_float(dtype) and np.isnan(numbers).any():
+        return None
+    return build.where(found, *(ir.constant(x.item(), dtype) for x in numbers))
+
+
+class _Stairs(NamedTuple):
+    """`start + (i + shift) // run * rise`, but from `low` to `high`."""
+
+    start: int
+    shift: int
+    run: int
+    rise: int
+    low: int
+    high: int
+
+    def at(self, i: np.ndarray) -> np.ndarray:
+        return np.clip(self.start + (i + self.shift) // self.run * self.rise, self.low, self.high)
+
+    def exceeds(self, j: Node, i: Node, width: int) -> Node:
+        """Where it is above `j`, which lies in `range(width)`."""
+        step = i + self.shift if self.shift else i
+        step = step if self.run == 1 else ir.pointwise("floor_divide", step, self.run)
+        found = build.less(j, step * self.rise + self.start)
+        found = found & build.less(j, self.high) if self.high < width else found
+        return found | build.less(j, self.low) if self.low > 0 else found
+
+
+def _as_runs(holds: np.ndarray, shape: Shape) -> Node | None:
+    """`first(i) <= j < end(i)`, where both ends are stairs."""
+    (height, width), counts = holds.shape, np.count_nonzero(holds, axis=1)
+    firsts, rows, used = holds.argmax(1), np.arange(height), np.flatnonzero(counts)
+    first, end = (_stairs(used, ends[used], width) for ends in (firsts, firsts + counts))
+    start, stop = first.at(rows), end.at(rows)
+    if (np.maximum(stop - start, 0) != counts).any() or (start != firsts)[used].any():
+        return None
+    if not all(holds[k, start[k] : stop[k]].all() for k in used):
+        return None
+    i, j = build.iota(shape, 0), build.iota(shape, 1)
+    conditions = [end.exceeds(j, i, width)] if stop.min() < width else []
+    conditions += [ir.pointwise("invert", first.exceeds(j, i, width))] if start.any() else []
+    return functools.reduce(operator.and_, conditions)
+
+
+def _stairs(rows: np.ndarray, ends: np.ndarray, width: int) -> _Stairs:
+    """A guess, from the step in the middle. Its limits are the matrix's wherever those will do."""
+    steps = np.flatnonzero(np.diff(ends)) + 1
+    if not len(steps):
+        return _Stairs(int(ends[0]), 0, 1, 0, 0, width)
+    k = steps[len(steps) // 2]
+    run = int(np.diff(rows[steps]).min()) if len(steps) > 1 else int(rows[-1]) + 1
+    rise = max(np.diff(ends).tolist(), key=abs) if len(steps) < 3 else int(ends[k] - ends[k - 1])
+    shift = -int(rows[k]) % run
+    free = _Stairs(int(ends[k]) - (int(rows[k]) + shift) // run * rise, shift, run, rise, 0, width)
+    low, high = int(ends.min()), int(ends.max())
+    return free._replace(
+        low=low if free.at(rows).min() < low else 0,
+        high=high if free.at(rows).max() > high else width,
+    )

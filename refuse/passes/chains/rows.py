@@ -1,0 +1,77 @@
+"""What the rewrites of a chain ask about its rows."""
+
+import math
+from collections.abc import Callable
+
+from refuse import ir, sizes as sz
+from refuse.graph import build
+from refuse.ir import Node
+from refuse.passes.chains.find import Chains
+
+New = Callable[[Node], Node]  # what an operand has become, in a rewrite
+
+DEEPEST = 12  # ops through which a rewrite looks
+
+
+def waiting_values(graph: ir.Graph, chains: Chains) -> set[Node]:
+    """The values that are known only once a frame has been reduced."""
+    found: set[Node] = set()
+    for node in graph.live:
+        reduces = isinstance(node, ir.Reduce) and node.source in chains.frames
+        if reduces or (not isinstance(node, ir.Matmul) and found.intersection(node.operands)):
+            found.add(node)
+    return found
+
+
+def source_axis(view: Node, axis: int) -> int | None:
+    """The axis of a view's source that it shows whole as `axis`, if there is one."""
+    if isinstance(view, ir.Permute):
+        return view.axes[axis]
+    if not isinstance(view, ir.Reshape | ir.Expand):
+        return None
+    shape = view.source.shape
+    if isinstance(view, ir.Expand):
+        own = axis - view.ndim + len(shape)
+        return own if own >= 0 and sz.same(shape[own], view.shape[axis]) else None
+    wanted = view.shape[axis], math.prod(view.shape[axis:])
+    return next(
+        (k for k, n in enumerate(shape) if sz.same((n, math.prod(shape[k:])), wanted)), None
+    )
+
+
+def viewed(view: Node, source: Node, axis: int, length: int) -> Node:
+    """The same view of another source, which has this `length` along the view's `axis`."""
+    shape = build.replaced(view.shape, axis, length)
+    if not source.shape:
+        return source
+    if isinstance(view, ir.Permute):
+        return ir.Permute(source, view.axes)
+    return (
+        build.reshape(source, shape)
+        if isinstance(view, ir.Reshape)
+        else build.expand(source, shape)
+    )
+
+
+def row_constant(node: Node, axis: int, new: New, depth: int = DEEPEST // 3) -> Node | None:
+    """If the node does not change along `axis`, its value: of length 1 there, or of rank 0."""
+    if not node.shape:
+        return new(node)
+    if isinstance(node, ir.View) and (own := source_axis(node, axis)) is not None:
+        inner = row_constant(node.source, own, new, depth)
+        return inner and viewed(node, inner, axis, 1)
+    if isinstance(node, ir.Expand):
+        return viewed(node, new(node.source), axis, 1)
+    if isinstance(node, ir.Pointwise) and depth:
+        args = [x for arg in node.args if (x := row_constant(arg, axis, new, depth - 1))]
+        return (
+            ir.Pointwise(node.op, tuple(args), node.dtype) if len(args) == len(node.args) else None
+        )
+    return None
+
+
+def number_of(node: Node) -> float | None:
+    """The literal that fills the node, if one does."""
+    while isinstance(node, ir.View) or ir.is_widening(node):
+        node = node.operands[0]
+    return node.value if isinstance(node, ir.Constant) and not sz.varies(node.value) else None

@@ -1,0 +1,170 @@
+"""Moving slices and concatenations out of the way of a product's epilogue.
+
+    g, u = split(x @ w, 2); f(g, u)   ->  f(x @ w[:, :n], x @ w[:, n:])
+    f(concatenate([a @ b, c @ d]))    ->  concatenate([f(a @ b), f(c @ d)])
+
+Both compute every element exactly as before.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+
+from refuse import index as ix, ir, sizes as sz
+from refuse.graph import build, views
+from refuse.index import Var
+from refuse.ir import Node
+from refuse.passes.chains.find import products_behind
+from refuse.passes.chains.rows import DEEPEST, New
+
+MOST_PARTS = 8
+FEW_COLUMNS = 8  # beside a product's, such as the logit of an attention sink
+
+
+def split_products(graph: ir.Graph) -> ir.Graph:
+    """A product that is only used as two sets of columns, which meet, becomes two products."""
+    behind, halves = products_behind(graph), {}
+    for whole in behind:
+        ends = list(_ends_of_views(graph, whole))
+        if len(ends) == 2 and len(behind[whole]) == 1 and _is_only_use(graph, whole, behind):
+            columns = [found for end in ends if (found := _columns(end, whole))]
+            is_whole = len(columns) == 2 and sz.same(ends[0].size * 2, whole.size)
+            if is_whole and _following(graph, ends[0]) & _following(graph, ends[1]):
+                halves |= {end: (whole, own) for end, own in zip(ends, columns, strict=True)}
+
+    def rule(old: Node, new: New) -> Node:
+        if old not in halves:
+            return ir.rebuilt(old, new)
+        whole, columns = halves[old]
+
+        @functools.cache
+        def part(node: Node) -> Node:
+            shape = (*node.shape[:-1], sz.length(columns))
+            if isinstance(node, ir.Matmul):
+                return ir.Matmul(new(node.a), _part(new(node.b), node.ndim - 1, columns))
+            if node in behind and isinstance(node, ir.Pointwise):
+                return ir.Pointwise(node.op, tuple(map(part, node.args)), node.dtype)
+            if node in behind:
+                return build.reshape(part(node.operands[0]), shape)
+            return _part(new(node), node.ndim - 1, columns)
+
+        return build.reshape(part(whole), old.shape)
+
+    return ir.rewrite(graph, rule) if halves else graph
+
+
+def _ends_of_views(graph: ir.Graph, node: Node) -> Iterator[Node]:
+    """The views through which others use a node. It is among them if it is used as it is."""
+    stack = [node]
+    while stack:
+        users = dict.fromkeys(graph.users[view := stack.pop()])
+        if view in graph.results or not all(isinstance(user, ir.View) for user in users):
+            yield view
+        stack += (user for user in users if isinstance(user, ir.View))
+
+
+def _is_only_use(graph: ir.Graph, whole: Node, behind: Mapping[Node, object]) -> bool:
+    """Whether the way from its product keeps the columns, and leads to `whole` alone."""
+    way, level = {whole}, {whole}
+    for _ in range(DEEPEST):
+        inner = (x for node in level if not isinstance(node, ir.Matmul) for x in node.operands)
+        level = {x for x in inner if x in behind}
+        way |= level
+    kinds = ir.Matmul | ir.Pointwise | ir.Reshape
+    keeps = all(isinstance(x, kinds) and sz.same(x.shape[-1:], whole.shape[-1:]) for x in way)
+    is_private = all(
+        way.issuperset(graph.users[x]) and x not in graph.results for x in way - {whole}
+    )
+    return keeps and is_private and not level
+
+
+def _columns(view: Node, whole: Node) -> range | None:
+    """The columns of `whole` that the view shows, if it shows them in every row and in order."""
+    if not (view.shape and sz.same(view.shape[-1] * 2, whole.shape[-1])):
+        return None
+    width = view.shape[-1]
+    row, col = Var("row", whole.size // whole.shape[-1]), Var("col", width)
+    node, index = view, (*ix.unflatten(row.index, view.shape[:-1]), col.index)
+    while node is not whole:
+        ((node, index, _),) = node.needs(index, ())
+    rest = ix.flatten(index, whole.shape) - row.index * whole.shape[-1]
+    step = rest.stride(col)
+    return sz.span(rest.const, width, step) if step and rest.variables == {col} else None
+
+
+def _following(graph: ir.Graph, node: Node) -> set[Node]:
+    """The node, and the pointwise work that follows it closely."""
+    found, level = {node}, {node}
+    for _ in range(2 * DEEPEST):
+        level = {x for each in level for x in graph.users[each] if isinstance(x, ir.Pointwise)}
+        found |= level
+    return found
+
+
+def _part(x: Node, axis: int, positions: range) -> Node:
+    """A slice along one axis. What is broadcast along it stays a broadcast."""
+    if not x.shape:
+        return x
+    shape = build.replaced(x.shape, axis, sz.length(positions))
+    if isinstance(x, ir.Expand) and build.with_rank(x.source, x.ndim).shape[axis] == 1:
+        return build.expand(x.source, shape)
+    ranges = [positions if k == axis else sz.span(0, n) for k, n in enumerate(x.shape)]
+    return views.sliced(x, ranges)
+
+
+def distribute_over_parts(graph: ir.Graph) -> ir.Graph:
+    """Work on a concatenation of products is done on each part."""
+    behind = products_behind(graph)
+    joined: dict[Node, ir.Concat] = {}  # the values to make part by part, and what gives the parts
+    for node in graph.live:
+        if isinstance(node, ir.Concat) and len(node.parts) <= MOST_PARTS and node not in joined:
+            joined |= dict.fromkeys(_distributed(graph, node, behind) - set(joined), node)
+    parts: dict[Node, list[Node]] = {}
+
+    def rule(old: Node, new: Callable[[Node], Node]) -> Node:
+        whole = joined.get(old) or next((joined[x] for x in old.operands if x in joined), None)
+        if whole is None:
+            return ir.rebuilt(old, new)
+        axis = whole.axis
+        spans = [sz.span(n, x.shape[axis]) for n, x in zip(whole.starts, whole.parts, strict=True)]
+
+        def parts_of(x: Node) -> list[Node]:
+            return parts[x] if joined.get(x) is whole else [_part(new(x), axis, s) for s in spans]
+
+        if old is whole:
+            parts[old] = [new(part) for part in whole.parts]
+        elif isinstance(old, ir.Pointwise) and old in joined:
+            each = zip(*map(parts_of, old.args), strict=True)
+            parts[old] = [ir.Pointwise(old.op, args, old.dtype) for args in each]
+        elif isinstance(old, ir.Reduce) and _reduces_along(old, axis):
+            totals = (ir.Reduce(old.op, part, old.axes) for part in parts[old.source])
+            return functools.reduce(functools.partial(ir.pointwise, old.op), totals)
+        elif isinstance(old, ir.Slice) and set(old.steps) == {1}:
+            for start, part in zip(whole.starts, parts[old.source], strict=True):
+                corner = build.replaced((0,) * old.ndim, axis, start)
+                if sz.same((old.starts, old.shape), (corner, part.shape)):
+                    return part
+        return ir.Concat(tuple(parts[old]), axis) if old in parts else ir.rebuilt(old, new)
+
+    return ir.rewrite(graph, rule) if joined else graph
+
+
+def _distributed(graph: ir.Graph, whole: ir.Concat, behind: Mapping[Node, object]) -> set[Node]:
+    """The concatenation and the work after it, unless a reduction would read it whole anyway."""
+    others = [part for part in whole.parts if part not in behind]
+    if len(others) == len(whole.parts):
+        return set()
+    found: set[Node] = {whole}
+    for node in sorted(_following(graph, whole), key=lambda x: x.serial):
+        if found.intersection(node.operands) and node not in behind:
+            found.add(node)
+    reductions = [x for node in found for x in graph.users[node] if isinstance(x, ir.Reduce)]
+    is_one_product = len(others) == len(whole.parts) - 1
+    is_narrow = all(sz.most(part.shape[whole.axis]) <= FEW_COLUMNS for part in others)
+    may_reduce = is_one_product and is_narrow
+    if reductions and not (may_reduce and all(_reduces_along(x, whole.axis) for x in reductions)):
+        return set()
+    return found if reductions or len(found) > 1 else set()
+
+
+def _reduces_along(node: ir.Reduce, axis: int) -> bool:
+    return node.axes == (axis,) and node.op in ("add", "maximum", "minimum")

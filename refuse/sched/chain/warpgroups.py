@@ -1,0 +1,186 @@
+"""How a chain multiplies on sm_90a, where products run while their warpgroup does other work.
+
+The warpgroups take turns at the tensor cores, so that one reduces while another multiplies. With
+`overlaps`, each also starts the fold of one step together with the making of the next.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from refuse import sizes as sz
+from refuse.index import ZERO
+from refuse.kernel import tensor
+from refuse.kernel.tensor import WARPGROUP
+from refuse.sched.chain.loops import fold_width
+from refuse.sched.chain.problem import Chain, ChainConfig, Product, Tiling
+from refuse.sched.chain.rows import Sweep
+from refuse.sched.chain.walk import Step, Tile, tiles
+from refuse.sched.matmul import wgmma
+from refuse.sched.matmul.problem import Place
+from refuse.sched.matmul.stores import EpilogueStores
+from refuse.sched.matmul.sums import WORKING_REGISTERS, Sums, quads
+from refuse.sched.matmul.tma import Feed, Stack, stack_bytes
+
+
+def spare_registers(chain: Chain, tiling: Tiling) -> int:
+    """Of a consumer's thread, beside its sums. Weights take the scores' place, unless they overlap."""
+    columns = tiling.cols * tiling.pack * len(chain.makers) + fold_width(chain, 8) * len(
+        chain.folds
+    )
+    weights = (
+        tiling.cols // 4 * (len(chain.folds) if tiling.overlaps else max(len(chain.folds) - 1, 0))
+    )
+    return wgmma.REGISTERS[tiling.rows // 64][1] - WORKING_REGISTERS - columns // 2 - weights
+
+
+def ring_bytes(chain: Chain, tiling: Tiling) -> int:
+    total, barriers = 0, 2 * (tiling.stages + tiling.left_stages) * wgmma.BARRIER_BYTES
+    for maker, depth in zip(chain.makers, tiling.depths, strict=True):
+        stays = depth >= sz.most(maker.right.k.extent)
+        left = stack_bytes(maker.operands[0], tiling.rows, depth)
+        total += left * (tiling.left_stages if stays else tiling.stages) + barriers
+        total += stack_bytes(maker.right, tiling.cols, depth) * tiling.pack * tiling.stages
+    width = fold_width(chain, 8)
+    return total + sum(
+        stack_bytes(x.right, width, tiling.cols) * tiling.stages for x in chain.folds
+    )
+
+
+class WarpgroupLoop:
+    def __init__(self, config: ChainConfig) -> None:
+        self.config, self.chain, tiling = config, config.chain, config.tiling
+        chain, rows, cols, stages = config.chain, tiling.rows, tiling.cols, tiling.stages
+        self.slots = chain.view.target.processors
+        grid = min(sz.most(config.blocks), self.slots)
+        self.b = b = chain.view.builder(grid, (rows // 64 + 1) * WARPGROUP, 1)
+        frames = zip((chain.frame, chain.folded), config.stores, strict=True)
+        self.stores = [EpilogueStores(b, frame, staged, rows) for frame, staged in frames]
+        self.lefts: dict[Product, Feed] = {}  # that stay for a whole tile
+        self.feeds: dict[Product, Feed] = {}
+        for maker, depth in zip(chain.makers, tiling.depths, strict=True):
+            stacks = [Stack(b, maker.operands[:1], rows, depth)]
+            if config.keeps_left(maker):
+                self.lefts[maker] = Feed(b, [stacks.pop()], tiling.left_stages)
+            self.feeds[maker] = Feed(
+                b, [*stacks, Stack(b, [maker.right] * tiling.pack, cols, depth)], stages
+            )
+        for fold in chain.folds:
+            self.feeds[fold] = Feed(b, [Stack(b, [fold.right], fold_width(chain, 8), cols)], stages)
+        self.has_slices = len(self.lefts) < len(chain.makers)
+        rings = [feed.ring for feed in (*self.lefts.values(), *self.feeds.values())]
+        with wgmma.producer(b, rings, True), tiles(b, config, self.slots) as tile:
+            self._produce(tile)
+
+    def _produce(self, tile: Tile) -> None:
+        config = self.config
+        for feed in self.lefts.values():
+            feed.fill([Place(tile.z, tile.m, ZERO)])
+        for passes in config.rounds:
+            for step in tile.every_step():
+                for maker in self.chain.makers:
+                    places = config.places(maker, tile.z, tile.m, step.column)
+                    if maker in self.lefts:
+                        self.feeds[maker].fill(places(ZERO)[1:])
+                    else:
+                        wgmma.fetch_slices(self.feeds[maker], config.slices(maker), places)
+                for fold in self.chain.folds_of(passes):
+                    self.feeds[fold].fill([Place(tile.z, ZERO, step.column)])
+
+    @contextmanager
+    def tiles(self) -> Iterator[Tile]:
+        b, chain, tiling = self.b, self.chain, self.config.tiling
+        with wgmma.consumers(b, True), tiles(b, self.config, self.slots) as tile:
+            share, cols = quads(b, b.thread // 32 * 16, 16), tiling.cols * tiling.pack
+            self.scores = {x.node: Sums.of(b, share, x.sum_type, cols) for x in chain.makers}
+            self.folded = {
+                x.node: Sums.of(b, share, x.sum_type, fold_width(chain, 8)) for x in chain.folds
+            }
+            self.weights = {x: Sums.of(b, share, x.stored, cols) for x in chain.folds}
+            for feed in self.lefts.values():
+                feed.acquire()
+            self.rounds_left = len(self.config.rounds)
+            yield tile
+
+    @contextmanager
+    def round(self, tile: Tile, folds: Sequence[Product]) -> Iterator[None]:
+        """Without overlap, a warpgroup's turn lasts from one step's fold to the next one's making."""
+        config = self.config
+        self.behind = folds if config.tiling.overlaps else ()  # the folds that lag by a step
+        is_quick = not (self.has_slices or config.holds_rows)
+        self.turns_to_make = config.takes_turns and is_quick
+        self.turns_to_reduce = config.takes_turns and not (is_quick or self.chain.folds)
+        self.holds_turn = self.turns_to_make and bool(folds) and not self.behind
+        self._turn(self.holds_turn, take=True)
+        yield
+        self._turn(self.holds_turn, take=False)
+        self.rounds_left -= 1
+        for feed in () if self.rounds_left else self.lefts.values():
+            feed.release()
+        if self.behind:
+            self._turn(self.turns_to_make, take=True)
+            self._start_folds(self.behind)
+            self._turn(self.turns_to_make, take=False)
+            self._await_folds(self.behind, fenced=True)
+
+    @contextmanager
+    def make(self, step: Step, sweep: Sweep | None) -> Iterator[None]:
+        b, config, behind = self.b, self.config, () if step.is_first else self.behind
+        for maker in self.lefts:
+            self.feeds[maker].acquire()
+        self._turn(self.turns_to_make and not self.holds_turn, take=True)
+        for maker in self.chain.makers:
+            feed, sums = self.feeds[maker], self.scores[maker.node]
+            if maker in self.lefts:
+                operands = self.lefts[maker].matrices[0], feed.matrices[0]
+                b.emit(tensor.Wgmma(sums.registers, *operands, feed.depth_bytes, feed.dtype, False))
+            else:
+                wgmma.multiply_slices(feed, config.slices(maker), [sums])
+        self._start_folds(behind)
+        self._turn(self.turns_to_make, take=False)
+        if sweep:
+            sweep.load_ahead(step, spare_registers(self.chain, config.tiling))
+        b.emit(tensor.AwaitProducts(len(behind), tuple(x.registers for x in self.scores.values())))
+        for maker in self.chain.makers:
+            self.feeds[maker].release()
+        self._turn(self.turns_to_reduce, take=True)
+        yield
+        self._turn(self.turns_to_reduce, take=False)
+
+    def fold(self, step: Step, sweep: Sweep, folds: Sequence[Product]) -> None:
+        if self.behind and not step.is_first:
+            self._await_folds(folds, fenced=False)
+        for fold in folds:
+            made = sweep.weights[fold.node]
+            with made.slots() as slot:
+                for row in range(2):
+                    self.weights[fold].set(slot, row, made.get(slot, row))
+        sweep.rescale(step)
+        if folds and not self.behind:
+            self._turn(self.holds_turn, take=True)
+            self._start_folds(folds)
+            self._await_folds(folds, fenced=self.config.holds_rows)
+
+    def _start_folds(self, folds: Sequence[Product]) -> None:
+        for fold in folds:
+            feed, sums, left = (
+                self.feeds[fold],
+                self.folded[fold.node],
+                self.weights[fold].registers,
+            )
+            feed.acquire()
+            self.b.emit(
+                tensor.Wgmma(
+                    sums.registers, left, *feed.matrices, feed.depth_bytes, feed.dtype, True
+                )
+            )
+
+    def _await_folds(self, folds: Sequence[Product], fenced: bool) -> None:
+        self.b.emit(
+            tensor.AwaitProducts(0, tuple(self.folded[x.node].registers for x in folds), fenced)
+        )
+        for fold in folds:
+            self.feeds[fold].release()
+
+    def _turn(self, applies: bool, take: bool) -> None:
+        if applies:
+            self.b.emit(tensor.Turn(take))

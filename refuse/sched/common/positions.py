@@ -1,0 +1,80 @@
+"""Values that are made of positions alone, as index expressions.
+
+`j - i` is then 32-bit arithmetic with known bounds, where the graph has 64-bit arrays.
+"""
+
+import math
+from collections.abc import Callable
+
+from refuse import ir, sizes as sz
+from refuse.dtypes import is_float, is_half, limits
+from refuse.index import ZERO, Index
+from refuse.ir import Element, Node
+
+DEEPEST = 16
+EXACT_FLOATS = 1 << 23  # whole numbers below this add exactly in f32
+
+Needs = Callable[[Element], list[Element] | None]
+"""An element's operands, or None if it is not computed in place."""
+
+
+def as_index(element: Element, needs: Needs, depth: int = DEEPEST) -> Index | None:
+    node = element.node
+    if node.dtype.kind == "b" or is_half(node.dtype) or depth <= 0:
+        return None
+    if (operands := needs(element)) is None:
+        return None
+    if isinstance(node, ir.Iota):
+        found: Index | None = element.index[0]
+    elif isinstance(node, ir.Constant):
+        found = _number(node)
+    elif isinstance(node, ir.View) or ir.is_op(node, *_ops_on(node)):
+        args = []
+        for operand in operands:
+            if (arg := as_index(operand, needs, depth - len(operands))) is None:
+                return None
+            args.append(arg)
+        found = _apply(getattr(node, "op", "cast"), *args)
+    else:
+        return None
+    return found if found is not None and fits(found, node) else None
+
+
+def fits(index: Index, node: Node) -> bool:
+    least, most = (-EXACT_FLOATS, EXACT_FLOATS) if is_float(node.dtype) else limits(node.dtype)
+    low, high = index.bounds
+    return sz.least(low) >= max(least, -(2**62)) and sz.most(high) <= min(most, 2**62)
+
+
+def _ops_on(node: Node) -> tuple[str, ...]:
+    """The others could make a float's zero negative."""
+    exact = ("cast", "add", "subtract")
+    return (
+        exact
+        if is_float(node.dtype)
+        else (*exact, "negative", "multiply", "floor_divide", "remainder")
+    )
+
+
+def _number(node: ir.Constant) -> Index | None:
+    if not is_float(node.dtype):
+        return ZERO + node.value
+    is_negative_zero = node.value == 0 and math.copysign(1, node.value) < 0
+    return ZERO + int(node.value) if node.value.is_integer() and not is_negative_zero else None
+
+
+def _apply(op: str, x: Index, y: Index = ZERO) -> Index | None:
+    match op:
+        case "cast" | "add":
+            return x + y
+        case "subtract":
+            return x - y
+        case "negative":
+            return x * -1
+        case "multiply" if not (x.terms and y.terms):
+            return x * y.const if x.terms else y * x.const
+        case "floor_divide" | "remainder" if (
+            not (y.terms or sz.varies(y.const)) and 0 < y.const < 2**31
+        ):
+            return x // y.const if op == "floor_divide" else x % y.const
+    return None
