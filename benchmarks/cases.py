@@ -79,6 +79,9 @@ class Case:
     function: Callable[..., Any]
     operands: tuple[Operand, ...]
     tf32: bool = False
+    # Attention: it is checked a head at a time, and each row has a size of its own. It rounds its
+    # weights to 16 bits, as well as its results.
+    has_heads: bool = False
 
     def specs(self) -> list[refuse.Spec]:
         return [operand.spec() for operand in self.operands]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import refuse
-from benchmarks import torch_forms
+from benchmarks import expert_forms, torch_forms
 from benchmarks.cases import Case
 from benchmarks.clock import Call
 
@@ -49,11 +49,16 @@ def with_xla(case: Case, tensors: Sequence[torch.Tensor]) -> Call:
     return _bind(jax.jit(getattr(jax_forms, case.function.__name__)), arrays)
 
 
+def with_expert(case: Case, tensors: Sequence[torch.Tensor]) -> Call:
+    return _bind(getattr(expert_forms, case.function.__name__), tensors)
+
+
 CONTENDERS = {
     "refuse": with_refuse,
     "eager": with_eager,
     "compile": with_torch_compile,
     "xla": with_xla,
+    "expert": with_expert,
 }
 
 
@@ -66,7 +71,11 @@ def copy_of(nbytes: int, device: str) -> Call:
 def reference(case: Case, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """The results in float64."""
     wide = [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]
-    return with_eager(case, wide)()
+    if not case.has_heads:
+        return with_eager(case, wide)()
+    heads = wide[0].shape[-3]
+    split = (x.expand(*x.shape[:-3], heads, -1, -1).split(1, -3) for x in wide)
+    return [torch.cat([with_eager(case, own)()[0] for own in zip(*split, strict=True)], -3)]
 
 
 def _torch_form(case: Case) -> Callable[..., Any]:

@@ -53,6 +53,8 @@ def _qualify(
     calls = {}
     output_bytes = 0
     for name in names:
+        if name == "expert" and not case.has_heads:
+            continue
         try:
             call = contenders.CONTENDERS[name](case, tensors)
             checked_bytes = _check(call, expected, case, 1 if name == "refuse" else PEER_ALLOWANCE)
@@ -90,8 +92,8 @@ def _check(call: clock.Call, expected: Sequence[torch.Tensor], case: Case, allow
             if got.shape != want.shape:
                 raise WrongResult(f"result {position} is {got.shape}, not {want.shape}")
             tolerance = TF32_TOLERANCE if case.tf32 else TOLERANCES.get(got.dtype, 0)
-            error = _worst_error(got, want)
-            if not error <= tolerance * allowance:
+            error = _worst_error(got, want, by_row=case.has_heads)
+            if not error <= tolerance * allowance * (2 if case.has_heads else 1):
                 raise WrongResult(f"result {position} is off by {error:.2g}")
     finally:
         _poison(results)  # or the next contender could inherit a right answer
@@ -104,7 +106,7 @@ def _poison(results: Sequence[object]) -> None:
             result.fill_(torch.nan if result.is_floating_point() else -1)
 
 
-def _worst_error(got: torch.Tensor, want: torch.Tensor) -> float:
+def _worst_error(got: torch.Tensor, want: torch.Tensor, by_row: bool) -> float:
     want = want.double()
-    typical = want.square().mean().sqrt().clamp(min=1e-30)
+    typical = want.square().mean(-1 if by_row else None, keepdim=True).sqrt().clamp(min=1e-30)
     return ((got.double() - want).abs() / (want.abs() + typical)).max().item()

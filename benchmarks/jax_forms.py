@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from benchmarks.chained_workloads import CAP, HEAD, WINDOW
+
 
 def _normalise(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
     x = x.astype(jnp.float32)
@@ -158,3 +160,66 @@ def int8_weights(a: Array, w: Array, scale: Array) -> Array:
 
 def deep_k(a: Array, b: Array) -> Array:
     return jax.nn.relu(a @ b)
+
+
+# Products that meet reductions
+
+
+def _scores(q: Array, k: Array) -> Array:
+    return q @ k.mT * q.shape[-1] ** -0.5
+
+
+def _positions(s: Array) -> tuple[Array, Array]:
+    return jnp.arange(s.shape[-2])[:, None], jnp.arange(s.shape[-1])
+
+
+def attention(q: Array, k: Array, v: Array) -> Array:
+    return jax.nn.softmax(_scores(q, k)) @ v
+
+
+def attention_causal(q: Array, k: Array, v: Array) -> Array:
+    i, j = _positions(s := _scores(q, k))
+    return jax.nn.softmax(jnp.where(j <= i, s, -jnp.inf)) @ v
+
+
+def attention_capped_window(q: Array, k: Array, v: Array) -> Array:
+    i, j = _positions(s := CAP * jnp.tanh(_scores(q, k) / CAP))
+    return jax.nn.softmax(jnp.where((j <= i) & (i - j < WINDOW), s, -jnp.inf)) @ v
+
+
+def attention_decode(q: Array, k: Array, v: Array) -> Array:
+    return attention(q, k, v)
+
+
+def attention_alibi(q: Array, k: Array, v: Array, slopes: Array) -> Array:
+    i, j = _positions(s := _scores(q, k))
+    return jax.nn.softmax(jnp.where(j <= i, s + slopes * (j - i), -jnp.inf)).astype(v.dtype) @ v
+
+
+def attention_prefix(q: Array, k: Array, v: Array) -> Array:
+    i, j = _positions(s := _scores(q, k))
+    return jax.nn.softmax(jnp.where((j <= i) | (j < WINDOW), s, -jnp.inf)) @ v
+
+
+def attention_bias(q: Array, k: Array, v: Array, bias: Array) -> Array:
+    return jax.nn.softmax(_scores(q, k) + bias) @ v
+
+
+def linear_cross_entropy(x: Array, w: Array, labels: Array) -> Array:
+    logits = x @ w.T
+    return jax.nn.logsumexp(logits, 1) - jnp.take_along_axis(logits, labels[:, None], 1)[:, 0]
+
+
+def nearest_centroid(x: Array, c: Array) -> Array:
+    return ((c * c).sum(1) - 2 * x @ c.T).min(1)
+
+
+def split_gated_mlp(x: Array, w: Array) -> Array:
+    gate, up = jnp.split(x @ w.T, 2, -1)
+    return jax.nn.silu(gate) * up
+
+
+def qk_norm(x: Array, w: Array, gain: Array) -> Array:
+    heads = (x @ w.T).reshape(len(x), -1, HEAD).astype(jnp.float32)
+    scale = jax.lax.rsqrt((heads * heads).mean(-1, keepdims=True) + 1e-6)
+    return (heads * scale * gain).astype(x.dtype)

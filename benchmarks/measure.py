@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.cases import Case
-from benchmarks.results import PEERS, Result, save
+from benchmarks.results import EXPERT, PEERS, Result, save
 
 BATCH = 12  # cases that share a profiler session, and so are in GPU memory together
 MOST_WARMING_PROCESSES = 12  # each holds a case in GPU memory
@@ -25,7 +25,7 @@ def add_peers_option(parser: argparse.ArgumentParser, default: Sequence[str]) ->
     parser.add_argument(
         "--peers",
         nargs="*",
-        choices=[*PEERS, "none"],
+        choices=[*dict.fromkeys([*PEERS, *default]), "none"],
         default=default,
         help=f"whom to compare with (default: {' '.join(default) or 'none'})",
     )
@@ -42,7 +42,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def contender_names(options: argparse.Namespace) -> list[str]:
-    return ["refuse", *(peer for peer in PEERS if peer in options.peers)]
+    return ["refuse", *(peer for peer in (*PEERS, EXPERT) if peer in options.peers)]
 
 
 def measure(cases: Sequence[Case], options: argparse.Namespace) -> Iterator[Result]:

@@ -13,6 +13,7 @@ from typing import Any
 from benchmarks.cases import Case
 
 PEERS = ("eager", "compile", "xla")
+EXPERT = "expert"  # a kernel written by hand, where PyTorch has one
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Result:
 
     def speed_up(self) -> float:
         """How many times as fast as the best peer refuse is."""
-        peers = [self.time(peer) for peer in PEERS if peer in self.microseconds]
+        peers = [self.time(peer) for peer in (*PEERS, EXPERT) if peer in self.microseconds]
         return min(peers, default=math.nan) / self.time("refuse")
 
 

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.chained_workloads import CAP, HEAD, WINDOW
+
 
 def bias_gelu(x: Tensor, b: Tensor) -> Tensor:
     return F.gelu(x + b, approximate="tanh")
@@ -147,3 +149,65 @@ def int8_weights(a: Tensor, w: Tensor, scale: Tensor) -> Tensor:
 
 def deep_k(a: Tensor, b: Tensor) -> Tensor:
     return F.relu(a @ b)
+
+
+# Products that meet reductions
+
+
+def _scores(q: Tensor, k: Tensor) -> Tensor:
+    return q @ k.mT * q.shape[-1] ** -0.5
+
+
+def _positions(s: Tensor) -> tuple[Tensor, Tensor]:
+    i, j = (torch.arange(n, device=s.device) for n in s.shape[-2:])
+    return i[:, None], j
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return _scores(q, k).softmax(-1) @ v
+
+
+def attention_causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    i, j = _positions(s := _scores(q, k))
+    return s.masked_fill(j > i, -torch.inf).softmax(-1) @ v
+
+
+def attention_capped_window(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    i, j = _positions(s := CAP * torch.tanh(_scores(q, k) / CAP))
+    return s.masked_fill((j > i) | (i - j >= WINDOW), -torch.inf).softmax(-1) @ v
+
+
+def attention_decode(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The heads of a group are rows of one product, or PyTorch would copy the keys for each."""
+    return attention(q.transpose(-2, -3), k, v).transpose(-2, -3)
+
+
+def attention_alibi(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor) -> Tensor:
+    i, j = _positions(s := _scores(q, k))
+    return (s + slopes * (j - i)).masked_fill(j > i, -torch.inf).softmax(-1).to(v.dtype) @ v
+
+
+def attention_prefix(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    i, j = _positions(s := _scores(q, k))
+    return s.masked_fill((j > i) & (j >= WINDOW), -torch.inf).softmax(-1) @ v
+
+
+def attention_bias(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    return (_scores(q, k) + bias).softmax(-1) @ v
+
+
+def linear_cross_entropy(x: Tensor, w: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(x @ w.T, labels, reduction="none")
+
+
+def nearest_centroid(x: Tensor, c: Tensor) -> Tensor:
+    return ((c * c).sum(1) - 2 * x @ c.T).amin(1)
+
+
+def split_gated_mlp(x: Tensor, w: Tensor) -> Tensor:
+    gate, up = (x @ w.T).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def qk_norm(x: Tensor, w: Tensor, gain: Tensor) -> Tensor:
+    return F.rms_norm((x @ w.T).view(len(x), -1, HEAD), (HEAD,), gain, 1e-6)

@@ -47,12 +47,13 @@ def workload(
     other: Sizes,
     small: Sizes,
     launches: int = 1,
+    table: dict[str, Workload] = WORKLOADS,
 ) -> Callable[[Function], Function]:
-    """Add the decorated function to `WORKLOADS`."""
+    """Add the decorated function to a table of workloads."""
 
     def register(function: Function) -> Function:
         sizes = {"full": full, "other": other, "small": small}
-        WORKLOADS[function.__name__] = Workload(function, inputs, sizes, launches)
+        table[function.__name__] = Workload(function, inputs, sizes, launches)
         return function
 
     return register

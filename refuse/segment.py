@@ -153,7 +153,9 @@ class _Segmenter:
     def chain_behind(self, stage: Stage) -> list[Segment]:
         """The kernels on the way from a chain's makers to this stage, if it reduces or folds."""
         found: dict[Node, Segment] = {}
-        stack = [stage] if isinstance(stage.node, ir.Reduce) or stage.node in self.chains.folds else []
+        stack = (
+            [stage] if isinstance(stage.node, ir.Reduce) or stage.node in self.chains.folds else []
+        )
         while stack and len(found) < MAX_STAGES:
             for node in {read.node for read in stack.pop().reads} - set(found):
                 if self.chains.makers.intersection(self.chains.frames.get(node, ())):

@@ -46,8 +46,12 @@ class Chained(NamedTuple):
             if not is_float(dtype):  # a near tie may go either way
                 assert (got != want).mean() <= (0.02 if is_half(args[0].dtype) else 0.002)
                 continue
-            typical = np.abs(want[np.isfinite(want) & (want != 0)]).mean()
-            np.testing.assert_allclose(got.astype(F64), want, tolerance, tolerance * typical)
+            size = np.abs(np.nan_to_num(want, posinf=0, neginf=0))
+            scale = size + size.mean(-1, keepdims=True)  # of an element, and of its row
+            is_finite = np.isfinite(want)
+            np.testing.assert_array_equal(got[~is_finite].astype(F64), want[~is_finite])
+            errors = np.abs(got[is_finite].astype(F64) - want[is_finite])
+            assert (errors <= tolerance * scale[is_finite]).all(), errors.max()
 
 
 CHAINS = {}

@@ -30,7 +30,9 @@ def as_progression(flat: np.ndarray, length: int) -> Node | None:
     return build.cast(build.progression(int(wide[0]), int(step), length), flat.dtype)
 
 
-def as_matrices(array: np.ndarray, shape: Shape, store: Callable[[np.ndarray], Node]) -> Node | None:
+def as_matrices(
+    array: np.ndarray, shape: Shape, store: Callable[[np.ndarray], Node]
+) -> Node | None:
     """A mask with a run in each row, or else matrices that are constant along their diagonals."""
     if array.ndim < 2 or min(array.shape[-2:]) < LEAST_SIDE:
         return None

@@ -208,7 +208,7 @@ def _warpgroup_tilings(chain: Chain, hint: Hint, loop: str) -> Iterator[Tiling]:
         tiling = Tiling(64 * count, cols, 16, depths, 2, 1, pack, overlaps)
         may_overlap = bool(chain.folds) and cols < n
         slabs = sum(slab_bytes(x, tiling.rows) for x in _staged(chain))
-        fits = spare_registers(chain, tiling) >= (cols * pack if has_doubles else 0)
+        fits = spare_registers(chain, tiling) >= (cols * pack if has_doubles and cols > 64 else 0)
         if (
             fits
             and ring_bytes(chain, tiling) + slabs <= target.max_shared_bytes

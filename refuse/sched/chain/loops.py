@@ -270,7 +270,7 @@ class SerialLoop:
             ]
             totals = [[b.variable(sums.get(slot, row)) for row in rows] for slot in slots]
             with b.loop_between("k", b.const(0, I32), depth, left.count) as k:
-                vectors = [left.get(k, row) for row in rows]
+                vectors = [b.cast(left.get(k, row), sums.registers.dtype) for row in rows]
                 for side, own in zip(sides, totals, strict=True):
                     address = right.access.address.substitute(right.at(Place(z, side, first_k + k)))
                     x = b.cast(

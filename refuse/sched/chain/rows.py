@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from refuse import index as ix, ir
-from refuse.dtypes import BOOL, widened
+from refuse.dtypes import BOOL, F32, is_half, widened
 from refuse.index import ZERO, Index
 from refuse.ir import Element, Node
 from refuse.kernel.builder import SCALAR
 from refuse.kernel.statements import Value
+from refuse.passes.matmul_operands import stored_base
 from refuse.sched.chain.problem import ChainConfig
 from refuse.sched.chain.walk import Step, Tile
 from refuse.sched.common.evaluate import Coordinates, Evaluator
@@ -127,7 +128,8 @@ class Sweep:
         self.rows, self.work, self.b, self.chain = rows, work, rows.b, rows.chain
         b, view, space = self.b, self.chain.view, self.chain.space
         self.peaks = {x.term: _Peak(rows, x.term) for x in work.rows if x.power}
-        plain = Matcher(view, space).plain
+        self.matcher = Matcher(view, space)
+        plain = self.matcher.plain
         maxima = (
             x for x in work.rows if x.accumulator == Accumulator("maximum", x.term.node.dtype)
         )
@@ -139,8 +141,8 @@ class Sweep:
         self.running = {x: self._start(x) for x in self.others}
         columns = rows.sums.count * rows.share.stride
         self.weights = {
-            x.member.node: Sums.of(b, rows.share, widened(x.member.node.dtype), columns)
-            for x in self.folds
+            x.node: Sums.of(b, rows.share, widened(x.stored), columns)
+            for x in self.chain.folds_of([work])
         }
         for fold in self.folds:
             rows.folded[fold.member.node].clear()
@@ -205,8 +207,8 @@ class Sweep:
             for reduction, running in local.items():
                 self._add(evaluator, reduction, running[row])
             for fold in self.folds:
-                weight = self._or_else(evaluator, evaluator.evaluate(fold.member.source), 0)
-                self.weights[fold.member.node].set(slot, row, weight)
+                weight = evaluator.evaluate(self._unrounded(fold.member.source))
+                self.weights[fold.member.node].set(slot, row, self._or_else(evaluator, weight, 0))
             evaluator.write(self.work.writes)
         for reduction, states in self.running.items():
             for row, running in enumerate(states):
@@ -214,6 +216,12 @@ class Sweep:
                     (total,) = running.get()
                     running.set((b.let("multiply", total, self._decay(reduction, row, total)),))
                 running.add(local[reduction][row].get(), ())
+
+    def _unrounded(self, weight: Element) -> Element:
+        """A weight is rounded as the fold takes it. Until then, the last fold may need its place."""
+        base, inner = stored_base(weight.node), self.matcher.plain(weight)
+        narrows = ir.is_op(base, "cast") and is_half(base.dtype) and base.operands[0].dtype == F32
+        return self.chain.view.needs(inner)[0] if narrows and inner.node is base else weight
 
     def _raise_peak(self, step: Step, term: Element, peak: _Peak) -> None:
         b, rows, accumulator = self.b, self.rows, peak.accumulator

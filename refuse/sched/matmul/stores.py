@@ -20,6 +20,7 @@ from refuse.sched.matmul.tma import axes_of, box_at, map_of
 
 SLAB = 16 * 64
 MOST_STAGED = 2  # results
+UNSTAGED = StagedStores()
 
 Sinks = dict[Access, Callable[[Value], None]]
 
@@ -37,7 +38,7 @@ def slab_bytes(stores: StagedStores, rows: int) -> int:
 
 class EpilogueStores:
     def __init__(
-        self, b: Builder, frame: Frame, stores: StagedStores = StagedStores(), rows: int = 0
+        self, b: Builder, frame: Frame, stores: StagedStores = UNSTAGED, rows: int = 0
     ) -> None:
         self.b, self.frame, (staged, self.count) = b, frame, stores
         self.axes = {access: axes for access, axes in staged.items() if axes}
