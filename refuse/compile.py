@@ -82,12 +82,14 @@ def schedule(
     guard_index_width(graph)
     if forced.get("chain") is False:
         del forced["chain"]
-    elif forced and "chain" not in forced:
-        with suppress(ArgumentError):  # the choices may be meant for the kernels of a broken chain
-            return _schedule(graph, target, forced, tuner, chained=True)
-    else:
+        return _schedule(graph, target, forced, tuner, chained=False)
+    try:
         return _schedule(graph, target, forced, tuner, chained=True)
-    return _schedule(graph, target, forced, tuner, chained=False)
+    except ArgumentError:
+        with suppress(ArgumentError):  # the choices may be meant for the kernels of a broken chain
+            if forced:
+                return _schedule(graph, target, forced, tuner, chained=False)
+        raise
 
 
 def _schedule(

@@ -108,15 +108,18 @@ class PtxLowering(Lowering):
             return self.code.vector([self.load(buffer, i, 1, m) for i, m in by_lane(index, mask)])
         read_only = not buffer.shared and buffer not in self.kernel.written
         space = "shared" if buffer.shared else "global.nc" if read_only else "global"
-        address, words = self.address(buffer, index), []
-        for offset, size, count in _chunks(buffer.dtype, lanes):
+        return self.read(space, self.address(buffer, index), buffer.dtype, lanes, mask)
+
+    def read(self, space: str, address: Value, dtype: DType, lanes: int, mask: Value | None) -> Value:
+        words = []
+        for offset, size, count in _chunks(dtype, lanes):
             text = f"ld.{space}.{_WIDTHS[size]} {operand_list(0, count)}, [${count}+{offset}];"
             args = [address]
             if mask is not None:  # defined either way, or the registers would count as live before
                 text = "".join(f"mov.b32 ${k}, 0; " for k in range(count)) + f"@${count + 1} {text}"
                 args.append(mask)
-            words += ptx(self.code, text, *args, results=[U32] * count, pure=read_only)
-        return from_words(words, buffer.dtype, lanes)
+            words += ptx(self.code, text, *args, results=[U32] * count, pure=space == "global.nc")
+        return from_words(words, dtype, lanes)
 
     def store(
         self, buffer: Buffer, index: Value, value: Value, mask: Value | None, peer: Value | None

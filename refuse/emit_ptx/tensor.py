@@ -50,6 +50,9 @@ class TensorLowering(PtxLowering):
                 self.pipeline.acquire(ring)
             case tensor.Release(ring, age):
                 self.pipeline.release(ring, age)
+            case tensor.LoadStage(result, ring, offset):
+                address = self.pipeline.latest(ring) + value(offset)
+                self.values[result] = self.read("shared", address, result.dtype, result.lanes, None)
             case tensor.Turn(take):
                 self.pipeline.turn(take)
             case tensor.Wgmma():

@@ -135,6 +135,15 @@ class Release(Statement):
 
 
 @dataclass(eq=False, slots=True)
+class LoadStage(Statement):
+    """result = the vector that lies so many bytes into the stage that was acquired last."""
+
+    result: Value
+    ring: Ring
+    offset: Value
+
+
+@dataclass(eq=False, slots=True)
 class Turn(Statement):
     """A warpgroup waits to `take` a token that goes round the consumers, or passes it on."""
 

@@ -58,6 +58,8 @@ class TensorBlocks(Blocks):
             case tensor.Acquire() | tensor.Release() | tensor.Turn():
                 for pipeline, _ in self.each_block():
                     pipeline.synchronize(statement)
+            case tensor.LoadStage():
+                self.load_stage(statement)
             case tensor.Wgmma():
                 for pipeline, threads in self.each_block():
                     self.wgmma(statement, pipeline, threads)
@@ -147,6 +149,14 @@ class TensorBlocks(Blocks):
             parts.append(self.memory[box.map.buffer].read(at, inside, self.thread[thread]))
             parts[-1][~inside] = 0
         return np.concatenate(parts).ravel()
+
+    def load_stage(self, load: tensor.LoadStage) -> None:
+        dtype, lanes, offset = load.result.dtype, load.result.lanes, self.everyone(load.offset)
+        unswizzled = offset ^ (offset // ROW_BYTES % 8 * 16)
+        result = self.values[load.result] = poison((len(self.thread), lanes), dtype)
+        for pipeline, threads in self.each_block():
+            at = unswizzled[threads] // dtype.itemsize + np.arange(lanes)
+            result[threads] = pipeline.latest(load.ring)[at]
 
     def wgmma(self, product: tensor.Wgmma, pipeline: Pipeline, threads: slice) -> None:
         """The sums are poison until they are awaited."""

@@ -246,7 +246,7 @@ def sigmoid(q, k, v):
 
 @chain(qkv)
 def relu_with_tril(q, k, v):
-    return (np.tril(nn.relu(scores(q, k)) ** 2) / 16).astype(v.dtype) @ v
+    return np.tril(nn.relu(scores(q, k) + 1) ** 2).astype(v.dtype) @ v
 
 
 @chain(qkv)

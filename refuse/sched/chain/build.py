@@ -42,7 +42,7 @@ def _step_by_step(loop: MainLoop, tile: Tile, workspaces: Workspaces) -> None:
     config = loop.config
     rows = Rows(config, tile, tile.z, loop.scores, loop.folded, loop.stores, workspaces)
     for work in config.passes:
-        sweep, folds = Sweep(rows, work), config.chain.folds_of([work])
+        sweep, folds = Sweep(rows, work, loop.fed), config.chain.folds_of([work])
         with loop.round(tile, folds):
             for step in tile.steps(peels_first=config.tiling.overlaps and bool(folds)):
                 with loop.make(step, sweep):
@@ -61,7 +61,7 @@ def _in_registers(loop: MainLoop, tile: Tile, workspaces: Workspaces) -> None:
             scores = {node: sums.part(batch, pack) for node, sums in loop.scores.items()}
             rows = Rows(config, tile, tile.z + batch, scores, loop.folded, loop.stores, workspaces)
             for work in config.passes:
-                sweep = Sweep(rows, work)
+                sweep = Sweep(rows, work, loop.fed)
                 sweep.reduce(step)
                 loop.fold(step, sweep, config.chain.folds_of([work]))
                 sweep.finish()

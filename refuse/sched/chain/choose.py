@@ -14,14 +14,16 @@ from refuse.ir import Node
 from refuse.kernel.tensor import ROW_BYTES
 from refuse.sched.buckets import at_least, at_most, guard_alignment
 from refuse.sched.chain.loops import Units, fold_width, warp_shared_bytes
-from refuse.sched.chain.masks import find_masks, reach_of
+from refuse.sched.chain.masks import NO_MASKS, Masks, find_masks, reach_of
 from refuse.sched.chain.problem import Chain, ChainConfig, Product, Tiling
 from refuse.sched.chain.warpgroups import ring_bytes, spare_registers
 from refuse.sched.common.accesses import traffic
 from refuse.sched.decisions import Choices, Chooser
-from refuse.sched.matmul.choose import BATCHES, why_not_wgmma
+from refuse.sched.matmul.choose import BATCHES, instructions, why_not_wgmma
 from refuse.sched.matmul.problem import StagedStores
-from refuse.sched.matmul.stores import slab_bytes, staged_stores
+from refuse.sched.matmul.stores import UNSTAGED, slab_bytes, staged_stores
+from refuse.sched.matmul.tma import operand_axes
+from refuse.sched.matmul.wgmma import REGISTERS
 from refuse.sched.reduction.choose import choose_merge
 from refuse.sched.view import SegmentView
 
@@ -31,6 +33,10 @@ KEPT_BYTES = 512  # of each row of a left operand that stays on the chip
 DEEPEST_ON_A_CPU = 4096
 WARP_REGISTERS = 160  # for sums
 MOST_SPLITS = 128
+MOST_FED = 2
+MOST_STAGES, BYTES_AHEAD = 6, 128 << 10
+STEP_CYCLES = 100  # of a warpgroup, for its barriers and its rows' own arithmetic
+SCATTERED_LOAD = 16  # instructions that a load into fragments is worth, as it touches eight lines
 
 LAUNCH_SECONDS = 3e-6
 CACHE_PACE = 2.2  # of the L2 cache, against memory
@@ -89,22 +95,22 @@ def choose_chain(view: SegmentView, chooser: Chooser) -> ChainConfig:
 def _choose(view: SegmentView, chooser: Chooser) -> ChainConfig:
     chain = Chain(view)
     hint, loop = _hint(chain), _main_loop(chain, chooser)
-    tilings = list(
-        {"wgmma": _warpgroup_tilings, "serial": _serial_tilings}.get(loop, _warp_tilings)(
-            chain, hint, loop
-        )
-    )
+    masks = find_masks(view, chain.space, chain.online_passes)
+    if loop == "wgmma":
+        tilings = _warpgroup_tilings(chain, hint, masks)
+    else:
+        tilings = list(_serial_tilings(chain) if loop == "serial" else _warp_tilings(chain, hint, loop))
     if not tilings:
         raise Refusal(f"no tile of the chain's products fits on {view.target.arch}")
     options = {str(tiling): tiling for tiling in reversed(tilings)}
-    reason = "it is the largest whose sums fit in registers and whose rows are busy"
+    reason = "of the tiles that fit in registers and shared memory, it should be the fastest"
     tiling = options[
         chooser.decide("tile", str(tilings[0]), reason, map(str, tilings), "no other fits")
     ]
 
     holds_rows = sz.most(chain.frame.n.extent) <= tiling.cols
-    passes = chain.passes(online=not holds_rows)
-    masks = find_masks(view, chain.space, () if holds_rows else passes)
+    passes = chain.passes(online=False) if holds_rows else chain.online_passes
+    masks = NO_MASKS if holds_rows else masks
     reach = reach_of(masks, chain.frame, tiling.rows, tiling.cols)
     config = ChainConfig(chain, loop, tiling, passes, masks, reach)
     if holds_rows:
@@ -182,39 +188,61 @@ def _depths(
     )
 
 
-def _warpgroup_tilings(chain: Chain, hint: Hint, loop: str) -> Iterator[Tiling]:
-    """The best first."""
+def _warpgroup_tilings(chain: Chain, hint: Hint, masks: Masks) -> list[Tiling]:
+    """Those that fit, the fastest first."""
     target, n = chain.view.target, sz.most(chain.frame.n.extent)
     depths = _depths(chain, [x.right.stored.itemsize for x in chain.makers], KEPT_BYTES, ROW_BYTES)
+    widths = [(cols, 1) for cols in ((128, 64) if chain.folds else (256, 128, 64)) if cols < n]
+    if (whole := ceil_div(n, 16) * 16) <= 256:
+        is_aligned = whole % 64 == 0 or all(maker.right.along_k for maker in chain.makers)
+        most = 256 // whole if is_aligned and not (chain.folds or chain.tiled_loads) else 1
+        widths += [(whole, k) for k in range(1, most + 1) if chain.sharing_batches % k == 0]
+    addressable = tuple(x for x in chain.tiled_loads if operand_axes(x))[:MOST_FED]
     has_doubles = any(x.dtype == F64 for stage in chain.space.stages for x in stage.inlined)
-    whole = ceil_div(n, 16) * 16
-    widths = [(cols, 1) for cols in ((128, 96, 64) if chain.folds else (256, 128, 64)) if cols < n]
-    if whole <= 256:
-        may_pack = not chain.folds and (
-            whole % 64 == 0 or all(x.right.along_k for x in chain.makers)
-        )
-        packs = [k for k in range(256 // whole, 0, -1) if chain.sharing_batches % k == 0]
-        widths = [(whole, pack) for pack in (packs if may_pack else [1])] + widths
-    if chain.per_element:
-        widths = [(cols, pack) for cols, pack in widths if cols >= n or cols % 64 == 0]
 
-    busy = (
-        hint.z * ceil_div(hint.m, 128) * (MOST_SPLITS if hint.n > 1024 else 1) >= target.processors
-    )
-    groups = [2, 1, 3, 4] if hint.m > 64 and busy else [1, 2, 3, 4]
-    if groups[0] == 2 and chain.folds and fold_width(chain, 8) <= 64 and hint.m >= 1024:
-        groups = [3, 2, 1, 4]
-    for count, (cols, pack), overlaps in itertools.product(groups, widths, (True, False)):
-        tiling = Tiling(64 * count, cols, 16, depths, 2, 1, pack, overlaps)
-        may_overlap = bool(chain.folds) and cols < n
-        slabs = sum(slab_bytes(x, tiling.rows) for x in _staged(chain))
-        fits = spare_registers(chain, tiling) >= (cols * pack if has_doubles and cols > 64 else 0)
-        if (
-            fits
-            and ring_bytes(chain, tiling) + slabs <= target.max_shared_bytes
-            and may_overlap >= overlaps
-        ):
-            yield tiling
+    found = []
+    for groups, (cols, pack) in itertools.product(REGISTERS, widths):
+        fed = addressable if cols < n else ()
+        overlaps = (True, False) if chain.folds and cols < n else (False,)
+        for own, overlap in itertools.product(dict.fromkeys((fed, ())), overlaps):
+            tiling = Tiling(64 * groups, cols, 16, depths, 2, 1, pack, own, overlap)
+            spare = spare_registers(chain, tiling) - (cols * pack - 64 if has_doubles else 0)
+            if spare >= 0 and ring_bytes(chain, tiling) <= target.max_shared_bytes:
+                found.append(tiling)
+    return sorted(found, key=lambda tiling: _cycles(chain, hint, masks, tiling))
+
+
+def _cycles(chain: Chain, hint: Hint, masks: Masks, tiling: Tiling) -> float:
+    """A model of an SM's time. The more warpgroups, the better they hide each other's waits."""
+    target, groups, cols = chain.view.target, tiling.rows // 64, tiling.cols * tiling.pack
+    rate, elements = target.rates, tiling.rows * cols
+    depth = sum(sz.estimate(x.right.k.extent) * x.right.stored.itemsize / 2 for x in chain.makers)
+    multiplying = elements * (depth + fold_width(chain, 8) * len(chain.folds)) / rate.products
+    unfed = sum(x not in tiling.fed for x in chain.tiled_loads)
+    reducing = elements * (instructions(chain.space) / 2 + SCATTERED_LOAD * unfed) / rate.instructions
+    reducing += groups * STEP_CYCLES
+    hidden = 1 - 0.5 ** (groups - 1 + tiling.overlaps)
+    busy = max(multiplying, reducing) + (1 - hidden) * min(multiplying, reducing)
+    step = max(busy, elements * _loaded_bytes(chain, tiling) / rate.from_cache)
+
+    tiles = ceil_div(hint.z, tiling.pack) * ceil_div(hint.m, tiling.rows)
+    share = reach_of(masks, chain.frame, tiling.rows, tiling.cols).share
+    steps = ceil_div(hint.n, tiling.cols) * share
+    if steps > 1 and len(chain.online_passes) > 1:
+        return ceil_div(tiles, target.processors) * (steps * len(chain.online_passes) * step + rate.tile_cycles)
+    whole = ceil_div(tiles, target.processors) * (steps * step + rate.tile_cycles)
+    split = (tiles / target.processors * steps + 1) * step + target.processors * rate.launch_cycles
+    return min(whole, 1.05 * split) if steps > 1 else whole
+
+
+def _loaded_bytes(chain: Chain, tiling: Tiling) -> float:
+    """Of the products' operands, for each element that is made."""
+    loaded = sum(fold_width(chain, 1) * x.right.stored.itemsize / tiling.rows for x in chain.folds)
+    for maker, depth in zip(chain.makers, tiling.depths, strict=True):
+        k = maker.right.k.extent
+        left = 0 if depth >= sz.most(k) else 1 / (tiling.cols * tiling.pack)
+        loaded += sz.estimate(k) * maker.right.stored.itemsize * (1 / tiling.rows + left)
+    return loaded
 
 
 def _staged(chain: Chain) -> tuple[StagedStores, StagedStores]:
@@ -228,36 +256,29 @@ def _with_pipeline(config: ChainConfig, chooser: Chooser) -> ChainConfig:
     chain, tiling, room = config.chain, config.tiling, config.chain.view.target.max_shared_bytes
     stores = list(_staged(chain))
     if config.splits > 1:
-        stores[1] = StagedStores()
+        stores[1] = UNSTAGED
 
     def fits(tiling: Tiling, stores: Sequence[StagedStores]) -> bool:
         return ring_bytes(chain, tiling) + sum(slab_bytes(x, tiling.rows) for x in stores) <= room
 
+    if not fits(tiling, stores):
+        stores = [UNSTAGED, UNSTAGED]
+    most = max(n for n in range(2, MOST_STAGES + 1) if fits(tiling._replace(stages=n), stores))
     is_sliced = not all(map(config.keeps_left, chain.makers))
-    wanted = 4 if is_sliced else 3 if tiling.rows == 64 else 2
-    tiling = max(
-        (x for n in range(2, wanted + 1) if fits(x := tiling._replace(stages=n), stores)),
-        key=lambda x: x.stages,
-    )
+    each = ring_bytes(chain, tiling._replace(stages=3)) - ring_bytes(chain, tiling)
+    stages = min(most, 4 if is_sliced else max(2, BYTES_AHEAD // each))
+    reason = f"each takes {each:,} B of shared memory"
+    tiling = tiling._replace(stages=chooser.decide("stages", stages, reason, range(2, most + 1)))
     if fits(twice := tiling._replace(left_stages=2), stores):
         tiling = twice
     for k, width in enumerate((tiling.cols, fold_width(chain, 8))):
-        for slabs in range(2, 5):
+        for slabs in (n for n in range(2, 5) if ceil_div(width, 64) % n == 0):
             trial = [*stores[:k], stores[k]._replace(slabs=slabs), *stores[k + 1 :]]
-            if (
-                ceil_div(width, 64) % slabs == 0
-                and any(stores[k].axes.values())
-                and fits(tiling, trial)
-            ):
+            if any(stores[k].axes.values()) and fits(tiling, trial):
                 stores = trial
-    options = [n for n in range(2, 7) if fits(tiling._replace(stages=n), stores)]
-    stages = chooser.decide(
-        "stages", min(max(options), 6 if is_sliced else 4), "they fill shared memory", options
-    )
     takes_turns = tiling.rows > 64 and chooser.decide(
         "turns", True, "one warpgroup then multiplies while another reduces", [True, False]
     )
-    tiling = tiling._replace(stages=stages)
     return replace(config, tiling=tiling, takes_turns=takes_turns, stores=(stores[0], stores[1]))
 
 
@@ -293,7 +314,7 @@ def _warp_tilings(chain: Chain, hint: Hint, loop: str) -> Iterator[Tiling]:
     yield from (tiling for *_, tiling in sorted(found))
 
 
-def _serial_tilings(chain: Chain, hint: Hint, loop: str) -> Iterator[Tiling]:
+def _serial_tilings(chain: Chain) -> Iterator[Tiling]:
     depths = tuple(
         sz.most(at_most(x.right.k.extent, (DEEPEST_ON_A_CPU, 0)) and x.right.k.extent)
         for x in chain.makers
@@ -376,14 +397,7 @@ def _estimate(config: ChainConfig) -> Estimate:
     multiplying = sum(seconds(x, fast) for x in chain.makers) * rounds + sum(
         seconds(x, fast) for x in chain.folds
     )
-    loaded = sum(width * x.right.stored.itemsize / tiling.rows for x in chain.folds)
-    for maker in chain.makers:
-        per_side = 1 / tiling.rows + (
-            0 if config.keeps_left(maker) else 1 / (tiling.cols * tiling.pack)
-        )
-        loaded += (
-            sz.estimate(maker.right.k.extent) * maker.right.stored.itemsize * per_side * rounds
-        )
+    loaded = _loaded_bytes(chain, tiling) * rounds
     waves = ceil_div(_tiles(config, hint) * config.splits, target.processors)
     columns = (
         ceil_div(ceil_div(n, tiling.cols), config.splits)

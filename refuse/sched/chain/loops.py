@@ -1,6 +1,6 @@
 """How a chain multiplies where each warp or thread does so by itself, and what every loop offers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
@@ -14,11 +14,13 @@ from refuse.sched.chain.problem import Chain, ChainConfig, Product, Tiling
 from refuse.sched.chain.rows import Sweep
 from refuse.sched.chain.walk import Step, Tile, tiles
 from refuse.sched.common import memory
+from refuse.sched.common.memory import Access
 from refuse.sched.matmul import fma, mma
 from refuse.sched.matmul.problem import Operand, Place
 from refuse.sched.matmul.slices import Pipeline, Shape, SharedTile, Slices
 from refuse.sched.matmul.stores import EpilogueStores
 from refuse.sched.matmul.sums import PAIR, Share, Sums, quads
+from refuse.sched.matmul.tma import Feed
 
 
 class MainLoop(Protocol):
@@ -27,6 +29,7 @@ class MainLoop(Protocol):
     scores: dict[Node, Sums]
     folded: dict[Node, Sums]
     stores: Sequence[EpilogueStores]
+    fed: Mapping[Access, Feed] = {}  # loads that wait in shared memory
 
     def __init__(self, config: ChainConfig) -> None: ...
 
@@ -100,7 +103,7 @@ def warp_shared_bytes(chain: Chain, main_loop: str, tiling: Tiling) -> int:
     return total
 
 
-class WarpLoop:
+class WarpLoop(MainLoop):
     """Each warp holds whole rows of a tile. It runs anywhere, with tensor cores or without."""
 
     def __init__(self, config: ChainConfig) -> None:
@@ -197,7 +200,7 @@ class WarpLoop:
             self.folding.multiply(self.folded[fold.node], left, self.rights[fold])
 
 
-class SerialLoop:
+class SerialLoop(MainLoop):
     """A CPU's vectors run down the rows. So they never cross lanes, and right operands are scalars."""
 
     AT_ONCE = 4  # columns, whose sums stay in registers

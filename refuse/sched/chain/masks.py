@@ -65,6 +65,9 @@ class Masks(NamedTuple):
     condition: Bound  # that all of them have it
 
 
+NO_MASKS = Masks({}, ZERO)
+
+
 def find_masks(view: SegmentView, space: IterationSpace, passes: Sequence[Pass]) -> Masks:
     reductions = [reduction for work in passes for reduction in work.rows]
     keeping, conditions = {}, []

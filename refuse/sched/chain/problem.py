@@ -79,6 +79,10 @@ class Chain:
     def operands(self) -> list[Operand]:
         return [operand for product in self.makers + self.folds for operand in product.operands]
 
+    @cached_property
+    def online_passes(self) -> tuple[Pass, ...]:
+        return self.passes(online=True)
+
     def passes(self, online: bool) -> tuple[Pass, ...]:
         """What follows a fold is no part of any: it is done once, at the end."""
         found = (
@@ -97,6 +101,13 @@ class Chain:
         members = self.space.members.values()
         terms = [x.source for x in members if x.fold or isinstance(x.node, ir.Reduce)]
         return AccessPattern.of(self.view, self.space, None, terms)
+
+    @cached_property
+    def tiled_loads(self) -> list[Operand]:
+        """The loads that differ along both sides of a tile, such as a bias of the scores."""
+        z, m, n = self.frame
+        both = (x for x in self.pattern.loads if x.address.uses(m) and x.address.has_stride(n, 1))
+        return [Operand(access, z, m, n) for access in both]
 
     @cached_property
     def sharing_batches(self) -> int:
@@ -126,16 +137,23 @@ def _split_rows(view: SegmentView, space: IterationSpace) -> tuple[Var, Var, Ind
     row, maker = space.row, next(member for member in space.products if not member.fold)
     rights = [_access(view, space, _oriented(x, space.col)[1]).address for x in space.products]
     side = maker.index[-1] if maker.index[-2].uses(space.col) else maker.index[-2]
-    digits = _digits(row, [*maker.index, *rights]) or _digits(row, [side]) or [row]
+    terms = [x.source for x in space.members.values() if x.fold or isinstance(x.node, ir.Reduce)]
+    loads = (access.address for access in view.loads(space, terms))
+    tiled = [address for address in loads if address.uses(row) and address.uses(space.col)][:1]
+    digits = _digits(row, [*maker.index, *rights, *tiled]) or _digits(row, [side]) or [row]
     places = ix.dense_strides([digit.extent for digit in digits])
     whole = {row: ix.dot([digit.index for digit in digits], places)}
     shared = [x for x in digits if not any(address.substitute(whole).uses(x) for address in rights)]
     own = [x for x in shared if side.substitute(whole).uses(x)]
     down = own if sz.estimate(math.prod(x.extent for x in own)) >= ENOUGH_ROWS else shared
 
+    batches = [x for x in digits if x not in down]
+    if tiled and (address := tiled[0].substitute(whole)).variables & set(down):
+        batches.sort(key=lambda x: not address.uses(x))  # those that share a bias run together
+
     values: dict[Var, Index] = {}
     variables = []
-    for name, group in ("z", [x for x in digits if x not in down]), ("m", down):
+    for name, group in ("z", batches), ("m", down):
         extents = [digit.extent for digit in group]
         variables.append(Var(name, math.prod(extents)))
         values.update(zip(group, ix.unflatten(variables[-1].index, extents), strict=True))
@@ -160,6 +178,7 @@ class Tiling(NamedTuple):
     stages: int = 2  # of each ring that moves on with every step
     left_stages: int = 1
     pack: int = 1  # batches side by side, if a tile holds whole rows
+    fed: tuple[Operand, ...] = ()  # arrays of the frame's shape that TMA brings with each step
     overlaps: bool = False  # whether a step's fold runs during the next step's other work
 
     def __str__(self) -> str:

@@ -5,6 +5,7 @@ The main loops differ only in how they multiply. This is the same for all of the
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from refuse import index as ix, ir
 from refuse.dtypes import BOOL, F32, is_half, widened
@@ -16,9 +17,11 @@ from refuse.passes.matmul_operands import stored_base
 from refuse.sched.chain.problem import ChainConfig
 from refuse.sched.chain.walk import Step, Tile
 from refuse.sched.common.evaluate import Coordinates, Evaluator
+from refuse.sched.common.memory import Access
 from refuse.sched.matmul.problem import Corner, Frame, guarded
 from refuse.sched.matmul.stores import EpilogueStores
 from refuse.sched.matmul.sums import LoadsAhead, Share, Sums
+from refuse.sched.matmul.tma import Feed
 from refuse.sched.reduction.accumulators import Accumulator, OnlineSoftmax, RunningState, State
 from refuse.sched.reduction.allreduce import butterfly
 from refuse.sched.reduction.online import Matcher, Reduction
@@ -124,7 +127,8 @@ class _Peak:
 class Sweep:
     """One pass along a tile's rows."""
 
-    def __init__(self, rows: Rows, work: Pass) -> None:
+    def __init__(self, rows: Rows, work: Pass, fed: Mapping[Access, Feed]) -> None:
+        self.fed = fed
         self.rows, self.work, self.b, self.chain = rows, work, rows.b, rows.chain
         b, view, space = self.b, self.chain.view, self.chain.space
         self.peaks = {x.term: _Peak(rows, x.term) for x in work.rows if x.power}
@@ -175,7 +179,9 @@ class Sweep:
         b, rows = self.b, self.rows
         scores = {node: sums.get(slot, row) for node, sums in rows.scores.items()}
         evaluator = rows.evaluator(self._at(step, slot, row), row, scores)
-        evaluator.sources = self.ahead.sources(slot, row)
+        share, column = rows.share, rows.share.column + slot * rows.share.stride
+        fed = {x: partial(feed.read, share.rows[row], column, share.lane) for x, feed in self.fed.items()}
+        evaluator.sources = self.ahead.sources(slot, row) | fed
         evaluator.assume(self.constants[row])
         if not step.is_masked:
             evaluator.assume({x: b.const(v, BOOL) for x, v in rows.config.masks.keeping.items()})
@@ -189,7 +195,7 @@ class Sweep:
 
     def load_ahead(self, step: Step, room: int) -> None:
         (_, m, n), pattern = self.chain.frame, self.work.pattern(self.chain.view, self.chain.space)
-        loads = [x for x in pattern.loads if x.address.uses(n) and not x.has_lookup]
+        loads = [x for x in pattern.loads if x.address.uses(n) and not (x.has_lookup or x in self.fed)]
         self.ahead = LoadsAhead(self.rows.sums)
         loads.sort(key=lambda access: -pattern.bytes[access])
         self.ahead.load(loads, m, lambda slot, row: self._at(step, slot, row), room)

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 from refuse import sizes as sz
 from refuse.index import ZERO
-from refuse.kernel import tensor
+from refuse.kernel import statements as st, tensor
 from refuse.kernel.tensor import WARPGROUP
-from refuse.sched.chain.loops import fold_width
+from refuse.sched.chain.loops import MainLoop, fold_width
 from refuse.sched.chain.problem import Chain, ChainConfig, Product, Tiling
 from refuse.sched.chain.rows import Sweep
 from refuse.sched.chain.walk import Step, Tile, tiles
@@ -40,13 +40,14 @@ def ring_bytes(chain: Chain, tiling: Tiling) -> int:
         left = stack_bytes(maker.operands[0], tiling.rows, depth)
         total += left * (tiling.left_stages if stays else tiling.stages) + barriers
         total += stack_bytes(maker.right, tiling.cols, depth) * tiling.pack * tiling.stages
+    total += sum(stack_bytes(x, tiling.rows, tiling.cols) * tiling.stages + barriers for x in tiling.fed)
     width = fold_width(chain, 8)
     return total + sum(
         stack_bytes(x.right, width, tiling.cols) * tiling.stages for x in chain.folds
     )
 
 
-class WarpgroupLoop:
+class WarpgroupLoop(MainLoop):
     def __init__(self, config: ChainConfig) -> None:
         self.config, self.chain, tiling = config, config.chain, config.tiling
         chain, rows, cols, stages = config.chain, tiling.rows, tiling.cols, tiling.stages
@@ -66,8 +67,9 @@ class WarpgroupLoop:
             )
         for fold in chain.folds:
             self.feeds[fold] = Feed(b, [Stack(b, [fold.right], fold_width(chain, 8), cols)], stages)
+        self.fed = {x.access: Feed(b, [Stack(b, [x], rows, cols)], stages) for x in tiling.fed}
         self.has_slices = len(self.lefts) < len(chain.makers)
-        rings = [feed.ring for feed in (*self.lefts.values(), *self.feeds.values())]
+        rings = [feed.ring for feed in (*self.lefts.values(), *self.feeds.values(), *self.fed.values())]
         with wgmma.producer(b, rings, True), tiles(b, config, self.slots) as tile:
             self._produce(tile)
 
@@ -83,6 +85,8 @@ class WarpgroupLoop:
                         self.feeds[maker].fill(places(ZERO)[1:])
                     else:
                         wgmma.fetch_slices(self.feeds[maker], config.slices(maker), places)
+                for feed in self.fed.values():
+                    feed.fill([Place(tile.z, tile.m, step.column)])
                 for fold in self.chain.folds_of(passes):
                     self.feeds[fold].fill([Place(tile.z, ZERO, step.column)])
 
@@ -142,8 +146,13 @@ class WarpgroupLoop:
         b.emit(tensor.AwaitProducts(len(behind), tuple(x.registers for x in self.scores.values())))
         for maker in self.chain.makers:
             self.feeds[maker].release()
+        for feed in self.fed.values():
+            feed.acquire()
         self._turn(self.turns_to_reduce, take=True)
         yield
+        for feed in self.fed.values():
+            b.emit(st.Barrier("warp"))
+            feed.release()
         self._turn(self.turns_to_reduce, take=False)
 
     def fold(self, step: Step, sweep: Sweep, folds: Sequence[Product]) -> None:

@@ -16,7 +16,7 @@ from refuse.sched.common import memory
 from refuse.sched.common.memory import Access
 from refuse.sched.matmul.problem import Corner, Frame, StagedStores
 from refuse.sched.matmul.sums import PAIR, Sums
-from refuse.sched.matmul.tma import axes_of, box_at, map_of
+from refuse.sched.matmul.tma import axes_of, box_at, map_of, swizzled
 
 SLAB = 16 * 64
 MOST_STAGED = 2  # results
@@ -80,7 +80,7 @@ class EpilogueStores:
 
     def _sinks(self, slab: Index, fragment: Index, half: int) -> Sinks:
         b, row = self.b, self.b.thread % 32 // 4
-        column = self._swizzled(row, fragment) + b.thread % 4 * 2 + PAIR.index
+        column = swizzled(b, row, fragment) * 8 + b.thread % 4 * 2 + PAIR.index
         spot = self._start(slab) + (row + 8 * half) * 64 + column
         return {
             access: partial(memory.store, b, Access(slabs, spot), lane=PAIR)
@@ -105,7 +105,7 @@ class EpilogueStores:
         # Unrolled in full, this would take LLVM seconds.
         with b.loop("rows", 4) as rows, b.loop("step", 8, unrolled=True) as step:
             row, half = rows * 4 + step // 2, step % 2
-            column = self._swizzled(row % 8, half * 4 + thread // 8) + thread % 8
+            column = swizzled(b, row % 8, half * 4 + thread // 8) * 8 + thread % 8
             spot = Access(self.slabs[access], self._start(slab) + row * 64 + column)
             n = corner.n + slab * 64 + half * 32 + thread
             coords = self.frame.coords(SCALAR, corner.z, corner.m + row, n)
@@ -113,9 +113,3 @@ class EpilogueStores:
 
     def _start(self, slab: Index) -> Index:
         return (self.b.thread // 32 * self.count + slab % self.count) * SLAB
-
-    def _swizzled(self, row: Index, chunk: Index) -> Index:
-        """Where eight columns lie in a row, so that eight rows use different banks."""
-        b = self.b
-        moved = b.let("bitwise_xor", b.index(chunk, size=False), b.index(row, size=False))
-        return b.bind("chunk", 8, moved) * 8

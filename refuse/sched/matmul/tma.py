@@ -8,6 +8,7 @@ from refuse.dtypes import I32, U8
 from refuse.index import Index, Var, ceil_div
 from refuse.kernel import tensor
 from refuse.kernel.builder import Builder
+from refuse.kernel.statements import Value
 from refuse.kernel.tensor import ROW_BYTES, Box, Ring, SharedMatrix, TensorMap
 from refuse.passes.matmul_operands import Axis, tma_axes
 from refuse.sched.common.memory import Access
@@ -43,6 +44,11 @@ def box_at(b: Builder, tensor_map: TensorMap, axes: Sequence[Axis], at: dict[Var
         digit = at[var] // place
         corner.append(b.index(digit if sz.same(place * extent, var.extent) else digit % extent))
     return Box(tensor_map, tuple(b.cast(x, I32) for x in corner))
+
+
+def swizzled(b: Builder, row: Index, chunk: Index) -> Index:
+    """Where 16 bytes lie in one of eight rows, so that the rows use different banks."""
+    return b.bind("chunk", 8, b.let("bitwise_xor", *(b.index(x, size=False) for x in (chunk, row))))
 
 
 def stack_bytes(operand: Operand, side: int, depth: int) -> int:
@@ -92,6 +98,15 @@ class Feed:
         waiting = iter(places)
         boxes = [x.boxes([next(waiting) for _ in x.operands]) for x in self.stacks]
         self.b.emit(tensor.Fill(self.ring, tuple(itertools.chain(*boxes))))
+
+    def read(self, side: Index, k: Index, lane: Var) -> Value:
+        """Elements of the first stack, which runs along k, from the stage that was acquired last."""
+        b, byte = self.b, (k - lane.index) * self.dtype.itemsize
+        panel, chunk, rest = byte // ROW_BYTES, byte // 16 % 8, byte % 16
+        start = panel * self.stacks[0].panel_bytes + side * ROW_BYTES
+        result, offset = b.fresh(self.dtype, lane.extent), start + swizzled(b, side % 8, chunk) * 16 + rest
+        b.emit(tensor.LoadStage(result, self.ring, b.index(offset, size=False)))
+        return result
 
     def acquire(self) -> None:
         self.b.emit(tensor.Acquire(self.ring))
