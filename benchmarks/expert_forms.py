@@ -24,9 +24,8 @@ def attention_causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def attention_decode(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(
-        *(x.flatten(1, 2) for x in (q, k, v)), enable_gqa=True
-    ).view_as(q)
+    heads, keys, values = (x.flatten(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(heads, keys, values, enable_gqa=True).view_as(q)
 
 
 def attention_capped_window(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -164,7 +164,7 @@ class _Segmenter:
         return list(set(found.values()))
 
     def merge(self, segments: Sequence[Segment], may_delay: bool = True) -> Segment:
-        """One kernel for all, at the time of the first or the last. Raises Refusal if there is none."""
+        """One kernel for all, at the time of the first or the last, or else a Refusal."""
         first, *others = segments = sorted(segments, key=lambda segment: segment.time)
         producers = self.producers([stage for other in others for stage in other.stages])
         readers = (reader for segment in segments[:-1] for reader in segment.readers)

@@ -110,7 +110,9 @@ class PtxLowering(Lowering):
         space = "shared" if buffer.shared else "global.nc" if read_only else "global"
         return self.read(space, self.address(buffer, index), buffer.dtype, lanes, mask)
 
-    def read(self, space: str, address: Value, dtype: DType, lanes: int, mask: Value | None) -> Value:
+    def read(
+        self, space: str, address: Value, dtype: DType, lanes: int, mask: Value | None
+    ) -> Value:
         words = []
         for offset, size, count in _chunks(dtype, lanes):
             text = f"ld.{space}.{_WIDTHS[size]} {operand_list(0, count)}, [${count}+{offset}];"

@@ -7,7 +7,7 @@ Both compute every element exactly as before.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from refuse import index as ix, ir, sizes as sz
 from refuse.graph import build, views
@@ -22,7 +22,8 @@ FEW_COLUMNS = 8  # beside a product's, such as the logit of an attention sink
 
 def split_products(graph: ir.Graph) -> ir.Graph:
     """A product that is only used as two sets of columns, which meet, becomes two products."""
-    behind, halves = products_behind(graph), {}
+    behind = products_behind(graph)
+    halves: dict[Node, tuple[Node, range]] = {}
     for whole in behind:
         ends = list(_ends_of_views(graph, whole))
         if len(ends) == 2 and len(behind[whole]) == 1 and _is_only_use(graph, whole, behind):
@@ -120,7 +121,7 @@ def distribute_over_parts(graph: ir.Graph) -> ir.Graph:
             joined |= dict.fromkeys(_distributed(graph, node, behind) - set(joined), node)
     parts: dict[Node, list[Node]] = {}
 
-    def rule(old: Node, new: Callable[[Node], Node]) -> Node:
+    def rule(old: Node, new: New) -> Node:
         whole = joined.get(old) or next((joined[x] for x in old.operands if x in joined), None)
         if whole is None:
             return ir.rebuilt(old, new)
@@ -136,7 +137,7 @@ def distribute_over_parts(graph: ir.Graph) -> ir.Graph:
             each = zip(*map(parts_of, old.args), strict=True)
             parts[old] = [ir.Pointwise(old.op, args, old.dtype) for args in each]
         elif isinstance(old, ir.Reduce) and _reduces_along(old, axis):
-            totals = (ir.Reduce(old.op, part, old.axes) for part in parts[old.source])
+            totals = (build.reduce(old.op, part, old.axes) for part in parts[old.source])
             return functools.reduce(functools.partial(ir.pointwise, old.op), totals)
         elif isinstance(old, ir.Slice) and set(old.steps) == {1}:
             for start, part in zip(whole.starts, parts[old.source], strict=True):

@@ -47,7 +47,7 @@ def requests(
 def _is_shown(statement: st.Statement) -> bool:
     if isinstance(statement, st.Load):
         return not statement.buffer.shared
-    return isinstance(statement, st.Store | st.CopyAsync | tensor.StoreBox)
+    return isinstance(statement, st.Store | st.CopyAsync | tensor.StoreBox | tensor.Fill)
 
 
 class _Probe(TensorBlocks):
@@ -74,10 +74,10 @@ class _Probe(TensorBlocks):
                 for k in range(whole if unrolled else min(whole, self.iterations)):
                     self.values[counter] = np.full((1, 1), k, counter.dtype)
                     self.run_where(k < value(count), body)
-            case tensor.ForTiles(counter, body=body):
-                self.values[counter] = np.full((1, 1), self.blocks.start, counter.dtype)
-                multiplying = tensor.consumers(self.kernel.block)
-                self.run_where(self.thread % self.kernel.block < multiplying, body)
+            case tensor.Producer(body=body) | tensor.Consumers(body=body):
+                multiplies = self.thread % self.kernel.block < tensor.consumers(self.kernel.block)
+                self.iterations = 1  # one tile, and one slice of it
+                self.run_where(multiplies == isinstance(statement, tensor.Consumers), body)
             case st.Load(result, buffer, index, mask) if not buffer.shared:
                 self.record(buffer, index, result.lanes, mask)
                 self.values[result] = self.elements(index, result.lanes).astype(result.dtype)
@@ -86,8 +86,8 @@ class _Probe(TensorBlocks):
             case st.CopyAsync(destination, to, buffer, index, lanes, mask):
                 self.record(buffer, index, lanes, mask)
                 self.record(destination, to, lanes, None)
-            case tensor.Multiply(a=a, b=b):
-                for box in a + b:
+            case tensor.Fill(_, boxes):
+                for box in boxes:
                     self.record_box(box, 0)
             case tensor.StoreBox(box):
                 for warp in np.flatnonzero(self.active[::WARP, 0]):

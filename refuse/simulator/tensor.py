@@ -121,7 +121,7 @@ class TensorBlocks(Blocks):
         active = self.active.reshape(-1, block)
         if together and (active[:, :count].any(1) != active[:, :count].all(1)).any():
             raise SimulationError("only some of a block's consumers reach a step of its pipeline")
-        for k in np.flatnonzero(active.any(1)):
+        for k in np.flatnonzero(active.any(1)).tolist():
             yield self.pipelines[k], slice(k * block, k * block + count)
 
     def locate_box(

@@ -86,9 +86,8 @@ def find_chains(graph: ir.Graph, target: Target) -> Chains:
         if product not in folds and (own or product in reduced) and _may_make(product, own, target):
             makers.add(product)
             folds = own | folds
-    frames = {
-        x: own for x, all_ in behind.items() if (own := tuple(filter(makers.__contains__, all_)))
-    }
+    made = {node: tuple(x for x in products if x in makers) for node, products in behind.items()}
+    frames = {node: products for node, products in made.items() if products}
     return Chains(frozenset(makers), folds, frames)
 
 

@@ -3,16 +3,24 @@
 from dataclasses import replace
 
 from refuse import sizes as sz
-from refuse.sched.chain.loops import MainLoop, SerialLoop, WarpLoop
+from refuse.sched.chain.loop import MainLoop
 from refuse.sched.chain.problem import ChainConfig
-from refuse.sched.chain.rows import Rows, Sweep
+from refuse.sched.chain.rows import Rows
+from refuse.sched.chain.serial import SerialLoop
+from refuse.sched.chain.sweep import Sweep
 from refuse.sched.chain.walk import Tile
 from refuse.sched.chain.warpgroups import WarpgroupLoop
+from refuse.sched.chain.warps import WarpLoop
 from refuse.sched.common.accesses import traffic
 from refuse.sched.reduction.split import Workspaces, build_final
 from refuse.sched.view import ScheduledKernel, SegmentView
 
-MAIN_LOOPS = {"wgmma": WarpgroupLoop, "mma": WarpLoop, "fma": WarpLoop, "serial": SerialLoop}
+MAIN_LOOPS: dict[str, type[MainLoop]] = {
+    "wgmma": WarpgroupLoop,
+    "mma": WarpLoop,
+    "fma": WarpLoop,
+    "serial": SerialLoop,
+}
 
 
 def build_chain(view: SegmentView, config: ChainConfig) -> list[ScheduledKernel]:
@@ -21,13 +29,11 @@ def build_chain(view: SegmentView, config: ChainConfig) -> list[ScheduledKernel]
     with loop.tiles() as tile:
         (_in_registers if config.holds_rows else _step_by_step)(loop, tile, workspaces)
 
-    stores = (
-        [view.destination(x) for x in chain.per_element] if workspaces else chain.pattern.stores
-    )
-    moved = traffic([*(x.access for x in chain.operands), *chain.pattern.loads]) + traffic(stores)
-    moved += sum(workspace.nbytes for workspace in workspaces.values())
-    depth = sum(x.right.k.extent for x in chain.makers) * len(config.rounds)
-    depth += sum(x.right.side.extent for x in chain.folds)
+    moved = chain.least_bytes + sum(workspace.nbytes for workspace in workspaces.values())
+    if config.final:
+        moved -= traffic(map(view.destination, chain.per_row + chain.after_fold))
+    depth = sum(x.length for x in chain.makers) * len(config.rounds)
+    depth += sum(x.length for x in chain.folds)
     flops = 2 * chain.makers[0].node.size * depth
     main = replace(
         view.finish(loop.b, f"chain ({config.main_loop})", config, moved),
@@ -56,13 +62,13 @@ def _in_registers(loop: MainLoop, tile: Tile, workspaces: Workspaces) -> None:
     """One tile is whole rows, of one batch or of several. They are made once for all passes."""
     config, pack = loop.config, loop.config.tiling.pack
     (step,) = tile.every_step()
-    with loop.round(tile, config.chain.folds), loop.make(step, None):
-        with loop.b.loop("batch", pack, unrolled=True) as batch:
-            scores = {node: sums.part(batch, pack) for node, sums in loop.scores.items()}
-            rows = Rows(config, tile, tile.z + batch, scores, loop.folded, loop.stores, workspaces)
-            for work in config.passes:
-                sweep = Sweep(rows, work, loop.fed)
-                sweep.reduce(step)
-                loop.fold(step, sweep, config.chain.folds_of([work]))
-                sweep.finish()
-            rows.finish()
+    batches = loop.b.loop("batch", pack, unrolled=True)
+    with loop.round(tile, config.chain.folds), loop.make(step, None), batches as batch:
+        scores = {node: sums.part(batch, pack) for node, sums in loop.scores.items()}
+        rows = Rows(config, tile, tile.z + batch, scores, loop.folded, loop.stores, workspaces)
+        for work in config.passes:
+            sweep = Sweep(rows, work, loop.fed)
+            sweep.reduce(step)
+            loop.fold(step, sweep, config.chain.folds_of([work]))
+            sweep.finish()
+        rows.finish()

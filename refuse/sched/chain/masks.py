@@ -1,8 +1,7 @@
-"""Masks that are functions of position: which tiles they empty, and which they leave whole.
+"""Finding a chain's masks: conditions on position, without which an element changes no result.
 
-A condition counts if every reduction gets its identity wherever it fails. Its comparisons are
-inequalities in the row and the column, and bounding those over a tile's rows gives two ranges of
-steps: where it may hold, and where it must.
+A condition is one if every reduction gets its identity wherever it fails. Constant folding shows
+that: `exp(-inf - x)` is 0, as are `sigmoid(-inf)` and `0 * x`.
 """
 
 from __future__ import annotations
@@ -14,12 +13,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from refuse import index as ix, ir, ops, sizes as sz
+from refuse import ir, ops, sizes as sz
 from refuse.dtypes import BOOL, is_float, widened
 from refuse.fusion.placement import IterationSpace
-from refuse.index import ZERO, Div, Index, Var, ceil_div
+from refuse.index import ZERO, Index
 from refuse.ir import Element
-from refuse.sched.matmul.problem import Frame
 from refuse.sched.reduction.passes import Pass
 from refuse.sched.view import SegmentView
 
@@ -192,100 +190,3 @@ def _fold(node: ir.Pointwise, args: list[_Constant | None]) -> _Constant | None:
     if number == 0 and (op == "multiply" or (op == "divide" and is_first)):
         return _Constant(number, is_float(node.dtype))
     return None
-
-
-class Span(NamedTuple):
-    """The steps from `low` up to `high`."""
-
-    low: Bound
-    high: Bound
-
-
-class Reach(NamedTuple):
-    """The steps that a tile of rows must visit, and those among them that need no mask."""
-
-    down: Var  # which tile that is
-    visited: Span
-    whole: Span
-    share: float = 1.0  # of all steps, that are visited
-    most_masked: int | None = None  # steps of one tile, if that is known
-    is_even: bool = True  # whether all tiles take about as long
-
-
-def reach_of(masks: Masks, frame: Frame, rows: int, cols: int) -> Reach:
-    (z, m, n), down = frame, Var("down", ceil_div(frame.m.extent, rows))
-    steps = ZERO + ceil_div(n.extent, cols)
-    first = down.index * rows
-    last = first + (min(rows, sz.most(m.extent)) - 1)
-
-    def spans(index: Index) -> tuple[Span, Span]:
-        """Of `index >= 0`."""
-        terms = [(atom, k) for atom, k in index.terms if n in atom.variables]
-        rest = index - Index(tuple(terms))
-        low, high = (_extreme(rest, m, first, last, best) for best in (False, True))
-        if not terms:  # all steps or none
-            return Span(ZERO, (high + 1) * sz.most(steps.const)), Span(
-                ZERO, (low + 1) * sz.most(steps.const)
-            )
-        (atom, k), *more = terms
-        inner, unit = (atom.numerator, atom.divisor) if isinstance(atom, Div) else (ix.of(atom), 1)
-        if more or sz.varies(k) or (inner - n.index).terms:
-            return Span(ZERO, steps), Span(ZERO, ZERO)
-        if k > 0:
-            may, must = ((bound // k) * -unit - inner.const for bound in (high, low))
-            return Span(may // cols, steps), Span((must + (cols - 1)) // cols, steps)
-        may, must = ((bound // -k + 1) * unit - inner.const for bound in (high, low))
-        return Span(ZERO, (may + (cols - 1)) // cols), Span(ZERO, must // cols)
-
-    visited, whole = (
-        reckon(masks.condition, spans, _joined) if masks.keeping else [Span(ZERO, steps)] * 2
-    )
-    reach = Reach(down, visited, whole._replace(high=least(whole.high, ZERO + n.extent // cols)))
-    if not masks.keeping:
-        return reach._replace(most_masked=0 if sz.is_multiple(n.extent, cols) else 1)
-
-    def sampled(bound: Bound) -> Any:
-        at = {down: np.arange(min(sz.estimate(down.extent), 1 << 16))}
-        found = reckon(bound, lambda x: x.at(at, sz.estimate), lambda op, *x: getattr(np, op)(*x))
-        return np.clip(found, 0, sz.estimate(steps.const))
-
-    low, high, start, stop = map(sampled, (*reach.visited, *reach.whole))
-    counts = np.maximum(high - low, 1)
-    masked = counts - np.maximum(np.minimum(stop, high) - np.maximum(start, low), 0)
-    leaves = reckon(masks.condition, lambda x: [x], lambda op, x, y: x + y)
-    numbers = (m.extent, n.extent, *(x.const for x in leaves))
-    is_exact = not (any(map(sz.varies, numbers)) or any(x.uses(z) for x in leaves))
-    return reach._replace(
-        share=float(counts.mean()) / sz.estimate(steps.const),
-        most_masked=int(masked.max()) if is_exact and down.extent <= 1 << 16 else None,
-        is_even=bool(counts.mean() > 0.8 * counts.max()),
-    )
-
-
-def _joined(op: str, first: tuple[Span, Span], second: tuple[Span, Span]) -> tuple[Span, Span]:
-    (may, must), (may_too, must_too) = first, second
-    if op == "minimum":
-        both = (
-            Span(greatest(x.low, y.low), least(x.high, y.high))
-            for x, y in zip(first, second, strict=True)
-        )
-        return next(both), next(both)
-
-    def hull(x: Span, y: Span) -> Span:
-        return Span(least(x.low, y.low), greatest(x.high, y.high))
-
-    have_no_gap = must.low == must_too.low or must.high == must_too.high
-    moving = max(must, must_too, key=lambda span: span.low != ZERO)
-    return hull(may, may_too), hull(must, must_too) if have_no_gap else moving
-
-
-def _extreme(index: Index, var: Var, first: Index, last: Index, best: bool) -> Index:
-    """A bound on the index while `var` runs from `first` to `last`: from above if `best`."""
-    total = ZERO + index.const
-    for atom, k in index.terms:
-        rises = best == (k > 0)
-        if isinstance(atom, Div) and var in atom.variables:
-            total += _extreme(atom.numerator, var, first, last, rises) // atom.divisor * k
-        else:
-            total += ((last if rises else first) if atom == var else ix.of(atom)) * k
-    return total

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,8 +15,9 @@ from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
 from refuse.index import Div, Index, Var, ceil_div
 from refuse.ir import Element, Node
 from refuse.passes.matmul_operands import stored_base, tensor_type
-from refuse.sched.chain.masks import Masks, Reach
-from refuse.sched.common.accesses import AccessPattern
+from refuse.sched.chain.masks import Masks
+from refuse.sched.chain.reach import Reach
+from refuse.sched.common.accesses import AccessPattern, traffic
 from refuse.sched.common.memory import Access
 from refuse.sched.decisions import Config
 from refuse.sched.matmul.problem import Frame, Operand, Place, StagedStores
@@ -41,6 +42,11 @@ class Product:
     @property
     def sum_type(self) -> DType:
         return working_type(widened(self.node.dtype))
+
+    @property
+    def length(self) -> int:
+        """The multiplications for each of the frame's elements: a maker's depth, a fold's width."""
+        return self.right.k.extent if self.left else self.right.side.extent
 
     @property
     def operands(self) -> list[Operand]:
@@ -91,6 +97,9 @@ class Chain:
         )
         return tuple(filter(None, found))
 
+    def fold_width(self, unit: int = 1) -> int:
+        return ceil_div(sz.most(self.folded.n.extent), unit) * unit
+
     def folds_of(self, passes: Sequence[Pass]) -> list[Product]:
         nodes = {reduction.member.node for work in passes for reduction in work.rows}
         return [fold for fold in self.folds if fold.node in nodes]
@@ -101,6 +110,25 @@ class Chain:
         members = self.space.members.values()
         terms = [x.source for x in members if x.fold or isinstance(x.node, ir.Reduce)]
         return AccessPattern.of(self.view, self.space, None, terms)
+
+    @property
+    def least_bytes(self) -> int:
+        loads = [*(operand.access for operand in self.operands), *self.pattern.loads]
+        return traffic(loads) + traffic(self.pattern.stores)
+
+    @property
+    def merging(self) -> IterationSpace:
+        """The space that merges split rows. It has a row for each of the folds' results."""
+        extents = [var.extent for var in self.folded]
+        result = Var("result", math.prod(extents))
+        values = dict(zip(self.folded, ix.unflatten(result.index, extents), strict=True))
+        space = self.space.substitute(values, result, self.space.col)
+        for member in self.per_element:
+            del space.members[member.node]
+        for member in (space.members[member.node] for member in self.per_row):
+            once = ix.require(member.mask, *ix.is_zero(values[self.folded.n]))
+            space.members[member.node] = replace(member, mask=once)
+        return space
 
     @cached_property
     def tiled_loads(self) -> list[Operand]:
@@ -170,16 +198,36 @@ def _digits(row: Var, indices: Sequence[Index]) -> list[Var]:
     return [Var(f"digit{k}", upper // lower) for k, (lower, upper) in enumerate(pairs)]
 
 
+Depths = tuple[tuple[Product, int], ...]
+
+
 class Tiling(NamedTuple):
     rows: int
     cols: int
     warp_rows: int
-    depths: tuple[int, ...]  # of each maker's slices. If one slice is all, its left operand stays.
+    depths: Depths  # of each maker's slices
     stages: int = 2  # of each ring that moves on with every step
     left_stages: int = 1
     pack: int = 1  # batches side by side, if a tile holds whole rows
     fed: tuple[Operand, ...] = ()  # arrays of the frame's shape that TMA brings with each step
     overlaps: bool = False  # whether a step's fold runs during the next step's other work
+
+    def depth(self, maker: Product) -> int:
+        return dict(self.depths)[maker]
+
+    def keeps_left(self, maker: Product) -> bool:
+        """If one slice is all of it, the left operand stays on the chip while the steps pass."""
+        return self.depth(maker) >= sz.most(maker.length)
+
+    def slices(self, maker: Product) -> int:
+        return ceil_div(maker.length, self.depth(maker))
+
+    def places(
+        self, maker: Product, z: Index, m: Index, n: Index
+    ) -> Callable[[Index], list[Place]]:
+        """Where each slice of a maker's operands lies: the left one, then one for each batch."""
+        sides = [(z, m), *((z + batch, n) for batch in range(self.pack))]
+        return lambda number: [Place(*side, number * self.depth(maker)) for side in sides]
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.cols * self.pack}{' overlapped' if self.overlaps else ''}"
@@ -196,7 +244,7 @@ class ChainConfig(Config):
     splits: int = 1  # how many blocks share a row, each taking some of its steps
     is_paired: bool = False  # whether a block takes a long tile and then a short one
     takes_turns: bool = False
-    stores: tuple[StagedStores, StagedStores] = StagedStores(), StagedStores()  # of each frame
+    stores: tuple[StagedStores, ...] = ()  # of the frame, and of what follows the folds
     final: FinalConfig | None = None  # which merges the splits
 
     @property
@@ -221,19 +269,3 @@ class ChainConfig(Config):
     @property
     def blocks(self) -> int:
         return ceil_div(math.prod(self.tiles), 2 if self.is_paired else 1)
-
-    def depth(self, maker: Product) -> int:
-        return self.tiling.depths[self.chain.makers.index(maker)]
-
-    def keeps_left(self, maker: Product) -> bool:
-        return self.depth(maker) >= sz.most(maker.right.k.extent)
-
-    def slices(self, maker: Product) -> int:
-        return ceil_div(maker.right.k.extent, self.depth(maker))
-
-    def places(
-        self, maker: Product, z: Index, m: Index, n: Index
-    ) -> Callable[[Index], list[Place]]:
-        """Where each slice of a maker's operands lies: the left one, then one for each batch."""
-        sides = [(z, m), *((z + batch, n) for batch in range(self.tiling.pack))]
-        return lambda number: [Place(*side, number * self.depth(maker)) for side in sides]

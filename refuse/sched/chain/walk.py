@@ -37,9 +37,14 @@ def tiles(b: Builder, config: ChainConfig, stride: int | None = None) -> Iterato
             else:
                 z, y, split = ix.unflatten(number, (batches, down, splits))
             if config.is_paired:  # the last, the first, the last but one, and so on
-                falling, rising = (b.cast(b.index(x), I32) for x in (down - 1 - y // 2, y // 2))
-                y = b.bind("down", down, b.select(b.mask(ix.is_zero(y % 2)), falling, rising))
+                y = _either(b, z, y, down - 1 - y, down)  # an odd one out meets the next batch's
+                y = _either(b, y, down - 1 - y // 2, y // 2, down)
             yield Tile(b, config, z * config.tiling.pack, y, split)
+
+
+def _either(b: Builder, number: Index, if_even: Index, if_odd: Index, extent: int) -> Index:
+    choices = (b.cast(b.index(x), I32) for x in (if_even, if_odd))
+    return b.bind("down", extent, b.select(b.mask(ix.is_zero(number % 2)), *choices))
 
 
 class Tile:

@@ -11,9 +11,9 @@ from refuse import sizes as sz
 from refuse.index import ZERO
 from refuse.kernel import statements as st, tensor
 from refuse.kernel.tensor import WARPGROUP
-from refuse.sched.chain.loops import MainLoop, fold_width
+from refuse.sched.chain.loop import MainLoop
 from refuse.sched.chain.problem import Chain, ChainConfig, Product, Tiling
-from refuse.sched.chain.rows import Sweep
+from refuse.sched.chain.sweep import Sweep
 from refuse.sched.chain.walk import Step, Tile, tiles
 from refuse.sched.matmul import wgmma
 from refuse.sched.matmul.problem import Place
@@ -23,10 +23,8 @@ from refuse.sched.matmul.tma import Feed, Stack, stack_bytes
 
 
 def spare_registers(chain: Chain, tiling: Tiling) -> int:
-    """Of a consumer's thread, beside its sums. Weights take the scores' place, unless they overlap."""
-    columns = tiling.cols * tiling.pack * len(chain.makers) + fold_width(chain, 8) * len(
-        chain.folds
-    )
+    """Of a consumer's thread. A fold's weights take the scores' place, unless it overlaps."""
+    columns = tiling.cols * tiling.pack * len(chain.makers) + chain.fold_width(8) * len(chain.folds)
     weights = (
         tiling.cols // 4 * (len(chain.folds) if tiling.overlaps else max(len(chain.folds) - 1, 0))
     )
@@ -35,13 +33,15 @@ def spare_registers(chain: Chain, tiling: Tiling) -> int:
 
 def ring_bytes(chain: Chain, tiling: Tiling) -> int:
     total, barriers = 0, 2 * (tiling.stages + tiling.left_stages) * wgmma.BARRIER_BYTES
-    for maker, depth in zip(chain.makers, tiling.depths, strict=True):
-        stays = depth >= sz.most(maker.right.k.extent)
+    for maker, depth in tiling.depths:
+        stays = tiling.keeps_left(maker)
         left = stack_bytes(maker.operands[0], tiling.rows, depth)
         total += left * (tiling.left_stages if stays else tiling.stages) + barriers
         total += stack_bytes(maker.right, tiling.cols, depth) * tiling.pack * tiling.stages
-    total += sum(stack_bytes(x, tiling.rows, tiling.cols) * tiling.stages + barriers for x in tiling.fed)
-    width = fold_width(chain, 8)
+    total += sum(
+        stack_bytes(x, tiling.rows, tiling.cols) * tiling.stages + barriers for x in tiling.fed
+    )
+    width = chain.fold_width(8)
     return total + sum(
         stack_bytes(x.right, width, tiling.cols) * tiling.stages for x in chain.folds
     )
@@ -58,18 +58,20 @@ class WarpgroupLoop(MainLoop):
         self.stores = [EpilogueStores(b, frame, staged, rows) for frame, staged in frames]
         self.lefts: dict[Product, Feed] = {}  # that stay for a whole tile
         self.feeds: dict[Product, Feed] = {}
-        for maker, depth in zip(chain.makers, tiling.depths, strict=True):
+        for maker, depth in tiling.depths:
             stacks = [Stack(b, maker.operands[:1], rows, depth)]
-            if config.keeps_left(maker):
+            if config.tiling.keeps_left(maker):
                 self.lefts[maker] = Feed(b, [stacks.pop()], tiling.left_stages)
             self.feeds[maker] = Feed(
                 b, [*stacks, Stack(b, [maker.right] * tiling.pack, cols, depth)], stages
             )
         for fold in chain.folds:
-            self.feeds[fold] = Feed(b, [Stack(b, [fold.right], fold_width(chain, 8), cols)], stages)
+            self.feeds[fold] = Feed(b, [Stack(b, [fold.right], chain.fold_width(8), cols)], stages)
         self.fed = {x.access: Feed(b, [Stack(b, [x], rows, cols)], stages) for x in tiling.fed}
         self.has_slices = len(self.lefts) < len(chain.makers)
-        rings = [feed.ring for feed in (*self.lefts.values(), *self.feeds.values(), *self.fed.values())]
+        rings = [
+            feed.ring for feed in (*self.lefts.values(), *self.feeds.values(), *self.fed.values())
+        ]
         with wgmma.producer(b, rings, True), tiles(b, config, self.slots) as tile:
             self._produce(tile)
 
@@ -80,11 +82,11 @@ class WarpgroupLoop(MainLoop):
         for passes in config.rounds:
             for step in tile.every_step():
                 for maker in self.chain.makers:
-                    places = config.places(maker, tile.z, tile.m, step.column)
+                    places = config.tiling.places(maker, tile.z, tile.m, step.column)
                     if maker in self.lefts:
                         self.feeds[maker].fill(places(ZERO)[1:])
                     else:
-                        wgmma.fetch_slices(self.feeds[maker], config.slices(maker), places)
+                        wgmma.fetch_slices(self.feeds[maker], config.tiling.slices(maker), places)
                 for feed in self.fed.values():
                     feed.fill([Place(tile.z, tile.m, step.column)])
                 for fold in self.chain.folds_of(passes):
@@ -97,7 +99,7 @@ class WarpgroupLoop(MainLoop):
             share, cols = quads(b, b.thread // 32 * 16, 16), tiling.cols * tiling.pack
             self.scores = {x.node: Sums.of(b, share, x.sum_type, cols) for x in chain.makers}
             self.folded = {
-                x.node: Sums.of(b, share, x.sum_type, fold_width(chain, 8)) for x in chain.folds
+                x.node: Sums.of(b, share, x.sum_type, chain.fold_width(8)) for x in chain.folds
             }
             self.weights = {x: Sums.of(b, share, x.stored, cols) for x in chain.folds}
             for feed in self.lefts.values():
@@ -107,7 +109,7 @@ class WarpgroupLoop(MainLoop):
 
     @contextmanager
     def round(self, tile: Tile, folds: Sequence[Product]) -> Iterator[None]:
-        """Without overlap, a warpgroup's turn lasts from one step's fold to the next one's making."""
+        """Without overlap, a turn lasts from one step's fold to the next one's making."""
         config = self.config
         self.behind = folds if config.tiling.overlaps else ()  # the folds that lag by a step
         is_quick = not (self.has_slices or config.holds_rows)
@@ -138,12 +140,13 @@ class WarpgroupLoop(MainLoop):
                 operands = self.lefts[maker].matrices[0], feed.matrices[0]
                 b.emit(tensor.Wgmma(sums.registers, *operands, feed.depth_bytes, feed.dtype, False))
             else:
-                wgmma.multiply_slices(feed, config.slices(maker), [sums])
+                wgmma.multiply_slices(feed, config.tiling.slices(maker), [sums])
         self._start_folds(behind)
         self._turn(self.turns_to_make, take=False)
         if sweep:
             sweep.load_ahead(step, spare_registers(self.chain, config.tiling))
-        b.emit(tensor.AwaitProducts(len(behind), tuple(x.registers for x in self.scores.values())))
+        scores = tuple(x.registers for x in self.scores.values())
+        b.emit(tensor.AwaitProducts(len(behind), scores, not sweep or sweep.narrows_at_once))
         for maker in self.chain.makers:
             self.feeds[maker].release()
         for feed in self.fed.values():
@@ -179,7 +182,7 @@ class WarpgroupLoop(MainLoop):
             feed.acquire()
             self.b.emit(
                 tensor.Wgmma(
-                    sums.registers, left, *feed.matrices, feed.depth_bytes, feed.dtype, True
+                    sums.registers, left, feed.matrices[0], feed.depth_bytes, feed.dtype, True
                 )
             )
 

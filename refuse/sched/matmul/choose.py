@@ -6,7 +6,6 @@ from functools import partial
 
 from refuse import ir, sizes as sz
 from refuse.dtypes import DType, is_half
-from refuse.fusion.placement import IterationSpace
 from refuse.index import ceil_div
 from refuse.kernel.target import KB, Target
 from refuse.kernel.tensor import ROW_BYTES
@@ -216,7 +215,7 @@ def _wgmma_tile(
     tiles = [Tile(rows, cols, ROW_BYTES) for rows in (128, 64) for cols in widths]
     if len(problem.pattern.stores) == 1:  # half an SM has no room to stage a second result
         tiles.append(Tile(128, 128 // len(problem.products), ROW_BYTES, blocks=2))
-    work = instructions(problem.space)
+    work = _instructions(problem)
 
     def best_splits(tile: Tile) -> int:
         filling = (waves * sms // hint.tiles(tile.rows, tile.cols) for waves in (1, 2, 3))
@@ -248,10 +247,9 @@ def _wgmma_tile(
     return tile, _decide_split_k(chooser, splits[tile], steps, reason)
 
 
-def instructions(space: IterationSpace) -> int:
-    """About how many the pointwise work takes for each element."""
-    stages = (member.stage for member in space.members.values() if member.col == space.col)
-    nodes = {node for stage in stages for node in stage.inlined}
+def _instructions(problem: Problem) -> int:
+    """About how many the epilogue takes for each element."""
+    nodes = {node for stage in problem.space.stages for node in stage.inlined}
     ops = [OPS[node.op] for node in nodes if isinstance(node, ir.Pointwise) and node.op != "cast"]
     return sum(FUNCTION_INSTRUCTIONS if Trait.TRANSCENDENTAL in op.traits else 1 for op in ops)
 

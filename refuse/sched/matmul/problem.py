@@ -60,7 +60,7 @@ class Place(NamedTuple):
 def guarded(lane: Var, at: Mapping[Var, Index]) -> Coordinates:
     """Coordinates, each of which is valid below its variable's extent."""
     guards = {var: memory.merge_lanes((var.extent - 1 - at[var],), lane) for var in at}
-    return Coordinates({**at}, guards, lane)
+    return Coordinates({var: at[var] for var in at}, guards, lane)
 
 
 class Frame(NamedTuple):

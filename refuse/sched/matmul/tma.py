@@ -100,11 +100,14 @@ class Feed:
         self.b.emit(tensor.Fill(self.ring, tuple(itertools.chain(*boxes))))
 
     def read(self, side: Index, k: Index, lane: Var) -> Value:
-        """Elements of the first stack, which runs along k, from the stage that was acquired last."""
+        """Elements of the stage that was acquired last. It is one stack, which runs along k."""
         b, byte = self.b, (k - lane.index) * self.dtype.itemsize
         panel, chunk, rest = byte // ROW_BYTES, byte // 16 % 8, byte % 16
         start = panel * self.stacks[0].panel_bytes + side * ROW_BYTES
-        result, offset = b.fresh(self.dtype, lane.extent), start + swizzled(b, side % 8, chunk) * 16 + rest
+        result, offset = (
+            b.fresh(self.dtype, lane.extent),
+            start + swizzled(b, side % 8, chunk) * 16 + rest,
+        )
         b.emit(tensor.LoadStage(result, self.ring, b.index(offset, size=False)))
         return result
 

@@ -39,9 +39,10 @@ def sort_into_passes(view: SegmentView, space: IterationSpace, online: bool) -> 
         node = member.node
         if not (isinstance(node, ir.Reduce) or member.fold):
             continue
-        found = as_online(view, space, member) if online else None
-        reduction = found or Reduction(member, _accumulator(view, node), member.source)
-        when = max(map(earliest, reduction.inputs))
+        reduction = Reduction(member, _accumulator(view, node), member.source)
+        when, found = earliest(member.source), as_online(view, space, member) if online else None
+        if found and (sooner := max(map(earliest, found.inputs))) < when:
+            reduction, when = found, sooner
         if member.role is Role.COLUMN:
             passes[when].columns.append(reduction)
             continue
