@@ -14,15 +14,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from refuse import ir, sizes as sz
-from refuse.fusion import placement
+from refuse.fusion import placement, products
 from refuse.fusion.buffers import Bindings, memory_order, overwritten_buffers, reuse_arguments
 from refuse.fusion.choose import MAX_INLINED_OPS
 from refuse.fusion.placement import IterationSpace, Refusal, Role
 from refuse.fusion.stages import LOOP_NAMES, Stage, StagedGraph, footprint
 from refuse.ir import LOOPS, Element, Node
 from refuse.kernel import Target
-from refuse.passes.chains.find import MOST_PRODUCTS, NO_CHAINS, Chains
-from refuse.passes.matmul_operands import stored_base
+from refuse.passes.chains.find import NO_CHAINS, Chains
 
 MAX_OPS = 2 * MAX_INLINED_OPS
 MAX_STAGES = 64
@@ -193,15 +192,10 @@ class _Segmenter:
     def place(self, spaces: Sequence[IterationSpace]) -> IterationSpace:
         stages = [stage for space in spaces for stage in space.stages]
         self.check_size(stages)
-        folds = self.folds_among(stages)
-        self.check_loops(stages, folds)
-        host = max(spaces, key=self.rank)
-        if folds and not host.reduces_rows:
-            fold, side = next(iter(folds.items()))
-            host = placement.start_fold(self.staged.stages[fold], side)
-        space = placement.extend(host, stages, folds)
-        if space.is_chain:
-            placement.check_chain(space)
+        self.check_loops(stages)
+        folds = products.folds_among(stages, self.chains)
+        products.check_products(stages, folds, self.chains, self.target)
+        space = products.extend(max(spaces, key=self.rank), stages, folds)
         members = space.members.values()
         columns = sum(m.role is Role.COLUMN and isinstance(m.node, ir.Reduce) for m in members)
         if columns and not self.runs_along_memory(space.root):
@@ -216,13 +210,6 @@ class _Segmenter:
         root, size = space.root, sz.estimate(space.root.size)
         looping = isinstance(root.node, LOOPS)
         return space.is_chain, space.reduces_rows, looping, self.runs_along_memory(root), size
-
-    def folds_among(self, stages: Sequence[Stage]) -> dict[Node, int]:
-        """The products that would fold one of these stages, each with that operand's side."""
-        nodes, folds = dict.fromkeys(stage.node for stage in stages), self.chains.folds
-        return {
-            x: folds[x] for x in nodes if x in folds and stored_base(x.operands[folds[x]]) in nodes
-        }
 
     def runs_along_memory(self, stage: Stage) -> bool:
         if not isinstance(stage.node, ir.Reduce):
@@ -241,39 +228,13 @@ class _Segmenter:
         if any(len(stages) > self.most_stages.get(node, MAX_STAGES) for node in nodes):
             raise Refusal(f"a larger kernel would pass the limits of {self.target.arch}")
 
-    def check_loops(self, stages: Sequence[Stage], folds: Mapping[Node, int]) -> None:
+    def check_loops(self, stages: Sequence[Stage]) -> None:
         loops = [stage.node for stage in stages if isinstance(stage.node, LOOPS)]
         kinds = sorted({LOOP_NAMES[type(node)] for node in loops})
         if "scan" in kinds and len(kinds) > 1:
             raise Refusal(f"a {kinds[0]} and a {kinds[-1]} spread their threads in different ways")
         if len(loops) > MAX_PASSES and (passes := _passes(stages, self.staged)) > MAX_PASSES:
             raise Refusal(f"each of {passes} reductions in a row would redo the work before it")
-        products = [node for node in loops if isinstance(node, ir.Matmul)]
-        makers = [node for node in products if node not in folds]
-        if folds or (products and "reduction" in kinds):
-            if reason := next(filter(None, map(self.chains.declined.get, makers)), None):
-                raise Refusal(reason)
-            if not (makers and self.chains.makers.issuperset(makers)):
-                raise Refusal("a product shares a kernel only with what reduces its own rows")
-            if max(len(makers), len(folds)) > MOST_PRODUCTS:
-                raise Refusal(f"at most {MOST_PRODUCTS} products make a tile, and as many fold it")
-        elif products:
-            self.check_products(stages, products)
-
-    def check_products(self, stages: Sequence[Stage], products: Sequence[Node]) -> None:
-        """For a kernel that is no chain."""
-        if self.target.has.library_matmul:
-            raise Refusal("on the CPU, NumPy's BLAS computes the product")
-        if len(products) == 1:
-            return
-        taken = {read.node for stage in stages for read in stage.reads}
-        if any(stored_base(x) in {s.node for s in stages} for p in products for x in p.operands):
-            raise Refusal("a product needs whole rows of its operand, not one tile")
-        sides = [set(side) for side in zip(*(x.operands for x in products), strict=True)]
-        are_alike = all(len({stored_base(x).dtype for x in side}) == 1 for side in sides)
-        is_shared = len(products) == 2 and min(map(len, sides)) == 1
-        if not (is_shared and are_alike and taken >= set(products)):
-            raise Refusal("only two products that share an operand, and meet, share a tile")
 
     def finish(self, value: Node, output: ir.Output) -> Node:
         """Store over an argument in place, if no thread can still want it; else copy last."""

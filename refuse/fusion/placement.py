@@ -9,15 +9,12 @@ The kernel must also visit each point of the stage exactly once. It visits the r
 guess is made only where that carries over: it takes the order of a member that has as many points,
 or it inverts a view whose points all want different elements, of an array that the kernel is proved
 to visit whole and once.
-
-In a *chain*, products are members like any other. One makes the elements, from operands in memory.
-Another folds the columns: its `k` is the space's `col`, and its results have columns of their own.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
@@ -43,7 +40,7 @@ class Refusal(Exception):
 
 
 class Fold(NamedTuple):
-    """A product's operand that is made in the kernel, and the columns that it sums over."""
+    """Which operand of a product is made in the kernel, and its `k`. See `products`."""
 
     side: int
     k: Index
@@ -112,6 +109,14 @@ class IterationSpace:
     def is_chain(self) -> bool:
         return self.reduces_rows and bool(self.products)
 
+    def add(self, member: ScheduledStage) -> None:
+        self.members[member.node], stage = member, member.stage
+        if not member.mask and member.col in (self.col, *(x.col for x in self.products)):
+            reads = [] if isinstance(member.node, ir.Matmul) else stage.reads
+            folded = [stage.read_of(member.fold.side)] if member.fold else []
+            for element in (*reads, *folded, stage.result):
+                self.touched.setdefault(element.node, {})[member.position(element)] = None
+
     def source_of(self, element: Element) -> Element:
         """The element as it is made, if a member makes it: that is the only one that is wanted."""
         maker = self.members.get(element.node)
@@ -148,27 +153,14 @@ def start(root: Stage) -> IterationSpace:
         index.update(zip(group, ix.unflatten(var.index, [shape[a] for a in group]), strict=True))
     role = Role.ROW if isinstance(root.node, ir.Reduce) else Role.ELEMENT
     space = IterationSpace(row, col, root)
-    _add(space, ScheduledStage(root, tuple(index[axis] for axis in sorted(index)), (), role, col))
+    space.add(ScheduledStage(root, tuple(index[axis] for axis in sorted(index)), (), role, col))
     return space
-
-
-def start_fold(root: Stage, side: int) -> IterationSpace:
-    """A space whose columns are those that a product sums over, in one of its operands."""
-    *batch, m, n = root.shape
-    rows = (*batch, n if side else m)
-    space = IterationSpace(Var("row", math.prod(rows)), Var("col", root.k.extent), root)
-    _add(space, _folding(space, root, side, ix.unflatten(space.row.index, rows)))
-    return space
-
-
-def _folding(space: IterationSpace, stage: Stage, side: int, rows: Indices) -> ScheduledStage:
-    own = Var("e", stage.shape[-1 - side])
-    index = (*rows[:-1], own.index, rows[-1]) if side else (*rows, own.index)
-    return ScheduledStage(stage, index, (), Role.ELEMENT, own, Fold(side, space.col.index))
 
 
 def extend(
-    space: IterationSpace, stages: Sequence[Stage], folds: Mapping[Node, int]
+    space: IterationSpace,
+    stages: Sequence[Stage],
+    place: Callable[[IterationSpace, Stage], ScheduledStage],
 ) -> IterationSpace:
     """A copy of `space` with more stages in it. Raises Refusal if one has no place."""
     touched = {node: dict(positions) for node, positions in space.touched.items()}
@@ -178,10 +170,7 @@ def extend(
         refusals = {}
         for stage in waiting:
             try:
-                side = folds.get(stage.node) if space.reduces_rows else None
-                _add(
-                    space, _place(space, stage) if side is None else _place_fold(space, stage, side)
-                )
+                space.add(place(space, stage))
             except Refusal as refusal:
                 refusals[stage] = refusal
         if len(refusals) == len(waiting):
@@ -190,52 +179,11 @@ def extend(
     return space
 
 
-def _add(space: IterationSpace, member: ScheduledStage) -> None:
-    space.members[member.node] = member
-    if not member.mask and (member.col == space.col or _follows_fold(space, member)):
-        reads = [] if isinstance(member.node, ir.Matmul) else member.stage.reads
-        folded = [_read_of(member.stage, member.fold.side)] if member.fold else []
-        for element in (*reads, *folded, member.stage.result):
-            space.touched.setdefault(element.node, {})[member.position(element)] = None
-
-
-def _follows_fold(space: IterationSpace, member: ScheduledStage) -> bool:
-    return member.col != space.col and any(x.col == member.col for x in space.products)
-
-
-def _read_of(product: Stage, side: int) -> Element:
-    """The element of a stage or an input that is behind one of a product's operands."""
-    element = product.operands()[side]
-    while element not in product.reads:
-        (element,) = element.node.needs(element.index, ())
-    return element
-
-
-def _place_fold(space: IterationSpace, stage: Stage, side: int) -> ScheduledStage:
-    """Place the operand as a copy of it would be, and see whether `k` then is the column."""
-    operand, read = stage.operands()[side], _read_of(stage, side)
-    copy = Stage(ir.Copy(operand.node), "it is folded")
-    *batch, m, n = stage.axes
-    renamed = dict(
-        zip((*batch, *((stage.k, n) if side else (m, stage.k))), copy.index, strict=True)
-    )
-    copy.reads = [Element(read.node, tuple(i.substitute(renamed) for i in read.index))]
-    if read.node not in space.members:
-        raise Refusal("a matmul reads its operands from memory")
-    placed = _place(space, copy)
-    *rows, k = (*placed.index[:-2], *placed.index[-2:][:: -1 if side else 1])
-    if placed.mask or k != space.col.index or any(i.uses(space.col) for i in rows):
-        raise Refusal(f"it does not sum over the kernel's rows of {space.col.extent:,}")
-    member = _folding(space, stage, side, tuple(rows))
-    _check_values(space, member, None)
-    return member
-
-
-def _place(space: IterationSpace, stage: Stage) -> ScheduledStage:
+def place(space: IterationSpace, stage: Stage) -> ScheduledStage:
     reason = f"no order of its {list(stage.shape)} elements lines up with the kernel's loops"
     for member, solved in _guesses(space, stage):
         try:
-            _check_values(space, member, solved)
+            check_values(space, member, solved)
             return replace(member, role=_role(space, member))
         except Refusal as refusal:
             reason = str(refusal)
@@ -314,7 +262,7 @@ def _shares_elements(space: IterationSpace, member: ScheduledStage) -> bool:
     return any(at.uses(space.col) and at in space.touched.get(node, ()) for node, at in positions)
 
 
-def _check_values(
+def check_values(
     space: IterationSpace, member: ScheduledStage, solved: tuple[Index, Index] | None
 ) -> None:
     """Every value that passes between `member` and the others must do so inside one thread."""
@@ -326,7 +274,8 @@ def _check_values(
         inside += [(other, read, member) for read in other.stage.reads if read.node is stage.node]
     for user, read, maker in inside:
         made = maker.position(maker.stage.result)
-        if isinstance(user.node, ir.Matmul) and not _is_folded(user, read):
+        is_folded = user.fold and read != user.stage.read_of(1 - user.fold.side)
+        if isinstance(user.node, ir.Matmul) and not is_folded:
             raise Refusal("a matmul reads its operands from memory")
         if isinstance(maker.node, ir.Copy) and maker.node.boundary:
             raise Refusal("the program asks for a kernel boundary here")
@@ -340,10 +289,6 @@ def _check_values(
     common = (member.position(e) in space.touched.get(e.node, ()) for e in elements)
     if not (inside or solved or any(common)):
         raise Refusal("they read no element in common")
-
-
-def _is_folded(product: ScheduledStage, read: Element) -> bool:
-    return product.fold is not None and read != _read_of(product.stage, 1 - product.fold.side)
 
 
 def _role(space: IterationSpace, member: ScheduledStage) -> Role:
@@ -362,10 +307,8 @@ def _role(space: IterationSpace, member: ScheduledStage) -> Role:
         raise Refusal(f"its loop is not the kernel's {rows:,} rows of {cols:,}")
     if isinstance(node, ir.Scan):
         raise Refusal("a kernel has one scan")
-    if isinstance(node, ir.Matmul) and space.reduces_rows:
-        if not any(_runs_along(member.index, axis, space) for axis in (-1, -2)):
-            raise Refusal(f"the kernel's rows of {cols:,} do not run along a side of the product")
-    elif isinstance(node, ir.Matmul) and member.index != space.members[root].index:
+    is_second_product = isinstance(node, ir.Matmul) and not space.reduces_rows
+    if is_second_product and member.index != space.members[root].index:
         raise Refusal("the products have different tiles")
     if not space.reduces_rows:
         if per_element and member.col == space.col:
@@ -388,26 +331,6 @@ def _role(space: IterationSpace, member: ScheduledStage) -> Role:
 
     _check_phase(space, replace(member, role=role))
     return role
-
-
-def _runs_along(index: Indices, axis: int, space: IterationSpace) -> bool:
-    along, others = index[axis], (*index[:axis], *index[axis:][1:])
-    return along.has_stride(space.col, 1) and not any(i.uses(space.col) for i in others)
-
-
-def check_chain(space: IterationSpace) -> None:
-    """A tile of a product has room for what is per element or per row, and for what is folded."""
-    for member in space.members.values():
-        if member.role is Role.COLUMN:
-            raise Refusal("a product shares a kernel only with reductions of one direction")
-        if (
-            member.role is Role.ELEMENT
-            and member.col != space.col
-            and not _follows_fold(space, member)
-        ):
-            raise Refusal("it has other elements than the kernel's products make")
-    if len({product.col for product in space.products if product.fold}) > 1:
-        raise Refusal("the products that fold the rows have different widths")
 
 
 def _check_phase(space: IterationSpace, member: ScheduledStage) -> None:

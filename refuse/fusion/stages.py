@@ -55,6 +55,13 @@ class Stage:
                 return [Element(a, (*batch, m, k)), Element(b, (*batch, k, n))]
         return self.node.needs(self.index, ())
 
+    def read_of(self, side: int) -> Element:
+        """The read that is behind one operand of a product."""
+        element = self.operands()[side]
+        while element not in self.reads:
+            (element,) = element.node.needs(element.index, ())
+        return element
+
 
 @dataclass(frozen=True)
 class StagedGraph:

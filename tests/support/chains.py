@@ -34,7 +34,7 @@ class Chained(NamedTuple):
                 arrays.append((rng.standard_normal(shape) * 0.6).astype(dtype))
         return arrays
 
-    def check(self, results, args):
+    def check(self, results, args, atol=0.0):
         """Against float64, allowing for one rounding of the weights and one of the results."""
         with np.errstate(all="ignore"):
             dtypes = [np.asarray(x).dtype for x in as_tuple(self.function(*args))]
@@ -51,7 +51,7 @@ class Chained(NamedTuple):
             is_finite = np.isfinite(want)
             np.testing.assert_array_equal(got[~is_finite].astype(F64), want[~is_finite])
             errors = np.abs(got[is_finite].astype(F64) - want[is_finite])
-            assert (errors <= tolerance * scale[is_finite]).all(), errors.max()
+            assert (errors <= tolerance * scale[is_finite] + atol).all(), errors.max()
 
 
 CHAINS = {}

@@ -62,7 +62,8 @@ class Slices(SharedTile):
 
     def __init__(self, b: Builder, operand: Operand, shape: Shape, stages: int) -> None:
         self.operand, self.lane = operand, lane_variable(16 // shape.dtype.itemsize)
-        self.direct = stages > 1 and operand.stored == shape.dtype and self._is_aligned(b, shape)
+        may_copy = b.target.has.async_copy and stages > 1
+        self.direct = may_copy and operand.stored == shape.dtype and self._is_aligned(b, shape)
         super().__init__(b, shape, stages if self.direct else min(stages, 2))
         vectors = ceil_div(shape.side * shape.depth, b.kernel.block * self.lane.extent)
         self.held = Registers(operand.stored, self.lane.extent, vectors)
