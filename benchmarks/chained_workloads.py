@@ -66,7 +66,6 @@ def attention_decode(q: Array, k: Array, v: Array) -> Array:
     full=(16384, 32000, 2048),
     other=(20001, 50257, 768),
     small=(70, 300, 320),
-    launches=2,
 )
 def linear_cross_entropy(x: Array, w: Array, labels: Array) -> Array:
     logits = x @ w.T
@@ -80,7 +79,6 @@ def linear_cross_entropy(x: Array, w: Array, labels: Array) -> Array:
     full=(1 << 20, 1024, 128),
     other=(700_001, 2000, 96),
     small=(70, 300, 32),
-    launches=2,
 )
 def nearest_centroid(x: Array, c: Array) -> Array:
     return ((c * c).sum(1) - 2 * x @ c.T).min(1)

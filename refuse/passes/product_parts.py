@@ -7,13 +7,14 @@ Both compute every element exactly as before.
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from refuse import index as ix, ir, sizes as sz
 from refuse.graph import build, views
 from refuse.index import Var
 from refuse.ir import Node
-from refuse.passes.chains.find import products_behind
+from refuse.passes.chains.find import WIDEST_FOLD, products_behind
 from refuse.passes.chains.rows import DEEPEST, New
 
 MOST_PARTS = 8
@@ -21,21 +22,21 @@ FEW_COLUMNS = 8  # beside a product's, such as the logit of an attention sink
 
 
 def split_products(graph: ir.Graph) -> ir.Graph:
-    """A product that is only used as two sets of columns, which meet, becomes two products."""
+    """A product that is only used in sets of columns becomes one for each, where that helps."""
     behind = products_behind(graph)
-    halves: dict[Node, tuple[Node, range]] = {}
+    parts: dict[Node, tuple[Node, range]] = {}
     for whole in behind:
-        ends = list(_ends_of_views(graph, whole))
-        if len(ends) == 2 and len(behind[whole]) == 1 and _is_only_use(graph, whole, behind):
-            columns = [found for end in ends if (found := _columns(end, whole))]
-            is_whole = len(columns) == 2 and sz.same(ends[0].size * 2, whole.size)
-            if is_whole and _following(graph, ends[0]) & _following(graph, ends[1]):
-                halves |= {end: (whole, own) for end, own in zip(ends, columns, strict=True)}
+        slices = [] if isinstance(whole, ir.View) else list(_first_slices(graph, whole))
+        is_shared_out = sz.same(sum(x.size for x in slices), whole.size)
+        if 1 < len(slices) <= MOST_PARTS and is_shared_out and _is_only_use(graph, whole, behind):
+            found = {x: (whole, own) for x in slices if (own := _columns(x, whole))}
+            if len(found) == len(slices) and _gain_by_splitting(graph, slices):
+                parts |= found
 
     def rule(old: Node, new: New) -> Node:
-        if old not in halves:
+        if old not in parts:
             return ir.rebuilt(old, new)
-        whole, columns = halves[old]
+        whole, columns = parts[old]
 
         @functools.cache
         def part(node: Node) -> Node:
@@ -50,17 +51,28 @@ def split_products(graph: ir.Graph) -> ir.Graph:
 
         return build.reshape(part(whole), old.shape)
 
-    return ir.rewrite(graph, rule) if halves else graph
+    return ir.rewrite(graph, rule) if parts else graph
 
 
-def _ends_of_views(graph: ir.Graph, node: Node) -> Iterator[Node]:
-    """The views through which others use a node. It is among them if it is used as it is."""
+def _first_slices(graph: ir.Graph, node: Node) -> Iterator[Node]:
+    """The slices through which others use a node, and any view of it that they use whole."""
     stack = [node]
     while stack:
         users = dict.fromkeys(graph.users[view := stack.pop()])
-        if view in graph.results or not all(isinstance(user, ir.View) for user in users):
+        is_passed_on = view not in graph.results and all(isinstance(x, ir.View) for x in users)
+        if isinstance(view, ir.Slice) or not is_passed_on:
             yield view
-        stack += (user for user in users if isinstance(user, ir.View))
+        else:
+            stack += users
+
+
+def _gain_by_splitting(graph: ir.Graph, slices: Sequence[Node]) -> bool:
+    """Whether they are halves that meet, or one has short rows that are reduced."""
+    first, *others = after = [_following(graph, x, ir.Reshape | ir.Permute) for x in slices]
+    if len(slices) == 2 and sz.same(slices[0].size, slices[1].size) and first & others[0]:
+        return True
+    users = (user for nodes in after for node in nodes for user in graph.users[node])
+    return any(isinstance(x, ir.Reduce) and sz.most(x.length) <= WIDEST_FOLD for x in users)
 
 
 def _is_only_use(graph: ir.Graph, whole: Node, behind: Mapping[Node, object]) -> bool:
@@ -80,11 +92,11 @@ def _is_only_use(graph: ir.Graph, whole: Node, behind: Mapping[Node, object]) ->
 
 def _columns(view: Node, whole: Node) -> range | None:
     """The columns of `whole` that the view shows, if it shows them in every row and in order."""
-    if not (view.shape and sz.same(view.shape[-1] * 2, whole.shape[-1])):
+    rows = whole.size // whole.shape[-1]
+    if not sz.is_multiple(view.size, rows):
         return None
-    width = view.shape[-1]
-    row, col = Var("row", whole.size // whole.shape[-1]), Var("col", width)
-    node, index = view, (*ix.unflatten(row.index, view.shape[:-1]), col.index)
+    row, col = Var("row", rows), Var("col", width := view.size // rows)
+    node, index = view, ix.unflatten(row.index * width + col.index, view.shape)
     while node is not whole:
         ((node, index, _),) = node.needs(index, ())
     rest = ix.flatten(index, whole.shape) - row.index * whole.shape[-1]
@@ -92,11 +104,12 @@ def _columns(view: Node, whole: Node) -> range | None:
     return sz.span(rest.const, width, step) if step and rest.variables == {col} else None
 
 
-def _following(graph: ir.Graph, node: Node) -> set[Node]:
-    """The node, and the pointwise work that follows it closely."""
+def _following(graph: ir.Graph, node: Node, kinds: Any = ir.Pointwise) -> set[Node]:
+    """The node, and the pointwise work or these kinds of view that follow it closely."""
     found, level = {node}, {node}
     for _ in range(2 * DEEPEST):
-        level = {x for each in level for x in graph.users[each] if isinstance(x, ir.Pointwise)}
+        users = (user for each in level for user in graph.users[each])
+        level = {user for user in users if isinstance(user, kinds | ir.Pointwise)} - found
         found |= level
     return found
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import refuse
+from benchmarks.chained_workloads import CHAINED
 from benchmarks.workloads import WORKLOADS
 from refuse import Spec
 from tests.support import assert_same
@@ -54,15 +55,24 @@ def test_workload_assembles(name, size, arch, ptxas, tmp_path):
 
 
 @pytest.mark.parametrize("wheel", ["cuda_nvcc", "cu13"], ids=["CUDA 12.4", "CUDA 13"])
-@pytest.mark.parametrize("name", ["matmul", "gated_mlp", "linear_gelu"])
+@pytest.mark.parametrize("name", ["matmul", "gated_mlp", "linear_gelu", *CHAINED])
 def test_wgmma_is_not_serialised(name, wheel, tmp_path):
-    case, source = WORKLOADS[name].case("full"), tmp_path / "kernel.ptx"
-    (kernel,) = refuse.jit(case.function).plan(*case.specs(), arch="sm_90a").kernels
+    case, source = (WORKLOADS | CHAINED)[name].case("full"), tmp_path / "kernel.ptx"
+    kernels = refuse.jit(case.function).plan(*case.specs(), arch="sm_90a").kernels
+    (kernel,) = (each for each in kernels if "wgmma" in each.scheduler)
     source.write_text(kernel.ptx)
     assembler = in_a_wheel(wheel) or pytest.skip("needs that ptxas")
     command = [assembler, "-arch=sm_90a", "-v", source, "-o", tmp_path / "kernel.cubin"]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "wgmma" in kernel.ptx and "registers" in report and "serialized" not in report
+    assert " 0 bytes spill stores" in report and "C7517" not in report  # a wait that ptxas adds
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_120"])
+@pytest.mark.parametrize("name", ["attention_causal", "linear_cross_entropy"])
+def test_a_chain_assembles_without_wgmma(name, arch, ptxas, tmp_path):
+    case = CHAINED[name].case("other")
+    assemble(ptxas, refuse.jit(case.function).plan(*case.specs(), arch=arch), arch, tmp_path)
 
 
 def integer_work(x, rows):

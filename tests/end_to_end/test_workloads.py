@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import refuse
+from benchmarks.chained_workloads import CHAINED
 from benchmarks.workloads import WORKLOADS, instance_norm_bwd
 from refuse import Spec, nn
 from refuse.dtypes import is_float
 from tests.support import as_tuple, assert_same, check, epsilon, widen
+from tests.support.chains import Chained
 
 
 def launches(fn, *specs):
@@ -34,6 +36,14 @@ def test_workload_needs_few_launches(name, size):
     workload = WORKLOADS[name]
     case = workload.case(size)
     assert launches(case.function, *case.specs()) == workload.launches
+
+
+@pytest.mark.parametrize("name", CHAINED)
+@pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_chained_workload_matches_numpy(device, name):
+    case = CHAINED[name].case("small")
+    args = case.arrays()
+    Chained(case.function, None).check(refuse.jit(case.function, device=device)(*args), args)
 
 
 def test_instance_norm_backward_with_few_channels_is_one_kernel():

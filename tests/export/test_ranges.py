@@ -35,6 +35,12 @@ def masked(x):
     return np.where(rows[:, None] >= columns, x, 0)
 
 
+def causal(q, k, v):
+    i, j = (np.arange(x.shape[1], like=q) for x in (q, k))
+    s = np.where(j <= i[:, None], q @ k.mT / 8, q.dtype.type(-np.inf))
+    return nn.softmax(s) @ v
+
+
 # A function, its dtype, its arguments' shapes, some values of their Dims, and its most kernels.
 CASES = {
     "layer norm": (
@@ -77,6 +83,7 @@ CASES = {
         3,
     ),
     "division": (lambda x: x / x.shape[1], (F32, (S, WIDTH)), [(1, 1), (3, 7), (50, 300)], 6),
+    "attention": (causal, (F16, *[(4, S, 64)] * 3), [(1,), (9,), (70,), (300,), (1100,)], 60),
     "mask": (masked, (F32, (H, W)), [(1, 1), (5, 3), (64, 64), (256, 255)], 6),
 }
 QUICK = ["layer norm", "product", "reshape", "concatenation", "division", "mask"]

@@ -75,6 +75,11 @@ def later_rows(x):
     return (costly := np.sin(part)), costly + part
 
 
+def folded_three_times(x, w, a, b, c):
+    frame = np.exp(x @ w)
+    return (frame @ a) * (frame @ b) + frame @ c
+
+
 def total(*arrays):
     return reduce(np.add, arrays)
 
@@ -169,16 +174,6 @@ REFUSALS = {
         cut cumsum -> sum: ...
         """,
     ),
-    "a matmul and a reduction": Case(
-        "a matmul and a reduction spread their threads in different ways",
-        lambda x, w: (x @ w).sum(1),
-        [SQUARE] * 2,
-        """
-        segment 0: matmul
-        segment 1: sum, out0
-        cut matmul -> sum: ...
-        """,
-    ),
     "two scans": Case(
         "a kernel has one scan",
         lambda x: x.cumsum(1).cumsum(1),
@@ -221,20 +216,20 @@ REFUSALS = {
         cut add -> matmul: ...
         """,
     ),
-    "a product of a product": Case(
+    "a wide product of a product": Case(
         "a product needs whole rows of its operand, not one tile",
-        lambda x, w: x @ w @ w,
-        [SQUARE] * 2,
+        lambda x, v, w: x @ v @ w,
+        [SQUARE, SQUARE, (16, 257)],
         """
         segment 0: matmul
         segment 1: matmul2
         cut matmul -> matmul2: ...
         """,
     ),
-    "two left operands": Case(
-        "only two products of one left operand, which meet, share a tile",
-        lambda x, y, w: x @ w + y @ w,
-        [SQUARE] * 3,
+    "no operand in common": Case(
+        "only two products that share an operand, and meet, share a tile",
+        lambda x, y, v, w: x @ v + y @ w,
+        [SQUARE] * 4,
         """
         segment 0: matmul
         segment 1: matmul2, add
@@ -242,7 +237,7 @@ REFUSALS = {
         """,
     ),
     "three products": Case(
-        "only two products of one left operand, which meet, share a tile",
+        "only two products that share an operand, and meet, share a tile",
         lambda x, u, v, w: (x @ u) * (x @ v) + x @ w,
         [SQUARE] * 4,
         """
@@ -252,7 +247,7 @@ REFUSALS = {
         """,
     ),
     "right operands of two types": Case(
-        "only two products of one left operand, which meet, share a tile",
+        "only two products that share an operand, and meet, share a tile",
         lambda x, v, w: (x @ v) * (x @ w),
         [SQUARE, SQUARE, Spec(SQUARE, "float16")],
         """
@@ -262,7 +257,7 @@ REFUSALS = {
         """,
     ),
     "products that never meet": Case(
-        "only two products of one left operand, which meet, share a tile",
+        "only two products that share an operand, and meet, share a tile",
         lambda x, v, w: (x @ v, x @ w),
         [SQUARE] * 3,
         """
@@ -278,6 +273,93 @@ REFUSALS = {
         segment 0: matmul
         segment 1: matmul2, multiply
         cut matmul -> multiply: ...
+        """,
+    ),
+    # Chains
+    "all of a product": Case(
+        "a product joins a reduction only if it makes its rows,"
+        " or folds such rows into at most 256 results each",
+        lambda x, w: (x @ w).sum(),
+        [SQUARE] * 2,
+        """
+        segment 0: matmul
+        segment 1: sum, out0
+        cut matmul -> sum: ...
+        """,
+    ),
+    "three folds": Case(
+        "at most 2 products make a tile, and as many fold it",
+        folded_three_times,
+        [SQUARE] * 5,
+        """
+        segment 0: matmul, exp, matmul2, matmul3
+        segment 1: matmul4, add
+        cut exp -> matmul4: ...
+        cut matmul2 -> add: ...
+        cut matmul3 -> add: ...
+        """,
+    ),
+    "no profit": Case(
+        "a chain should take 1,681 µs, and separate kernels 443 µs, moving 134,217,728 B more",
+        lambda x, w: centred(x @ w),
+        [Spec((8192, 4096), "float16"), Spec((4096, 4096), "float16")],
+        """
+        segment 0: matmul
+        segment 1: sum, out0
+        cut matmul -> out0: ...
+        cut matmul -> sum: ...
+        """,
+    ),
+    "a product too deep for a tile": Case(
+        "no tile of the chain's products fits on cpu",
+        lambda x, w: (x @ w).max(1),
+        [(2048, 10000), (10000, 2048)],
+        """
+        segment 0: matmul
+        segment 1: max, out0
+        cut matmul -> max: ...
+        """,
+        target=host(4),
+    ),
+    "a fold of the rows": Case(
+        "it does not sum along the kernel's rows of 16",
+        lambda x, w, v: centred(x @ w).T @ v,
+        [SQUARE] * 3,
+        """
+        segment 0: matmul, sum, subtract
+        segment 1: matmul2
+        cut subtract -> matmul2: ...
+        """,
+    ),
+    "every other column": Case(
+        "the kernel's rows of 8 are not along a side of the product",
+        lambda x, w: (x @ w).reshape(16, 8, 2).max(1),
+        [SQUARE] * 2,
+        """
+        segment 0: matmul
+        segment 1: max, out0
+        cut matmul -> max: ...
+        """,
+    ),
+    "rows and columns of a product": Case(
+        "a product shares a kernel with reductions in one direction only",
+        lambda x, w: weighted_columns(x @ w),
+        [SQUARE] * 2,
+        """
+        segment 0: matmul, sum
+        segment 1: sum2, out0
+        cut matmul -> sum2: ...
+        cut sum -> sum2: ...
+        """,
+    ),
+    "other rows beside a product's": Case(
+        "beside the rows that it reduces, a chain has rows of one other width",
+        lambda x, w, y: (x @ w).sum(1, keepdims=True) * y,
+        [SQUARE, SQUARE, (16, 20)],
+        """
+        segment 0: matmul, sum
+        segment 1: out0
+        cut sum -> out0: ...
         """,
     ),
     # Elements
@@ -477,6 +559,9 @@ NEAR_MISSES = {
     "an epilogue on a GPU": (lambda x, w: x @ w + 1, SQUARE, SQUARE),
     "a viewed operand": (lambda x, w: x.T @ w, SQUARE, SQUARE),
     "two products that meet": (lambda x, v, w: (x @ v) * (x @ w), SQUARE, SQUARE, SQUARE),
+    "two left operands": (lambda x, y, w: x @ w + y @ w, SQUARE, SQUARE, SQUARE),
+    "the rows of a product": (lambda x, w: (x @ w).sum(1), SQUARE, SQUARE),
+    "a narrow product of a product": (lambda x, v, w: x @ v @ w, SQUARE, SQUARE, (16, 256)),
     "a row's own result": (centred, (8, 8)),
     "rows in another order": (lambda x: (x.sum(1), x[::-1].max(1)), ROWS),
     "twelve axes": (lambda x: x.cumsum(0) + 1, (2,) * 12),

@@ -93,7 +93,9 @@ class RandomChain(NamedTuple):
         Chained(self.function, None).check(results, self.arguments, atol=2**-20)
 
     def __str__(self):
-        return "\n".join([self.source, *(f"# {x.dtype}{x.shape} {x.strides}" for x in self.arguments)])
+        return "\n".join(
+            [self.source, *(f"# {x.dtype}{x.shape} {x.strides}" for x in self.arguments)]
+        )
 
 
 def random_chain(seed, dtypes=(ml_dtypes.bfloat16, ml_dtypes.bfloat16, np.float16, np.float32)):
@@ -114,10 +116,16 @@ def random_chain(seed, dtypes=(ml_dtypes.bfloat16, ml_dtypes.bfloat16, np.float1
     arguments = [array(*own, m, d), array(*shared, n, d), array(*shared, n, e)]
     arguments += [array(*pick.choice([own, ()]), m, n), array(*own, m, 1), array(n)]
     arguments.append(rng.integers(-n, n, (*own, m, 1)))
-    product = pick.choice(["wide(q) @ wide(k).mT", "(wide(k) @ wide(q).mT).mT", "wide(q * 2) @ wide(k).mT"])
+    product = pick.choice(
+        ["wide(q) @ wide(k).mT", "(wide(k) @ wide(q).mT).mT", "wide(q * 2) @ wide(k).mT"]
+    )
     lines = [PREAMBLE.format(product=product, like=pick.choice(["", ", like=q"]))]
     lines += [f"s = {change}" for change in pick.sample(CHANGES, pick.randrange(3))]
-    numbers = {"a": pick.randrange(-70, 200), "b": pick.randrange(1, 200), "c": pick.choice([16, 50])}
+    numbers = {
+        "a": pick.randrange(-70, 200),
+        "b": pick.randrange(1, 200),
+        "c": pick.choice([16, 50]),
+    }
     lines.append(f"mask = {pick.choice(MASKS).format(**numbers)}")
     if pick.random() < 0.7:
         lines.append(f"s = {pick.choice(MASKINGS)}")

@@ -17,18 +17,20 @@ from refuse.sched.chain.tilings import Hint, serial_tilings, warp_tilings, warpg
 from refuse.sched.chain.warpgroups import ring_bytes
 from refuse.sched.chain.warps import Units
 from refuse.sched.decisions import Choices, Chooser
-from refuse.sched.matmul.choose import BATCHES, why_not_wgmma
+from refuse.sched.matmul.choose import why_not_wgmma
 from refuse.sched.matmul.problem import StagedStores
 from refuse.sched.matmul.stores import UNSTAGED, slab_bytes, staged_stores
 from refuse.sched.reduction.choose import choose_merge
 from refuse.sched.view import SegmentView
 
-ROWS = {64: 16, 1024: 512, 0: 4096}  # for sizes that vary: the largest of each bucket, and its hint
+# For sizes that vary: the largest of each bucket, and its hint. The last bucket has no end.
+ROWS = {64: 16, 1024: 512, 0: 4096}
+COLUMNS = {256: 256, 2048: 1024, 0: 16384}
 WIDTHS = (64, 128, 256, 0)
+ALL_ROWS = (1, 256, 2048, 16384)  # the least of each bucket
 MOST_SPLITS = 128
 MOST_STAGES, BYTES_AHEAD = 6, 128 << 10
-# As the products that a block makes in the same time: to start and end a tile, and a second launch.
-TILE_PRODUCTS, LAUNCH_PRODUCTS = 49_152, 262_144
+PACES = {"wgmma": 1, "mma": 2, "fma": 32, "serial": 32}  # the time of a product, against wgmma's
 UNCACHED_PACE = 1.15
 
 
@@ -90,8 +92,12 @@ def _hint(chain: Chain) -> Hint:
         at_most(width, WIDTHS)
     accesses = [*(operand.access for operand in chain.operands), *chain.pattern.stores]
     guard_alignment(accesses, target.vector_bytes // min(x.stored.itemsize for x in chain.operands))
-    rows = ROWS[at_most(m.extent, list(ROWS))] if sz.varies(m.extent) else m.extent
-    return Hint(at_least(z.extent, BATCHES), rows, sz.estimate(n.extent))
+    sizes = ((m.extent, ROWS), (n.extent, COLUMNS))
+    rows, cols = (table[at_most(x, list(table))] if sz.varies(x) else x for x, table in sizes)
+    if not sz.varies(total := z.extent * m.extent):
+        return Hint(z.extent, rows, cols)
+    batches = ceil_div(2 * at_least(total, ALL_ROWS), rows) if sz.varies(z.extent) else z.extent
+    return Hint(batches, rows, cols)
 
 
 def _main_loop(chain: Chain, chooser: Chooser) -> str:
@@ -140,18 +146,23 @@ def _splits(config: ChainConfig, hint: Hint, chooser: Chooser) -> int:
     slots = target.processors * (max(1, 8 // warps) if config.main_loop in ("mma", "fma") else 1)
     tiles = hint.tiles(tiling)
     steps = max(1, round(ceil_div(hint.n, tiling.cols) * config.reach.share))
-    products = tiling.cols * sum(sz.estimate(x.length) for x in chain.makers + chain.folds)
+    rows, rate = min(tiling.rows, hint.m), target.rates
+    length = sum(sz.estimate(x.length) for x in chain.makers + chain.folds)
+    step = tiling.rows * tiling.cols * length * PACES[config.main_loop] / rate.products
+    partials = 8 * rows * (1 + chain.fold_width()) / rate.stored_by_threads
     sliced = (maker for maker in chain.makers if not tiling.keeps_left(maker))
-    left = min(tiling.rows, hint.m) * sum(sz.estimate(x.length) * x.stored.itemsize for x in sliced)
+    left = rows * sum(sz.estimate(maker.length) * maker.stored.itemsize for maker in sliced)
 
-    def cost(splits: int) -> float:
-        waves, each = ceil_div(tiles * splits, slots), ceil_div(steps, splits) * products
+    def cycles(splits: int) -> float:
         pace = 1 if left * min(tiles, slots / splits) <= target.cache_bytes / 3 else UNCACHED_PACE
-        merging = 0 if splits == 1 else LAUNCH_PRODUCTS
-        return (waves * (each * pace + TILE_PRODUCTS) + merging) * (1 + splits / 500)
+        each = ceil_div(steps, splits) * step * pace + 2 * rate.tile_cycles
+        if splits == 1:
+            return ceil_div(tiles, slots) * each
+        merging = rate.launch_cycles * target.processors + partials * tiles * splits / slots
+        return (ceil_div(tiles * splits, slots) * (each + partials) + merging) * (1 + splits / 500)
 
     options = range(1, min(steps, MOST_SPLITS) + 1)
-    best = min(options, key=cost)
+    best = 1 if chain.folds and tiles >= slots else min(options, key=cycles)  # to spare memory
     reason = f"{tiles:,} tiles of {steps:,} steps each have {slots} slots to fill"
     near = (n for n in (1, 2, 3, 4, best // 2, 2 * best) if n in options)
     return chooser.decide("split rows", best, reason, near, "other numbers are far off")

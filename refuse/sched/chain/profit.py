@@ -13,18 +13,21 @@ from refuse.sched.chain.tilings import Hint, loaded_bytes
 
 LAUNCH_SECONDS = 3e-6
 CACHE_PACE = 2.2  # of the L2 cache, against memory
-TOLERANCE = 1.25  # how much slower a chain may be, if it spares the memory of all its elements
+SCATTERED_STORE = 256  # a CPU's flops in the time that it stores one lane of a vector of rows
+# How much slower a chain may be, if it spares the memory of all its elements. On a CPU, that is
+# what chains are for.
+TOLERANCE, SERIAL_TOLERANCE = 1.25, 3
 
 
 class Profit(NamedTuple):
     chained: float  # seconds
     apart: float
     spared_bytes: int
-    stores_elements: bool
+    tolerance: float
 
     @property
     def pays(self) -> bool:
-        return self.chained <= self.apart * (1 if self.stores_elements else TOLERANCE)
+        return self.chained <= self.apart * self.tolerance
 
     def __str__(self) -> str:
         times = f"{self.chained * 1e6:,.0f} µs, and separate kernels {self.apart * 1e6:,.0f} µs"
@@ -53,6 +56,8 @@ def profit_of(config: ChainConfig, hint: Hint) -> Profit:
     waves = ceil_div(hint.tiles(tiling) * config.splits, target.processors)
     steps = ceil_div(ceil_div(hint.n, tiling.cols), config.splits) * config.reach.share
     padded = waves * target.processors * steps * tiling.rows * tiling.cols * tiling.pack
+    if target.has.serial and chain.per_element:
+        each += SCATTERED_STORE / (target.processors * target.sm_flops)
     chained = max(padded * each, memory) + LAUNCH_SECONDS * min(config.splits, 2)
 
     stored = [x.node.dtype for x in chain.makers] + [x.stored for x in chain.folds]
@@ -60,4 +65,5 @@ def profit_of(config: ChainConfig, hint: Hint) -> Profit:
     launches = len(stored) + any(isinstance(node, ir.Reduce) for node in chain.space.members)
     apart = max(elements * seconds(chain.makers + chain.folds, True), memory)
     apart += spared / target.bandwidth + LAUNCH_SECONDS * launches
-    return Profit(chained, apart, spared, bool(chain.per_element))
+    tolerance = SERIAL_TOLERANCE if target.has.serial else TOLERANCE
+    return Profit(chained, apart, spared, 1 if chain.per_element else tolerance)

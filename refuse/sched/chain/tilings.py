@@ -22,7 +22,7 @@ WIDEST = 256  # columns of a tile
 KEPT_BYTES = 512  # of each row of a left operand that stays on the chip
 MOST_FED = 2
 WARP_REGISTERS = 160  # for sums
-DEEPEST_ON_A_CPU = 4096  # its left operands wait on the stack
+DEEPEST_ON_A_CPU = 32 << 10  # bytes of a row of a left operand, which waits on the stack
 
 # Fitted to an H100. The first two count instructions.
 ELEMENT_WORK = 4
@@ -32,6 +32,7 @@ STEP_CYCLES, RESCALE_CYCLES = (
     1.5,
 )  # of a warpgroup: for its barriers, and for each folded column
 EXPOSED = 0.75  # the part of its waits that one more warpgroup leaves unhidden
+ALONE = 1.15  # how much slower a single warpgroup is than that suggests
 LEFT_READS = 16  # columns' worth of a product's time, to read its left operand from shared memory
 
 
@@ -87,8 +88,9 @@ def _cycles(chain: Chain, hint: Hint, masks: Masks, tiling: Tiling) -> float:
     multiplying = elements * (depth * (1 + LEFT_READS / cols) + width) / rate.products
     work = ELEMENT_WORK + SCATTERED_LOAD * (len(chain.tiled_loads) - len(tiling.fed))
     reducing = elements * work / rate.instructions + groups * (STEP_CYCLES + RESCALE_CYCLES * width)
-    exposed = EXPOSED ** (groups - 1) if tiling.overlaps or not chain.folds else 1
+    exposed = EXPOSED ** (groups - 1) + (0.5 if chain.folds and not tiling.overlaps else 0)
     busy = max(multiplying, reducing) + exposed * min(multiplying, reducing)
+    busy *= ALONE if groups == 1 else 1
     step = max(busy, elements * loaded_bytes(chain, tiling) / rate.from_cache)
 
     tiles, steps = hint.tiles(tiling), ceil_div(hint.n, tiling.cols)
@@ -121,6 +123,7 @@ def warp_tilings(chain: Chain, hint: Hint, main_loop: str) -> list[Tiling]:
     heights = [(rows, each) for rows, each in heights if rows < 2 * hint.m] or heights[-1:]
     widths = [ceil_div(n, 16) * 16] if n <= WIDEST else []
     widths += [cols for cols in ((64, 32, 16) if chain.folds else (128, 64, 32, 16)) if cols < n]
+    widths += [8] if least == 8 and making.along_k and n > 8 else []
     feeds = [(KEPT_BYTES, 128, 2), (0, 128, 2), (KEPT_BYTES, 128, 1), (0, 64, 1), (0, 32, 1)]
 
     ranks = {}
@@ -131,12 +134,13 @@ def warp_tilings(chain: Chain, hint: Hint, main_loop: str) -> list[Tiling]:
         nbytes = warp_shared_bytes(chain, main_loop, tiling)
         if row_bytes * each // (32 * 4) <= WARP_REGISTERS and nbytes <= target.max_shared_bytes:
             is_small = cols < min(32, n) or rows < min(64, hint.m) or stages == 1
-            ranks[tiling] = is_small, 2 * nbytes > target.shared_bytes
+            is_alone = 2 * nbytes > target.shared_bytes
+            ranks[tiling] = is_small, -rows * cols if is_small else is_alone
     return sorted(ranks, key=ranks.__getitem__)
 
 
 def serial_tilings(chain: Chain) -> list[Tiling]:
-    if any(maker.right.k.extent > DEEPEST_ON_A_CPU for maker in chain.makers):
+    if any(maker.length * maker.sum_type.itemsize > DEEPEST_ON_A_CPU for maker in chain.makers):
         return []
     depths = tuple((maker, sz.most(maker.right.k.extent)) for maker in chain.makers)
     cols = ceil_div(sz.most(chain.frame.n.extent), SerialLoop.AT_ONCE) * SerialLoop.AT_ONCE

@@ -1,0 +1,332 @@
+"""Products that share a kernel with what reduces them: results, plans, and the odd values."""
+
+import numpy as np
+import pytest
+
+import refuse
+from benchmarks.chained_workloads import CHAINED
+from refuse import Spec, nn
+from refuse.api import Jitted
+from refuse.dtypes import BF16, F16, F32, F64, I8
+from refuse.errors import ArgumentError
+from refuse.kernel import TINY
+from refuse.kernel.target import GPUS
+from refuse.passes.chains import find
+from tests.support import assert_same, chains as programs, check
+from tests.support.chains import CHAINS, Chained, Sizes
+
+GPU_LIKE = ["sim", pytest.param("cuda", marks=pytest.mark.gpu)]
+SMALL, LARGE = Sizes(2, 136, 328, 32), Sizes(32, 4096, 4096, 128)
+H100, A100 = GPUS["sm_90a"], GPUS["sm_80"]
+
+
+@pytest.fixture(autouse=True)
+def _small_chains_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(find, "LIBRARY_BYTES", 0)
+
+
+def decisions(plan):
+    (kernel,) = (kernel for kernel in plan.kernels if kernel.scheduler.startswith("chain"))
+    return {decision.topic: decision for decision in kernel.decisions}
+
+
+def specs(name, sizes, dtype=BF16):
+    shapes = CHAINS[name].shapes(*sizes)
+    return [Spec(x[0], "int64") if isinstance(x[0], tuple) else Spec(x, dtype) for x in shapes]
+
+
+def run(name, device, sizes=SMALL, dtype=BF16, target=TINY, **forced):
+    """Checks the results of a chain, and returns its decisions."""
+    case, target = CHAINS[name], None if device == "cpu" else target
+    args = case.arguments(sizes, dtype)
+    jitted = Jitted(case.function, device, target).force(chain=True, **forced)
+    case.check(jitted(*args), args)
+    return decisions(jitted.plan(*args))
+
+
+# Results
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_matches_numpy(name, device):
+    run(name, device)
+
+
+@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_a_ragged_chain_on_ampere(device, name):
+    assert run(name, device, Sizes(1, 70, 267, 32), F16, A100)["main loop"].value == "mma"
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("name", ["causal", "cross_entropy", "norm_of_each_head", "weights_too"])
+@pytest.mark.parametrize(("dtype", "loop"), [(F16, "mma"), (F32, "fma"), (F64, "fma")])
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_the_loops_of_single_warps(device, dtype, loop, name):
+    run(name, device, Sizes(1, 70, 267, 16), dtype, H100, main_loop=loop)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("name", ["capped_window", "bias_and_padding", "cross_entropy"])
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_every_tile_of_wgmma(device, name):
+    sizes = Sizes(2, 300, 328, 64)
+    tile = run(name, device, sizes)["tile"]
+    assert len(tile.others) >= 7
+    for other in tile.others:
+        run(name, device, sizes, tile=other)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("size", [8, 32, 80, 96, 128, 256])
+@pytest.mark.parametrize("name", ["causal", "einsum_with_heads_inside", "norm_of_each_head"])
+def test_head_sizes(name, size, device):
+    run(name, device, Sizes(2, 70, 264, size))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("splits", [2, 3])
+@pytest.mark.parametrize("loop", ["wgmma", "mma"])
+@pytest.mark.parametrize(
+    "name", ["blocks", "divided_late_with_log_sum_exp", "sink", "nearest_centroid", "variance"]
+)
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_split_rows(device, name, loop, splits):
+    """With a mask, some splits have no step of their own."""
+    sizes = Sizes(1, 1000 if name == "blocks" else 40, 1000, 32)
+    forced = {"main_loop": loop, "split_rows": splits}
+    if name == "blocks":
+        forced |= {"tile": "128x64", "split_rows": 2}
+    run(name, device, sizes, F16, H100, **forced)
+
+
+@pytest.mark.parametrize("name", ["plain", "grouped_heads", "repeated_heads_causal"])
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_decoding_is_split_over_the_keys(device, name):
+    assert run(name, device, Sizes(2, 1, 4100, 64), target=H100)["split rows"].value > 1
+
+
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_tf32_and_integers_use_tensor_cores(device):
+    rng = np.random.default_rng(0)
+    x, w, v = (rng.integers(-3, 4, shape) for shape in ((70, 64), (300, 64), (300, 16)))
+    nearest = refuse.jit(lambda x, w: (x.astype("i4") @ w.T.astype("i4")).argmax(1), device=device)
+    args = x.astype(I8), w.astype(I8)
+    assert_same(nearest(*args), (x @ w.T).argmax(1))
+    assert decisions(nearest.plan(*args))["main loop"].value == "wgmma"
+    mlp = refuse.jit(lambda x, w, v: nn.relu(x @ w.T) @ v, device=device, tf32=True)
+    args = [each.astype(F32) for each in (x, w, v)]
+    assert_same(mlp(*args), (np.maximum(x @ w.T, 0) @ v).astype(F32), rtol=0)
+    assert decisions(mlp.plan(*args))["main loop"].value == "mma"
+
+
+@pytest.mark.parametrize("name", ["causal", "traced_band", "grouped_heads", "cross_entropy"])
+def test_sizes_that_vary(name, device):
+    case = CHAINS[name]
+    jitted = refuse.jit(case.function, device=device)
+    for sizes in [(2, 100, 304), (2, 130, 400), (3, 170, 520), (2, 1, 900), (2, 90, 100)]:
+        args = case.arguments(Sizes(*sizes, 32), BF16)
+        case.check(jitted(*args), args)
+
+
+def test_the_scale_may_be_an_argument(device):
+    def scaled(q, k, v, scale=0.25):
+        return programs.attend(q @ k.mT * scale, v)
+
+    args, jitted = CHAINS["plain"].arguments(SMALL, BF16), refuse.jit(scaled, device=device)
+    for scale in (0.25, -0.5, 0.0):
+        case = Chained(lambda *x, scale=scale: scaled(*x, scale), None)
+        case.check(jitted(*args, scale), args)
+
+
+def test_a_result_may_overwrite_an_operand(device):
+    def in_place(q, k, v):
+        q[...] = programs.causal(q, k, v)
+
+    args = CHAINS["causal"].arguments(SMALL, F16)
+    q = args[0].copy()
+    refuse.jit(in_place, device=device)(q, *args[1:])
+    CHAINS["causal"].check(q, args)
+
+
+# Odd values
+
+
+@pytest.mark.parametrize("size", [1e4, 1e6, 1e12])
+def test_huge_scores_pick_one_value(size, device):
+    """Folded into one FMA, the scale would leave a rounding error at the maximum."""
+    q, k, v = CHAINS["plain"].arguments(SMALL, BF16)
+    q, k = (q * size).astype(BF16), (k * size).astype(BF16)
+    best = (q.astype(F64) @ k.astype(F64).mT).argmax(-1)
+    got = refuse.jit(programs.plain, device=device).force(chain=True)(q, k, v)
+    assert_same(got, np.take_along_axis(v, best[..., None], 1), rtol=0)
+
+
+@pytest.mark.parametrize("name", ["causal", "sink", "empty_rows_zeroed", "sigmoid"])
+def test_rows_that_are_all_masked_give_what_numpy_gives(name, device):
+    run(name, device, Sizes(1, 600, 328, 32))
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["plain", "sink_as_a_column", "cross_entropy", "nearest_centroid"])
+def test_an_odd_score_spoils_its_own_row(name, odd, device):
+    case = CHAINS[name]
+    args = case.arguments(SMALL, F16)
+    args[0][..., 5, 3] = odd
+    case.check(refuse.jit(case.function, device=device).force(chain=True)(*args), args)
+
+
+def test_a_picked_element_keeps_its_bits(device):
+    def picked(x, w, labels):
+        return np.take_along_axis(-(x @ w.T), labels, 1)
+
+    x, w = np.zeros((64, 32), F32), np.ones((300, 32), F32)
+    x[1], x[2] = np.inf, -np.inf
+    labels = np.arange(-32, 32)[:, None]
+    got = refuse.jit(picked, device=device).force(chain=True)(x, w, labels)
+    assert np.asarray(got).tobytes() == picked(x, w, labels).tobytes()
+
+
+@pytest.mark.parametrize("device", ["sim", "cpu"])
+def test_a_label_out_of_range_is_reported(device):
+    x, w, labels = CHAINS["cross_entropy"].arguments(SMALL, F16)
+    labels[7] = len(w)
+    with pytest.raises(IndexError):
+        refuse.jit(programs.cross_entropy, device=device).force(chain=True)(x, w, labels)
+
+
+def test_weights_that_could_overflow_float16_are_divided_first(device):
+    def unshifted(q, k, v):
+        e = np.exp((q @ k.mT).astype(F32) + 20)
+        return (e / e.sum(-1, keepdims=True)).astype(v.dtype) @ v
+
+    args = CHAINS["plain"].arguments(SMALL, F16)
+    args[0] /= 4
+    jitted = refuse.jit(unshifted, device=device).force(chain=True)
+    Chained(lambda q, k, v: nn.softmax(q @ k.mT) @ v, None).check(jitted(*args), args)
+    assert decisions(jitted.plan(*args))["passes"].value == 2
+
+
+# Plans
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("name", sorted(set(CHAINS) - {"weights_too"}))
+def test_nothing_as_large_as_the_scores_is_stored(name, arch):
+    case = CHAINS[name]
+    sizes = LARGE._replace(m=1024, n=2048) if name == "captured_distances" else LARGE
+    plan = refuse.jit(case.function).plan(*specs(name, sizes), arch=arch)
+    assert len(plan.kernels) <= 2 + case.others and decisions(plan)
+    assert plan.bytes_moved < 1.1 * plan.min_bytes
+
+
+@pytest.mark.parametrize("arch", ["cpu", "webgpu", "sm_75", "sm_90a"])
+@pytest.mark.parametrize("name", ["causal", "sigmoid", "log_sum_exp"])
+def test_float32_is_fused_everywhere(name, arch):
+    plan = refuse.jit(CHAINS[name].function).plan(*specs(name, LARGE, F32), arch=arch)
+    assert decisions(plan) and plan.bytes_moved < 1.1 * plan.min_bytes
+
+
+@pytest.mark.parametrize("size", ["full", "other"])
+@pytest.mark.parametrize("name", CHAINED)
+def test_a_workload_stores_no_scores(name, size):
+    case = CHAINED[name].case(size)
+    plan = refuse.jit(case.function).plan(*case.specs(), arch="sm_90a")
+    assert len(plan.kernels) <= 2 and plan.bytes_moved < 1.1 * plan.min_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "visited"),
+    [
+        ("causal", "52%"),
+        ("causal_by_adding", "52%"),
+        ("relu_with_tril", "52%"),
+        ("sigmoid", "52%"),
+        ("prefix", "52%"),
+        ("capped_window", "6%"),
+        ("traced_band", "9%"),
+        ("blocks", "7%"),
+    ],
+)
+def test_empty_tiles_are_skipped(name, visited):
+    jitted = refuse.jit(CHAINS[name].function).force(tile="128x128 overlapped")
+    made = decisions(jitted.plan(*specs(name, LARGE), arch="sm_90a"))
+    assert made["tiles visited"].value == visited
+    assert ("pairs" in made) == (visited == "52%")
+
+
+def test_a_finite_mask_skips_nothing():
+    name = "causal_by_a_large_number"
+    plan = refuse.jit(CHAINS[name].function).plan(*specs(name, LARGE), arch="sm_90a")
+    assert "tiles visited" not in decisions(plan)
+
+
+def test_the_report_gives_the_test_of_profit():
+    x, narrow, wide = (Spec((n, 4096), F16) for n in (8192, 128, 4096))
+    normed = refuse.jit(lambda x, w: nn.layer_norm(x @ w.T, len(w)))
+    fused, apart = (normed.plan(x, w, arch="sm_90a") for w in (narrow, wide))
+    assert (len(fused.kernels), len(apart.kernels)) == (1, 2)
+    assert all("a chain should take" in " ".join(x.explain().split()) for x in (fused, apart))
+    assert len(normed.force(chain=True).plan(x, wide, arch="sm_90a").kernels) == 1
+    assert len(normed.force(chain=False).plan(x, narrow, arch="sm_90a").kernels) == 2
+
+
+def test_the_choices_of_separate_kernels_can_still_be_forced():
+    jitted, args = refuse.jit(programs.plain), specs("plain", LARGE)
+    assert len(jitted.force(threads_per_row=32).plan(*args, arch="sm_90a").kernels) == 3
+    with pytest.raises(ArgumentError, match="overlapped"):
+        jitted.force(tile="3x3").plan(*args, arch="sm_90a")
+
+
+# Products that are split, joined, or share an operand
+
+
+def halves(x, w, bias):
+    gate, up = np.split(x @ w + bias, 2, -1)
+    return np.maximum(gate, 0) * up
+
+
+def interleaved(x, w, bias):
+    both = x @ w
+    return both[..., ::2] * both[..., 1::2]
+
+
+def shared_right(x, w, bias):
+    return (x @ w) * (x[::-1] @ w)
+
+
+def joined(x, w, bias):
+    return np.maximum(np.concatenate([x @ w[:, :64], x[::-1] @ w[:, 64:]], -1) + bias, 0)
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize(
+    ("fn", "kernels"), [(halves, 1), (interleaved, 1), (shared_right, 1), (joined, 2)]
+)
+def test_parts_of_products_stay_in_their_tiles(fn, kernels, dtype, device):
+    rng = np.random.default_rng(0)
+    args = [rng.integers(-1, 2, shape).astype(dtype) for shape in ((2, 70, 40), (40, 176), (176,))]
+    check(fn, *args, device=device, rtol=0)
+    assert len(refuse.jit(fn).plan(*args, arch="sm_90a").kernels) == kernels
+
+
+@pytest.mark.parametrize("loop", ["wgmma", "mma", "fma"])
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_two_left_operands_in_every_main_loop(device, loop):
+    rng = np.random.default_rng(0)
+    args = [rng.integers(-1, 2, shape).astype(F16) for shape in ((200, 136), (200, 136), (136, 72))]
+    jitted = Jitted(lambda x, y, w: x @ w - 2 * (y @ w), device, TINY, {"main loop": loop})
+    assert_same(jitted(*args), (args[0] - 2 * args[1]) @ args[2], rtol=0)
+    assert len(jitted.plan(*args).kernels) == 1
+
+
+def test_a_weighted_sum_of_powers_reads_a_long_row_once(device):
+    def weighted(x, w):
+        e = np.exp(x - x.max(-1, keepdims=True))
+        return (e * w).sum(-1) / e.sum(-1)
+
+    x, w = np.random.default_rng(0).uniform(1, 9, (2, 3, 40_001)).astype(F32)
+    jitted = Jitted(weighted, device, None if device == "cpu" else TINY)
+    assert_same(jitted(x, w), weighted(x, w))
+    plan = refuse.jit(weighted).plan(*[Spec((64, 1 << 22), F32)] * 2, arch="sm_90a")
+    assert plan.bytes_moved < 1.01 * plan.min_bytes
