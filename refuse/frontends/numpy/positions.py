@@ -121,14 +121,13 @@ def _as_runs(holds: np.ndarray, shape: Shape) -> Node | None:
 
 
 def _stairs(rows: np.ndarray, ends: np.ndarray, width: int) -> _Stairs:
-    """A guess, from the step in the middle. Its limits are the matrix's wherever those will do."""
+    """A guess, from the highest step. Its limits are the matrix's wherever those will do."""
     steps = np.flatnonzero(np.diff(ends)) + 1
     if not len(steps):
         return _Stairs(int(ends[0]), 0, 1, 0, 0, width)
-    k = steps[len(steps) // 2]
+    k = np.abs(np.diff(ends)).argmax() + 1
     run = int(np.diff(rows[steps]).min()) if len(steps) > 1 else int(rows[-1]) + 1
-    rise = max(np.diff(ends).tolist(), key=abs) if len(steps) < 3 else int(ends[k] - ends[k - 1])
-    shift = -int(rows[k]) % run
+    rise, shift = int(ends[k] - ends[k - 1]), -int(rows[k]) % run
     free = _Stairs(int(ends[k]) - (int(rows[k]) + shift) // run * rise, shift, run, rise, 0, width)
     low, high = int(ends.min()), int(ends.max())
     return free._replace(
