@@ -15,7 +15,7 @@ from refuse.fusion.few_buffers import cuts_for_buffers
 from refuse.fusion.stages import StagedGraph, make_stages
 from refuse.kernel import Target
 from refuse.passes.chains.factors import move_row_factors, move_scales
-from refuse.passes.chains.find import NO_CHAINS, find_chains
+from refuse.passes.chains.find import find_chains
 from refuse.passes.chains.picks import picks_as_reductions
 from refuse.passes.chains.powers import shift_powers
 from refuse.passes.cuts import cut_after
@@ -97,7 +97,9 @@ def _schedule(
 ) -> Schedule:
     forced = dict(forced)
     graph = optimize(graph, target, forced.pop("cut", None), chained)
-    chains = find_chains(graph, target) if chained else NO_CHAINS
+    chains = find_chains(graph, target)
+    if not chained:
+        chains = chains.without(dict.fromkeys(chains.makers, "what was forced rules out a chain"))
     chosen, precision = choose_stages(graph), decide_precision(graph)
     staged = make_stages(graph, chosen, precision)
     while cuts := cuts_for_buffers(staged, target.max_buffers):

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Collection, Iterator, Sequence
 
 from refuse import ir, sizes as sz
+from refuse.dtypes import is_float
 from refuse.fusion.stages import footprint, loop_reason, trace_reads
 from refuse.ir import LOOPS, Node
 from refuse.ops import OPS
@@ -147,7 +148,8 @@ def _why_not_inline(
     size, nbytes = sz.estimate(node.size), sz.estimate(node.nbytes)
     expanded = max((sz.estimate(u.size) for u in users if isinstance(u, ir.Expand)), default=0)
     repeated = expanded >= max(8 * size, LARGE)
-    if not (shared or repeated):
+    is_index_arithmetic = not leaves and not any(is_float(x.dtype) for x in ops)
+    if is_index_arithmetic or not (shared or repeated):
         return None
     cost = sum(OPS[x.op].cost for x in ops if isinstance(x, ir.Pointwise))
     if cost > COSTLY:

@@ -14,12 +14,9 @@ from tests.support.chains import CHAINS, Sizes
 
 def without(kind, **fields):
     def change(statement):
-        matches = isinstance(statement, kind)
-        return (
-            []
-            if matches and all(getattr(statement, k) == fields[k] for k in fields)
-            else [statement]
-        )
+        if isinstance(statement, kind) and all(getattr(statement, k) == fields[k] for k in fields):
+            return []
+        return [statement]
 
     return change
 

@@ -109,9 +109,8 @@ class _Factoring:
             term, length = self.of(node.source, own, depth), node.shape[axis]
             factors = tuple((op, viewed(node, x, axis, 1)) for op, x in term.factors)
             keeps = term.keeps and viewed(node, term.keeps, axis, length)
-            return replace(
-                term, rest=viewed(node, term.rest, axis, length), factors=factors, keeps=keeps
-            )
+            rest = viewed(node, term.rest, axis, length)
+            return replace(term, rest=rest, factors=factors, keeps=keeps)
         if is_op(node, "cast", "demote") and is_float(node.operands[0].dtype):
             return self._converted(node, self.of(node.operands[0], axis, depth))
         if isinstance(node, ir.Pointwise) and node.op in ("multiply", "divide"):
@@ -152,6 +151,5 @@ class _Factoring:
             return None
         keeps = build.expand(self.new(condition), node.shape)
         keeps = ir.pointwise("invert", keeps) if is_inverted else keeps
-        return replace(
-            term, rest=term.rest * build.cast(keeps, node.dtype), keeps=keeps, is_power=False
-        )
+        rest = term.rest * build.cast(keeps, node.dtype)
+        return replace(term, rest=rest, keeps=keeps, is_power=False)

@@ -34,9 +34,8 @@ def source_axis(view: Node, axis: int) -> int | None:
         own = axis - view.ndim + len(shape)
         return own if own >= 0 and sz.same(shape[own], view.shape[axis]) else None
     wanted = view.shape[axis], math.prod(view.shape[axis:])
-    return next(
-        (k for k, n in enumerate(shape) if sz.same((n, math.prod(shape[k:])), wanted)), None
-    )
+    same = (k for k, n in enumerate(shape) if sz.same((n, math.prod(shape[k:])), wanted))
+    return next(same, None)
 
 
 def viewed(view: Node, source: Node, axis: int, length: int) -> Node:
@@ -46,11 +45,9 @@ def viewed(view: Node, source: Node, axis: int, length: int) -> Node:
         return source
     if isinstance(view, ir.Permute):
         return ir.Permute(source, view.axes)
-    return (
-        build.reshape(source, shape)
-        if isinstance(view, ir.Reshape)
-        else build.expand(source, shape)
-    )
+    if isinstance(view, ir.Reshape):
+        return build.reshape(source, shape)
+    return build.expand(source, shape)
 
 
 def row_constant(node: Node, axis: int, new: New, depth: int = DEEPEST // 3) -> Node | None:
@@ -64,9 +61,8 @@ def row_constant(node: Node, axis: int, new: New, depth: int = DEEPEST // 3) -> 
         return viewed(node, new(node.source), axis, 1)
     if isinstance(node, ir.Pointwise) and depth:
         args = [x for arg in node.args if (x := row_constant(arg, axis, new, depth - 1))]
-        return (
-            ir.Pointwise(node.op, tuple(args), node.dtype) if len(args) == len(node.args) else None
-        )
+        if len(args) == len(node.args):
+            return ir.Pointwise(node.op, tuple(args), node.dtype)
     return None
 
 

@@ -175,10 +175,9 @@ def _fold(node: ir.Pointwise, args: list[_Constant | None]) -> _Constant | None:
     if op == "bitcast" or (may_be_nan and (drops_nan or not is_float(node.dtype))):
         return None
     if len(known) == len(args):
+        dtypes = [widened(x.dtype) for x in node.args]
         with np.errstate(all="ignore"):
-            arrays = [
-                np.array(n, widened(x.dtype)) for n, x in zip(numbers, node.args, strict=True)
-            ]
+            arrays = list(map(np.array, numbers, dtypes))
             return _Constant(ops.compute(op, arrays, widened(node.dtype)).item(), may_be_nan)
     if not known:
         return None

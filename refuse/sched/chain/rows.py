@@ -14,10 +14,7 @@ from refuse.sched.common.evaluate import Coordinates, Evaluator
 from refuse.sched.matmul.problem import Corner, Frame, guarded
 from refuse.sched.matmul.stores import EpilogueStores
 from refuse.sched.matmul.sums import Share, Sums
-from refuse.sched.reduction.accumulators import (
-    Accumulator,
-    State,
-)
+from refuse.sched.reduction.accumulators import Accumulator, State
 from refuse.sched.reduction.split import Workspace, Workspaces
 
 
@@ -34,11 +31,8 @@ class Rows:
     workspaces: Workspaces
 
     def __post_init__(self) -> None:
-        self.b, self.chain, self.sums = (
-            self.tile.b,
-            self.config.chain,
-            next(iter(self.scores.values())),
-        )
+        self.b, self.chain = self.tile.b, self.config.chain
+        self.sums = next(iter(self.scores.values()))
         self.share = self.sums.share
         self.numbers = range(len(self.share.rows))
         self.lane = self.share.lane if self.share.rows[0].per_lane else SCALAR  # of a row's values

@@ -30,10 +30,8 @@ class SerialLoop(MainLoop):
         self.config, self.chain, tiling = config, config.chain, config.tiling
         self.b = b = self.chain.view.builder(config.blocks, 1)
         rows = tuple(self.LANE.index + top for top in range(0, tiling.rows, self.LANE.extent))
-        share, width = (
-            Share(rows, ZERO, 1, self.LANE, distances=()),
-            self.chain.fold_width(self.AT_ONCE),
-        )
+        share = Share(rows, ZERO, 1, self.LANE, distances=())
+        width = self.chain.fold_width(self.AT_ONCE)
         makers, folds = self.chain.makers, self.chain.folds
         self.scores = {x.node: Sums.of(b, share, x.sum_type, tiling.cols) for x in makers}
         self.folded = {x.node: Sums.of(b, share, x.sum_type, width) for x in folds}
@@ -77,6 +75,7 @@ class SerialLoop(MainLoop):
     ) -> None:
         """A column past the end repeats the last one, which spares each load a test."""
         b, rows, z = self.b, range(len(sums.share.rows)), self.tile.z
+        dtype, width = sums.registers.dtype, right.side.extent
 
         def at_most(index: Index, limit: int) -> st.Value:
             value = b.index(index)
@@ -85,18 +84,13 @@ class SerialLoop(MainLoop):
         depth = b.cast(at_most(right.k.extent - first_k, left.count), I32)
         with b.loop("columns", sums.count // self.AT_ONCE) as group:
             slots = [group * self.AT_ONCE + j for j in range(self.AT_ONCE)]
-            sides = [
-                b.bind("side", right.side.extent, at_most(start + x, right.side.extent - 1))
-                for x in slots
-            ]
+            sides = [b.bind("side", width, at_most(start + x, width - 1)) for x in slots]
             totals = [[b.variable(sums.get(slot, row)) for row in rows] for slot in slots]
             with b.loop_between("k", b.const(0, I32), depth, left.count) as k:
-                vectors = [b.cast(left.get(k, row), sums.registers.dtype) for row in rows]
+                vectors = [b.cast(left.get(k, row), dtype) for row in rows]
                 for side, own in zip(sides, totals, strict=True):
                     address = right.access.address.substitute(right.at(Place(z, side, first_k + k)))
-                    x = b.cast(
-                        memory.load(b, right.access._replace(address=address)), sums.registers.dtype
-                    )
+                    x = b.cast(memory.load(b, right.access._replace(address=address)), dtype)
                     for vector, total in zip(vectors, own, strict=True):
                         b.set(total, fma.multiply_add(b, vector, x, b.get(total)))
             for slot, own in zip(slots, totals, strict=True):

@@ -55,13 +55,7 @@ class Sweep:
         b, view, space = self.b, self.chain.view, self.chain.space
         self.peaks = {x.term: _Peak(rows, x.term) for x in work.rows if x.power}
         self.matcher = Matcher(view, space)
-        plain = self.matcher.plain
-        maxima = (
-            x for x in work.rows if x.accumulator == Accumulator("maximum", x.term.node.dtype)
-        )
-        self.maxima = {
-            x.member.node: self.peaks[t] for x in maxima if (t := plain(x.term)) in self.peaks
-        }
+        self.maxima = {x.member.node: peak for x in work.rows if (peak := self._peak_that_is(x))}
         self.folds = [x for x in work.rows if x.member.fold]
         self.others = [x for x in work.rows if not (x.member.fold or x.member.node in self.maxima)]
         self.running = {x: self._start(x) for x in self.others}
@@ -74,6 +68,10 @@ class Sweep:
             rows.folded[fold.member.node].clear()
         self.ahead = LoadsAhead(rows.sums)
         self.constants = [self._row_constants(row) for row in rows.numbers]
+
+    def _peak_that_is(self, reduction: Reduction) -> _Peak | None:
+        is_maximum = reduction.accumulator == Accumulator("maximum", reduction.term.node.dtype)
+        return self.peaks.get(self.matcher.plain(reduction.term)) if is_maximum else None
 
     def _start(self, reduction: Reduction) -> list[RunningState]:
         """An online sum is a plain one here, as its maximum is kept apart."""
@@ -124,21 +122,17 @@ class Sweep:
         view, work = self.chain.view, self.work
         if work.writes or not all(x.power for x in work.rows if x.member.fold):
             return True
-        nodes = (
-            x.node
-            for x in view.elements(self.chain.space, [x for r in work.rows for x in r.inputs])
-        )
-        rounds = (
-            x for x in nodes if ir.is_op(x, "cast", *DISCONTINUOUS) and not ir.is_same_register(x)
-        )
+        inputs = [x for reduction in work.rows for x in reduction.inputs]
+        nodes = (x.node for x in view.elements(self.chain.space, inputs))
+        converts = (x for x in nodes if ir.is_op(x, "cast", *DISCONTINUOUS))
+        rounds = (x for x in converts if not ir.is_same_register(x))
         compares = (x.term.node for x in work.rows if isinstance(x.accumulator, ArgMax))
         return any(is_half(y.dtype) for x in (*rounds, *compares) for y in (x, *x.operands))
 
     def load_ahead(self, step: Step, room: int) -> None:
         (_, m, n), pattern = self.chain.frame, self.work.pattern(self.chain.view, self.chain.space)
-        loads = [
-            x for x in pattern.loads if x.address.uses(n) and not (x.has_lookup or x in self.fed)
-        ]
+        along = (x for x in pattern.loads if x.address.uses(n))
+        loads = [x for x in along if not (x.has_lookup or x in self.fed)]
         self.ahead = LoadsAhead(self.rows.sums)
         loads.sort(key=lambda access: -pattern.bytes[access])
         self.ahead.load(loads, m, lambda slot, row: self._at(step, slot, row), room)
@@ -221,15 +215,13 @@ class Sweep:
 
     def rescale(self, step: Step) -> None:
         """Bring the folds' sums to this step's maximum. No product may be adding to them."""
-        for fold in self.folds if not step.is_first else ():
-            if fold.power:
-                sums = self.rows.folded[fold.member.node]
-                with sums.slots() as slot:
-                    for row in self.rows.numbers:
-                        total = sums.get(slot, row)
-                        sums.set(
-                            slot, row, self.b.let("multiply", total, self._decay(fold, row, total))
-                        )
+        for fold in (x for x in self.folds if x.power and not step.is_first):
+            sums = self.rows.folded[fold.member.node]
+            with sums.slots() as slot:
+                for row in self.rows.numbers:
+                    total = sums.get(slot, row)
+                    decay = self._decay(fold, row, total)
+                    sums.set(slot, row, self.b.let("multiply", total, decay))
 
     def finish(self) -> None:
         b, rows = self.b, self.rows
@@ -246,7 +238,5 @@ class Sweep:
                 _, state = butterfly(b, own, rows.share.distances)
                 rows.keep(x.member.node, x.accumulator, (*peak_of(x, row), *state), row)
         for x in self.folds:
-            rows.fold_states[x.member.node] = (
-                x.accumulator,
-                [peak_of(x, row) for row in rows.numbers],
-            )
+            peaks = [peak_of(x, row) for row in rows.numbers]
+            rows.fold_states[x.member.node] = x.accumulator, peaks

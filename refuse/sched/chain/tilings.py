@@ -27,10 +27,8 @@ DEEPEST_ON_A_CPU = 32 << 10  # bytes of a row of a left operand, which waits on 
 # Fitted to an H100. The first two count instructions.
 ELEMENT_WORK = 4
 SCATTERED_LOAD = 16  # into fragments, which touches eight lines
-STEP_CYCLES, RESCALE_CYCLES = (
-    50,
-    1.5,
-)  # of a warpgroup: for its barriers, and for each folded column
+STEP_CYCLES = 50  # of a warpgroup, for its barriers
+RESCALE_CYCLES = 1.5  # of a warpgroup, for each folded column
 EXPOSED = 0.75  # the part of its waits that one more warpgroup leaves unhidden
 ALONE = 1.15  # how much slower a single warpgroup is than that suggests
 LEFT_READS = 16  # columns' worth of a product's time, to read its left operand from shared memory

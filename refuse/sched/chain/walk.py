@@ -10,7 +10,7 @@ from refuse.dtypes import I32
 from refuse.index import ZERO, Index
 from refuse.kernel.builder import Builder
 from refuse.kernel.statements import Value
-from refuse.sched.chain.masks import Bound, reckon
+from refuse.sched.chain.masks import reckon
 from refuse.sched.chain.problem import ChainConfig
 from refuse.sched.matmul.wgmma import persistent
 
@@ -59,32 +59,27 @@ class Tile:
             low, high = b.cast(low, x.dtype), b.cast(high, x.dtype)
             return b.cast(b.let("minimum", b.let("maximum", x, low), high), I32)
 
-        def value(bound: Bound) -> Value:
-            at = {reach.down: y, config.chain.frame.z: z}
-            return reckon(
-                bound, lambda x: clipped(b.index(x.substitute(at)), self.zero, end), b.let
-            )
+        def as_step(index: Index) -> Value:
+            own = index.substitute({reach.down: y, config.chain.frame.z: z})
+            return clipped(b.index(own), self.zero, end)
 
-        low, high = map(value, reach.visited)
+        low, high, start, stop = (reckon(x, as_step, b.let) for x in reach.visited + reach.whole)
         if config.masks.keeping:  # a row that is all masked still takes one step
             low = b.let("minimum", low, b.let("subtract", end, self.one))
             high = b.let("maximum", high, b.let("add", low, self.one))
         self.may_be_empty = config.splits > 1 and (bool(config.masks.keeping) or sz.varies(steps))
         if config.splits > 1:
             low, high = self._part(low, high, end)
-        start = clipped(value(reach.whole.low), low, high)
-        self.high, self.turn = high, clipped(value(reach.whole.high), start, high)
+        start = clipped(start, low, high)
+        self.high, self.turn = high, clipped(stop, start, high)
         self.count = b.let("subtract", high, low)
         self.masked = b.let("subtract", self.count, b.let("subtract", self.turn, start))
 
     def _part(self, low: Value, high: Value, end: Value) -> tuple[Value, Value]:
         """This block's share of the steps. If it has none, it takes one past the end."""
-        b, splits = self.b, self.config.splits
+        b, parts = self.b, self.b.const(self.config.splits, I32, size=True)
         count, own = b.let("subtract", high, low), b.cast(b.index(self.split), I32)
-        each, parts = (
-            b.let("quotient", count, b.const(splits, I32, True)),
-            b.const(splits, I32, True),
-        )
+        each = b.let("quotient", count, parts)
         extra = b.let("subtract", count, b.let("multiply", each, parts))
         low, high = (
             b.let("add", low, b.let("add", b.let("multiply", each, k), b.let("minimum", k, extra)))
@@ -100,9 +95,8 @@ class Tile:
         if config.holds_rows:
             return ZERO
         ahead = b.let("add", self.turn, b.cast(b.index(number), I32))
-        step = b.select(
-            b.let("less", ahead, self.high), ahead, b.let("subtract", ahead, self.count)
-        )
+        wrapped = b.let("subtract", ahead, self.count)
+        step = b.select(b.let("less", ahead, self.high), ahead, wrapped)
         return b.bind("step", config.steps + self.may_be_empty, step) * config.tiling.cols
 
     def every_step(self) -> Iterator[Step]:

@@ -25,9 +25,8 @@ from refuse.sched.matmul.tma import Feed, Stack, stack_bytes
 def spare_registers(chain: Chain, tiling: Tiling) -> int:
     """Of a consumer's thread. A fold's weights take the scores' place, unless it overlaps."""
     columns = tiling.cols * tiling.pack * len(chain.makers) + chain.fold_width(8) * len(chain.folds)
-    weights = (
-        tiling.cols // 4 * (len(chain.folds) if tiling.overlaps else max(len(chain.folds) - 1, 0))
-    )
+    apart = len(chain.folds) if tiling.overlaps else max(len(chain.folds) - 1, 0)
+    weights = tiling.cols // 4 * apart
     return wgmma.REGISTERS[tiling.rows // 64][1] - WORKING_REGISTERS - columns // 2 - weights
 
 
@@ -38,13 +37,11 @@ def ring_bytes(chain: Chain, tiling: Tiling) -> int:
         left = stack_bytes(maker.operands[0], tiling.rows, depth)
         total += left * (tiling.left_stages if stays else tiling.stages) + barriers
         total += stack_bytes(maker.right, tiling.cols, depth) * tiling.pack * tiling.stages
-    total += sum(
-        stack_bytes(x, tiling.rows, tiling.cols) * tiling.stages + barriers for x in tiling.fed
-    )
-    width = chain.fold_width(8)
-    return total + sum(
-        stack_bytes(x.right, width, tiling.cols) * tiling.stages for x in chain.folds
-    )
+    for operand in tiling.fed:
+        total += stack_bytes(operand, tiling.rows, tiling.cols) * tiling.stages + barriers
+    for fold in chain.folds:
+        total += stack_bytes(fold.right, chain.fold_width(8), tiling.cols) * tiling.stages
+    return total
 
 
 class WarpgroupLoop(MainLoop):
@@ -62,16 +59,13 @@ class WarpgroupLoop(MainLoop):
             stacks = [Stack(b, maker.operands[:1], rows, depth)]
             if config.tiling.keeps_left(maker):
                 self.lefts[maker] = Feed(b, [stacks.pop()], tiling.left_stages)
-            self.feeds[maker] = Feed(
-                b, [*stacks, Stack(b, [maker.right] * tiling.pack, cols, depth)], stages
-            )
+            stacks.append(Stack(b, [maker.right] * tiling.pack, cols, depth))
+            self.feeds[maker] = Feed(b, stacks, stages)
         for fold in chain.folds:
             self.feeds[fold] = Feed(b, [Stack(b, [fold.right], chain.fold_width(8), cols)], stages)
         self.fed = {x.access: Feed(b, [Stack(b, [x], rows, cols)], stages) for x in tiling.fed}
         self.has_slices = len(self.lefts) < len(chain.makers)
-        rings = [
-            feed.ring for feed in (*self.lefts.values(), *self.feeds.values(), *self.fed.values())
-        ]
+        rings = [x.ring for feeds in (self.lefts, self.feeds, self.fed) for x in feeds.values()]
         with wgmma.producer(b, rings, True), tiles(b, config, self.slots) as tile:
             self._produce(tile)
 
@@ -98,9 +92,8 @@ class WarpgroupLoop(MainLoop):
         with wgmma.consumers(b, True), tiles(b, self.config, self.slots) as tile:
             share, cols = quads(b, b.thread // 32 * 16, 16), tiling.cols * tiling.pack
             self.scores = {x.node: Sums.of(b, share, x.sum_type, cols) for x in chain.makers}
-            self.folded = {
-                x.node: Sums.of(b, share, x.sum_type, chain.fold_width(8)) for x in chain.folds
-            }
+            width = chain.fold_width(8)
+            self.folded = {x.node: Sums.of(b, share, x.sum_type, width) for x in chain.folds}
             self.weights = {x: Sums.of(b, share, x.stored, cols) for x in chain.folds}
             for feed in self.lefts.values():
                 feed.acquire()
@@ -174,22 +167,14 @@ class WarpgroupLoop(MainLoop):
 
     def _start_folds(self, folds: Sequence[Product]) -> None:
         for fold in folds:
-            feed, sums, left = (
-                self.feeds[fold],
-                self.folded[fold.node],
-                self.weights[fold].registers,
-            )
+            feed, sums = self.feeds[fold], self.folded[fold.node].registers
             feed.acquire()
-            self.b.emit(
-                tensor.Wgmma(
-                    sums.registers, left, feed.matrices[0], feed.depth_bytes, feed.dtype, True
-                )
-            )
+            operands = self.weights[fold].registers, feed.matrices[0]
+            self.b.emit(tensor.Wgmma(sums, *operands, feed.depth_bytes, feed.dtype, True))
 
     def _await_folds(self, folds: Sequence[Product], fenced: bool) -> None:
-        self.b.emit(
-            tensor.AwaitProducts(0, tuple(self.folded[x.node].registers for x in folds), fenced)
-        )
+        sums = tuple(self.folded[x.node].registers for x in folds)
+        self.b.emit(tensor.AwaitProducts(0, sums, fenced))
         for fold in folds:
             self.feeds[fold].release()
 

@@ -23,20 +23,16 @@ class Units:
     """How a warp multiplies all of a chain's makers, or all of its folds."""
 
     def __init__(self, products: Sequence[Product], main_loop: str) -> None:
-        self.on_tensor_cores = main_loop == "mma" and {bool(x.tensor_dtype) for x in products} == {
-            True
-        }
+        have_types = {bool(x.tensor_dtype) for x in products} == {True}
+        self.on_tensor_cores = main_loop == "mma" and have_types
         kinds = {(x.sum_type.itemsize, x.right.along_k) for x in products}
         size, self.along_k = kinds.pop() if len(kinds) == 1 else (4, True)
         own = SCALAR if self.along_k else lane_variable(16 // size)
         self.lane: Var = PAIR if self.on_tensor_cores else own
 
     def dtype(self, product: Product) -> DType:
-        return (
-            product.tensor_dtype
-            if self.on_tensor_cores and product.tensor_dtype
-            else product.sum_type
-        )
+        dtype = product.tensor_dtype if self.on_tensor_cores else None
+        return dtype or product.sum_type
 
     def shapes(self, product: Product, rows: int, side: int, depth: int) -> tuple[Shape, Shape]:
         """Of its left and its right operand in shared memory."""
@@ -68,9 +64,8 @@ def warp_shared_bytes(chain: Chain, main_loop: str, tiling: Tiling) -> int:
         total += left.nbytes * (1 if stays else tiling.stages) + right.nbytes * tiling.stages
     for fold in chain.folds:
         left, right = folding.shapes(fold, tiling.rows, chain.fold_width(16), tiling.cols)
-        total += right.nbytes * tiling.stages + (
-            0 if keeps_weights(making, folding, fold) else left.nbytes
-        )
+        total += right.nbytes * tiling.stages
+        total += 0 if keeps_weights(making, folding, fold) else left.nbytes
     return total
 
 
@@ -80,12 +75,10 @@ class WarpLoop(MainLoop):
     def __init__(self, config: ChainConfig) -> None:
         chain, tiling, stages = config.chain, config.tiling, config.tiling.stages
         self.config, self.chain, threads = config, chain, tiling.rows // tiling.warp_rows * 32
-        self.b = b = chain.view.builder(
-            config.blocks, threads, int(chain.view.target.has.launch_bounds)
-        )
-        self.making, self.folding = (
-            Units(x, config.main_loop) for x in (chain.makers, chain.folds)
-        )
+        resident = int(chain.view.target.has.launch_bounds)
+        self.b = b = chain.view.builder(config.blocks, threads, resident)
+        self.making = Units(chain.makers, config.main_loop)
+        self.folding = Units(chain.folds, config.main_loop)
         self.stores = [EpilogueStores(b, frame) for frame in (chain.frame, chain.folded)]
         share, own = (
             quads(b, b.thread // 32 * tiling.warp_rows, tiling.warp_rows, units.lane)
@@ -99,9 +92,8 @@ class WarpLoop(MainLoop):
         self.weights: dict[Product, Sums | SharedTile] = {}
         for maker, depth in tiling.depths:
             left, right = self.making.shapes(maker, tiling.rows, tiling.cols, depth)
-            self.lefts[maker] = Slices(
-                b, maker.operands[0], left, 1 if config.tiling.keeps_left(maker) else stages
-            )
+            left_stages = 1 if tiling.keeps_left(maker) else stages
+            self.lefts[maker] = Slices(b, maker.operands[0], left, left_stages)
             self.rights[maker] = Slices(b, maker.right, right, stages)
         for fold in chain.folds:
             left, right = self.folding.shapes(fold, tiling.rows, width, tiling.cols)
@@ -126,9 +118,8 @@ class WarpLoop(MainLoop):
 
         def places(number: Index) -> list[Place]:
             column = tile.column(number)
-            return [Place(tile.z, column, ZERO)] * len(makers) + [
-                Place(tile.z, ZERO, column)
-            ] * len(folds)
+            to_make, to_fold = Place(tile.z, column, ZERO), Place(tile.z, ZERO, column)
+            return [to_make] * len(makers) + [to_fold] * len(folds)
 
         count = 1 if self.config.holds_rows else b.bind("steps", self.config.steps + 1, tile.count)
         operands = [self.rights[product] for product in (*makers, *folds)]

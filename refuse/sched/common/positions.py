@@ -49,11 +49,8 @@ def fits(index: Index, node: Node) -> bool:
 def _ops_on(node: Node) -> tuple[str, ...]:
     """The others could make a float's zero negative."""
     exact = ("cast", "add", "subtract")
-    return (
-        exact
-        if is_float(node.dtype)
-        else (*exact, "negative", "multiply", "floor_divide", "remainder")
-    )
+    on_integers = ("negative", "multiply", "floor_divide", "remainder")
+    return exact if is_float(node.dtype) else exact + on_integers
 
 
 def _number(node: ir.Constant) -> Index | None:
