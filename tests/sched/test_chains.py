@@ -255,6 +255,18 @@ def test_empty_tiles_are_skipped(name, visited):
     assert visited != "52%" or made["pairs"].value
 
 
+def test_a_captured_bias_may_hold_its_mask(device):
+    def with_slopes(q, k, v):
+        i, j = programs.positions(s := programs.scores(q, k))
+        bias = np.where(j <= i, np.array([0.5, 0.1])[:, None, None] * (j - i), -np.inf)
+        return programs.attend(s + bias.astype(s.dtype), v)
+
+    args = CHAINS["plain"].arguments(Sizes(2, 400, 400, 32), BF16)
+    jitted = refuse.jit(with_slopes, device=device)
+    Chained(with_slopes, None).check(jitted(*args), args)
+    assert "tiles visited" in decisions(jitted.plan(*args))
+
+
 def test_a_finite_mask_skips_nothing():
     name = "causal_by_a_large_number"
     plan = refuse.jit(CHAINS[name].function).plan(*specs(name, LARGE), arch="sm_90a")

@@ -46,7 +46,20 @@ def as_matrices(
     if is_one and (line := _as_line(diagonals.ravel(), shape[-2:], array.shape[-2] - 1)):
         return line
     windows = views.windows(store(diagonals), array.ndim - 2, array.shape[-1])
-    return views.flip(windows, (array.ndim - 2,))
+    return _banded(views.flip(windows, (array.ndim - 2,)), diagonals, array.shape[-2] - 1)
+
+
+def _banded(matrices: Node, diagonals: np.ndarray, main: int) -> Node:
+    """Where the outer diagonals are all 0 or all -inf, a condition on position says so."""
+    offset = views.diagonals(*matrices.shape[-2:])
+    for blank in (0.0, -np.inf) if is_float(diagonals.dtype) else ():
+        is_blank = (diagonals == blank) & (np.signbit(diagonals) == np.signbit(blank))
+        used = np.flatnonzero(~is_blank.reshape(-1, diagonals.shape[-1]).all(0)).tolist()
+        if used and used[0] >= LEAST_SIDE:
+            matrices = build.where(build.less(offset, used[0] - main), blank, matrices)
+        if used and used[-1] < diagonals.shape[-1] - LEAST_SIDE:
+            matrices = build.where(build.less(used[-1] - main, offset), blank, matrices)
+    return matrices
 
 
 def _as_line(diagonals: np.ndarray, shape: Shape, main: int) -> Node | None:

@@ -28,6 +28,9 @@ FORMULAS = {
 DIAGONALS = {
     "decay": lambda i, j: 0.9 ** abs(i - j),
     "slopes": lambda i, j: (np.array([0.5, 0.1])[:, None, None] * (j - i)).astype(F16),
+    "causal decay": lambda i, j: np.tril(0.9 ** abs(i - j)).astype(BF16),
+    "masked slopes": lambda i, j: np.where(abs(i - j) < 3, 0.1 * (j - i), -np.inf),
+    "negative zeros": lambda i, j: np.where(j <= i, 0.1 * (j - i), -0.0),
     "dilated": lambda i, j: (i - j) % 3 == 0,
     "negated distances": lambda i, j: -(j - i).astype(F32),
 }
