@@ -75,10 +75,12 @@ class TensorLowering(PtxLowering):
     def store_box(self, box: tensor.Box, source: Value) -> None:
         code, rank = self.code, len(box.corner)
         name = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
-        text = f"{name} [$0, {operand_list(2, rank)}], [$1]; cp.async.bulk.commit_group;"
+        text = f"@$0 {name} [$1, {operand_list(3, rank)}], [$2]; @$0 cp.async.bulk.commit_group;"
         ptx(code, "fence.proxy.async.shared::cta; bar.warp.sync -1;")
-        with code.when(elect(code)):
-            ptx(code, text, self.map_address(box.map), source, *map(self.value, box.corner))
+        # With a branch here, ptxas would keep the loops' counters out of its uniform registers.
+        ptx(
+            code, text, elect(code), self.map_address(box.map), source, *map(self.value, box.corner)
+        )
 
     def mma(self, mma: tensor.Mma) -> None:
         code, name, total = self.code, _TYPES[mma.dtype], _sum_type(mma.dtype)
