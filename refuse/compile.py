@@ -17,7 +17,7 @@ from refuse.kernel import Target
 from refuse.passes.chains.factors import move_row_factors, move_scales
 from refuse.passes.chains.find import find_chains
 from refuse.passes.chains.picks import picks_as_reductions
-from refuse.passes.chains.powers import shift_powers
+from refuse.passes.chains.powers import move_peak_scales
 from refuse.passes.cuts import cut_after
 from refuse.passes.float64 import without_float64
 from refuse.passes.matmul_operands import legalize_matmuls
@@ -68,7 +68,7 @@ def optimize(graph: ir.Graph, target: Target, cut: object = None, chained: bool 
     if not chained:
         return legalize_matmuls(graph, target)
     graph = simplify(distribute_over_parts(split_products(graph)))
-    for rewrite in (move_scales, shift_powers, picks_as_reductions, move_row_factors):
+    for rewrite in (move_scales, picks_as_reductions, move_row_factors, move_peak_scales):
         if (chains := find_chains(graph, target)).makers:
             graph = simplify(rewrite(graph, chains))
     return legalize_matmuls(graph, target, find_chains(graph, target))

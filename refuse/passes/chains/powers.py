@@ -1,26 +1,26 @@
 """Exponentials that are shifted by their row's maximum, in the form that can be summed online.
 
-With `m = max(x)`, and any `r` that is made from it, such as a log-sum-exp:
+A *power* is `exp(x - m)`, with `m = max(x)`, so the largest in a row is 1. For any `r` that is made
+from `m`, such as a log-sum-exp, `exp(x - r)` is a power times the row's factor `exp(m - r)`.
 
-    exp(x - r)  ->  exp(x - m) * exp(m - r)
-
-The second factor is constant along the row. And where the result is a product's 16-bit operand, a
-positive scale moves past the maximum, to where it shares the exponential's own multiplication:
+Where the result is a product's 16-bit operand, a positive scale moves past the maximum, to where it
+shares the exponential's own multiplication:
 
     exp(y * c - max(y * c))  ->  exp((y - max(y)) * c)
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from refuse import ir, sizes as sz
-from refuse.dtypes import F64, is_float, is_half
+from refuse.dtypes import BOOL, F64, is_float, is_half
 from refuse.graph import build, formulas
 from refuse.ir import Node, is_op
 from refuse.passes.chains.find import Chains
-from refuse.passes.chains.rows import DEEPEST, New, number_of, row_constant, waiting_values
+from refuse.passes.chains.rows import DEEPEST, New, Step, number_of, row_constant, waiting_values
 from refuse.passes.matmul_operands import stored_base
 
 MOST_SCALE = 2.0**10  # so that a dozen of them multiply within the range of f32
@@ -45,60 +45,119 @@ class _Scaled(NamedTuple):
         return x
 
 
-def shift_powers(graph: ir.Graph, chains: Chains) -> ir.Graph:
-    waiting = waiting_values(graph, chains)
-    operands = (stored_base(fold.operands[side]) for fold, side in chains.folds.items())
-    narrow = {maker for x in operands if is_half(x.dtype) for maker in chains.frames.get(x, ())}
+class Shifted(NamedTuple):
+    """`exp((x - sum(shifts)) * scale)`, and 0 wherever `keeps` fails."""
 
-    def scaled(x: Node) -> _Scaled:
-        may_move = x.dtype != F64 and bool(narrow.intersection(chains.frames.get(x, ())))
-        found = _as_scaled(x, DEEPEST) if may_move else None
-        return found if found and found.steps else _Scaled(_bare(x))
+    x: _Scaled
+    axis: int
+    shifts: list[Node]  # none, if it is shifted by exactly the maximum
+    scale: float = 1.0
+    keeps: Node | None = None
+
+    @property
+    def moves_scale(self) -> bool:
+        """Whether it is a power as it stands, but for a scale that should move."""
+        return bool(self.x.steps) and not (self.shifts or self.keeps)
+
+    def split(self, new: New) -> tuple[Node, tuple[Step, ...]]:
+        """Its power, and the steps that take a sum of those to a sum of its own."""
+        y, scale, steps = self.x.unscaled(new), self.scale, []
+        top = build.reduce("maximum", y, (self.axis,))
+        for op, number in self.x.steps:
+            scale = scale * number if op == "multiply" else scale / number
+        if self.shifts:
+            lowest = float(np.finfo(y.dtype).min)  # so that a row that is all masked gives zeros
+            gap = formulas.maximum(self.x.scale(top), lowest)
+            for shift in reversed(self.shifts):
+                row = row_constant(shift, self.axis, new)
+                assert row
+                gap = gap - build.cast(row, y.dtype)
+            # A maximum of inf makes the sum NaN. The factor alone then says what it should be.
+            steps = [
+                Step("where", build.less(top, math.inf), 1),
+                Step("multiply", formulas.exp(gap)),
+            ]
+            top = formulas.maximum(top, lowest)
+        if self.keeps:
+            steps.append(Step.zero_unless_any(build.expand(new(self.keeps), y.shape), self.axis))
+        return formulas.exp(y - top if scale == 1 else (y - top) * scale), tuple(steps)
+
+
+def find_shifted(graph: ir.Graph, chains: Chains) -> dict[Node, Shifted]:
+    waiting, scaled = waiting_values(graph, chains), _scaling(chains)
+
+    def shifted(exp: Node, keeps: Node | None) -> Shifted | None:
+        outer, shifts = _as_scaled(exp.operands[0], DEEPEST), []
+        inner = outer.base
+        while is_op(inner, "subtract") and _is_shift(inner.operands[1], waiting, chains):
+            shifts.append(inner.operands[1])
+            inner = _bare(inner.operands[0])
+        for peak in _peaks_behind(shifts):
+            (axis, *more), source = peak.axes, _bare(peak.source)
+            if keeps and not _is_masked(source, keeps, inner):
+                continue
+            x, own = scaled(source if keeps else inner), scaled(source)
+            if more or outer.masks or x[:2] != own[:2] or not sz.same(exp.shape, source.shape):
+                continue
+            if not all(row_constant(shift, axis, lambda x: x) for shift in shifts):
+                continue
+            if x == own and [_bare(shift, ir.Expand, ir.Reshape) for shift in shifts] == [peak]:
+                scale = math.prod(n if op == "multiply" else 1 / n for op, n in outer.steps)
+                return Shifted(x, axis, [], scale, keeps)
+            if not outer.steps:
+                return Shifted(x, axis, shifts, keeps=keeps)
+        return None
+
+    found = {}
+    for node in filter(chains.frames.__contains__, waiting):
+        is_masked = is_op(node, "where") and number_of(node.operands[2]) == 0
+        keeps, exp = (node.operands[0], _bare(node.operands[1])) if is_masked else (None, node)
+        if is_op(exp, "exp") and (own := shifted(exp, keeps)):
+            found[node] = own
+    return found
+
+
+def move_peak_scales(graph: ir.Graph, chains: Chains) -> ir.Graph:
+    """`max(y * c)` becomes `max(y) * c`, which the powers share, once nothing else wants `y * c`.
+
+    Were another user left, `y * c - max(y) * c` could become an FMA, which is not 0 at the maximum.
+    """
+    scaled = _scaling(chains)
+
+    def is_private(node: Node, base: Node) -> bool:
+        while node is not base and len(graph.users[node]) == 1 and node not in graph.results:
+            node = next(x for x in node.operands if x in chains.frames and x.dtype != BOOL)
+        return node is base
 
     def rule(old: Node, new: New) -> Node:
-        if _is_peak(old) and (x := scaled(old.operands[0])).steps:
-            assert isinstance(old, ir.Reduce)
-            peak = build.reduce("maximum", x.unscaled(new), old.axes)
-            return build.narrow(x.scale(peak), old.dtype)
-        if is_op(old, "exp") and old in waiting and old in chains.frames:
-            shifted, shifts = _bare(old.operands[0]), []
-            while is_op(shifted, "subtract") and _is_shift(shifted.operands[1], waiting, chains):
-                shifts.append(shifted.operands[1])
-                shifted = _bare(shifted.operands[0])
-            x = scaled(shifted)
-            for peak in _peaks_behind(shifts):
-                source = scaled(peak.source)
-                is_alone = len(shifts) == 1 and _bare(shifts[0], ir.Expand, ir.Reshape) is peak
-                is_exact = is_alone and source == x
-                if source[:2] == x[:2] and (power := _power(x, peak, shifts, is_exact, new)):
-                    return build.narrow(power, old.dtype)
+        if isinstance(old, ir.Reduce) and _is_peak(old) and old.source in chains.frames:
+            x = scaled(old.source)
+            if x.steps and is_private(old.source, x.base):
+                peak = build.reduce("maximum", x.unscaled(new), old.axes)
+                return build.narrow(x.scale(peak), old.dtype)
         return ir.rebuilt(old, new)
 
     return ir.rewrite(graph, rule)
 
 
-def _power(
-    x: _Scaled, peak: ir.Reduce, shifts: list[Node], is_exact: bool, new: New
-) -> Node | None:
-    """`exp(x - sum(shifts))`. It `is_exact` if the only shift is the maximum of x."""
-    (axis, *more), y = peak.axes, x.unscaled(new)
-    rows = [row for shift in shifts if (row := row_constant(shift, axis, new))]
-    if more or len(rows) < len(shifts) or not sz.same(y.shape, peak.source.shape):
-        return None
-    top, scale = build.reduce("maximum", y, peak.axes), 1.0
-    for op, number in x.steps:
-        scale = scale * number if op == "multiply" else scale / number
+def _scaling(chains: Chains) -> Callable[[Node], _Scaled]:
+    """A function that parts a value from its scale, if that may move."""
+    operands = (stored_base(fold.operands[side]) for fold, side in chains.folds.items())
+    narrow = {maker for x in operands if is_half(x.dtype) for maker in chains.frames.get(x, ())}
 
-    def power(shift: Node) -> Node:
-        return formulas.exp((y - shift) * scale if x.steps else y - shift)
+    def scaled(x: Node) -> _Scaled:
+        may_move = x.dtype != F64 and bool(narrow.intersection(chains.frames.get(x, ())))
+        return _as_scaled(x, DEEPEST) if may_move else _Scaled(_bare(x))
 
-    if is_exact:
-        return power(top)
-    lowest = float(np.finfo(y.dtype).min)  # so that a row that is all masked gives zeros
-    gap = formulas.maximum(x.scale(top), lowest)
-    for row in reversed(rows):
-        gap = gap - build.cast(row, y.dtype)
-    return power(formulas.maximum(top, lowest)) * formulas.exp(gap)
+    return scaled
+
+
+def _is_masked(node: Node, keeps: Node, x: Node) -> bool:
+    """Whether it is `where(keeps, x, -inf)`."""
+    if not is_op(node, "where"):
+        return False
+    condition, chosen, otherwise = node.operands
+    return condition is keeps and _bare(chosen) is x and number_of(otherwise) == -math.inf
 
 
 def _as_scaled(x: Node, depth: int) -> _Scaled:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from refuse import ir, sizes as sz
 from refuse.graph import build
@@ -11,6 +12,23 @@ from refuse.passes.chains.find import Chains
 New = Callable[[Node], Node]  # what an operand has become, in a rewrite
 
 DEEPEST = 12  # ops through which a rewrite looks
+
+
+class Step(NamedTuple):
+    """Something that is done to a row's sum, with a value that is constant along the row."""
+
+    op: str  # "multiply" or "divide" by the value, or keep the sum only "where" it holds
+    value: Node
+    otherwise: float = 0
+
+    @staticmethod
+    def zero_unless_any(keeps: Node, axis: int) -> "Step":
+        return Step("where", build.reduce("maximum", keeps, (axis,)))
+
+    def apply(self, total: Node) -> Node:
+        if self.op == "where":
+            return build.where(self.value, total, self.otherwise)
+        return ir.pointwise(self.op, total, build.cast(self.value, total.dtype))
 
 
 def waiting_values(graph: ir.Graph, chains: Chains) -> set[Node]:
