@@ -16,13 +16,13 @@ from refuse.fusion.stages import StagedGraph, make_stages
 from refuse.kernel import Target
 from refuse.passes.chains.factors import move_row_factors, move_scales
 from refuse.passes.chains.find import find_chains
-from refuse.passes.chains.picks import picks_as_reductions
 from refuse.passes.chains.powers import move_peak_scales
+from refuse.passes.chains.reductions import as_row_reductions
 from refuse.passes.cuts import cut_after
 from refuse.passes.float64 import without_float64
 from refuse.passes.matmul_operands import legalize_matmuls
 from refuse.passes.precision import decide_precision, undo_accidental_float64
-from refuse.passes.product_parts import distribute_over_parts, split_products
+from refuse.passes.product_parts import distribute_over_parts, split_products, trim_products
 from refuse.passes.simplify import simplify
 from refuse.passes.writes import trim_writes
 from refuse.runtime.executable import Executable, KernelLaunch
@@ -67,8 +67,8 @@ def optimize(graph: ir.Graph, target: Target, cut: object = None, chained: bool 
         return graph
     if not chained:
         return legalize_matmuls(graph, target)
-    graph = simplify(distribute_over_parts(split_products(graph)))
-    for rewrite in (move_scales, picks_as_reductions, move_row_factors, move_peak_scales):
+    graph = simplify(distribute_over_parts(split_products(trim_products(graph))))
+    for rewrite in (move_scales, as_row_reductions, move_row_factors, move_peak_scales):
         if (chains := find_chains(graph, target)).makers:
             graph = simplify(rewrite(graph, chains))
     return legalize_matmuls(graph, target, find_chains(graph, target))

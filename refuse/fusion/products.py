@@ -40,8 +40,8 @@ def check_products(stages: Sequence[Stage], folds: Folds, chains: Chains, target
     for reason in filter(None, map(chains.declined.get, makers)):
         raise Refusal(reason)
     if not (makers and chains.makers.issuperset(makers)):
-        folding = f"or folds such rows into at most {WIDEST_FOLD} results each"
-        raise Refusal(f"a product joins a reduction only if it makes its rows, {folding}")
+        making = "a product joins only the reductions of its own whole rows"
+        raise Refusal(f"{making}, and products that fold those into {WIDEST_FOLD} results or fewer")
     if max(len(makers), len(folds)) > MOST_PRODUCTS:
         raise Refusal(f"at most {MOST_PRODUCTS} products make a tile, and as many fold it")
 

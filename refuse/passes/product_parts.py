@@ -1,9 +1,10 @@
 """Moving slices and concatenations out of the way of a product's epilogue.
 
     g, u = split(x @ w, 2); f(g, u)   ->  f(x @ w[:, :n], x @ w[:, n:])
+    (x @ w)[:-1]                      ->  x[:-1] @ w
     f(concatenate([a @ b, c @ d]))    ->  concatenate([f(a @ b), f(c @ d)])
 
-Both compute every element exactly as before.
+All compute every element exactly as before.
 """
 
 import functools
@@ -28,7 +29,7 @@ def split_products(graph: ir.Graph) -> ir.Graph:
     for whole in behind:
         slices = [] if isinstance(whole, ir.View) else list(_first_slices(graph, whole))
         is_shared_out = sz.same(sum(x.size for x in slices), whole.size)
-        if 1 < len(slices) <= MOST_PARTS and is_shared_out and _is_only_use(graph, whole, behind):
+        if 1 < len(slices) <= MOST_PARTS and is_shared_out and _private_way(graph, whole, behind):
             found = {x: (whole, own) for x in slices if (own := _columns(x, whole))}
             if len(found) == len(slices) and _gain_by_splitting(graph, slices):
                 parts |= found
@@ -54,6 +55,44 @@ def split_products(graph: ir.Graph) -> ir.Graph:
     return ir.rewrite(graph, rule) if parts else graph
 
 
+def trim_products(graph: ir.Graph) -> ir.Graph:
+    """A product that is used only through one slice makes only that."""
+    behind = products_behind(graph)
+
+    def is_trimmed(node: ir.Slice) -> bool:
+        """Other slices could leave an operand that tensor cores cannot address."""
+        whole = node.source
+        is_alone = whole in behind and len(graph.users[whole]) == 1 and whole not in graph.results
+        is_plain = node.ndim > 1 and sz.same((node.starts[-1], *node.steps), (0, *[1] * node.ndim))
+        way = _private_way(graph, whole, behind) if is_alone and is_plain and node.size else None
+        products = (x for x in way or () if isinstance(x, ir.Matmul))
+        return bool(way) and all(x.ndim == 2 or sz.same(x.shape, whole.shape) for x in products)
+
+    trimmed = {node for node in graph.live if isinstance(node, ir.Slice) and is_trimmed(node)}
+
+    def rule(old: Node, new: New) -> Node:
+        if not (isinstance(old, ir.Slice) and old in trimmed):
+            return ir.rebuilt(old, new)
+        shape, spans = old.source.shape, list(map(sz.span, old.starts, old.shape))
+
+        @functools.cache
+        def part(node: Node) -> Node:
+            if isinstance(node, ir.Matmul):
+                depth, batch = sz.span(0, node.depth), spans[: node.ndim - 2]
+                a = build.reshape(new(node.a), (*shape[:-1], node.depth))
+                b = _parts(new(node.b), [*batch, depth, spans[-1]])
+                return build.matmul(_parts(a, [*spans[:-1], depth]), b)
+            if node in behind and isinstance(node, ir.Pointwise):
+                return ir.Pointwise(node.op, tuple(map(part, node.args)), node.dtype)
+            if node in behind:
+                return part(node.operands[0])
+            return _parts(build.reshape(new(node), shape), spans) if node.shape else new(node)
+
+        return part(old.source)
+
+    return ir.rewrite(graph, rule) if trimmed else graph
+
+
 def _first_slices(graph: ir.Graph, node: Node) -> Iterator[Node]:
     """The slices through which others use a node, and any view of it that they use whole."""
     stack = [node]
@@ -75,8 +114,8 @@ def _gain_by_splitting(graph: ir.Graph, slices: Sequence[Node]) -> bool:
     return any(isinstance(x, ir.Reduce) and sz.most(x.length) <= WIDEST_FOLD for x in users)
 
 
-def _is_only_use(graph: ir.Graph, whole: Node, behind: Mapping[Node, object]) -> bool:
-    """Whether the way from its product keeps the columns, and leads to `whole` alone."""
+def _private_way(graph: ir.Graph, whole: Node, behind: Mapping[Node, object]) -> set[Node] | None:
+    """The nodes from its product on, if they keep the columns and lead to `whole` alone."""
     way, level = {whole}, {whole}
     for _ in range(DEEPEST):
         inner = (x for node in level if not isinstance(node, ir.Matmul) for x in node.operands)
@@ -84,10 +123,9 @@ def _is_only_use(graph: ir.Graph, whole: Node, behind: Mapping[Node, object]) ->
         way |= level
     kinds = ir.Matmul | ir.Pointwise | ir.Reshape
     keeps = all(isinstance(x, kinds) and sz.same(x.shape[-1:], whole.shape[-1:]) for x in way)
-    is_private = all(
-        way.issuperset(graph.users[x]) and x not in graph.results for x in way - {whole}
-    )
-    return keeps and is_private and not level
+    before = way - {whole}
+    is_private = all(way.issuperset(graph.users[x]) and x not in graph.results for x in before)
+    return way if keeps and is_private and not level else None
 
 
 def _columns(view: Node, whole: Node) -> range | None:
@@ -123,6 +161,12 @@ def _part(x: Node, axis: int, positions: range) -> Node:
         return build.expand(x.source, shape)
     ranges = [positions if k == axis else sz.span(0, n) for k, n in enumerate(x.shape)]
     return views.sliced(x, ranges)
+
+
+def _parts(x: Node, spans: Sequence[range]) -> Node:
+    for axis, positions in enumerate(spans):
+        x = _part(x, axis, positions)
+    return x
 
 
 def distribute_over_parts(graph: ir.Graph) -> ir.Graph:

@@ -17,7 +17,7 @@ from refuse.kernel.library import LibraryCall
 from refuse.kernel.specialize import parameterize
 from refuse.sched.common.memory import Access
 from refuse.sched.common.names import kernel_name
-from refuse.sched.common.positions import as_index
+from refuse.sched.common.positions import Unknown, as_index
 from refuse.sched.decisions import Config, Decision
 from refuse.segment import Segmentation
 
@@ -103,9 +103,11 @@ class SegmentView:
             self._needs[element] = element.node.needs(element.index, element.mask)
         return self._needs[element]
 
-    def position(self, element: Element) -> Index | None:
+    def position(self, element: Element, unknown: Unknown = lambda _: None) -> Index | None:
         """The element as an index expression, if it is made of positions alone."""
-        return as_index(element, lambda x: None if x.node in self.bindings else self.needs(x))
+        return as_index(
+            element, lambda x: None if x.node in self.bindings else self.needs(x), unknown
+        )
 
     def access(self, element: Element) -> Access:
         binding = self.bindings[element.node]

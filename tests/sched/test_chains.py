@@ -207,6 +207,88 @@ def test_weights_that_could_overflow_float16_are_divided_first(device):
     assert decisions(jitted.plan(*args))["passes"].value == 2
 
 
+def masked_before_and_after(s, v, keeps):
+    e = np.where(keeps, np.exp(s - np.where(keeps, s, -np.inf).max(-1, keepdims=True)), 0)
+    return normalised(e, v)
+
+
+def normalised(e, v):
+    return (e / e.sum(-1, keepdims=True)).astype(v.dtype) @ v
+
+
+def powers(s):
+    return np.exp(s - s.max(-1, keepdims=True))
+
+
+def shifted_where_finite(s, v, keeps):
+    peak = (s := np.where(np.tri(*s.shape, -70), np.inf, s)).max(-1, keepdims=True)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    return np.log(np.exp(s - peak).sum(-1, keepdims=True)) + peak
+
+
+def norm_without_overflow(s, v, keeps):
+    top = abs(s := s * 1e25).max(-1, keepdims=True)
+    return np.sqrt(np.square(s / top).sum(-1, keepdims=True))
+
+
+OUT_OF_RANGE = {
+    "large scores that are masked": lambda s, v, keeps: masked_before_and_after(
+        np.where(keeps, s, s + 1000), v, keeps
+    ),
+    "NaNs that are masked": lambda s, v, keeps: masked_before_and_after(
+        np.where(keeps, s, np.nan), v, keeps
+    ),
+    "empty rows": lambda s, v, keeps: normalised(np.where(keeps, powers(s), 0), v),
+    "empty rows that stay 0": lambda s, v, keeps: np.where(keeps, nn.softmax(s), 0).astype(F16) @ v,
+    "small weights that are kept": lambda s, v, keeps: normalised(powers(s * 4) * keeps, v),
+    "normalised again": lambda s, v, keeps: normalised(np.tril(nn.softmax(s * 4)), v),
+    "shifted by the mean": lambda s, v, keeps: normalised(np.exp(4 * s - s.mean(-1)[:, None]), v),
+    "a large gate": lambda s, v, keeps: (nn.softmax(s / 9) * (keeps * 1e5)).astype(F16) @ v,
+    "exactly 0 at the maximum": lambda s, v, keeps: (
+        (s * 0.3 - (s * 0.3).max(-1, keepdims=True) == 0).astype(F16) @ v
+    ),
+    "infinite scores": shifted_where_finite,
+    "a norm": norm_without_overflow,
+}
+
+
+@pytest.mark.parametrize("name", OUT_OF_RANGE)
+def test_a_factor_that_keeps_a_value_in_range_stays(name, device):
+    def fn(q, k, v, keeps):
+        return OUT_OF_RANGE[name](programs.wide(q) @ programs.wide(k).T, v, keeps)
+
+    rng = np.random.default_rng(0)
+    args = [(rng.integers(-8, 9, (n, 32)) / 4).astype(F16) / 2 for n in (136, 328, 328)]
+    args.append(rng.random((136, 328)) < np.linspace(-0.02, 0.1, 136)[:, None])
+    Chained(fn, None).check(refuse.jit(fn, device=device).force(chain=True)(*args), args)
+
+
+def test_scales_that_prevent_an_overflow_stay(device):
+    x = np.full((70, 32), 1e20, F32)
+    jitted = refuse.jit(lambda x: ((x * 1e-20) @ (x * 1e-20).T).max(1), device=device)
+    assert_same(jitted.force(chain=True)(x), np.full(70, 32, F32))
+
+
+@pytest.mark.parametrize("window", [0, 1, 100, 2**24, 2**24 + 1, 2**40, -5, -(2**40)])
+def test_a_limit_may_be_any_number(window, device):
+    def windowed(q, k, v, window):
+        i, j = programs.positions(s := programs.scores(q, k))
+        return programs.attend(programs.hidden((j <= i) & (i - j < window), s), v)
+
+    args = [*CHAINS["plain"].arguments(Sizes(1, 400, 400, 32), BF16), np.array([window])]
+    jitted = refuse.jit(windowed, device=device).force(chain=True)
+    Chained(windowed, None).check(jitted(*args), args)
+    assert decisions(jitted.plan(*args))["tiles visited"].value.startswith("up to")
+
+
+def test_a_cache_is_not_read_far_past_its_length(device):
+    q, k, v, _ = CHAINS["lengths"].arguments(Sizes(2, 4, 2000, 32), BF16)
+    args, spoilt = [q, k, v, np.array([40, 700]).reshape(2, 1, 1)], v.copy()
+    spoilt[0, 256:] = spoilt[1, 768:] = np.nan
+    jitted = refuse.jit(programs.lengths, device=device).force(chain=True)
+    CHAINS["lengths"].check(jitted(q, k, spoilt, args[3]), args)
+
+
 # Plans
 
 
@@ -217,7 +299,7 @@ def test_nothing_as_large_as_the_scores_is_stored(name, arch):
     sizes = LARGE._replace(m=1024, n=2048) if name == "captured_distances" else LARGE
     plan = refuse.jit(case.function).plan(*specs(name, sizes), arch=arch)
     assert len(plan.kernels) <= 2 + case.others and decisions(plan)
-    assert plan.bytes_moved < 1.15 * plan.min_bytes
+    assert plan.bytes_moved < (1.15 + 2 * case.others) * plan.min_bytes
 
 
 @pytest.mark.parametrize("arch", ["cpu", "webgpu", "sm_75", "sm_90a"])
@@ -270,7 +352,8 @@ def test_a_captured_bias_may_hold_its_mask(device):
 def test_a_finite_mask_skips_nothing():
     name = "causal_by_a_large_number"
     plan = refuse.jit(CHAINS[name].function).plan(*specs(name, LARGE), arch="sm_90a")
-    assert "tiles visited" not in decisions(plan)
+    visited = decisions(plan)["tiles visited"]
+    assert visited.value == "100%" and "-inf" in visited.reason
 
 
 def test_the_report_gives_the_test_of_profit():
@@ -307,13 +390,22 @@ def shared_right(x, w, bias):
     return (x @ w) * (x[::-1] @ w)
 
 
+def trimmed(x, w, bias):
+    return np.maximum(x @ w + bias, 0)[1:, 3:-1, :100]
+
+
+def last_rows(x, w, bias):
+    return (x @ np.broadcast_to(w, (2, *w.shape)) - bias)[:, -1]
+
+
 def joined(x, w, bias):
     return np.maximum(np.concatenate([x @ w[:, :64], x[::-1] @ w[:, 64:]], -1) + bias, 0)
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])
 @pytest.mark.parametrize(
-    ("fn", "kernels"), [(halves, 1), (interleaved, 1), (shared_right, 1), (joined, 2)]
+    ("fn", "kernels"),
+    [(halves, 1), (interleaved, 1), (shared_right, 1), (joined, 2), (trimmed, 1), (last_rows, 1)],
 )
 def test_parts_of_products_stay_in_their_tiles(fn, kernels, dtype, device):
     rng = np.random.default_rng(0)

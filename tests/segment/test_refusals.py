@@ -276,9 +276,9 @@ REFUSALS = {
         """,
     ),
     # Chains
-    "all of a product": Case(
-        "a product joins a reduction only if it makes its rows,"
-        " or folds such rows into at most 256 results each",
+    "all of a narrow product": Case(
+        "a product joins only the reductions of its own whole rows,"
+        " and products that fold those into 256 results or fewer",
         lambda x, w: (x @ w).sum(),
         [SQUARE] * 2,
         """
@@ -311,7 +311,7 @@ REFUSALS = {
         """,
     ),
     "a product too deep for a tile": Case(
-        "no tile of the chain's products fits on cpu",
+        "cpu has no room for a chain's rows of 10,000",
         lambda x, w: (x @ w).max(1),
         [(2048, 10000), (10000, 2048)],
         """

@@ -180,6 +180,25 @@ def capped_window(q, k, v):
     return attend(hidden((j <= i) & (i - j < 100), s), v)
 
 
+@chain(lambda h, m, n, d: [*qkv(h, m, n, d), ((h, 1, 1), n)])
+def lengths(q, k, v, last):
+    _, j = positions(s := scores(q, k))
+    return attend(hidden(j <= last, s), v)
+
+
+@chain(lambda h, m, n, d: [*qkv(h, m, n, d), ((2,), n // 2)])
+def window_at_an_offset(q, k, v, numbers):
+    (i, j), (offset, width) = positions(s := scores(q, k)), numbers
+    return attend(hidden((j <= offset + i) & (j >= offset + i - width), s), v)
+
+
+@chain(qkv)
+def masked_twice(q, k, v):
+    i, j = positions(s := wide(scores(q, k)))
+    e = np.where(j <= i, np.exp(s - hidden(j <= i, s).max(-1, keepdims=True)), 0)
+    return ((e / e.sum(-1, keepdims=True)).astype(v.dtype) @ v).astype(v.dtype)
+
+
 @chain(qkv)
 def traced_band(q, k, v):
     i, j = positions(s := scores(q, k), like=q)
@@ -293,6 +312,23 @@ def cross_entropy(x, w, labels):
 @chain(labelled)
 def picked_from_log_softmax(x, w, labels):
     return -nn.log_softmax(x @ w.T)[np.arange(len(x)), labels]
+
+
+@chain(lambda h, m, n, d: [(h * m, d)] * 2, others=2)
+def contrastive_loss(a, b):
+    z, rows = wide(a) @ wide(b).T / 0.5, np.arange(len(a))
+    return -nn.log_softmax(z)[rows, rows] + 0.1 * np.diagonal(z).mean()
+
+
+@chain(lambda h, m, n, d: [(h, m, d), (n + 8, d), ((h, m), n)], others=1)
+def next_token_loss(x, w, labels):
+    logits = (wide(x) @ wide(w).T)[:, :-1, :-8]
+    return nn.cross_entropy(logits.reshape(-1, len(w) - 8), labels[:, 1:].ravel(), reduction="none")
+
+
+@chain(xw, others=1)
+def mean_of_all(x, w):
+    return np.logaddexp(0, wide(x) @ wide(w).T).mean(keepdims=True)
 
 
 @chain(xw)

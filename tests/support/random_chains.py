@@ -38,6 +38,9 @@ MASKS = [
     "(j <= i) & (j % 3 != 1)",
     "(j < {b}) | (j > {b} + 150)",
     "(j <= i) & (column > -0.5)",
+    "j < labels[..., :1, :]",
+    "(j <= i + labels.ravel()[0]) & (j > labels[..., -1:, :] // 2)",
+    "(j <= i) | (j < labels.astype(np.int32).ravel()[-1] * {b} ** 4)",
     "j != i",
     "i >= {b}",
 ]
@@ -63,6 +66,13 @@ ENDINGS = [
     "; return fold(e / (e.sum(-1, keepdims=True) + np.exp(row - top)))",
     "return fold(np.where(mask, nn.softmax(s), 0))",
     "return fold(np.nan_to_num(nn.softmax(s)))",
+    "peak = np.where(mask, s, -np.inf).max(-1, keepdims=True)"
+    "; e = np.where(mask, np.exp(s - peak), 0); return fold(e / e.sum(-1, keepdims=True))",
+    f"{PEAK}; peak = np.where(np.isfinite(peak), peak, 0)"
+    "; return np.log(np.exp(s - peak).sum(-1, keepdims=True)) + peak",
+    f"{PEAK}; e = np.exp((s - peak) / 0.7) * mask; return fold(e / e.sum(-1, keepdims=True))",
+    "return nn.sigmoid(s).sum((-1, -2))[..., None], nn.log_softmax(s)[..., 2:3]",
+    "return fold(nn.softmax(s[..., :-1]).repeat(2, -1)[..., : s.shape[-1]])",
     "return fold(nn.sigmoid(s))",
     "return fold(nn.relu(s))[..., 1:]",
     "p = nn.relu(s) + 0.25; return fold(p / p.sum(-1, keepdims=True))",

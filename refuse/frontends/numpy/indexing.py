@@ -220,9 +220,14 @@ def _scatter(view: Tracer, arrays: dict[int, IndexArray], position: int, value: 
     new = _assigned(value, (*rest[:position], *common, *rest[position:]), view)
     if new.size == 0:
         return
-    new = build.reshape(new, (*rest[:position], count, *rest[position:]))
     hit, writer = _writers(indices, sizes, common)
-    new = build.reshape(new, rest) if count == 1 else views.index_axes(new, {position: writer}, 0)
+    if count == 1:
+        new = build.reshape(new, rest)
+    elif isinstance(new, ir.Expand) and sz.same(new.source.size, 1):
+        new = build.reshape(new.source, ())
+    else:
+        new = build.reshape(new, (*rest[:position], count, *rest[position:]))
+        new = views.index_axes(new, {position: writer}, 0)
     hit = build.reshape(hit, sizes + (1,) * len(rest))
     order = indexed + carried
     view.write(views.unpermute(build.where(hit, new, views.permute(view.node, order)), order))

@@ -65,7 +65,7 @@ def to_host(value: Any) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder())
 
 
-def operand(value: Any) -> Any:
+def operand(value: Any, is_multiplied: bool = False) -> Any:
     """`value` as a node, unless it is a weakly typed number, which must wait for its dtype."""
     if isinstance(value, Tracer):
         return value.node
@@ -84,7 +84,7 @@ def operand(value: Any) -> Any:
         return views.stack([build.cast(part, dtype) for part in parts], 0)
     array = to_host(value)
     checked_dtype(array.dtype)
-    return active().capture(array)
+    return active().capture(array, is_multiplied)
 
 
 def kind_of(value: Any) -> Kind:

@@ -31,9 +31,9 @@ def as_progression(flat: np.ndarray, length: int) -> Node | None:
 
 
 def as_matrices(
-    array: np.ndarray, shape: Shape, store: Callable[[np.ndarray], Node]
+    array: np.ndarray, shape: Shape, store: Callable[[np.ndarray, Shape], Node]
 ) -> Node | None:
-    """A mask with a run in each row, or else matrices that are constant along their diagonals."""
+    """A mask with a run in each row, matrices with constant diagonals, or a band."""
     if array.ndim < 2 or min(array.shape[-2:]) < LEAST_SIDE:
         return None
     bits = array.view(f"u{array.itemsize}")
@@ -41,24 +41,30 @@ def as_matrices(
     if is_one and (mask := _as_mask(bits.reshape(array.shape[-2:]), array.dtype, shape[-2:])):
         return mask
     if not all((x[..., 1:, 1:] == x[..., :-1, :-1]).all() for x in (bits[..., :2, :], bits)):
-        return None
+        return _banded(store(array, shape), array)
     diagonals = np.concatenate([array[..., :0:-1, 0], array[..., 0, :]], -1)
     if is_one and (line := _as_line(diagonals.ravel(), shape[-2:], array.shape[-2] - 1)):
         return line
-    windows = views.windows(store(diagonals), array.ndim - 2, array.shape[-1])
-    return _banded(views.flip(windows, (array.ndim - 2,)), diagonals, array.shape[-2] - 1)
+    windows = views.windows(store(diagonals, diagonals.shape), array.ndim - 2, array.shape[-1])
+    return _banded(views.flip(windows, (array.ndim - 2,)), array)
 
 
-def _banded(matrices: Node, diagonals: np.ndarray, main: int) -> Node:
-    """Where the outer diagonals are all 0 or all -inf, a condition on position says so."""
-    offset = views.diagonals(*matrices.shape[-2:])
-    for blank in (0.0, -np.inf) if is_float(diagonals.dtype) else ():
-        is_blank = (diagonals == blank) & (np.signbit(diagonals) == np.signbit(blank))
-        used = np.flatnonzero(~is_blank.reshape(-1, diagonals.shape[-1]).all(0)).tolist()
-        if used and used[0] >= LEAST_SIDE:
-            matrices = build.where(build.less(offset, used[0] - main), blank, matrices)
-        if used and used[-1] < diagonals.shape[-1] - LEAST_SIDE:
-            matrices = build.where(build.less(used[-1] - main, offset), blank, matrices)
+def _banded(matrices: Node, array: np.ndarray) -> Node:
+    """Where the corners hold nothing but zeros or -inf, a condition on position says so."""
+    (height, width), offset = array.shape[-2:], views.diagonals(*matrices.shape[-2:])
+    corners = array[..., 0, -LEAST_SIDE:], array[..., -LEAST_SIDE:, 0]
+    for number in (0, -np.inf) if is_float(array.dtype) else (0,):
+        blank, bits = np.array(number, array.dtype), f"u{array.itemsize}"
+        if not any((corner.view(bits) == blank.view(bits)).all() for corner in corners):
+            continue
+        used = (array.view(bits) != blank.view(bits)).reshape(-1, height, width).any(0)
+        rows, fill = np.flatnonzero(used.any(1)), ir.constant(blank.item(), array.dtype)
+        low = int((used.argmax(1)[rows] - rows).min())
+        high = int((width - 1 - used[:, ::-1].argmax(1)[rows] - rows).max())
+        if low > LEAST_SIDE - height:
+            matrices = build.where(build.less(offset, low), fill, matrices)
+        if high < width - LEAST_SIDE:
+            matrices = build.where(build.less(high, offset), fill, matrices)
     return matrices
 
 

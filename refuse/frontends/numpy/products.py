@@ -16,8 +16,12 @@ from refuse.graph.einsum import Label, Term, contract, parse
 from refuse.ir import Node
 
 
+def _factor(value: Any) -> Node:
+    return as_node(operands.operand(value, is_multiplied=True))
+
+
 def _promoted(a: Any, b: Any) -> tuple[Node, Node]:
-    left, right = as_node(a), as_node(b)
+    left, right = _factor(a), _factor(b)
     dtype = result_dtype(np.dot, left.dtype, right.dtype)
     return operands.coerced(left, dtype), operands.coerced(right, dtype)
 
@@ -88,7 +92,7 @@ def einsum(
 ) -> Node | Tracer:
     if not isinstance(subscripts, str):
         raise unsupported("einsum with lists of axes", "give the subscripts as a string")
-    nodes = [as_node(x) for x in arrays]
+    nodes = [_factor(x) for x in arrays]
     common = operands.optional_dtype(dtype) or common_dtype(*(x.dtype for x in nodes))
     for node in nodes:
         operands.check_cast(node.dtype, common, casting)

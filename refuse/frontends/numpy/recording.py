@@ -73,8 +73,8 @@ class Recording:
         }
         return tuple(sizes.get(n, n) if not sz.varies(n) and n > 1 else n for n in shape)
 
-    def capture(self, array: np.ndarray) -> ir.Node:
-        """A node with the array's present values. It is stored only if no formula gives them."""
+    def capture(self, array: np.ndarray, is_multiplied: bool = False) -> ir.Node:
+        """A node with the array's present values: a formula, unless a product must read them."""
         if array.size == 0:
             return build.full(array.shape, 0, array.dtype)
         distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
@@ -83,11 +83,10 @@ class Recording:
         if bits[0] == bits[-1] and (bits == bits[0]).all():
             return build.full(self.recognised(array.shape), flat[0].item(), array.dtype)
         shape = self.recognised(distinct.shape)
-        node = (
-            as_progression(flat, math.prod(shape))
-            or as_matrices(distinct, shape, lambda part: self._store(part, part.shape))
-            or self._store(distinct, shape)
-        )
+        node = as_progression(flat, math.prod(shape))
+        if not (node or is_multiplied):
+            node = as_matrices(distinct, shape, self._store)
+        node = node or self._store(distinct, shape)
         return build.expand(build.reshape(node, shape), self.recognised(array.shape))
 
     def _store(self, array: np.ndarray, shape: ir.Shape) -> ir.Input:

@@ -93,7 +93,7 @@ def _results(
         raise unsupported(f"{name} with {', '.join(sorted(extra))}=", "use astype and moveaxis")
     if name in ("power", "float_power"):
         inputs = [inputs[0], specialize(inputs[1])]
-    given = [operand(x) for x in inputs]
+    given = [operand(x, is_multiplied=ufunc.signature is not None) for x in inputs]
     loop = _loop(ufunc, dtype, casting, *map(kind_of, given), *out_dtypes)
     if name in COMPARISONS and (known := _compare_out_of_range(name, given, loop[0])):
         return [known]

@@ -16,7 +16,7 @@ from refuse.graph import build
 from refuse.ir import Node, is_op
 from refuse.passes.chains import rows
 from refuse.passes.chains.find import Chains
-from refuse.passes.chains.powers import Shifted, find_shifted
+from refuse.passes.chains.powers import MOST_SCALE, Shifted, find_shifted
 from refuse.passes.chains.rows import DEEPEST, New, Step, number_of, row_constant, viewed
 
 
@@ -86,6 +86,11 @@ def _product(old: Node, terms: list[_Term]) -> Node:
     return build.narrow(total, old.dtype)
 
 
+def _is_scale(node: Node) -> bool:
+    """A literal far from 1 is there to keep the product in range."""
+    return not node.shape and 1 / MOST_SCALE < abs(number_of(node) or 1) < MOST_SCALE
+
+
 @dataclass
 class _Factoring:
     new: New
@@ -125,7 +130,7 @@ class _Factoring:
         x, y = node.args
         for inner, other in [(x, y), (y, x)] if node.op == "multiply" else [(x, y)]:
             factor = row_constant(other, axis, self.new)
-            if factor and inner.shape and not (self.only_scalars and factor.shape):
+            if factor and inner.shape and (not self.only_scalars or _is_scale(factor)):
                 term = self.of(inner, axis, depth)
                 return term._replace(steps=(*term.steps, Step(node.op, factor)))
         return None

@@ -69,7 +69,10 @@ def find_chains(graph: ir.Graph, target: Target) -> Chains:
     folded: dict[Node, dict[ir.Matmul, int]] = defaultdict(dict)
     for node in graph.live if behind else ():
         if isinstance(node, ir.Reduce):
-            reduced.update(x for x in behind.get(node.source, ()) if _has_rows_of(x, node.length))
+            sources = behind.get(node.source, ())
+            reduced.update(
+                x for x in sources if _has_rows_of(x, node.length) or spans_rows(node, x)
+            )
         elif isinstance(node, ir.Gather):
             reduced.update(behind.get(node.source, ()))
         elif isinstance(node, ir.Matmul) and is_float(node.dtype):
@@ -93,6 +96,16 @@ def find_chains(graph: ir.Graph, target: Target) -> Chains:
 
 def fold_width(fold: Node, side: int) -> int:
     return fold.shape[-1 - side]
+
+
+def spans_rows(node: ir.Reduce, product: Node) -> bool:
+    """Whether it takes in several whole rows of the product, which could be reduced first."""
+    if node.op not in ("add", "maximum", "minimum") or node.source.ndim - 1 not in node.axes[1:]:
+        return False
+    length = node.source.shape[-1]
+    return sz.same(length, product.shape[-1]) and LEAST_LENGTH <= sz.most(length) < sz.most(
+        node.length
+    )
 
 
 def _has_rows_of(product: Node, length: int) -> bool:

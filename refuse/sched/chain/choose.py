@@ -12,7 +12,7 @@ from refuse.sched.buckets import at_least, at_most, guard_alignment
 from refuse.sched.chain.masks import NO_MASKS, Masks, find_masks
 from refuse.sched.chain.problem import Chain, ChainConfig, Product, Tiling
 from refuse.sched.chain.profit import profit_of
-from refuse.sched.chain.reach import reach_of
+from refuse.sched.chain.reach import Reach, reach_of
 from refuse.sched.chain.tilings import Hint, serial_tilings, warp_tilings, warpgroup_tilings
 from refuse.sched.chain.warpgroups import ring_bytes
 from refuse.sched.chain.warps import Units
@@ -72,9 +72,8 @@ def _choose(chain: Chain, chooser: Chooser) -> ChainConfig:
         reason = "no reduction waits for another"
     chooser.decide("passes", len(passes), reason)
     reach = reach_of(masks, chain.frame, tiling.rows, tiling.cols)
-    if masks.keeping:
-        reason = "a mask that is a function of position leaves nothing in the others"
-        chooser.decide("tiles visited", f"{reach.share:.0%}", reason)
+    if masks.keeping or masks.has_conditions:
+        chooser.decide("tiles visited", *_visited(masks, reach))
 
     config = ChainConfig(chain, loop, tiling, passes, masks, reach)
     config = replace(config, splits=_splits(config, hint, chooser))
@@ -83,6 +82,16 @@ def _choose(chain: Chain, chooser: Chooser) -> ChainConfig:
         reason = "a long tile and a short one even out" if pairs else "each tile has its own SM"
         config = replace(config, is_paired=chooser.decide("pairs", pairs, reason, [True, False]))
     return _with_pipeline(config, chooser) if loop == "wgmma" else config
+
+
+def _visited(masks: Masks, reach: Reach) -> tuple[str, str]:
+    if masks.limits:
+        return f"up to {reach.share:.0%}", "each tile reads the limits of its mask"
+    if reach.share < 1:
+        return f"{reach.share:.0%}", "a mask of positions leaves nothing in the others"
+    if masks.keeping:
+        return "100%", "the mask empties no tile"
+    return "100%", "a mask empties a tile only by -inf, or by 0 where no maximum is taken"
 
 
 def _hint(chain: Chain) -> Hint:
@@ -131,7 +140,8 @@ def _tiling(chain: Chain, hint: Hint, loop: str, masks: Masks, chooser: Chooser)
     else:
         tilings = serial_tilings(chain) if loop == "serial" else warp_tilings(chain, hint, loop)
     if not tilings:
-        raise Refusal(f"no tile of the chain's products fits on {chain.view.target.arch}")
+        lengths = " and ".join(f"{x.length:,}" for x in chain.makers + chain.folds)
+        raise Refusal(f"{chain.view.target.arch} has no room for a chain's rows of {lengths}")
     names = [str(tiling) for tiling in tilings]
     reason = "of those that fit in registers and shared memory, it should be the fastest"
     return tilings[names.index(chooser.decide("tile", names[0], reason, names, "no other fits"))]

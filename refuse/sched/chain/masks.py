@@ -1,7 +1,8 @@
 """Finding a chain's masks: conditions on position, without which an element changes no result.
 
 A condition is one if every reduction gets its identity wherever it fails. Constant folding shows
-that: `exp(-inf - x)` is 0, as are `sigmoid(-inf)` and `0 * x`.
+that: `exp(-inf - x)` is 0, as are `sigmoid(-inf)` and `0 * x`. It may involve *limits*, such as a
+sequence's length: integers that are known only when the kernel runs, but hold for a whole tile.
 """
 
 from __future__ import annotations
@@ -16,13 +17,15 @@ import numpy as np
 from refuse import ir, ops, sizes as sz
 from refuse.dtypes import BOOL, is_float, widened
 from refuse.fusion.placement import IterationSpace
-from refuse.index import ZERO, Index
+from refuse.index import ZERO, Index, Var
 from refuse.ir import Element
+from refuse.sched.common.positions import Unknown
 from refuse.sched.reduction.passes import Pass
 from refuse.sched.view import SegmentView
 
 DEEPEST = 48
 MOST_CONDITIONS = 8
+MOST_LIMIT = 1 << 24  # in size. With a larger one, sums might wrap, so nothing is skipped.
 
 
 class Pair(NamedTuple):
@@ -53,6 +56,10 @@ def reckon(
     return apply(bound.op, reckon(bound.first, leaf, apply), reckon(bound.second, leaf, apply))
 
 
+def indices_of(bound: Bound) -> list[Index]:
+    return reckon(bound, lambda x: [x], lambda op, x, y: x + y)
+
+
 def negated(condition: Bound) -> Bound:
     swap = {"minimum": greatest, "maximum": least}
     return reckon(condition, lambda x: -1 - x, lambda op, x, y: swap[op](x, y))
@@ -61,24 +68,43 @@ def negated(condition: Bound) -> Bound:
 class Masks(NamedTuple):
     keeping: dict[Element, bool]  # each condition, and its value where elements are kept
     condition: Bound  # that all of them have it
+    limits: dict[Element, Var]  # each with a variable, which is `MOST_LIMIT` more
+    has_conditions: bool = False  # on the row and the column, whether masks or not
 
 
-NO_MASKS = Masks({}, ZERO)
+NO_MASKS = Masks({}, ZERO, {})
 
 
 def find_masks(view: SegmentView, space: IterationSpace, passes: Sequence[Pass]) -> Masks:
     reductions = [reduction for work in passes for reduction in work.rows]
+    limits: dict[Element, Var] = {}
+
+    def as_limit(element: Element) -> Index | None:
+        is_fixed = not any(i.uses(space.row) or i.uses(space.col) for i in element.index)
+        if element.node.dtype.kind != "i" or element.mask or not is_fixed:
+            return None
+        if not all(view.is_loaded(leaf.node) for leaf in view.leaves(space, [element])):
+            return None
+        var = limits.setdefault(element, Var(f"limit{len(limits)}", 2 * MOST_LIMIT + 1))
+        return var.index - MOST_LIMIT
+
+    if any(work.writes for work in passes):
+        return NO_MASKS
     keeping, conditions = {}, []
-    if not any(work.writes for work in passes):
-        found = _conditions(view, space, [reduction.member.source for reduction in reductions])
-        for element, condition in list(found.items())[:MOST_CONDITIONS]:
-            for keeps in (True, False):
-                constant = _Constants(view, space, {element: _Constant(not keeps)})
-                if all(constant.is_identity(x.member.source, x.accumulator.op) for x in reductions):
-                    keeping[element] = keeps
-                    conditions.append(condition if keeps else negated(condition))
-                    break
-    return Masks(keeping, least(*conditions) if conditions else ZERO)
+    found = _conditions(view, space, [x.member.source for x in reductions], as_limit)
+    for element, condition in list(found.items())[:MOST_CONDITIONS]:
+        for keeps in (True, False):
+            constant = _Constants(view, space, {element: _Constant(not keeps)})
+            if all(constant.is_identity(x.member.source, x.accumulator.op) for x in reductions):
+                keeping[element] = keeps
+                conditions.append(condition if keeps else negated(condition))
+                break
+    condition = least(*conditions) if conditions else ZERO
+    used = {x: var for x, var in limits.items() if any(i.uses(var) for i in indices_of(condition))}
+    sides = (i for x in found if not ir.is_op(x.node, "equal") for i in indices_of(found[x]))
+    return Masks(
+        keeping, condition, used, any(i.uses(space.row) and i.uses(space.col) for i in sides)
+    )
 
 
 def _needs(view: SegmentView, space: IterationSpace, element: Element) -> list[Element]:
@@ -88,7 +114,7 @@ def _needs(view: SegmentView, space: IterationSpace, element: Element) -> list[E
 
 
 def _conditions(
-    view: SegmentView, space: IterationSpace, terms: Sequence[Element]
+    view: SegmentView, space: IterationSpace, terms: Sequence[Element], as_limit: Unknown
 ) -> dict[Element, Bound]:
     """The largest bools among the terms' operands that depend on position alone."""
 
@@ -108,7 +134,7 @@ def _conditions(
         while isinstance(element.node, ir.View) and (needs := _needs(view, space, element)):
             (element,) = needs
         is_size = ir.is_op(element.node, "absolute") and not view.is_loaded(element.node)
-        index = view.position(view.needs(element)[0] if is_size else element)
+        index = view.position(view.needs(element)[0] if is_size else element, as_limit)
         return [] if index is None or index.has_lookup else [index, index * -1][: 1 + is_size]
 
     found, stack = {}, [space.source_of(term) for term in terms]

@@ -204,7 +204,7 @@ Depths = tuple[tuple[Product, int], ...]
 class Tiling(NamedTuple):
     rows: int
     cols: int
-    warp_rows: int
+    warp_rows: int  # or on a CPU, a vector's
     depths: Depths  # of each maker's slices
     stages: int = 2  # of each ring that moves on with every step
     left_stages: int = 1

@@ -62,6 +62,8 @@ def profit_of(config: ChainConfig, hint: Hint) -> Profit:
 
     stored = [x.node.dtype for x in chain.makers] + [x.stored for x in chain.folds]
     spared = 2 * elements * sum(dtype.itemsize for dtype in stored)
+    if chain.passes(online=False)[0].writes:  # the elements are then stored in any case
+        spared -= elements * stored[0].itemsize
     launches = len(stored) + any(isinstance(node, ir.Reduce) for node in chain.space.members)
     apart = max(elements * seconds(chain.makers + chain.folds, True), memory)
     apart += spared / target.bandwidth + LAUNCH_SECONDS * launches

@@ -10,7 +10,7 @@ import numpy as np
 
 from refuse import index as ix, sizes as sz
 from refuse.index import ZERO, Div, Index, Var, ceil_div
-from refuse.sched.chain.masks import Bound, Masks, greatest, least, reckon
+from refuse.sched.chain.masks import MOST_LIMIT, Bound, Masks, greatest, indices_of, least, reckon
 from refuse.sched.matmul.problem import Frame
 
 MOST_SAMPLES = 1 << 16  # tiles of rows
@@ -36,7 +36,7 @@ class Reach(NamedTuple):
     down: Var  # the tile of rows, in whose terms the spans are
     visited: Span
     whole: Span
-    share: float = 1.0  # of all steps, that are visited
+    share: float = 1.0  # of all steps, that are visited at most
     most_masked: int | None = None  # steps of one tile, if that is known
     is_even: bool = True  # whether all tiles take about as long
 
@@ -53,17 +53,20 @@ def reach_of(masks: Masks, frame: Frame, rows: int, cols: int) -> Reach:
     whole = whole.within(full)
 
     def sampled(bound: Bound) -> Any:
+        """For each tile, with the limits at either end of the row."""
         at = {down: np.arange(min(sz.estimate(down.extent), MOST_SAMPLES))}
+        at |= dict.fromkeys(masks.limits.values(), MOST_LIMIT + np.c_[[0, sz.estimate(n.extent)]])
         found = reckon(bound, lambda x: x.at(at, sz.estimate), lambda op, *x: getattr(np, op)(*x))
         return np.clip(found, 0, sz.estimate(steps))
 
     low, high, start, stop = map(sampled, (*visited, *whole))
-    counts = np.maximum(high - low, 1)
+    counts = np.atleast_2d(np.maximum(high - low, 1))
     masked = counts - np.maximum(np.minimum(stop, high) - np.maximum(start, low), 0)
-    leaves = reckon(masks.condition, lambda x: [x], lambda op, x, y: x + y)
+    leaves = indices_of(masks.condition)
     is_fixed = not (sz.varies(m.extent) or sz.varies(n.extent) or any(map(_varies, leaves)))
-    is_exact = is_fixed and down.extent <= MOST_SAMPLES and not any(x.uses(z) for x in leaves)
-    share, is_even = counts.mean() / sz.estimate(steps), counts.mean() > 0.8 * counts.max()
+    is_fixed = is_fixed and not (masks.limits or any(x.uses(z) for x in leaves))
+    is_exact, means = is_fixed and down.extent <= MOST_SAMPLES, counts.mean(1)
+    share, is_even = means.max() / sz.estimate(steps), (means > 0.8 * counts.max(1)).all()
     most = int(masked.max()) if is_exact else None
     return Reach(down, visited, whole, float(share), most, bool(is_even))
 

@@ -84,7 +84,9 @@ def _cycles(chain: Chain, hint: Hint, masks: Masks, tiling: Tiling) -> float:
     elements = tiling.rows * cols
     depth = sum(sz.estimate(x.right.k.extent) * x.right.stored.itemsize / 2 for x in chain.makers)
     multiplying = elements * (depth * (1 + LEFT_READS / cols) + width) / rate.products
-    work = ELEMENT_WORK + SCATTERED_LOAD * (len(chain.tiled_loads) - len(tiling.fed))
+    scattered = len(chain.tiled_loads) - len(tiling.fed)
+    can_load_ahead = spare_registers(chain, tiling) >= scattered * cols // 2
+    work = ELEMENT_WORK + SCATTERED_LOAD * scattered * (1 if can_load_ahead else 2)
     reducing = elements * work / rate.instructions + groups * (STEP_CYCLES + RESCALE_CYCLES * width)
     exposed = EXPOSED ** (groups - 1) + (0.5 if chain.folds and not tiling.overlaps else 0)
     busy = max(multiplying, reducing) + exposed * min(multiplying, reducing)
@@ -142,8 +144,8 @@ def serial_tilings(chain: Chain) -> list[Tiling]:
         return []
     depths = tuple((maker, sz.most(maker.right.k.extent)) for maker in chain.makers)
     cols = ceil_div(sz.most(chain.frame.n.extent), SerialLoop.AT_ONCE) * SerialLoop.AT_ONCE
-    rows = 2 * SerialLoop.LANE.extent
-    return [Tiling(rows, cols if cols <= WIDEST else 64, rows, depths)]
+    lanes = 64 // max(x.sum_type.itemsize for x in chain.makers + chain.folds)
+    return [Tiling(32, cols if cols <= WIDEST else 64, lanes, depths)]
 
 
 def _depths(chain: Chain, sizes: Sequence[int], kept_bytes: int, slice_bytes: int) -> Depths:

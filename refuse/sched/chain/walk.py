@@ -6,12 +6,14 @@ from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from refuse import index as ix, sizes as sz
-from refuse.dtypes import I32
-from refuse.index import ZERO, Index
-from refuse.kernel.builder import Builder
+from refuse.dtypes import I32, I64, U64
+from refuse.index import ZERO, Index, Var
+from refuse.kernel.builder import SCALAR, Builder
 from refuse.kernel.statements import Value
-from refuse.sched.chain.masks import reckon
+from refuse.sched.chain.masks import MOST_LIMIT, reckon
 from refuse.sched.chain.problem import ChainConfig
+from refuse.sched.common.evaluate import Evaluator
+from refuse.sched.matmul.problem import guarded
 from refuse.sched.matmul.wgmma import persistent
 
 
@@ -59,11 +61,15 @@ class Tile:
             low, high = b.cast(low, x.dtype), b.cast(high, x.dtype)
             return b.cast(b.let("minimum", b.let("maximum", x, low), high), I32)
 
+        limits, are_small = self._limits()
+
         def as_step(index: Index) -> Value:
-            own = index.substitute({reach.down: y, config.chain.frame.z: z})
+            own = index.substitute({reach.down: y, config.chain.frame.z: z, **limits})
             return clipped(b.index(own), self.zero, end)
 
         low, high, start, stop = (reckon(x, as_step, b.let) for x in reach.visited + reach.whole)
+        low, start, stop = (b.select(are_small, x, self.zero) for x in (low, start, stop))
+        high = b.select(are_small, high, end)
         if config.masks.keeping:  # a row that is all masked still takes one step
             low = b.let("minimum", low, b.let("subtract", end, self.one))
             high = b.let("maximum", high, b.let("add", low, self.one))
@@ -74,6 +80,19 @@ class Tile:
         self.high, self.turn = high, clipped(stop, start, high)
         self.count = b.let("subtract", high, low)
         self.masked = b.let("subtract", self.count, b.let("subtract", self.turn, start))
+
+    def _limits(self) -> tuple[dict[Var, Index], Value | None]:
+        """The values of the masks' limits, and whether those are small enough to go by."""
+        b, chain, values, are_small = self.b, self.config.chain, {}, None
+        evaluator = Evaluator(b, chain.view, chain.space, guarded(SCALAR, {chain.frame.z: self.z}))
+        for element, var in self.config.masks.limits.items():
+            raised = b.let(
+                "add", b.cast(evaluator.evaluate(element), I64), b.const(MOST_LIMIT, I64)
+            )
+            is_small = b.let("less", b.cast(raised, U64), b.const(var.extent, U64))
+            value = b.select(is_small, b.cast(raised, I32), self.zero)
+            values[var], are_small = b.bind("limit", var.extent, value), b.both(are_small, is_small)
+        return values, are_small
 
     def _part(self, low: Value, high: Value, end: Value) -> tuple[Value, Value]:
         """This block's share of the steps. If it has none, it takes one past the end."""

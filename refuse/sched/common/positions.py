@@ -16,28 +16,36 @@ EXACT_FLOATS = 1 << 23  # whole numbers below this add exactly in f32
 
 Needs = Callable[[Element], list[Element] | None]
 """An element's operands, or None if it is not computed in place."""
+Unknown = Callable[[Element], Index | None]
+"""A variable to stand for an element that is not made of positions, if one may."""
 
 
-def as_index(element: Element, needs: Needs, depth: int = DEEPEST) -> Index | None:
+def as_index(
+    element: Element, needs: Needs, unknown: Unknown = lambda _: None, depth: int = DEEPEST
+) -> Index | None:
+    found = _from_operands(element, needs, unknown, depth)
+    found = unknown(element) if found is None else found
+    return found if found is not None and fits(found, element.node) else None
+
+
+def _from_operands(element: Element, needs: Needs, unknown: Unknown, depth: int) -> Index | None:
     node = element.node
     if node.dtype.kind == "b" or is_half(node.dtype) or depth <= 0:
         return None
     if (operands := needs(element)) is None:
         return None
     if isinstance(node, ir.Iota):
-        found: Index | None = element.index[0]
-    elif isinstance(node, ir.Constant):
-        found = _number(node)
-    elif isinstance(node, ir.View) or ir.is_op(node, *_ops_on(node)):
-        args = []
-        for operand in operands:
-            if (arg := as_index(operand, needs, depth - len(operands))) is None:
-                return None
-            args.append(arg)
-        found = _apply(getattr(node, "op", "cast"), *args)
-    else:
+        return element.index[0]
+    if isinstance(node, ir.Constant):
+        return _number(node)
+    if not (isinstance(node, ir.View) or ir.is_op(node, *_ops_on(node))):
         return None
-    return found if found is not None and fits(found, node) else None
+    args = []
+    for operand in operands:
+        if (arg := as_index(operand, needs, unknown, depth - len(operands))) is None:
+            return None
+        args.append(arg)
+    return _apply(getattr(node, "op", "cast"), *args)
 
 
 def fits(index: Index, node: Node) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import refuse
+from refuse import ir
 from refuse.dtypes import BF16, F16, F32
 from tests.support.graphs import traced
 
@@ -72,6 +73,29 @@ def test_each_diagonal_is_stored_once(name, shape, device):
 @pytest.mark.parametrize("name", OTHERS)
 def test_anything_else_is_stored_whole(name, shape):
     assert stored(OTHERS[name], shape, "sim") == 1
+
+
+@pytest.mark.parametrize("shape", [(50, 50), (40, 70), (70, 40)])
+@pytest.mark.parametrize("blank", [0.0, -0.0, -np.inf])
+def test_a_band_keeps_its_bits(blank, shape, device):
+    assert (
+        stored(lambda i, j: np.where(abs(i - j - 2) < 9, np.sin(i * j), blank), shape, device) == 1
+    )
+
+
+@pytest.mark.parametrize(
+    "multiply", [np.matmul, np.dot, np.inner, lambda x, y: np.einsum("ij,jk", x, y)]
+)
+def test_the_operand_of_a_product_is_stored(multiply):
+    graph = traced(lambda x: multiply(x, np.tri(32, dtype=F32)), (32, 32))
+    assert [x.size for x in graph.inputs] == [1024, 1024]
+
+
+def test_a_number_assigned_through_a_mask_stores_nothing():
+    def hide(x):
+        x[..., ~np.tri(32, dtype=bool)] = -np.inf
+
+    assert sum(isinstance(x, ir.Input) for x in traced(hide, (2, 32, 32)).live) == 1
 
 
 def test_random_runs_are_never_changed():
