@@ -350,7 +350,13 @@ def _divide(index: Index, n: int, addends: Callable[[Index], list[_Addend]]) -> 
             return whole + (upper + low // g) // (n // g)
     if addends is not _terms:
         return whole + _divide(rest, n, _terms)
-    # 4. Divisions nest: (a // m + b) // n == (a + m*b) // (m*n).
+    # 4. Parts of terms pass through, if rule 2 then applies: (n + 1) * a // n == a if 0 <= a < n.
+    parts = [sz.split(k, n)[0] if sz.most(k) > 0 else -sz.split(-k, n)[0] for _, k in rest.terms]
+    passed = dot([of(atom) for atom, _ in rest.terms], parts)
+    low, high = (rest - passed * n).bounds
+    if sz.same(low // n, high // n):
+        return whole + passed + low // n
+    # 5. Divisions nest: (a // m + b) // n == (a + m*b) // (m*n).
     nested = [atom for atom, k in rest.terms if isinstance(atom, Div) and sz.same(k, 1)]
     if len(nested) == 1:
         (inner,) = nested

@@ -102,9 +102,8 @@ def find_masks(view: SegmentView, space: IterationSpace, passes: Sequence[Pass])
     condition = least(*conditions) if conditions else ZERO
     used = {x: var for x, var in limits.items() if any(i.uses(var) for i in indices_of(condition))}
     sides = (i for x in found if not ir.is_op(x.node, "equal") for i in indices_of(found[x]))
-    return Masks(
-        keeping, condition, used, any(i.uses(space.row) and i.uses(space.col) for i in sides)
-    )
+    has_conditions = any(i.uses(space.row) and i.uses(space.col) for i in sides)
+    return Masks(keeping, condition, used, has_conditions)
 
 
 def _needs(view: SegmentView, space: IterationSpace, element: Element) -> list[Element]:

@@ -52,8 +52,8 @@ def warpgroup_tilings(chain: Chain, hint: Hint, masks: Masks) -> list[Tiling]:
     ways = itertools.product(dict.fromkeys((fed, ())), (True, False) if chain.folds else (False,))
     shapes = [
         Tiling(0, cols, 16, depths, fed=own, overlaps=overlaps)
-        for (own, overlaps), cols in itertools.product(ways, (WIDEST, 128, 64))
-        if cols < n and (cols < WIDEST or not chain.folds)
+        for (own, overlaps), cols in itertools.product(ways, (WIDEST, 128, 96, 64))
+        if cols < n and (cols < WIDEST or not chain.folds) and (cols % 64 == 0 or not own)
     ]
     if (whole := ceil_div(n, 16) * 16) <= WIDEST:
         is_aligned = whole % 64 == 0 or all(maker.right.along_k for maker in chain.makers)
@@ -84,7 +84,8 @@ def _cycles(chain: Chain, hint: Hint, masks: Masks, tiling: Tiling) -> float:
     elements = tiling.rows * cols
     depth = sum(sz.estimate(x.right.k.extent) * x.right.stored.itemsize / 2 for x in chain.makers)
     multiplying = elements * (depth * (1 + LEFT_READS / cols) + width) / rate.products
-    scattered = len(chain.tiled_loads) - len(tiling.fed)
+    gathers = (x for x in chain.pattern.loads if x.has_lookup and x.address.uses(chain.frame.n))
+    scattered = len(chain.tiled_loads) - len(tiling.fed) + len(list(gathers))
     can_load_ahead = spare_registers(chain, tiling) >= scattered * cols // 2
     work = ELEMENT_WORK + SCATTERED_LOAD * scattered * (1 if can_load_ahead else 2)
     reducing = elements * work / rate.instructions + groups * (STEP_CYCLES + RESCALE_CYCLES * width)
