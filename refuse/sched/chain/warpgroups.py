@@ -116,8 +116,7 @@ class WarpgroupLoop(MainLoop):
         for feed in () if self.rounds_left else self.lefts.values():
             feed.release()
         if self.behind:
-            self._turn(self.turns_to_make, take=True)
-            self._start_folds(self.behind)
+            self._start_folds(self.behind, self.turns_to_make)
             self._turn(self.turns_to_make, take=False)
             self._await_folds(self.behind, fenced=True)
 
@@ -134,7 +133,7 @@ class WarpgroupLoop(MainLoop):
                 b.emit(tensor.Wgmma(sums.registers, *operands, feed.depth_bytes, feed.dtype, False))
             else:
                 wgmma.multiply_slices(feed, config.tiling.slices(maker), [sums])
-        self._start_folds(behind)
+        self._start_folds(behind, takes_turn=False)
         self._turn(self.turns_to_make, take=False)
         if sweep:
             sweep.load_ahead(step, spare_registers(self.chain, config.tiling))
@@ -161,14 +160,15 @@ class WarpgroupLoop(MainLoop):
                     self.weights[fold].set(slot, row, made.get(slot, row))
         sweep.rescale(step)
         if folds and not self.behind:
-            self._turn(self.holds_turn, take=True)
-            self._start_folds(folds)
+            self._start_folds(folds, self.holds_turn)
             self._await_folds(folds, fenced=self.config.holds_rows)
 
-    def _start_folds(self, folds: Sequence[Product]) -> None:
+    def _start_folds(self, folds: Sequence[Product], takes_turn: bool) -> None:
+        for fold in folds:
+            self.feeds[fold].acquire()
+        self._turn(takes_turn, take=True)  # only now, or ptxas would move it before the reductions
         for fold in folds:
             feed, sums = self.feeds[fold], self.folded[fold.node].registers
-            feed.acquire()
             operands = self.weights[fold].registers, feed.matrices[0]
             self.b.emit(tensor.Wgmma(sums, *operands, feed.depth_bytes, feed.dtype, True))
 
