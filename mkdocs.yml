@@ -25,6 +25,7 @@ nav:
       - book/8-launch.md
       - book/9-extending.md
       - book/10-sizes.md
+      - book/11-chains.md
   - The manual:
       - api.md
       - operations.md

@@ -1,7 +1,7 @@
 """Export group norm for a browser, beside a page that runs it.
 
-python examples/browser/build.py site/group-norm
-python -m http.server --bind localhost --directory site/group-norm
+    python examples/browser/build.py site/group-norm
+    python -m http.server --bind localhost --directory site/group-norm
 """
 
 import shutil

@@ -7,7 +7,9 @@ import refuse
 from benchmarks.workloads import WORKLOADS
 from examples.python_emitter import PythonEmitter
 from refuse.nvfuser import DataType, FusionDefinition
+from refuse.passes.chains import find
 from tests.support import as_tuple, assert_same, check, widen
+from tests.support.chains import CHAINS, Sizes
 
 DEVICE = "example"
 refuse.register_emitter(DEVICE, PythonEmitter())
@@ -34,6 +36,14 @@ def test_workloads_match_the_cpu(name):
 def test_scans_bits_gathers_and_bools(fn):
     x = np.random.default_rng(0).standard_normal((9, 37), np.float32)
     check(fn, x, device=DEVICE, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["causal", "lengths", "cross_entropy"])
+def test_chains(name, monkeypatch):
+    monkeypatch.setattr(find, "LIBRARY_BYTES", 0)
+    case = CHAINS[name]
+    args = case.arguments(Sizes(1, 5, 264, 4), np.dtype("float16"))
+    case.check(refuse.jit(case.function, DEVICE).force(chain=True)(*args), args)
 
 
 def test_it_is_never_asked_for_a_negative_power_of_an_integer():

@@ -130,6 +130,12 @@ def test_digits_recover_a_layout(shape, data):
     assert_digits_add_up(address, position)
 
 
+def test_a_diagonal_and_a_window_need_no_division():
+    i, j = Var("i", 7).index, Var("j", 6).index
+    assert ix.unflatten(i * 8, (7, 7)) == (i, i)
+    assert (j * 13 + i) % 12 == j + i and (j * 13 + 6 - i) % 12 == j + 6 - i
+
+
 def assert_digits_add_up(index, var):
     points = np.arange(var.extent)
     digits = ix.digits(index, var)
