@@ -64,7 +64,9 @@ def trim_products(graph: ir.Graph) -> ir.Graph:
         whole = node.source
         is_alone = whole in behind and len(graph.users[whole]) == 1 and whole not in graph.results
         is_plain = node.ndim > 1 and sz.same((node.starts[-1], *node.steps), (0, *[1] * node.ndim))
-        way = _private_way(graph, whole, behind) if is_alone and is_plain and node.size else None
+        if not (is_alone and is_plain and node.size and _gain_by_trimming(graph, node)):
+            return False
+        way = _private_way(graph, whole, behind)
         products = (x for x in way or () if isinstance(x, ir.Matmul))
         return bool(way) and all(x.ndim == 2 or sz.same(x.shape, whole.shape) for x in products)
 
@@ -112,6 +114,13 @@ def _gain_by_splitting(graph: ir.Graph, slices: Sequence[Node]) -> bool:
         return True
     users = (user for nodes in after for node in nodes for user in graph.users[node])
     return any(isinstance(x, ir.Reduce) and sz.most(x.length) <= WIDEST_FOLD for x in users)
+
+
+def _gain_by_trimming(graph: ir.Graph, part: ir.Slice) -> bool:
+    """It may cost a copy of an operand. That pays for half the work, or for a chain."""
+    users = (user for node in _following(graph, part, ir.Reshape) for user in graph.users[node])
+    is_small = 2 * sz.estimate(part.size) <= sz.estimate(part.source.size)
+    return is_small or any(isinstance(user, ir.Reduce) for user in users)
 
 
 def _private_way(graph: ir.Graph, whole: Node, behind: Mapping[Node, object]) -> set[Node] | None:

@@ -53,6 +53,9 @@ def _simpler(node: Node, make: Make) -> Node | None:
             return None
         case ir.Reduce(op="argmax" | "argmin"):
             return filled(0)
+        case ir.Reduce() if not sz.same(node.source.shape, node.shape):  # a size that must be 1
+            source = make(ir.Reshape, node.source, node.shape)
+            return make(ir.Reduce, node.op, source, node.axes)
         case ir.Reduce(op="add") if not is_float(node.dtype):
             return node.source
         case ir.Reduce() if Trait.DROPS_SIGN in OPS[node.op].traits:

@@ -169,18 +169,18 @@ def test_a_product_makes_only_the_slice_that_is_used():
         w: f32[8, 64] = input
         v0: f32[32, 64] = matmul(x, w)
         v1: f32[32, 64] = absolute(v0)
-        v2: f32[31, 60] = slice(v1, starts=[1, 0], steps=[1, 1])
+        v2: f32[31, 30] = slice(v1, starts=[1, 0], steps=[1, 1])
         return v2
         =>
         x: f32[32, 8] = input
         w: f32[8, 64] = input
-        v0: f32[8, 60] = slice(w, starts=[0, 0], steps=[1, 1])
+        v0: f32[8, 30] = slice(w, starts=[0, 0], steps=[1, 1])
         v1: f32[31, 8] = slice(x, starts=[1, 0], steps=[1, 1])
-        v2: f32[31, 60] = matmul(v1, v0)
-        v3: f32[31, 60] = absolute(v2)
+        v2: f32[31, 30] = matmul(v1, v0)
+        v3: f32[31, 30] = absolute(v2)
         return v3
     """
-    given = graph(lambda x, w: np.abs(x @ w)[1:, :60], X, W)
+    given = graph(lambda x, w: np.abs(x @ w)[1:, :30], X, W)
     check_pass(tidily(trim_products), given, golden)
 
 

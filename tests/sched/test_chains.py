@@ -247,6 +247,18 @@ OUT_OF_RANGE = {
     "exactly 0 at the maximum": lambda s, v, keeps: (
         (s * 0.3 - (s * 0.3).max(-1, keepdims=True) == 0).astype(F16) @ v
     ),
+    "tiny weights": lambda s, v, keeps: normalised(np.exp(s.astype(F64) - 200), v.astype(F32)),
+    "tiny weights that are kept": lambda s, v, keeps: normalised(
+        powers(s.astype(F64) * 30) * keeps, v.astype(F32)
+    ),
+    "a tiny factor": lambda s, v, keeps: normalised(
+        np.exp((t := s.astype(F64)) - (t.max(-1, keepdims=True) + 200)), v.astype(F32)
+    ),
+    "only the mask is a product's": lambda s, v, keeps: np.where(
+        np.isfinite((t := np.where(s > 0, keeps.astype(F32) * 0.5, -np.inf)).max(-1)[:, None]),
+        normalised(powers(t), v),
+        0,
+    ),
     "infinite scores": shifted_where_finite,
     "a norm": norm_without_overflow,
 }
@@ -267,6 +279,8 @@ def test_scales_that_prevent_an_overflow_stay(device):
     x = np.full((70, 32), 1e20, F32)
     jitted = refuse.jit(lambda x: ((x * 1e-20) @ (x * 1e-20).T).max(1), device=device)
     assert_same(jitted.force(chain=True)(x), np.full(70, 32, F32))
+    jitted = refuse.jit(lambda x: ((y := x / x.max()) @ y.T).max(1), device=device)
+    assert_same(jitted.force(chain=True)(x), np.full(70, 32, F32))
 
 
 @pytest.mark.parametrize("window", [0, 1, 100, 2**24, 2**24 + 1, 2**40, -5, -(2**40)])
@@ -278,7 +292,7 @@ def test_a_limit_may_be_any_number(window, device):
     args = [*CHAINS["plain"].arguments(Sizes(1, 400, 400, 32), BF16), np.array([window])]
     jitted = refuse.jit(windowed, device=device).force(chain=True)
     Chained(windowed, None).check(jitted(*args), args)
-    assert decisions(jitted.plan(*args))["tiles visited"].value.startswith("up to")
+    assert decisions(jitted.plan(*args))["tiles visited"].value == "varies"
 
 
 def test_a_cache_is_not_read_far_past_its_length(device):
@@ -347,6 +361,31 @@ def test_a_captured_bias_may_hold_its_mask(device):
     jitted = refuse.jit(with_slopes, device=device)
     Chained(with_slopes, None).check(jitted(*args), args)
     assert "tiles visited" in decisions(jitted.plan(*args))
+
+
+def test_decoding_between_two_limits_is_split():
+    def padded(q, k, v, start, end):
+        _, j = programs.positions(s := programs.scores(q, k))
+        return programs.attend(programs.hidden((start <= j) & (j < end), s), v)
+
+    limits = [Spec((8, 1, 1), "int32")] * 2
+    plan = refuse.jit(padded).plan(*specs("plain", Sizes(8, 1, 32768, 64)), *limits, arch="sm_90a")
+    assert decisions(plan)["split rows"].value >= 8
+
+
+def test_a_slice_that_spares_little_costs_no_copy():
+    arrays = Spec((8, 1024, 4096), F16), Spec((4096, 4096), F16)
+    assert len(refuse.jit(lambda x, w: (x @ w)[:, :-1]).plan(*arrays, arch="sm_90a").kernels) == 1
+
+
+def test_a_slice_that_may_have_one_row_is_exported(tmp_path):
+    x = Spec((refuse.Dim("b", max=2), refuse.Dim("t", max=4), 16), F32)
+    fn = refuse.jit(lambda x, w: (x[:, :-1] @ w).max(-1).sum())
+    fn.export(tmp_path / "loss.refuse", x, Spec((16, 80), F32), arch="cpu")
+    assert (
+        refuse.load(tmp_path / "loss.refuse")(np.ones((1, 2, 16), F32), np.ones((16, 80), F32))
+        == 16
+    )
 
 
 def test_a_finite_mask_skips_nothing():

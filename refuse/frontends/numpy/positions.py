@@ -69,18 +69,23 @@ def _banded(matrices: Node, array: np.ndarray) -> Node:
 
 
 def _as_line(diagonals: np.ndarray, shape: Shape, main: int) -> Node | None:
-    """Whole numbers `a * (j - i) + b`, of any dtype."""
-    first, second = (float(x) for x in diagonals[:2])
+    """Whole numbers `a * (j - i) + b` or `a * abs(j - i) + b`, of any dtype."""
+    first, second = (float(x) for x in diagonals[main : main + 2])
     if diagonals.dtype == BOOL or not (first.is_integer() and second.is_integer()):
         return None
-    step = int(second - first)
-    if abs(first) + abs(step) * len(diagonals) >= 2**31:
+    start, step = int(first), int(second - first)
+    if abs(start) + abs(step) * len(diagonals) >= 2**31:
         return None
-    line = int(first) + step * np.arange(len(diagonals))
-    with np.errstate(over="ignore"):
-        if line.astype(diagonals.dtype).tobytes() != diagonals.tobytes():
-            return None
-    return build.cast(views.diagonals(*shape) * step + int(line[main]), diagonals.dtype)
+    for op in ("positive", "absolute"):
+        line = start + step * getattr(np, op)(np.arange(len(diagonals)) - main)
+        with np.errstate(over="ignore"):
+            is_same = line.astype(diagonals.dtype).tobytes() == diagonals.tobytes()
+        if is_same:
+            offset = views.diagonals(*shape)
+            offset = ir.pointwise(op, offset) if op == "absolute" else offset
+            offset = offset if step == 1 else offset * step
+            return build.cast(offset + start if start else offset, diagonals.dtype)
+    return None
 
 
 def _as_mask(bits: np.ndarray, dtype: np.dtype, shape: Shape) -> Node | None:

@@ -11,31 +11,32 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from refuse import ir
-from refuse.dtypes import F16, is_float, is_half
+from refuse.dtypes import F16, F64, is_float, is_half
 from refuse.graph import build
 from refuse.ir import Node, is_op
 from refuse.passes.chains import rows
 from refuse.passes.chains.find import Chains
-from refuse.passes.chains.powers import MOST_SCALE, Shifted, find_shifted
-from refuse.passes.chains.rows import DEEPEST, New, Step, number_of, row_constant, viewed
+from refuse.passes.chains.powers import MOST_SCALE, Shifted, bare, find_shifted
+from refuse.passes.chains.rows import DEEPEST, Factor, New, number_of, row_constant, viewed
 
 
 class _Term(NamedTuple):
-    """A sum of it is a sum of `rest`, followed by the `steps`.
+    """A sum of it is a sum of `rest`, to which the `factors` are then applied.
 
-    Factors may be there to keep a value in range. So `rest` is multiplied further only if it has a
-    power, which is at most 1, and is rounded to float16 only if it is one, whose largest is 1.
+    A factor may be there to keep a value in range. So it moves only if `rest` has a power, which
+    is at most 1. And `rest` goes into a type of less range only if it is one, whose largest is 1.
     """
 
     rest: Node
-    steps: tuple[Step, ...] = ()
+    factors: tuple[Factor, ...] = ()
     has_power: bool = False
     is_power: bool = False
 
     def finish(self, total: Node) -> Node:
-        for step in self.steps:
-            total = step.apply(total)
-        return total
+        dtype = total.dtype
+        for factor in self.factors:
+            total = factor.apply(total)
+        return build.cast(total, dtype)
 
 
 def move_scales(graph: ir.Graph, chains: Chains) -> ir.Graph:
@@ -45,7 +46,7 @@ def move_scales(graph: ir.Graph, chains: Chains) -> ir.Graph:
         if old in chains.makers and is_float(old.dtype):
             factoring = _Factoring(new, only_scalars=True)
             terms = [factoring.of(x, old.ndim - 1 - side) for side, x in enumerate(old.operands)]
-            if any(term.steps for term in terms):
+            if any(term.factors for term in terms):
                 return _product(old, terms)
         return ir.rebuilt(old, new)
 
@@ -60,7 +61,7 @@ def move_row_factors(graph: ir.Graph, chains: Chains) -> ir.Graph:
         if node not in waiting or node not in chains.frames:
             return None
         term = _Factoring(new, shifted).of(node, axis)
-        return term if term.steps or term.has_power else None
+        return term if term.has_power else None
 
     def rule(old: Node, new: New) -> Node:
         if old in shifted and shifted[old].moves_scale:  # for all its users, so that they agree
@@ -72,7 +73,11 @@ def move_row_factors(graph: ir.Graph, chains: Chains) -> ir.Graph:
         elif isinstance(old, ir.Reduce) and old.op == "add" and is_float(old.dtype):
             axis, *more = old.axes
             if not more and (term := factored(old.source, axis, new)):
-                return term.finish(build.reduce("add", term.rest, old.axes))
+                total = build.reduce("add", term.rest, old.axes)
+                if (own := shifted.get(bare(old.source))) and own.shifts:
+                    # A maximum of inf makes the total NaN. The factor alone then gives the result.
+                    total = build.where(build.equal(total, total), total, 1)
+                return term.finish(total)
         return ir.rebuilt(old, new)
 
     return ir.rewrite(graph, rule)
@@ -87,8 +92,10 @@ def _product(old: Node, terms: list[_Term]) -> Node:
 
 
 def _is_scale(node: Node) -> bool:
-    """A literal far from 1 is there to keep the product in range."""
-    return not node.shape and 1 / MOST_SCALE < abs(number_of(node) or 1) < MOST_SCALE
+    """An argument or a literal. One far from 1, or made from data, may keep a product in range."""
+    if (number := number_of(node)) is None:
+        return isinstance(bare(node), ir.Scalar)
+    return not node.shape and 1 / MOST_SCALE < abs(number) < MOST_SCALE
 
 
 @dataclass
@@ -103,12 +110,14 @@ class _Factoring:
 
     def _inside(self, node: Node, axis: int, depth: int) -> _Term | None:
         if node in self.shifted and self.shifted[node].axis == axis:
-            power, steps = self.shifted[node].split(self.new)
-            return _Term(build.narrow(power, node.dtype), steps, has_power=True, is_power=True)
+            power, factors = self.shifted[node].split(self.new)
+            return _Term(build.narrow(power, node.dtype), factors, has_power=True, is_power=True)
         if isinstance(node, ir.View) and (own := rows.source_axis(node, axis)) is not None:
             term = self.of(node.source, own, depth)
-            steps = tuple(x._replace(value=viewed(node, x.value, axis, 1)) for x in term.steps)
-            return term._replace(rest=viewed(node, term.rest, axis, node.shape[axis]), steps=steps)
+            factors = tuple(x._replace(value=viewed(node, x.value, axis, 1)) for x in term.factors)
+            return term._replace(
+                rest=viewed(node, term.rest, axis, node.shape[axis]), factors=factors
+            )
         if not isinstance(node, ir.Pointwise):
             return None
         if is_op(node, "cast", "demote") and is_float(node.args[0].dtype):
@@ -121,7 +130,8 @@ class _Factoring:
         rest = term.rest
         if ir.is_widening(rest) and rest.operands[0].dtype == node.dtype:
             return term._replace(rest=rest.operands[0])
-        if (self.only_scalars and is_half(node.dtype)) or (node.dtype == F16 and not term.is_power):
+        loses_range = node.dtype == F16 or rest.dtype == F64
+        if (loses_range and not term.is_power) or (self.only_scalars and is_half(node.dtype)):
             return None
         return term._replace(rest=ir.Pointwise(node.op, (rest,), node.dtype))
 
@@ -132,7 +142,7 @@ class _Factoring:
             factor = row_constant(other, axis, self.new)
             if factor and inner.shape and (not self.only_scalars or _is_scale(factor)):
                 term = self.of(inner, axis, depth)
-                return term._replace(steps=(*term.steps, Step(node.op, factor)))
+                return term._replace(factors=(*term.factors, Factor(node.op, factor)))
         return None
 
     def _weighted(self, node: ir.Pointwise, axis: int, depth: int) -> _Term | None:
@@ -145,7 +155,7 @@ class _Factoring:
                 terms[side] = term
         first, second = terms
         rest = ir.Pointwise(node.op, (first.rest, second.rest), node.dtype)
-        return _Term(rest, first.steps + second.steps, first.has_power or second.has_power)
+        return _Term(rest, first.factors + second.factors, first.has_power or second.has_power)
 
     def _masked(self, node: ir.Pointwise, axis: int, depth: int) -> _Term | None:
         """`where(c, p, 0)` is `p * c` for a row that is normalised, unless it is all masked."""
@@ -154,9 +164,9 @@ class _Factoring:
         if node.dtype == F16 or not (is_inverted or number_of(otherwise) == 0):
             return None
         term = self.of(otherwise if is_inverted else chosen, axis, depth)
-        if not (term.is_power and term.steps):
+        if not (term.is_power and term.factors):
             return None
         keeps = build.expand(self.new(condition), node.shape)
         keeps = ir.pointwise("invert", keeps) if is_inverted else keeps
-        steps = *term.steps, Step.zero_unless_any(keeps, axis)
-        return _Term(term.rest * build.cast(keeps, node.dtype), steps, has_power=True)
+        factors = *term.factors, Factor.zero_unless_any(keeps, axis)
+        return _Term(term.rest * build.cast(keeps, node.dtype), factors, has_power=True)

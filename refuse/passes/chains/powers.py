@@ -20,7 +20,7 @@ from refuse.dtypes import BOOL, F64, is_float, is_half
 from refuse.graph import build, formulas
 from refuse.ir import Node, is_op
 from refuse.passes.chains.find import Chains
-from refuse.passes.chains.rows import DEEPEST, New, Step, number_of, row_constant, waiting_values
+from refuse.passes.chains.rows import DEEPEST, Factor, New, number_of, row_constant, waiting_values
 from refuse.passes.matmul_operands import stored_base
 
 MOST_SCALE = 2.0**10  # so that a dozen of them multiply within the range of f32
@@ -59,9 +59,9 @@ class Shifted(NamedTuple):
         """Whether it is a power as it stands, but for a scale that should move."""
         return bool(self.x.steps) and not (self.shifts or self.keeps)
 
-    def split(self, new: New) -> tuple[Node, tuple[Step, ...]]:
-        """Its power, and the steps that take a sum of those to a sum of its own."""
-        y, scale, steps = self.x.unscaled(new), self.scale, []
+    def split(self, new: New) -> tuple[Node, tuple[Factor, ...]]:
+        """Its power, and the factors that take a sum of those to a sum of its own."""
+        y, scale, factors = self.x.unscaled(new), self.scale, []
         top = build.reduce("maximum", y, (self.axis,))
         for op, number in self.x.steps:
             scale = scale * number if op == "multiply" else scale / number
@@ -72,15 +72,13 @@ class Shifted(NamedTuple):
                 row = row_constant(shift, self.axis, new)
                 assert row
                 gap = gap - build.cast(row, y.dtype)
-            # A maximum of inf makes the sum NaN. The factor alone then says what it should be.
-            steps = [
-                Step("where", build.less(top, math.inf), 1),
-                Step("multiply", formulas.exp(gap)),
-            ]
+            factors.append(Factor("multiply", formulas.exp(gap)))
             top = formulas.maximum(top, lowest)
         if self.keeps:
-            steps.append(Step.zero_unless_any(build.expand(new(self.keeps), y.shape), self.axis))
-        return formulas.exp(y - top if scale == 1 else (y - top) * scale), tuple(steps)
+            factors.append(
+                Factor.zero_unless_any(build.expand(new(self.keeps), y.shape), self.axis)
+            )
+        return formulas.exp(y - top if scale == 1 else (y - top) * scale), tuple(factors)
 
 
 def find_shifted(graph: ir.Graph, chains: Chains) -> dict[Node, Shifted]:
@@ -91,9 +89,9 @@ def find_shifted(graph: ir.Graph, chains: Chains) -> dict[Node, Shifted]:
         inner = outer.base
         while is_op(inner, "subtract") and _is_shift(inner.operands[1], waiting, chains):
             shifts.append(inner.operands[1])
-            inner = _bare(inner.operands[0])
+            inner = bare(inner.operands[0])
         for peak in _peaks_behind(shifts):
-            (axis, *more), source = peak.axes, _bare(peak.source)
+            (axis, *more), source = peak.axes, bare(peak.source)
             if keeps and not _is_masked(source, keeps, inner):
                 continue
             x, own = scaled(source if keeps else inner), scaled(source)
@@ -101,7 +99,7 @@ def find_shifted(graph: ir.Graph, chains: Chains) -> dict[Node, Shifted]:
                 continue
             if not all(row_constant(shift, axis, lambda x: x) for shift in shifts):
                 continue
-            if x == own and [_bare(shift, ir.Expand, ir.Reshape) for shift in shifts] == [peak]:
+            if x == own and [bare(shift, ir.Expand, ir.Reshape) for shift in shifts] == [peak]:
                 scale = math.prod(n if op == "multiply" else 1 / n for op, n in outer.steps)
                 return Shifted(x, axis, [], scale, keeps)
             if not outer.steps:
@@ -111,7 +109,7 @@ def find_shifted(graph: ir.Graph, chains: Chains) -> dict[Node, Shifted]:
     found = {}
     for node in filter(chains.frames.__contains__, waiting):
         is_masked = is_op(node, "where") and number_of(node.operands[2]) == 0
-        keeps, exp = (node.operands[0], _bare(node.operands[1])) if is_masked else (None, node)
+        keeps, exp = (node.operands[0], bare(node.operands[1])) if is_masked else (None, node)
         if is_op(exp, "exp") and (own := shifted(exp, keeps)):
             found[node] = own
     return found
@@ -126,7 +124,7 @@ def move_peak_scales(graph: ir.Graph, chains: Chains) -> ir.Graph:
 
     def is_private(node: Node, base: Node) -> bool:
         while node is not base and len(graph.users[node]) == 1 and node not in graph.results:
-            node = next(x for x in node.operands if x in chains.frames and x.dtype != BOOL)
+            node = next(x for x in node.operands if x.dtype != BOOL and number_of(x) is None)
         return node is base
 
     def rule(old: Node, new: New) -> Node:
@@ -147,7 +145,7 @@ def _scaling(chains: Chains) -> Callable[[Node], _Scaled]:
 
     def scaled(x: Node) -> _Scaled:
         may_move = x.dtype != F64 and bool(narrow.intersection(chains.frames.get(x, ())))
-        return _as_scaled(x, DEEPEST) if may_move else _Scaled(_bare(x))
+        return _as_scaled(x, DEEPEST) if may_move else _Scaled(bare(x))
 
     return scaled
 
@@ -157,11 +155,11 @@ def _is_masked(node: Node, keeps: Node, x: Node) -> bool:
     if not is_op(node, "where"):
         return False
     condition, chosen, otherwise = node.operands
-    return condition is keeps and _bare(chosen) is x and number_of(otherwise) == -math.inf
+    return condition is keeps and bare(chosen) is x and number_of(otherwise) == -math.inf
 
 
 def _as_scaled(x: Node, depth: int) -> _Scaled:
-    x = _bare(x)
+    x = bare(x)
     if isinstance(x, ir.Pointwise) and depth:
         numbers = [number_of(arg) for arg in x.args]
         for side in {"multiply": (0, 1), "divide": (0,)}.get(x.op, ()):
@@ -176,7 +174,7 @@ def _as_scaled(x: Node, depth: int) -> _Scaled:
     return _Scaled(x)
 
 
-def _bare(x: Node, *views: type) -> Node:
+def bare(x: Node, *views: type) -> Node:
     """The value behind some views, and the casts that leave it the same f32 register."""
     while isinstance(x, views) or ir.is_same_register(x):
         x = x.operands[0]

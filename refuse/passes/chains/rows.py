@@ -14,21 +14,21 @@ New = Callable[[Node], Node]  # what an operand has become, in a rewrite
 DEEPEST = 12  # ops through which a rewrite looks
 
 
-class Step(NamedTuple):
-    """Something that is done to a row's sum, with a value that is constant along the row."""
+class Factor(NamedTuple):
+    """A value that is constant along a row, and what it does to the row's sum."""
 
     op: str  # "multiply" or "divide" by the value, or keep the sum only "where" it holds
     value: Node
-    otherwise: float = 0
 
     @staticmethod
-    def zero_unless_any(keeps: Node, axis: int) -> "Step":
-        return Step("where", build.reduce("maximum", keeps, (axis,)))
+    def zero_unless_any(keeps: Node, axis: int) -> "Factor":
+        return Factor("where", build.reduce("maximum", keeps, (axis,)))
 
     def apply(self, total: Node) -> Node:
         if self.op == "where":
-            return build.where(self.value, total, self.otherwise)
-        return ir.pointwise(self.op, total, build.cast(self.value, total.dtype))
+            return build.where(self.value, total, 0)
+        dtype = max(total.dtype, self.value.dtype, key=lambda dtype: dtype.itemsize)
+        return ir.pointwise(self.op, build.cast(total, dtype), build.cast(self.value, dtype))
 
 
 def waiting_values(graph: ir.Graph, chains: Chains) -> set[Node]:

@@ -86,7 +86,7 @@ def _choose(chain: Chain, chooser: Chooser) -> ChainConfig:
 
 def _visited(masks: Masks, reach: Reach) -> tuple[str, str]:
     if masks.limits:
-        return f"up to {reach.share:.0%}", "each tile reads the limits of its mask"
+        return "varies", "each tile reads the limits of its mask"
     if reach.share < 1:
         return f"{reach.share:.0%}", "a mask of positions leaves nothing in the others"
     if masks.keeping:

@@ -24,8 +24,8 @@ from refuse.sched.reduction.passes import Pass
 from refuse.sched.view import SegmentView
 
 DEEPEST = 48
-MOST_CONDITIONS = 8
-MOST_LIMIT = 1 << 24  # in size. With a larger one, sums might wrap, so nothing is skipped.
+MOST_CONDITIONS, MOST_LIMITS = 8, 5
+LARGEST_LIMIT = 1 << 24  # with a larger one, sums might wrap, so nothing is skipped.
 
 
 class Pair(NamedTuple):
@@ -68,7 +68,7 @@ def negated(condition: Bound) -> Bound:
 class Masks(NamedTuple):
     keeping: dict[Element, bool]  # each condition, and its value where elements are kept
     condition: Bound  # that all of them have it
-    limits: dict[Element, Var]  # each with a variable, which is `MOST_LIMIT` more
+    limits: dict[Element, Var]  # each with a variable, which is `LARGEST_LIMIT` more
     has_conditions: bool = False  # on the row and the column, whether masks or not
 
 
@@ -85,8 +85,10 @@ def find_masks(view: SegmentView, space: IterationSpace, passes: Sequence[Pass])
             return None
         if not all(view.is_loaded(leaf.node) for leaf in view.leaves(space, [element])):
             return None
-        var = limits.setdefault(element, Var(f"limit{len(limits)}", 2 * MOST_LIMIT + 1))
-        return var.index - MOST_LIMIT
+        if element not in limits and len(limits) == MOST_LIMITS:
+            return None
+        var = limits.setdefault(element, Var(f"limit{len(limits)}", 2 * LARGEST_LIMIT + 1))
+        return var.index - LARGEST_LIMIT
 
     if any(work.writes for work in passes):
         return NO_MASKS

@@ -10,7 +10,15 @@ import numpy as np
 
 from refuse import index as ix, sizes as sz
 from refuse.index import ZERO, Div, Index, Var, ceil_div
-from refuse.sched.chain.masks import MOST_LIMIT, Bound, Masks, greatest, indices_of, least, reckon
+from refuse.sched.chain.masks import (
+    LARGEST_LIMIT,
+    Bound,
+    Masks,
+    greatest,
+    indices_of,
+    least,
+    reckon,
+)
 from refuse.sched.matmul.problem import Frame
 
 MOST_SAMPLES = 1 << 16  # tiles of rows
@@ -36,7 +44,7 @@ class Reach(NamedTuple):
     down: Var  # the tile of rows, in whose terms the spans are
     visited: Span
     whole: Span
-    share: float = 1.0  # of all steps, that are visited at most
+    share: float = 1.0  # of all steps, that are visited; a guess, if there are limits
     most_masked: int | None = None  # steps of one tile, if that is known
     is_even: bool = True  # whether all tiles take about as long
 
@@ -53,9 +61,11 @@ def reach_of(masks: Masks, frame: Frame, rows: int, cols: int) -> Reach:
     whole = whole.within(full)
 
     def sampled(bound: Bound) -> Any:
-        """For each tile, with the limits at either end of the row."""
+        """For each tile, with each limit at either end of the row."""
         at = {down: np.arange(min(sz.estimate(down.extent), MOST_SAMPLES))}
-        at |= dict.fromkeys(masks.limits.values(), MOST_LIMIT + np.c_[[0, sz.estimate(n.extent)]])
+        for k, var in enumerate(masks.limits.values()):
+            is_at_end = np.c_[: 1 << len(masks.limits)] >> k & 1
+            at[var] = LARGEST_LIMIT + is_at_end * sz.estimate(n.extent)
         found = reckon(bound, lambda x: x.at(at, sz.estimate), lambda op, *x: getattr(np, op)(*x))
         return np.clip(found, 0, sz.estimate(steps))
 

@@ -10,7 +10,7 @@ from refuse.dtypes import I32, I64, U64
 from refuse.index import ZERO, Index, Var
 from refuse.kernel.builder import SCALAR, Builder
 from refuse.kernel.statements import Value
-from refuse.sched.chain.masks import MOST_LIMIT, reckon
+from refuse.sched.chain.masks import LARGEST_LIMIT, reckon
 from refuse.sched.chain.problem import ChainConfig
 from refuse.sched.common.evaluate import Evaluator
 from refuse.sched.matmul.problem import guarded
@@ -87,7 +87,7 @@ class Tile:
         evaluator = Evaluator(b, chain.view, chain.space, guarded(SCALAR, {chain.frame.z: self.z}))
         for element, var in self.config.masks.limits.items():
             raised = b.let(
-                "add", b.cast(evaluator.evaluate(element), I64), b.const(MOST_LIMIT, I64)
+                "add", b.cast(evaluator.evaluate(element), I64), b.const(LARGEST_LIMIT, I64)
             )
             is_small = b.let("less", b.cast(raised, U64), b.const(var.extent, U64))
             value = b.select(is_small, b.cast(raised, I32), self.zero)

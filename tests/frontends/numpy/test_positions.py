@@ -23,6 +23,7 @@ FORMULAS = {
     "additive": lambda i, j: np.where(j <= i, 0, -np.inf).astype(BF16),
     "signed zeros": lambda i, j: np.where(j <= i, -0.0, 0.0).astype(F32),
     "ones": lambda i, j: (j <= i).astype(np.int8),
+    "absolute distances": lambda i, j: 2 - abs(i - j),
     "distances": lambda i, j: j - i,
     "float distances": lambda i, j: (3 * (i - j) + 1).astype(F32),
 }
