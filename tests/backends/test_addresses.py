@@ -30,15 +30,22 @@ def test_windows_down_the_rows_of_an_image(device):
     check(windows, np.arange(1080 * 1920, dtype=np.int32).reshape(1080, 1920), device=device)
 
 
+def circular_windows(x):
+    """Its address has a remainder, whose two terms are each far larger than their sum."""
+    rows = np.tile(x, (4, 1))[: 3 * (len(x) + 1)].reshape(3, len(x) + 1, -1)
+    return np.moveaxis(rows[:, :-1], 0, -1)
+
+
+@pytest.mark.parametrize("fn", [windows, circular_windows])
 @pytest.mark.parametrize("shape", [(1080, 1920), (10_000, 20_000), (70_000, 70_000)])
-def test_the_addresses_of_windows(shape):
-    assert check_addresses(windows, [refuse.Spec(shape, "int32")])
+def test_the_addresses_of_windows(shape, fn):
+    assert check_addresses(fn, [refuse.Spec(shape, "int32")])
 
 
 def test_a_sum_that_wraps_would_be_seen(monkeypatch):
     monkeypatch.setattr(builder, "_adds_without_wrapping", lambda index, steps: True)
     with pytest.raises(AssertionError, match=r"touches x\["):
-        check_addresses(windows, [refuse.Spec((10_000, 20_000), "int32")])
+        check_addresses(circular_windows, [refuse.Spec((10_000, 20_000), "int32")])
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

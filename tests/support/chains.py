@@ -34,13 +34,14 @@ class Chained(NamedTuple):
                 arrays.append((rng.standard_normal(shape) * 0.6).astype(dtype))
         return arrays
 
-    def check(self, results, args, atol=0.0):
+    def check(self, results, args, margins=None):
         """Against float64, allowing for one rounding of the weights and one of the results."""
         with np.errstate(all="ignore"):
             dtypes = [np.asarray(x).dtype for x in as_tuple(self.function(*args))]
             exact = self.function(*(x.astype(F64) if is_float(x.dtype) else x for x in args))
         tolerance = {"bfloat16": 2e-2, "float16": 3e-3}.get(args[0].dtype.name, 5e-5)
-        for got, dtype, want in zip(as_tuple(results), dtypes, as_tuple(exact), strict=True):
+        cases = as_tuple(results), dtypes, as_tuple(exact), margins or [0.0] * len(dtypes)
+        for got, dtype, want, margin in zip(*cases, strict=True):
             got = np.asarray(got)
             assert (got.shape, got.dtype) == (np.shape(want), dtype)
             if not is_float(dtype):  # a near tie may go either way
@@ -51,7 +52,7 @@ class Chained(NamedTuple):
             is_finite = np.isfinite(want)
             np.testing.assert_array_equal(got[~is_finite].astype(F64), want[~is_finite])
             errors = np.abs(got[is_finite].astype(F64) - want[is_finite])
-            assert (errors <= tolerance * scale[is_finite] + atol).all(), errors.max()
+            assert (errors <= (tolerance * scale + margin)[is_finite]).all(), errors.max()
 
 
 CHAINS = {}
@@ -326,7 +327,7 @@ def next_token_loss(x, w, labels):
     return nn.cross_entropy(logits.reshape(-1, len(w) - 8), labels[:, 1:].ravel(), reduction="none")
 
 
-@chain(xw, others=1)
+@chain(xw, others=2)
 def mean_of_all(x, w):
     return np.logaddexp(0, wide(x) @ wide(w).T).mean(keepdims=True)
 

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from refuse import nn
+from tests.support import as_tuple
 from tests.support.chains import Chained
 
 LENGTHS = [1, 3, 16, 40, 64, 72, 127, 128, 136, 200, 256, 264, 385, 520]
@@ -99,8 +100,15 @@ class RandomChain(NamedTuple):
         return names["function"]
 
     def check(self, results):
-        """Scores of about 1 may cancel, which leaves the rounding of f32."""
-        Chained(self.function, None).check(results, self.arguments, atol=2**-20)
+        """A sum may cancel. That leaves the rounding of its weights, or of scores near 1 in f32."""
+        unsigned = self._replace(source=self.source.replace("dtype) @ v\n", "dtype) @ abs(v)\n"))
+        with np.errstate(all="ignore"):
+            wide = [x.astype(np.float64) if x.dtype.kind != "i" else x for x in self.arguments]
+            pairs = zip(*(as_tuple(x.function(*wide)) for x in (unsigned, self)), strict=True)
+            cancelled = [np.nan_to_num(abs(x * 1.0 - y)) for x, y in pairs]
+        rounding = float(ml_dtypes.finfo(self.arguments[0].dtype).eps) / 2
+        margins = [rounding * x + 2**-20 for x in cancelled]
+        Chained(self.function, None).check(results, self.arguments, margins)
 
     def __str__(self):
         return "\n".join(
