@@ -28,7 +28,6 @@ from refuse.passes.writes import trim_writes
 from refuse.runtime.executable import Executable, KernelLaunch
 from refuse.sched import Tuner, check_topics, schedule_segment
 from refuse.sched.buckets import guard_index_width
-from refuse.sched.chain.choose import unprofitable
 from refuse.sched.decisions import Choices
 from refuse.sched.link import link
 from refuse.sched.view import ScheduledKernel, SegmentView
@@ -117,9 +116,12 @@ def _schedule(
             SegmentView(staged, segmentation, bindings, target, each.spaces)
             for each in segmentation.segments
         ]
-        if reasons := unprofitable(views, forced):
-            chains = chains.without(reasons)
-            continue
+        if chained_views := [view for view in views if view.spaces[0].is_chain]:
+            from refuse.sched.chain.choose import unprofitable
+
+            if reasons := unprofitable(chained_views, forced):
+                chains = chains.without(reasons)
+                continue
         built = [schedule_segment(view, forced, tuner) for view in views]
         too_large = [view.inside for view, kernels in zip(views, built, strict=True) if not kernels]
         if not too_large:

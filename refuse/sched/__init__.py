@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 from refuse import ir
 from refuse.errors import ArgumentError, located
-from refuse.sched.chain.build import build_chain
-from refuse.sched.chain.choose import choose_chain
 from refuse.sched.decisions import Choices, Chooser, Config, topic_of
 from refuse.sched.limits import Build, excess, fitted
 from refuse.sched.matmul.build import build_matmul
@@ -33,7 +31,13 @@ SCHEDULERS: dict[type, Scheduler] = {  # by the kind of the segment's root
     ir.Scan: Scheduler(choose_scan, build_scan),
     ir.Matmul: Scheduler(choose_matmul, build_matmul),
 }
-CHAIN = Scheduler(choose_chain, build_chain)
+
+
+def _chain_scheduler() -> Scheduler:
+    """Most programs have no chain, and should not wait for these imports."""
+    from refuse.sched.chain import build, choose
+
+    return Scheduler(choose.choose_chain, build.build_chain)
 
 
 def schedule_segment(
@@ -42,7 +46,7 @@ def schedule_segment(
     """A segment's kernels, or none if the device could not run them and it should be cut."""
     space, target = view.spaces[0], view.target
     by_root = SCHEDULERS.get(type(space.root.node), SCHEDULERS[ir.Pointwise])
-    scheduler = CHAIN if space.is_chain else by_root
+    scheduler = _chain_scheduler() if space.is_chain else by_root
 
     def build(
         choices: Choices, reason: str = "", by_user: Choices = forced

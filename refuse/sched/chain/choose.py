@@ -37,8 +37,7 @@ UNCACHED_PACE = 1.15
 def unprofitable(views: Sequence[SegmentView], forced: Choices) -> dict[Node, str]:
     """The makers of the chains that should be broken, each with the reason."""
     found: dict[Node, str] = {}
-    for view in (view for view in views if view.spaces[0].is_chain):
-        chain = Chain(view)
+    for chain in map(Chain, views):
         try:
             profit = profit_of(_choose(chain, Chooser({})), _hint(chain))
             if not (profit.pays or forced.get("chain")):

@@ -107,9 +107,7 @@ class Chain:
     @cached_property
     def pattern(self) -> AccessPattern:
         """All that it loads and stores, but for the products' operands."""
-        members = self.space.members.values()
-        terms = [x.source for x in members if x.fold or isinstance(x.node, ir.Reduce)]
-        return AccessPattern.of(self.view, self.space, None, terms)
+        return AccessPattern.of(self.view, self.space, None, _terms(self.space))
 
     @property
     def least_bytes(self) -> int:
@@ -161,31 +159,45 @@ def _access(view: SegmentView, space: IterationSpace, element: Element) -> Acces
 
 
 def _split_rows(view: SegmentView, space: IterationSpace) -> tuple[Var, Var, Index]:
-    """`z`, `m`, and the row in terms of them. Heads that share their keys may share a tile."""
-    row, maker = space.row, next(member for member in space.products if not member.fold)
-    rights = [_access(view, space, _oriented(x, space.col)[1]).address for x in space.products]
-    side = maker.index[-1] if maker.index[-2].uses(space.col) else maker.index[-2]
-    terms = [x.source for x in space.members.values() if x.fold or isinstance(x.node, ir.Reduce)]
-    loads = (access.address for access in view.loads(space, terms))
-    tiled = [address for address in loads if address.uses(row) and address.uses(space.col)][:1]
-    digits = _digits(row, [*maker.index, *rights, *tiled]) or _digits(row, [side]) or [row]
-    places = ix.dense_strides([digit.extent for digit in digits])
-    whole = {row: ix.dot([digit.index for digit in digits], places)}
-    shared = [x for x in digits if not any(address.substitute(whole).uses(x) for address in rights)]
-    own = [x for x in shared if side.substitute(whole).uses(x)]
-    down = own if sz.estimate(math.prod(x.extent for x in own)) >= ENOUGH_ROWS else shared
-
-    batches = [x for x in digits if x not in down]
-    if tiled and (address := tiled[0].substitute(whole)).variables & set(down):
-        batches.sort(key=lambda x: not address.uses(x))  # those that share a bias run together
-
+    """`z`, `m`, and the row in terms of them."""
+    digits, batches, down = _sorted_digits(view, space)
     values: dict[Var, Index] = {}
     variables = []
     for name, group in ("z", batches), ("m", down):
         extents = [digit.extent for digit in group]
         variables.append(Var(name, math.prod(extents)))
         values.update(zip(group, ix.unflatten(variables[-1].index, extents), strict=True))
-    return variables[0], variables[1], whole[row].substitute(values)
+    return variables[0], variables[1], _joined(digits).substitute(values)
+
+
+def _sorted_digits(view: SegmentView, space: IterationSpace) -> tuple[list[Var], ...]:
+    """The row's digits: all of them, those that count batches, and those that run down a tile."""
+    row, maker = space.row, next(member for member in space.products if not member.fold)
+    side = maker.index[-1] if maker.index[-2].uses(space.col) else maker.index[-2]
+    rights = [_access(view, space, _oriented(x, space.col)[1]).address for x in space.products]
+    loads = (access.address for access in view.loads(space, _terms(space)))
+    biases = [address for address in loads if address.uses(row) and address.uses(space.col)][:1]
+    digits = _digits(row, [*maker.index, *rights, *biases]) or _digits(row, [side]) or [row]
+
+    def used_by(index: Index) -> frozenset[Var]:
+        return index.substitute({row: _joined(digits)}).variables
+
+    # A tile's rows must share their right operands. Heads that do so fill up a product's few rows.
+    sharing = [x for x in digits if not any(x in used_by(address) for address in rights)]
+    own = [x for x in sharing if x in used_by(side)]
+    down = own if sz.estimate(math.prod(x.extent for x in own)) >= ENOUGH_ROWS else sharing
+    batches = [x for x in digits if x not in down]
+    if biases and used_by(biases[0]).intersection(down):
+        batches.sort(key=lambda x: x not in used_by(biases[0]))  # those that share it run together
+    return digits, batches, down
+
+
+def _terms(space: IterationSpace) -> list[Element]:
+    return [x.source for x in space.members.values() if x.fold or isinstance(x.node, ir.Reduce)]
+
+
+def _joined(digits: Sequence[Var]) -> Index:
+    return ix.flatten([digit.index for digit in digits], [digit.extent for digit in digits])
 
 
 def _digits(row: Var, indices: Sequence[Index]) -> list[Var]:
