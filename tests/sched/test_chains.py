@@ -77,6 +77,15 @@ def test_every_tile_of_wgmma(device, name):
         run(name, device, sizes, tile=other)
 
 
+@pytest.mark.parametrize("name", ["capped_window", "traced_band"])
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_costly_steps_are_all_masked(device, name):
+    sizes, tile = Sizes(1, 520, 520, 32), "64x64 overlapped"
+    is_costly = name == "capped_window"
+    assert run(name, device, sizes, tile=tile)["always mask"].value == is_costly
+    run(name, device, sizes, tile=tile, always_mask=not is_costly)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("size", [8, 32, 80, 96, 128, 256])
 @pytest.mark.parametrize("name", ["causal", "einsum_with_heads_inside", "norm_of_each_head"])

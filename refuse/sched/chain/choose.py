@@ -32,6 +32,7 @@ MOST_SPLITS = 128
 MOST_STAGES, BYTES_AHEAD = 6, 128 << 10
 PACES = {"wgmma": 1, "mma": 2, "fma": 32, "serial": 32}  # the time of a product, against wgmma's
 UNCACHED_PACE = 1.15
+COSTLY_ELEMENT = 40  # instructions, as with a soft cap
 
 
 def unprofitable(views: Sequence[SegmentView], forced: Choices) -> dict[Node, str]:
@@ -80,6 +81,12 @@ def _choose(chain: Chain, chooser: Chooser) -> ChainConfig:
         pairs = hint.tiles(tiling) > chain.view.target.processors
         reason = "a long tile and a short one even out" if pairs else "each tile has its own SM"
         config = replace(config, is_paired=chooser.decide("pairs", pairs, reason, [True, False]))
+    if masks.keeping and tiling.overlaps and reach.most_masked not in (0, 1):
+        every = (cost := chain.element_cost) >= COSTLY_ELEMENT
+        gain = "would gain little, and be slow to compile" if every else "is worth compiling"
+        reason = f"at {cost} instructions for each element, a loop without the mask {gain}"
+        every = chooser.decide("always mask", every, reason, [True, False])
+        config = replace(config, masks_every_step=every)
     return _with_pipeline(config, chooser) if loop == "wgmma" else config
 
 

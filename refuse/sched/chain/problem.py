@@ -14,6 +14,7 @@ from refuse.dtypes import DType, widened
 from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
 from refuse.index import Div, Index, Var, ceil_div
 from refuse.ir import Element, Node
+from refuse.ops import OPS
 from refuse.passes.matmul_operands import stored_base, tensor_type
 from refuse.sched.chain.masks import Masks
 from refuse.sched.chain.reach import Reach
@@ -127,6 +128,13 @@ class Chain:
             once = ix.require(member.mask, *ix.is_zero(values[self.folded.n]))
             space.members[member.node] = replace(member, mask=once)
         return space
+
+    @property
+    def element_cost(self) -> int:
+        """About how many instructions each element takes."""
+        elements = self.view.elements(self.space, _terms(self.space))
+        own = (x.node for x in elements if any(i.uses(self.frame.n) for i in x.index))
+        return sum(OPS[node.op].cost for node in own if isinstance(node, ir.Pointwise))
 
     @cached_property
     def tiled_loads(self) -> list[Operand]:
@@ -255,6 +263,7 @@ class ChainConfig(Config):
     reach: Reach
     splits: int = 1  # how many blocks share a row, each taking some of its steps
     is_paired: bool = False  # whether a block takes a long tile and then a short one
+    masks_every_step: bool = False
     takes_turns: bool = False
     stores: tuple[StagedStores, ...] = ()  # of the frame, and of what follows the folds
     final: FinalConfig | None = None  # which merges the splits

@@ -129,6 +129,9 @@ class Tile:
         if peels_first:
             yield Step(ZERO, self.column(ZERO), most != 0, True)
             start, middle = self.one, self.b.let("maximum", middle, self.one)
+        if self.config.masks_every_step:
+            yield from self._run(start, self.count, True)
+            return
         if most is None or most > peels_first:
             yield from self._run(start, middle, True)
         yield from self._run(middle, self.count, False)
