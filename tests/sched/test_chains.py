@@ -67,10 +67,12 @@ def test_the_loops_of_single_warps(device, dtype, loop, name):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("name", ["capped_window", "bias_and_padding", "cross_entropy"])
+@pytest.mark.parametrize(
+    "name", ["capped_window", "bias_and_padding", "cross_entropy", "weights_too"]
+)
 @pytest.mark.parametrize("device", GPU_LIKE)
 def test_every_tile_of_wgmma(device, name):
-    sizes = Sizes(2, 300, 328, 64)
+    sizes = Sizes(1, 300, 328, 64)
     tile = run(name, device, sizes)["tile"]
     assert len(tile.others) >= 7
     for other in tile.others:

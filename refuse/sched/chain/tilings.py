@@ -53,7 +53,8 @@ def warpgroup_tilings(chain: Chain, hint: Hint, masks: Masks) -> list[Tiling]:
     shapes = [
         Tiling(0, cols, 16, depths, fed=own, overlaps=overlaps)
         for (own, overlaps), cols in itertools.product(ways, (WIDEST, 128, 96, 64))
-        if cols < n and (cols < WIDEST or not chain.folds) and (cols % 64 == 0 or not own)
+        if cols < n and (cols < WIDEST or not chain.folds)
+        if cols % 64 == 0 or not (own or chain.per_element)  # which move in boxes of 64 columns
     ]
     if (whole := ceil_div(n, 16) * 16) <= WIDEST:
         is_aligned = whole % 64 == 0 or all(maker.right.along_k for maker in chain.makers)
