@@ -23,6 +23,7 @@ from refuse.passes.float64 import without_float64
 from refuse.passes.matmul_operands import legalize_matmuls
 from refuse.passes.precision import decide_precision, undo_accidental_float64
 from refuse.passes.product_parts import distribute_over_parts, split_products, trim_products
+from refuse.passes.short_axes import unroll_short_axes
 from refuse.passes.simplify import simplify
 from refuse.passes.writes import trim_writes
 from refuse.runtime.executable import Executable, KernelLaunch
@@ -53,7 +54,9 @@ class Schedule:
         return self.staged.graph
 
 
-def optimize(graph: ir.Graph, target: Target, cut: object = None, chained: bool = True) -> ir.Graph:
+def optimize(
+    graph: ir.Graph, target: Target, cut: object = None, chained: bool = True, unrolled: bool = True
+) -> ir.Graph:
     """The passes from graph to graph."""
     graph = trim_writes(graph)
     if not target.has.float64:
@@ -62,10 +65,14 @@ def optimize(graph: ir.Graph, target: Target, cut: object = None, chained: bool 
     if cut is not None:
         graph = cut_after(graph, cut)
     graph = simplify(graph)
-    if not any(isinstance(node, ir.Matmul) for node in graph.nodes):
-        return graph
-    if not chained:
-        return legalize_matmuls(graph, target)
+    graph = unroll_short_axes(graph, target) if unrolled else graph
+    if any(isinstance(node, ir.Matmul) for node in graph.nodes):
+        graph = _prepare_products(graph, target) if chained else legalize_matmuls(graph, target)
+        graph = unroll_short_axes(graph, target) if unrolled else graph  # thin ones are now sums
+    return graph
+
+
+def _prepare_products(graph: ir.Graph, target: Target) -> ir.Graph:
     graph = simplify(distribute_over_parts(split_products(trim_products(graph))))
     for rewrite in (move_scales, as_row_reductions, move_row_factors, move_peak_scales):
         if (chains := find_chains(graph, target)).makers:
@@ -79,27 +86,32 @@ def schedule(
     """`forced` choices hold for every kernel that meets them. A `tuner` adds some per segment."""
     forced = dict(forced or {})
     guard_index_width(graph)
-    if forced.get("chain") is False:
+    if not (chained := forced.get("chain") is not False):
         del forced["chain"]
-        return _schedule(graph, target, forced, tuner, chained=False)
     try:
-        return _schedule(graph, target, forced, tuner, chained=True)
+        return _schedule(graph, target, forced, tuner, chained, unrolled=True)
     except ArgumentError:
-        with suppress(ArgumentError):  # the choices may be meant for the kernels of a broken chain
-            if forced:
-                return _schedule(graph, target, forced, tuner, chained=False)
+        # The choices may be meant for the kernels of a broken chain, or for a short loop.
+        for unrolled in (True, False) if forced else ():
+            with suppress(ArgumentError):
+                return _schedule(graph, target, forced, tuner, False, unrolled)
         raise
 
 
 def _schedule(
-    graph: ir.Graph, target: Target, forced: Choices, tuner: Tuner | None, chained: bool
+    graph: ir.Graph,
+    target: Target,
+    forced: Choices,
+    tuner: Tuner | None,
+    chained: bool,
+    unrolled: bool,
 ) -> Schedule:
     forced = dict(forced)
-    graph = optimize(graph, target, forced.pop("cut", None), chained)
+    graph = optimize(graph, target, forced.pop("cut", None), chained, unrolled)
     chains = find_chains(graph, target)
     if not chained:
         chains = chains.without(dict.fromkeys(chains.makers, "what was forced rules out a chain"))
-    chosen, precision = choose_stages(graph), decide_precision(graph)
+    chosen, precision = choose_stages(graph, target, chains), decide_precision(graph)
     staged = make_stages(graph, chosen, precision)
     while cuts := cuts_for_buffers(staged, target.max_buffers):
         chosen |= cuts

@@ -442,10 +442,12 @@ class Function:
 
 
 @lru_cache(4096)
-def tensor_map(address: int, itemsize: int, sizes: Items, strides: Items, box: Items) -> Any:
-    """Describe an array to TMA, with the 128-byte swizzle. It rounds f32 to TF32."""
+def tensor_map(
+    address: int, type_name: str, itemsize: int, sizes: Items, strides: Items, box: Items
+) -> Any:
+    """Describe an array to TMA, with the 128-byte swizzle."""
     cu = api()
-    kind, *options = _map_options(cu, itemsize, box)
+    kind, *options = _map_options(cu, type_name, box)
     room = _MapRoom()
     encoded = _Map.from_buffer(room, -ctypes.addressof(room) % 64)
     longs = ctypes.c_uint64 * len(sizes)
@@ -456,8 +458,7 @@ def tensor_map(address: int, itemsize: int, sizes: Items, strides: Items, box: I
 
 
 @lru_cache(256)
-def _map_options(cu: Any, itemsize: int, box: Items) -> tuple[Any, ...]:
-    kind = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}[itemsize]
+def _map_options(cu: Any, kind: str, box: Items) -> tuple[Any, ...]:
     words = ctypes.c_uint32 * len(box)
     return (
         getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),

@@ -127,7 +127,8 @@ class _Segmenter:
             producer.readers.add(own)
         operands = dict.fromkeys(read.node for read in stage.reads)
         large = [value for value in operands if 4 * footprint(value) >= sz.estimate(stage.size)]
-        siblings = [x for value in large for x in reversed(self.users[value][-RECENT_READERS:])]
+        readers = (reversed(self.users[value][-RECENT_READERS:]) for value in large or operands)
+        siblings = [x for each in readers for x in each if large or _reduce_alike(x, stage)]
         for value in operands:
             self.users[value].append(stage)
 
@@ -284,6 +285,13 @@ class _Segmenter:
                     late = self.unite(early, late, early.spaces + late.spaces, early.time)
                     break
             latest.update(dict.fromkeys(buffers, late))
+
+
+def _reduce_alike(first: Stage, second: Stage) -> bool:
+    """Such reductions of a virtual value share the work of making it, if not its bytes."""
+    a, b = first.node, second.node
+    are_reductions = isinstance(a, ir.Reduce) and isinstance(b, ir.Reduce)
+    return are_reductions and sz.same((first.shape, a.shape), (second.shape, b.shape))
 
 
 def _passes(stages: Sequence[Stage], staged: StagedGraph) -> int:

@@ -97,6 +97,11 @@ class PtxLowering(Lowering):
         base, offset = self.split(index)
         return scalar.apply("cast", [base], I64) * size + self.pointers[buffer] + offset * size
 
+    def in_peer(self, address: Value, peer: Value) -> Value:
+        within = peer & (self.kernel.cluster - 1)  # a masked thread's peer may not exist
+        text = "mapa.shared::cluster.u32 $0, $1, $2;"
+        return ptx(self.code, text, address, within, results=[I32], pure=True)[0]
+
     def predicated(self, text: str, mask: Value | None, *args: Value) -> None:
         if mask is None:
             ptx(self.code, text, *args)
@@ -133,9 +138,7 @@ class PtxLowering(Lowering):
         address, words = self.address(buffer, index), to_words(value)
         space = "shared" if buffer.shared else "global"
         if peer is not None:
-            within = peer & (self.kernel.cluster - 1)  # a masked thread's peer may not exist
-            text, space = "mapa.shared::cluster.u32 $0, $1, $2;", "shared::cluster"
-            (address,) = ptx(self.code, text, address, within, results=[I32], pure=True)
+            address, space = self.in_peer(address, peer), "shared::cluster"
         for offset, size, count in _chunks(buffer.dtype, value.lanes):
             text = f"st.{space}.{_WIDTHS[size]} [$0+{offset}], {operand_list(1, count)};"
             self.predicated(text, mask, address, *words[offset // 4 :][:count])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from refuse.dtypes import I32, U32
+from refuse.dtypes import BOOL, I32, U32, U64
 from refuse.emit_ptx.assembly import elect, ptx
 from refuse.emit_ptx.lower import PtxLowering
 from refuse.kernel import statements as st, tensor
@@ -25,7 +25,7 @@ class Pipeline:
         # Through a shuffle, ptxas can see that a whole warp agrees, and use its uniform registers.
         text = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
         (self.warp,) = ptx(self.code, text, self.thread >> 5, results=[I32])
-        self.warpgroup, self.first_in_warp = self.warp >> 2, (self.thread & 31).equals(0)
+        self.warpgroup, self.cluster = self.warp >> 2, lowering.kernel.cluster
 
     def produce(self, maps: Sequence[Value]) -> None:
         code, producer, warps = self.code, self.producer, self.consumers // 32
@@ -36,16 +36,23 @@ class Pipeline:
                 for stage in range(ring.stages):
                     for barrier, count in (
                         (self._full(ring, stage), 1),
-                        (self._empty(ring, stage), warps),
+                        (self._empty(ring, stage), warps * self.cluster),
                     ):
                         ptx(code, f"mbarrier.init.shared::cta.b64 [$0], {count};", barrier)
             ptx(code, "fence.proxy.async.shared::cta;")
+            if self.cluster > 1:
+                ptx(code, "fence.mbarrier_init.release.cluster;")
         ptx(code, "bar.sync 0;")
+        if self.cluster > 1:
+            ptx(code, "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
         with code.when(self.warp >= warps):
             if producer.registers:
                 ptx(code, f"setmaxnreg.dec.sync.aligned.u32 {producer.registers};")
             with code.when(self.warp.equals(warps)), code.when(elect(code)):
                 self.lowering.block(producer.body)
+                for ring in producer.rings if self.cluster > 1 else ():
+                    for _ in range(ring.stages):  # the barriers must outlive the peers' releases
+                        self._next_empty(ring)
             code.emit("ret void")
             code.emit(f"{code.fresh('unreached')}:")
 
@@ -71,8 +78,7 @@ class Pipeline:
 
     def reserve(self, ring: Ring) -> tuple[Value, Value]:
         """For the producer: the next stage once it is empty, and the barrier that counts it in."""
-        stage, phase = self._next(ring)
-        self._wait(self._empty(ring, stage), phase ^ 1)
+        stage = self._next_empty(ring)
         text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {ring.stage_bytes};"
         ptx(self.code, text, self._full(ring, stage))
         return self.latest(ring), self._full(ring, stage)
@@ -82,15 +88,22 @@ class Pipeline:
         self._wait(self._full(ring, stage), phase)
 
     def release(self, ring: Ring, age: int) -> None:
-        text, barrier = (
-            "mbarrier.arrive.shared::cta.b64 _, [$0];",
-            self._empty(ring, self._stage(ring, age)),
-        )
-        self.lowering.predicated(text, self.first_in_warp, barrier)
+        """A thread of each warp tells each block of the cluster."""
+        text, lane = "mbarrier.arrive.shared::cta.b64 _, [$0];", self.thread & 31
+        barrier = self._empty(ring, self._stage(ring, age))
+        if self.cluster > 1:
+            text = text.replace("::cta", "::cluster")
+            barrier = self.lowering.in_peer(barrier, lane)
+        self.lowering.predicated(text, lane < self.cluster, barrier)
 
     def latest(self, ring: Ring) -> Value:
         """The address of the stage that was taken last."""
         return self._stage(ring, 0) * ring.stage_bytes + self.lowering.shared + ring.buffer.offset
+
+    def _next_empty(self, ring: Ring) -> Value:
+        stage, phase = self._next(ring)
+        self._wait(self._empty(ring, stage), phase ^ 1)
+        return stage
 
     def _next(self, ring: Ring) -> tuple[Value, Value]:
         count = self.taken[ring].get()
@@ -107,9 +120,19 @@ class Pipeline:
         return self._full(ring, stage) + ring.stages * 8
 
     def _wait(self, barrier: Value, phase: Value) -> None:
-        """It gives up after some seconds with a trap, so that a fault cannot hang the card."""
-        attempt = "mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @p bra DONE;"
-        elapsed = "mov.u64 t, %clock64; sub.u64 t, t, start; setp.lt.u64 p, t, 0x1000000000;"
-        text = f"{{ .reg .pred p; .reg .u64 start, t; {attempt} mov.u64 start, %clock64; "
-        text += f"AGAIN: {attempt} {elapsed} @p bra AGAIN; trap; DONE: }}"
-        ptx(self.code, text, barrier, phase)
+        attempt = "mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1;"
+        ptx(self.code, _until(attempt), barrier, phase)
+
+
+def receive(address: Value, mask: Value | None) -> Value:
+    attempt = "mov.u64 $0, 1; @$2 ld.relaxed.gpu.global.u64 $0, [$1]; setp.ne.u64 p, $0, 0;"
+    wanted = address.code.constant(True, BOOL) if mask is None else mask
+    return ptx(address.code, _until(attempt), address, wanted, results=[U64])[0]
+
+
+def _until(attempt: str) -> str:
+    """Until it sets `p`. After some seconds it traps, so that a fault cannot hang the card."""
+    attempt += " @p bra DONE;"
+    elapsed = "mov.u64 t, %clock64; sub.u64 t, t, start; setp.lt.u64 p, t, 0x1000000000;"
+    text = f"{{ .reg .pred p; .reg .u64 start, t; {attempt} mov.u64 start, %clock64; "
+    return text + f"AGAIN: {attempt} {elapsed} @p bra AGAIN; trap; DONE: }}"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from refuse.dtypes import BF16, F16, F32, I8, I64, U8, U32, DType
 from refuse.emit_ptx.assembly import elect, operand_list, ptx, to_words
 from refuse.emit_ptx.lower import PtxLowering
-from refuse.emit_ptx.pipeline import Pipeline
-from refuse.kernel import statements as st, tensor
+from refuse.emit_ptx.pipeline import Pipeline, receive
+from refuse.kernel import signals, statements as st, tensor
 from refuse.kernel.tensor import ROW_BYTES
 from refuse.llvm.builder import Value
 
@@ -63,14 +63,25 @@ class TensorLowering(PtxLowering):
                 self.store_box(box, self.address(buffer, value(index)))
             case tensor.AwaitBoxes(pending):
                 ptx(code, f"cp.async.bulk.wait_group.read {pending}; bar.warp.sync -1;")
+            case signals.Send(buffer, index, word, mask):
+                args = self.address(buffer, value(index)), value(word)
+                self.predicated("st.relaxed.gpu.global.u64 [$0], $1;", self.optional(mask), *args)
+            case signals.Receive(result, buffer, index, mask):
+                address = self.address(buffer, value(index))
+                self.values[result] = receive(address, self.optional(mask))
             case _:
                 super().effect(statement)
 
     def load_box(self, box: tensor.Box, to: Value, full: Value) -> None:
         rank = len(box.corner)
         name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        text = f"{name} [$0], [$1, {operand_list(3, rank)}], [$2];"
-        ptx(self.code, text, to, self.map_address(box.map), full, *map(self.value, box.corner))
+        text, is_sender = f"{name} [$0], [$1, {operand_list(3, rank)}], [$2];", None
+        if box.sender is not None:
+            cluster = self.kernel.cluster
+            text = text.replace(" ", ".multicast::cluster ", 1).replace(";", f", {2**cluster - 1};")
+            is_sender = (self.coordinate("block") & (cluster - 1)).equals(box.sender)
+        corner = map(self.value, box.corner)
+        self.predicated(text, is_sender, to, self.map_address(box.map), full, *corner)
 
     def store_box(self, box: tensor.Box, source: Value) -> None:
         code, rank = self.code, len(box.corner)

@@ -28,11 +28,12 @@ NEAR = 1.005  # so small an excess of bytes is not worth a figure
 
 
 def roofline(scheduled: ScheduledKernel, target: Target) -> tuple[float, float]:
-    """The seconds of a launch's bytes, and of a matmul's arithmetic. The longer one bounds it."""
+    """The seconds of a launch's bytes, and of its arithmetic. The longer one bounds it."""
     rate = target.processors * target.sm_flops
     if scheduled.tensor_dtype is not None:  # they take as many bytes per cycle, whatever the type
         rate = target.tensor_flops * 2 / scheduled.tensor_dtype.itemsize
-    return scheduled.bytes_moved / target.bandwidth, scheduled.flops / rate
+    flops = scheduled.flops or 2 * scheduled.instructions  # each takes the time of an FMA
+    return scheduled.bytes_moved / target.bandwidth, flops / rate
 
 
 def llvm_listing(kernel: Kernel, target: Target) -> str:
@@ -121,10 +122,11 @@ class KernelReport:
         target = self.report.target
         memory, arithmetic = roofline(self.scheduled, target)
         bytes_take = f"At {amount(target.bandwidth)}/s that takes {duration(memory)}"
-        if not arithmetic:
+        flops, winner = self.scheduled.flops, "arithmetic" if arithmetic > memory else "memory"
+        if not flops and winner == "memory":
             return f"{bytes_take}."
-        winner = "arithmetic" if arithmetic > memory else "memory"
-        flops_take = f"its {words.work(self.scheduled.flops)} take {duration(arithmetic)}"
+        work = words.work(flops) if flops else f"{self.scheduled.instructions:.2g} instructions"
+        flops_take = f"its {work} take {duration(arithmetic)}"
         return f"{bytes_take}, and {flops_take}, so {winner} sets the pace."
 
 

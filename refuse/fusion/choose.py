@@ -5,9 +5,13 @@ from collections.abc import Collection, Iterator, Sequence
 
 from refuse import ir, sizes as sz
 from refuse.dtypes import is_float
+from refuse.fusion.operands import is_computed_on_the_way
 from refuse.fusion.stages import footprint, loop_reason, trace_reads
+from refuse.graph.backing import Backing
 from refuse.ir import LOOPS, Node
+from refuse.kernel.target import H100, Target
 from refuse.ops import OPS
+from refuse.passes.chains.find import NO_CHAINS, Chains
 from refuse.passes.matmul_operands import stored_base
 
 MAX_INLINED_OPS = 512  # compile time grows faster than a kernel's length
@@ -15,26 +19,34 @@ MAX_INLINED_OPERANDS = 48  # a launch has room for 4 KB of arguments
 MAX_INLINED_PARTS = 4  # an inlined concatenation tests every part for every element
 COSTLY = 48  # instructions per element that take as long as storing and rereading it
 LARGE = 1 << 20  # elements from which a second launch costs little
+HUGE = 1 << 24  # elements from which a virtual value is computed again, whatever that costs
 
 Nodes = frozenset[Node]
 
 
-def choose_stages(graph: ir.Graph) -> dict[Node, str]:
+def choose_stages(
+    graph: ir.Graph, target: Target = H100, chains: Chains = NO_CHAINS
+) -> dict[Node, str]:
     """The values that should be stages, each with its reason."""
     chosen: dict[Node, str] = {}
+    backing = Backing(graph.live)
     for node in graph.live:
         if isinstance(node, LOOPS):
             chosen[node] = loop_reason(node)
         elif isinstance(node, ir.Copy):
             chosen[node] = f"a {'cut' if node.boundary else 'copy'} is asked for here"
         if isinstance(node, ir.Matmul):
-            for base in map(stored_base, node.operands):
-                if not isinstance(base, ir.Input):
-                    chosen.setdefault(base, "a matmul reads its operands many times over")
+            is_chained = node in chains.makers or node in chains.folds
+            may_compute = not (is_chained or target.has.library_matmul)
+            for side, base in enumerate(map(stored_base, node.operands)):
+                if isinstance(base, ir.Input) or base in chosen:
+                    continue
+                if not (may_compute and is_computed_on_the_way(graph, node, side, chosen, backing)):
+                    chosen[base] = "a matmul reads its operands many times over"
     for node in graph.live:
         if isinstance(node, ir.Matmul):
             _end_epilogue(graph, node, chosen)
-    _limit_recomputation(graph, chosen)
+    _limit_recomputation(graph, chosen, backing)
     return chosen
 
 
@@ -66,7 +78,7 @@ def _follows_elementwise(user: Node, node: Node) -> bool:
     return is_elementwise and sz.same(user.size, node.size)
 
 
-def _limit_recomputation(graph: ir.Graph, chosen: dict[Node, str]) -> None:
+def _limit_recomputation(graph: ir.Graph, chosen: dict[Node, str], backing: Backing) -> None:
     """Make a stage of each value that is dearer to compute again than to store and reread."""
     nodes, users, outputs = graph.live, graph.users, graph.results
     owners: dict[Node, set[object]] = {}  # up to two of the stages that would inline each node
@@ -83,7 +95,8 @@ def _limit_recomputation(graph: ir.Graph, chosen: dict[Node, str]) -> None:
 
     too_large: set[Node] = set()
     for node, ops, leaves in _pieces(nodes, chosen, too_large):
-        shared = forks[node] and len(owners[node]) > 1
+        is_huge = backing.is_virtual(node) and sz.estimate(node.size) > HUGE
+        shared = forks[node] and len(owners[node]) > 1 and not is_huge
         if reason := _why_not_inline(graph, node, ops, leaves, shared):
             chosen[node] = reason
         elif reason := _why_too_large(ops, leaves):

@@ -17,6 +17,7 @@ from refuse.ir import Element, Node
 from refuse.passes.precision import Precision
 
 MAX_INDEX_MAPS = 8  # or stacked stencils grow exponentially
+MAX_DISJOINT_MAPS = 64  # where they hardly overlap, and so cost only code
 MAX_INDEX_SIZE = 48  # likewise long chains of reshapes and transposes
 
 LOOP_NAMES: dict[type, str] = {ir.Reduce: "reduction", ir.Scan: "scan", ir.Matmul: "matmul"}
@@ -158,9 +159,11 @@ def trace_reads(
 def _too_many_maps(node: Node, demands: dict[Stage, dict[Element, None]]) -> str | None:
     if not node.operands:
         return None
-    most = max(map(len, demands.values()))
-    if most > MAX_INDEX_MAPS and not isinstance(node, ir.View | ir.Pad):
-        return f"one user needs it at {most} different indices"
+    for stage, each in demands.items():
+        is_disjoint = len(each) * sz.estimate(stage.size) <= 2 * sz.estimate(node.size)
+        most = MAX_DISJOINT_MAPS if is_disjoint else MAX_INDEX_MAPS
+        if len(each) > most and not isinstance(node, ir.View | ir.Pad):
+            return f"one user needs it at {len(each)} different indices"
     elements = (element for each in demands.values() for element in each)
     if any(sum(i.size for i in e.index + e.mask) - node.ndim > MAX_INDEX_SIZE for e in elements):
         return "the views after it are too intricate for one index expression"

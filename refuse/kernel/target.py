@@ -28,11 +28,12 @@ class Capabilities:
     shuffles: bool = True  # without them, a warp's threads swap values through shared memory
     float64: bool = True  # without it, a float64 is only moved, or converted to and from f32
     lane_stores: bool = True  # a store to one lane of a vector in memory leaves the others alone
+    signals: bool = False  # blocks start in order, and one may wait for a word from an earlier one
 
 
 def _nvidia(number: int, wgmma: bool = False) -> Capabilities:
     since_ampere = {"async_copy": number >= 80, "mma": number >= 80}
-    always = {"launch_bounds": True, "fast_exp": True}
+    always = {"launch_bounds": True, "fast_exp": True, "signals": True}
     return Capabilities(**always, **since_ampere, wgmma=wgmma, compute_capability=number)
 
 
@@ -124,6 +125,11 @@ class Target:
     def wave(self) -> int:
         """How many threads run at once."""
         return self.processors * self.resident_threads
+
+    @property
+    def instructions_per_byte(self) -> float:
+        """How many all threads together can run while memory moves one."""
+        return self.processors * self.sm_flops / 2 / self.bandwidth
 
     @property
     def on_chip_bytes(self) -> int:

@@ -5,6 +5,7 @@ rows `t // 4` and `t // 4 + 8`, the columns `2 * (t % 4)` and the next. Each pai
 `Registers`, the upper row's first.
 
 A `wgmma` kernel is a `Producer` and its `Consumers`, which meet only at the barriers of `Ring`s.
+In a cluster, a stage is empty once the consumers of every block have released it.
 """
 
 import math
@@ -73,8 +74,11 @@ class TensorMap:
 
 @dataclass(eq=False, slots=True)
 class Box:
+    """With a `sender`, all blocks of the cluster want it, and that one fetches it for them all."""
+
     map: TensorMap
     corner: tuple[Value, ...]
+    sender: int | None = None
 
     @property
     def nbytes(self) -> int:

@@ -11,7 +11,7 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from refuse.dtypes import SHORT_NAMES
-from refuse.kernel import statements as st, tensor
+from refuse.kernel import signals, statements as st, tensor
 from refuse.kernel.statements import Buffer, Const, Kernel, Registers, Value
 from refuse.phrases import counted
 
@@ -160,6 +160,10 @@ class _Printer:
                 return f"copy_async({spot}, {source}, {lanes=})"
             case st.AwaitCopies(pending):
                 return f"await_copies({pending=})"
+            case signals.Send(buffer, index, value):
+                return f"send({show(buffer)}[{show(index)}], {show(value)})"
+            case signals.Receive(_, buffer, index):
+                return f"receive({show(buffer)}[{show(index)}])"
             case st.Prefetch(buffer, index):
                 return f"prefetch({show(buffer)}[{show(index)}])"
             case st.Shuffle(_, value, distance):

@@ -35,15 +35,15 @@ def legalize_matmuls(graph: ir.Graph, target: Target, chains: Chains = NO_CHAINS
             return node
         side = chains.folds.get(old)
         if side is not None and sz.most(fold_width(old, side)) == 1:
-            return _as_sum(node)
+            return as_sum(node)
         if is_thin(node, target) and side is None and old not in chains.makers:
-            return _as_sum(node)
+            return as_sum(node)
         return _with_aligned_operands(node, graph.tf32) if target.has.mma else node
 
     return simplify(ir.rewrite(graph, rule))
 
 
-def _as_sum(node: ir.Matmul) -> Node:
+def as_sum(node: ir.Matmul) -> Node:
     """A product as a reduction, which fuses with its operands and runs at the speed of memory."""
     *batch, m, n = node.shape
     depth = node.depth

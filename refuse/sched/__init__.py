@@ -12,8 +12,9 @@ from refuse.sched.matmul.choose import choose_matmul
 from refuse.sched.pointwise.build import build_pointwise
 from refuse.sched.pointwise.choose import choose_pointwise
 from refuse.sched.reduction.build import build_reduction
-from refuse.sched.reduction.choose import choose_reduction, choose_scan
-from refuse.sched.reduction.scan import build_scan
+from refuse.sched.reduction.choose import choose_reduction
+from refuse.sched.scan.build import build_scan
+from refuse.sched.scan.choose import choose_scan
 from refuse.sched.view import ScheduledKernel, SegmentView
 
 Tuner = Callable[[Build], list[ScheduledKernel]]

@@ -1,6 +1,7 @@
 """What a scheduler knows about its segment, and what it hands back."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from refuse import sizes as sz
@@ -10,11 +11,12 @@ from refuse.fusion.buffers import Bindings, overwritten_buffers
 from refuse.fusion.placement import IterationSpace, ScheduledStage
 from refuse.fusion.stages import StagedGraph
 from refuse.index import Index, Mask
-from refuse.ir import LOOPS, Element, Node
+from refuse.ir import LOOPS, Element, Node, Pointwise
 from refuse.kernel import Buffer, Kernel, Target
 from refuse.kernel.builder import Builder
 from refuse.kernel.library import LibraryCall
 from refuse.kernel.specialize import parameterize
+from refuse.ops import OPS
 from refuse.sched.common.memory import Access
 from refuse.sched.common.names import kernel_name
 from refuse.sched.common.positions import Unknown, as_index
@@ -34,6 +36,7 @@ class ScheduledKernel:
     sizes: tuple[int, ...]  # the sizes that vary, which it takes after those
     segment_nodes: list[Node]  # all that its segment computes, perhaps in several launches
     stored: set[Node]
+    costs: Mapping[Node, int]  # about how many instructions each of those takes, for all elements
     flops: int = 0
     tensor_dtype: DType | None = None  # what it multiplies on tensor cores
     library: LibraryCall | None = None  # if set, this does the work, and the kernel has no body
@@ -46,6 +49,11 @@ class ScheduledKernel:
     @property
     def decisions(self) -> tuple[Decision, ...]:
         return sum(self.config.sections, ())
+
+    @property
+    def instructions(self) -> int:
+        is_merging = self.is_final  # and so runs none of the loops again
+        return sum(self.costs[x] for x in self.nodes if not (is_merging and isinstance(x, LOOPS)))
 
     def workspace(self, written: bool) -> list[Buffer]:
         """The partial results that it leaves to a later launch, or takes from an earlier one."""
@@ -90,6 +98,10 @@ class SegmentView:
     def is_rounded(self, node: Node) -> bool:
         """Whether other kernels read this 16-bit value from memory: this one must see the same."""
         return node in self.segmentation.crossing and self.bindings[node].buffer.dtype == node.dtype
+
+    def instructions(self, node: Node) -> int:
+        """About how many this kernel spends on computing one element, given its operands."""
+        return OPS[node.op].cost if isinstance(node, Pointwise) and not self.is_loaded(node) else 0
 
     def written(self, space: IterationSpace) -> list[ScheduledStage]:
         """The members that go to memory."""
@@ -157,12 +169,23 @@ class SegmentView:
         moved: int,
         spaces: Iterable[IterationSpace] = (),  # if not all of the segment
     ) -> ScheduledKernel:
-        stages = (stage for space in spaces or self.spaces for stage in space.stages)
-        nodes = sorted({x for stage in stages for x in stage.inlined}, key=lambda x: x.serial)
+        costs: dict[Node, int] = {}
+        for stage in (stage for space in spaces or self.spaces for stage in space.stages):
+            for node, times in Counter(stage.inlined).items():
+                each = 1 if isinstance(node, LOOPS) else self.instructions(node)
+                count = (
+                    stage.size
+                    if node is stage.node
+                    else min(node.size, times * stage.size, key=sz.estimate)
+                )
+                costs[node] = max(costs.get(node, 0), each * sz.estimate(count))
+        nodes = sorted(costs, key=lambda x: x.serial)
         b.kernel.name = kernel_name(nodes)
         b.kernel.scalars = [*b.parameters.values(), *b.sizes.values()]
         scalars, sizes = list(b.parameters), tuple(size for size, _ in b.sizes)
-        return ScheduledKernel(b.kernel, scheduler, config, moved, scalars, sizes, nodes, b.stored)
+        return ScheduledKernel(
+            b.kernel, scheduler, config, moved, scalars, sizes, nodes, b.stored, costs
+        )
 
 
 def _relevant(mask: Mask, address: Index, buffer: Buffer) -> Mask:

@@ -52,6 +52,9 @@ class TensorBlocks(Blocks):
                 self.consume(statement)
             case tensor.Fill(ring, boxes):
                 corners = [np.hstack([self.everyone(x) for x in box.corner]) for box in boxes]
+                for box, wanted in zip(boxes, corners, strict=True):
+                    if box.sender is not None:
+                        self.check_multicast(wanted)
                 for pipeline, threads in self.each_block():
                     at = [corner[threads.stop].tolist() for corner in corners]
                     pipeline.fill(ring, partial(self.load_boxes, boxes, at, threads.stop))
@@ -123,6 +126,14 @@ class TensorBlocks(Blocks):
             raise SimulationError("only some of a block's consumers reach a step of its pipeline")
         for k in np.flatnonzero(active.any(1)).tolist():
             yield self.pipelines[k], slice(k * block, k * block + count)
+
+    def check_multicast(self, corner: Array) -> None:
+        """Each block is then given the box as if it had fetched it itself."""
+        block = self.kernel.block
+        wanted = np.hstack([self.active, corner * self.active])[tensor.consumers(block) :: block]
+        peers = wanted.reshape(-1, self.kernel.cluster, wanted.shape[1])
+        if self.kernel.cluster == 1 or (peers != peers[:, :1]).any():
+            raise SimulationError("a box is sent to a cluster whose blocks do not all want it")
 
     def locate_box(
         self, tensor_map: tensor.TensorMap, corner: list[int], shape: tuple[int, int]

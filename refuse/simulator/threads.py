@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from refuse.errors import SimulationError
-from refuse.kernel import Buffer, Kernel, statements as st
+from refuse.kernel import Buffer, Kernel, signals, statements as st
 from refuse.kernel.tensor import TensorMap
 from refuse.simulator import arithmetic
 from refuse.simulator.memory import WARP, Array, Counts, Memory, SharedMemory, poison
@@ -34,6 +34,7 @@ class Blocks:
         self.active = np.ones((len(self.thread), 1), bool)
         self.copies: list[list[Callable[[], None]]] = [[]]  # groups under way, the last still open
         self.peers_run = False
+        self.senders: dict[int, int] = {}  # the thread that sent each signal
 
     def value(self, value: st.Value) -> Array:
         if isinstance(value, st.Const):
@@ -86,6 +87,8 @@ class Blocks:
                         arrive()
             case st.Prefetch():
                 pass
+            case signals.Send() | signals.Receive():
+                self.signal(statement)
             case st.Shuffle(result, shuffled, distance):
                 self.converged(WARP, "a shuffle")
                 values[result] = self.everyone(shuffled)[np.arange(len(self.thread)) ^ distance]
@@ -147,6 +150,21 @@ class Blocks:
         memory, at, active = self.locate(copy.destination, self.value(copy.to), copy.lanes, None)
         assert isinstance(memory, SharedMemory)
         self.copies[-1].append(memory.expect(at, active, self.thread, data))
+
+    def signal(self, x: signals.Send | signals.Receive) -> None:
+        memory, at, active = self.locate(x.buffer, self.value(x.index), 1, x.mask)
+        at, words = at[active], memory.data[at[active]]
+        if isinstance(x, signals.Send):
+            if words.any() or len(np.unique(at)) < len(at):
+                raise memory.fail("a signal that is sent twice, or was never cleared,")
+            memory.data[at] = self.everyone(x.value)[active]
+            self.senders.update(zip(at.tolist(), self.thread[active].tolist(), strict=True))
+            return
+        sent_by = np.array([self.senders.get(k, -1) for k in at.tolist()], int) // self.kernel.block
+        if not words.all() or (sent_by >= self.thread[active] // self.kernel.block).any():
+            raise memory.fail("a deadlock: a signal is awaited that no earlier block has sent,")
+        self.values[x.result] = poison(active.shape, words.dtype)
+        self.values[x.result][active] = words
 
     def converged(self, threads: int, what: str) -> None:
         groups = self.active.reshape(-1, threads)

@@ -320,7 +320,8 @@ def test_clusters_are_no_larger_than_the_card_runs(cu, most):
 
 
 def test_tensor_maps_are_aligned(cu):
-    maps = [driver.tensor_map.__wrapped__(16 * k, 2, (64, 64), (1, 64), (64, 8)) for k in range(20)]
+    view = "UINT16", 2, (64, 64), (1, 64), (64, 8)
+    maps = [driver.tensor_map.__wrapped__(16 * k, *view) for k in range(20)]
     assert {ctypes.addressof(each) % 64 for each in maps} == {0}
 
 

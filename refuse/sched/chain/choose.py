@@ -20,7 +20,7 @@ from refuse.sched.decisions import Choices, Chooser
 from refuse.sched.matmul.choose import why_not_wgmma
 from refuse.sched.matmul.problem import StagedStores
 from refuse.sched.matmul.stores import UNSTAGED, slab_bytes, staged_stores
-from refuse.sched.reduction.choose import choose_merge
+from refuse.sched.reduction.final import choose_merge
 from refuse.sched.view import SegmentView
 
 # For sizes that vary: the largest of each bucket, and its hint. The last bucket has no end.

@@ -108,8 +108,9 @@ class WarpLoop(MainLoop):
         with tiles(self.b, self.config) as self.tile:
             self.b.emit(st.Barrier("block"))
             for maker in filter(self.config.tiling.keeps_left, self.chain.makers):
-                self.lefts[maker].load(ZERO, Place(self.tile.z, self.tile.m, ZERO), ())
-                self.lefts[maker].publish(ZERO)
+                place = Place(self.tile.z, self.tile.m, ZERO)
+                self.lefts[maker].load(ZERO, place, ())
+                self.lefts[maker].publish(ZERO, place)
             yield self.tile
 
     @contextmanager

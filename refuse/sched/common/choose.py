@@ -1,5 +1,6 @@
 """What several schedulers choose: the width of their vectors, and their occupancy."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from refuse import index as ix, sizes as sz
@@ -10,6 +11,7 @@ from refuse.phrases import counted
 from refuse.sched.buckets import guard_alignment
 from refuse.sched.common.accesses import AccessPattern
 from refuse.sched.common.memory import Form, classify
+from refuse.sched.common.pieces import pieces_of
 from refuse.sched.decisions import Chooser
 
 MAX_LANES = 16
@@ -98,20 +100,31 @@ def _priced(
     lane = lane_variable(lanes)
     vector = Var("vector", max(2, sz.estimate(var.extent) // lanes))
     trial = {var: (head or ZERO) + vector.index * lanes + lane.index}
-    cost, forms = float(OVERHEAD), dict.fromkeys(Form, 0)
+    cost, forms, fetched = float(OVERHEAD), Counter[str](), set[object]()
     for access in pattern.bytes:
-        if access.address.uses(var):
-            form = classify(access.buffer, access.address.substitute(trial), lane, target)
-            stored = access in pattern.stores
-            if form is Form.PER_LANE or (stored and form is Form.SHIFTED):
-                # Neighbouring threads are a vector apart, so an access wastes most of its sectors.
-                cost += lanes * (8 if stored else 5 if access in pattern.major else 2)
-            else:
-                cost += 4 if form is Form.SHIFTED else 1
-            forms[form] += 1
-    counts = (f"{counted(n, 'array')} {form.value}" for form, n in forms.items() if n)
+        if not access.address.uses(var):
+            continue
+        buffer, address, stored = (
+            access.buffer,
+            access.address.substitute(trial),
+            access in pattern.stores,
+        )
+        form = classify(buffer, address, lane, target)
+        may_pick = not stored and form is not Form.VECTOR
+        if may_pick and (pieces := pieces_of(buffer, address, lane, target)):
+            fresh = {(buffer, piece.start) for piece in pieces} - fetched
+            cost, fetched = cost + 2 * len(fresh), fetched | fresh
+            forms["out of nearby vectors" if form is Form.PER_LANE else form.value] += 1
+            continue
+        if form is Form.PER_LANE or (stored and form is Form.SHIFTED):
+            # Neighbouring threads are a vector apart, so an access wastes most of its sectors.
+            cost += lanes * (8 if stored else 5 if access in pattern.major else 2)
+        else:
+            cost += 4 if form is Form.SHIFTED else 1
+        forms[form.value] += 1
+    counts = (f"{counted(n, 'array')} {how}" for how, n in forms.items())
     reason = "that moves " + " and ".join(counts)
-    if not any(forms.values()):
+    if not forms:
         reason = "no access depends on it"
     elif lanes == 1:
         reason = "wider vectors would be scattered or misaligned, or too long"

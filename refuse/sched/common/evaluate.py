@@ -154,7 +154,7 @@ class Evaluator:
 
     def _rearranged(self, element: Element) -> Computation:
         """A view passes its operand on. A pad or a concatenation picks by the operands' masks."""
-        needs = self.view.needs(element)
+        needs = [x for x in self.view.needs(element) if self.coords.mask(x.mask) != ix.NEVER]
         if not needs:  # a part that no thread wants
             return self.b.const(0, widened(element.node.dtype))
         value = yield needs[0]

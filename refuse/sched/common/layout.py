@@ -30,12 +30,14 @@ class Layout:
     lanes: int = 1
     outer: bool = False  # whether a vector's lanes are different rows, not different columns
     head: Index | None = None  # columns peeled off a row's start, in terms of `row`, to align it
+    lead: Index | None = None  # or else idle lanes before its start, which keep it in one piece
     fast: int = 1
     thread_rows: int = 1
     slow: int = 1
     cluster: int = 1
     splits: int = 1
     unroll: int = 1  # vectors that a thread takes in one iteration
+    adjacent: bool = False  # whether those are neighbours, so that they can share their loads
     max_groups: int | None = None  # if set, so many cover the rows, in a grid-stride loop
 
     @property
@@ -65,7 +67,7 @@ class Layout:
         if self.outer:
             return self.col.extent
         if self.head is None:
-            return ceil_div(self.col.extent, self.lanes)
+            return ceil_div(self.col.extent + (self.lead or ZERO).bounds[1], self.lanes)
         return self.col.extent // self.lanes
 
     @property
@@ -128,18 +130,20 @@ class Threads:
         layout, col, cols = self.layout, self.layout.col, ZERO + self.layout.col.extent
         stride = layout.threads_per_row * layout.cluster
         start = self.cluster_rank * layout.threads_per_row + self.in_row
-        head = ZERO if layout.head is None else layout.head.substitute(row.values)
-        lanes = 1 if layout.outer else layout.lanes
+        head = (layout.head or (layout.lead or ZERO) * -1).substitute(row.values)
+        lanes, run = 1 if layout.outer else layout.lanes, layout.unroll if layout.adjacent else 1
 
         def body(slot: Index) -> Coordinates:
-            vector = (self.split * (layout.iterations * layout.unroll) + slot) * stride + start
+            turn = self.split * (layout.iterations * layout.unroll) + slot
+            vector = (turn // run * stride + start) * run + turn % run
             first = head + vector * lanes
             here = first if layout.outer else first + self.lane.index
             last = here if layout.head is None else first + (lanes - 1)
-            guard = memory.merge_lanes(ix.below(last, cols), self.lane)
+            guard = ix.require(ix.below(last, cols), *([here] if layout.lead else []))
+            guard = memory.merge_lanes(guard, self.lane)
             return row.moved(col, here, guard, self.lane)
 
-        parts = [RowPart(self.b, layout.iterations, layout.unroll, body)]
+        parts = [RowPart(self.b, layout.iterations, layout.unroll, body, layout.adjacent)]
         if layout.head is None:
             return parts
         # The tail and then the head, one element each, as if the row were a ring.
@@ -168,6 +172,7 @@ class RowPart:
     iterations: int
     unroll: int
     at: Callable[[Index], Coordinates]
+    literal: bool = False  # whether each step is written out, so that equal values in two are one
     arriving: bool = False  # whether copies to shared memory are under way, a group per iteration
 
     def slots(self, early: Sequence[Access] = ()) -> Iterator[tuple[Index, Loaded]]:
@@ -183,6 +188,9 @@ class RowPart:
 
     def _unrolled(self) -> Iterator[Index]:
         """If only the last step can pass the end of the row, the others are spared the test."""
+        if self.literal:
+            yield from (ZERO + step for step in range(self.unroll))
+            return
         last, at = self.unroll - 1, self.at
         is_straight = last > 0 and sz.same(self.iterations, 1) and self.b.target.has.unrolling
         apart = is_straight and len(at(ZERO + last - 1).valid) < len(at(ZERO + last).valid)

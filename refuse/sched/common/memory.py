@@ -8,6 +8,7 @@ from refuse.index import Index, Mask, Var
 from refuse.kernel import Buffer, Target, statements as st
 from refuse.kernel.builder import SCALAR, Builder
 from refuse.kernel.statements import Value
+from refuse.sched.common.pieces import Piece, conditions, joined, pieces_of
 
 
 class Form(Enum):
@@ -49,6 +50,9 @@ def load(b: Builder, access: Access, lane: Var = SCALAR) -> Value:
     buffer, address, mask = access
     lanes = lane.extent
     form = classify(buffer, address, lane, b.target)
+    is_free = buffer not in b.overwritten and form is not Form.VECTOR
+    if is_free and (found := pieces_of(buffer, address, lane, b.target)):
+        return _picked(b, access, lane, found)
     if form in (Form.VECTOR, Form.SHIFTED) and address.has_stride(lane, -1):
         return b.pick(load(b, _reversed(access, lane), lane), range(lanes)[::-1])
     mask = merge_lanes(mask, lane)
@@ -70,6 +74,18 @@ def load(b: Builder, access: Access, lane: Var = SCALAR) -> Value:
         return low
     high = _load(b, buffer, start + lanes, lanes, _touches(mask, buffer, start + lanes, lanes))
     return b.let("window", low, high, b.index(shift, size=False))
+
+
+def _picked(b: Builder, access: Access, lane: Var, pieces: list[Piece]) -> Value:
+    buffer, parts = access.buffer, []
+    for piece in pieces:
+        if found := conditions(piece, access.mask, lane):
+            mask, is_exact = found
+            mask = mask if is_exact else _touches(mask, buffer, piece.start, piece.width)
+            parts.append((_load(b, buffer, piece.start, piece.width, mask), piece.lanes))
+    if not parts:
+        return b.const(0, buffer.dtype)
+    return joined(b, parts, lane.extent if access.address.per_lane else 1)
 
 
 def store(

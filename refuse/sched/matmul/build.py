@@ -26,7 +26,7 @@ def build_matmul(view: SegmentView, config: Config) -> list[ScheduledKernel]:
     problem = config.problem
     epilogue = Epilogue(problem, config.split_k)
     b = MAIN_LOOPS[config.main_loop](config, epilogue)
-    moved = traffic(operand.access for operand in problem.operands)
+    moved = traffic(access for operand in problem.operands for access in operand.loads)
     moved += sum(x.nbytes for x in epilogue.workspaces.values()) or problem.pattern.traffic
     main = replace(
         view.finish(b, f"matmul ({config.main_loop})", config, moved),

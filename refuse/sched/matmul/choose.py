@@ -2,26 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
-from refuse import ir, sizes as sz
+from refuse import sizes as sz
 from refuse.dtypes import DType, is_half
 from refuse.index import ceil_div
 from refuse.kernel.target import KB, Target
 from refuse.kernel.tensor import ROW_BYTES
-from refuse.ops import OPS, Trait
 from refuse.passes.matmul_operands import tensor_type
 from refuse.sched.buckets import at_least, at_most, guard_alignment
 from refuse.sched.common.choose import decide_occupancy, even_parts
 from refuse.sched.decisions import Chooser, Config
-from refuse.sched.matmul.fma import PATCH, SLICES, THREADS, slice_bytes
+from refuse.sched.matmul.fma import SLICES, THREADS, slice_bytes
 from refuse.sched.matmul.mma import mma_threads
 from refuse.sched.matmul.problem import Extents, MatmulConfig, Operand, Problem, Tile
-from refuse.sched.matmul.stores import slab_bytes, staged_stores
+from refuse.sched.matmul.stores import UNSTAGED, slab_bytes, staged_stores
+from refuse.sched.matmul.tilings import Tilings
 from refuse.sched.matmul.tma import operand_axes
 from refuse.sched.matmul.wgmma import stage_bytes
 from refuse.sched.reduction.accumulators import working_type
-from refuse.sched.reduction.choose import choose_final
+from refuse.sched.reduction.final import choose_final
 from refuse.sched.view import SegmentView
 
 # For sizes that vary: the largest of each bucket, and its hint. The last bucket has no end.
@@ -33,11 +32,13 @@ FEW_ROWS = 128
 
 LARGE, PAIRED = Tile(128, 128, 64, warp_rows=64), Tile(128, 64, 64, warp_rows=32)  # of `mma`
 SMALL, SKINNY = Tile(64, 64, 128, warp_rows=32), Tile(16, 128, 128, warp_rows=16)
+COMPUTING = [Tile(rows, 128, 128, warp_rows=rows) for rows in (16, 32, 64)]
+# Rows and columns, for `fma`. Of those with so many rows, the first is the usual one.
+FMA_TILES = [(128, 128), (64, 64), (16, 256), (256, 16), (32, 256), (32, 128), (256, 32)]
+FMA_TILES += [(128, 256), (128, 64), (128, 32), (64, 128)]
 
 WGMMA_SHARED_BYTES = 227 * KB  # that its tiles are made for
 MAX_STAGES = 8
-FUNCTION_INSTRUCTIONS = 12  # of a transcendental op, as an epilogue approximates it
-SHARED_PACE = 0.9  # of two blocks on an SM, whose pipelines are short
 
 
 def choose_matmul(view: SegmentView, chooser: Chooser) -> Config:
@@ -104,6 +105,8 @@ def why_not_wgmma(target: Target, operands: Sequence[Operand], dtype: DType) -> 
         return f"the tiles of wgmma are made for {WGMMA_SHARED_BYTES:,} B of shared memory"
     for operand in operands:
         name = operand.access.buffer.name
+        if operand.formula:
+            return f"an operand is computed from {name} on its way"
         if operand.stored != dtype:
             return f"{name} must be converted from {operand.stored} on its way"
         if not operand_axes(operand):
@@ -115,37 +118,60 @@ def why_not_wgmma(target: Target, operands: Sequence[Operand], dtype: DType) -> 
 
 def _choose_fma(chooser: Chooser, problem: Problem, hint: Extents) -> MatmulConfig:
     target, dtype = problem.view.target, working_type(problem.sum_type)
-    if dtype.itemsize > 4 or len(problem.products) > 1:
-        side = chooser.decide("tile", PATCH, "the sums take twice the registers")
-    else:
-        large = hint.tiles(2 * PATCH, 2 * PATCH)
-        wide = 4 * large >= 3 * target.processors and min(hint.m, hint.n) > PATCH
-        verdict = "load least, and make" if wide else "would be partly idle, or too few:"
-        reason = f"tiles of {2 * PATCH} {verdict} {large:,} blocks for {target.processors} SMs"
-        side = chooser.decide("tile", 2 * PATCH if wide else PATCH, reason, [PATCH, 2 * PATCH])
-    room = target.max_shared_bytes // len(problem.operands)
-    fitting = ((k, n) for k, n in SLICES if n * slice_bytes(side, k, dtype) <= room)
-    depth, stages = next(fitting, SLICES[-1])
-    if (depth, stages) != SLICES[0]:
-        reason = f"more would not fit in {target.max_shared_bytes:,} B of shared memory"
-        chooser.decide("slices", f"{stages} of depth {depth}", reason)
-    tile = Tile(side, side, depth * dtype.itemsize)
-    split_k = _split_to_fill(chooser, problem, hint, tile, depth, 2 * target.processors)
-    min_blocks = decide_occupancy(chooser, target, THREADS, 128)
+    rows, cols = _fma_tile(chooser, problem, hint, dtype)
+
+    def fits(depth: int, stages: int) -> bool:
+        sides = [rows] * len(problem.lefts) + [cols] * len(problem.rights)
+        return stages * sum(slice_bytes(x, depth, dtype) for x in sides) <= target.max_shared_bytes
+
+    options = {f"{n} of depth {k}": (k, n) for k, n in SLICES if fits(k, n) or k == SLICES[-1][0]}
+    best = next(name for name, (k, _) in options.items() if k <= 16)
+    reason = f"deeper ones take more registers, and a block has {target.max_shared_bytes:,} B"
+    depth, stages = options[chooser.decide("slices", best, reason, options)]
+    tile = Tile(rows, cols, depth * dtype.itemsize)
+    blocks = 1 if rows * cols > 128 * 128 else 2
+    split_k = _split_to_fill(chooser, problem, hint, tile, depth, blocks * target.processors)
+    min_blocks = decide_occupancy(chooser, target, THREADS, 128 if blocks == 2 else 255)
     return MatmulConfig(problem, "fma", dtype, tile, split_k, min_blocks, stages)
+
+
+def _fma_tile(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -> tuple[int, int]:
+    sms, large = problem.view.target.processors, hint.tiles(128, 128)
+    is_crowded = dtype.itemsize > 4 or len(problem.products) > 1
+    tiles = [tile for tile in FMA_TILES if tile[0] * tile[1] <= 64 * 64 or not is_crowded]
+    if min(hint.m, hint.n) <= 32 < max(hint.m, hint.n) // 2:
+        best = min(tiles, key=lambda tile: hint.tiles(*tile) * tile[0] * tile[1])
+        reason = "a square tile would be mostly idle"
+    elif is_crowded:
+        best, reason = (64, 64), "the sums take twice the registers"
+    else:
+        is_enough = 4 * large >= 3 * sms or large * hint.k >= 1024 * sms  # once k is split
+        wide = is_enough and min(hint.m, hint.n) > 64
+        verdict = "load least, and make" if wide else "would be partly idle, or too few:"
+        best = (128, 128) if wide else (64, 64)
+        reason = f"tiles of 128 {verdict} {large:,} blocks for {sms} SMs"
+    rows = chooser.decide("tile", best[0], reason, (rows for rows, _ in tiles))
+    widths = [cols for height, cols in tiles if height == rows]
+    cols, reason = best[1] if rows == best[0] else widths[0], f"{THREADS} threads share the tile"
+    return rows, chooser.decide("tile columns", cols, reason, widths)
 
 
 def _choose_mma(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -> MatmulConfig:
     target, large = problem.view.target, LARGE if len(problem.products) == 1 else PAIRED
-    count = hint.tiles(large.rows, large.cols)
-    if problem.m.extent <= 32:
+    count, tiles = hint.tiles(large.rows, large.cols), [large, SMALL, SKINNY]
+    is_computed = any(operand.formula for operand in problem.rights)
+    tiles += COMPUTING if is_computed and len(problem.products) == 1 else ()
+    if tiles[-1] in COMPUTING and hint.m <= 64:
+        tile = next(tile for tile in COMPUTING if tile.rows >= hint.m)
+        reason = "each element of the right operand is then computed once"
+    elif problem.m.extent <= 32:
         tile, reason = SKINNY, "with so few rows, the time goes to reading the right operand"
     elif hint.m > 64 and (2 * count >= target.processors or hint.k >= 8192):
         tile, reason = large, "the largest tile loads least per product"
     else:
         tile, reason = SMALL, f"{count} tiles of {large} would leave most of the GPU idle"
-    options = {str(option): option for option in (large, SMALL, SKINNY)}
-    tile = options[chooser.decide("tile", str(tile), reason, options, "this loop has three")]
+    options = {str(option): option for option in tiles}
+    tile = options[chooser.decide("tile", str(tile), reason, options, "this loop has no others")]
 
     depth, blocks = tile.depth_bytes // dtype.itemsize, 512 // mma_threads(tile)
     split_k = _split_to_fill(chooser, problem, hint, tile, depth, blocks * target.processors)
@@ -181,18 +207,20 @@ def _decide_split_k(chooser: Chooser, splits: int, steps: int, reason: str) -> i
 def _choose_wgmma(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -> MatmulConfig:
     tile, split_k = _wgmma_tile(chooser, problem, hint, dtype)
     config = MatmulConfig(problem, "wgmma", dtype, tile, split_k, tile.blocks)
-    target, each = problem.view.target, stage_bytes(problem, tile)
+    target, each = problem.view.target, stage_bytes(problem, tile, config.depth)
     steps = ceil_div(hint.k, config.depth * split_k)
     reserved = target.reserved_shared_bytes
     room = (target.max_shared_bytes + reserved) // tile.blocks - reserved
 
     stores = problem.pattern.stores if split_k == 1 else []
-    staged = staged_stores(problem.frame, stores)
+    staged = staged_stores(problem.frame, stores, wide=True)
+    if 2 * each + slab_bytes(staged, tile.rows) > room:
+        staged = UNSTAGED
     by_tma, one_slab = sum(map(bool, staged.axes.values())), slab_bytes(staged, tile.rows)
     spare = (room - (4 if steps > 4 else 3) * each) // one_slab if by_tma else 1
     slabs = max(n for n in range(1, 5) if tile.cols // 64 % n == 0 and n <= max(1, spare))
     if stores:
-        reason = "it takes up to two 16-bit results whose rows are aligned"
+        reason = "it takes two results of 16 bits or one of 32, if their rows are aligned"
         chooser.decide("stores", f"{by_tma} of {len(stores)} by TMA", reason)
 
     most = min((room - slabs * one_slab) // each, MAX_STAGES)
@@ -209,23 +237,11 @@ def _wgmma_tile(
     chooser: Chooser, problem: Problem, hint: Extents, dtype: DType
 ) -> tuple[Tile, int]:
     """A tile and its split-K, from a model of their time."""
-    sms = problem.view.target.processors
-    steps = ceil_div(hint.k * dtype.itemsize, ROW_BYTES)
-    widths = [n for n in (256, 192, 128, 64) if n * len(problem.products) <= 256]
-    tiles = [Tile(rows, cols, ROW_BYTES) for rows in (128, 64) for cols in widths]
-    if len(problem.pattern.stores) == 1:  # half an SM has no room to stage a second result
-        tiles.append(Tile(128, 128 // len(problem.products), ROW_BYTES, blocks=2))
-    work = _instructions(problem)
-
-    def best_splits(tile: Tile) -> int:
-        filling = (waves * sms // hint.tiles(tile.rows, tile.cols) for waves in (1, 2, 3))
-        options = sorted({1, *(even_parts(steps, n) for n in filling)})
-        return min(options, key=partial(_cycles, problem, hint, steps, work, tile))
-
-    splits = {tile: best_splits(tile) for tile in tiles}
-    candidates = [tile for tile in tiles if tile.rows < 2 * max(hint.m, 64)]
-    candidates = [tile for tile in candidates if tile.blocks == 1 or work >= FUNCTION_INSTRUCTIONS]
-    cycles = {tile: _cycles(problem, hint, steps, work, tile, splits[tile]) for tile in tiles}
+    sms, model = problem.view.target.processors, Tilings(problem, hint, ROW_BYTES // dtype.itemsize)
+    tiles = model.possible()
+    splits = {tile: model.best_splits(tile) for tile in tiles}
+    cycles = {tile: model.cycles(tile, splits[tile]) for tile in tiles}
+    candidates = filter(model.is_promising, tiles)
     best, second, *others = sorted(candidates, key=cycles.__getitem__)
     reason = f"it should take {cycles[best]:,.0f} cycles, and {second} {cycles[second]:,.0f}"
     if _may_grow(problem):  # three kernels then serve all, each where its last wave wastes least
@@ -243,40 +259,5 @@ def _wgmma_tile(
     options = {str(tile): tile for tile in (best, second, *sorted(tiles, key=cycles.__getitem__))}
     limit = "a tile has 64 or 128 rows, and its products up to 256 columns in all"
     tile = options[chooser.decide("tile", str(best), reason, options, limit)]
-    reason = f"there are {problem.extents.tiles(tile.rows, tile.cols):,} tiles for {sms} SMs"
-    return tile, _decide_split_k(chooser, splits[tile], steps, reason)
-
-
-def _instructions(problem: Problem) -> int:
-    """About how many the epilogue takes for each element."""
-    nodes = {node for stage in problem.space.stages for node in stage.inlined}
-    ops = [OPS[node.op] for node in nodes if isinstance(node, ir.Pointwise) and node.op != "cast"]
-    return sum(FUNCTION_INSTRUCTIONS if Trait.TRANSCENDENTAL in op.traits else 1 for op in ops)
-
-
-def _cycles(
-    problem: Problem, hint: Extents, steps: int, work: int, tile: Tile, splits: int
-) -> float:
-    target, (z, m, n, _), products = problem.view.target, hint, len(problem.products)
-    sms, rate = target.processors, target.rates
-    count = hint.tiles(tile.rows, tile.cols) * splits
-    multiplying = tile.rows * tile.cols * products * 64 / rate.products
-    lines = tile.rows * sum(each.lines for each in problem.lefts)
-    lines += tile.cols * sum(each.lines for each in problem.rights)
-    loading = lines * ROW_BYTES / rate.from_cache
-    # Memory serves an SM more slowly, which matters for whatever only one tile reads.
-    rows, cols = min(tile.rows, m), min(tile.cols, n)
-    read_once = problem.sides(rows if cols == n else 0, cols if rows == m else 0)
-    from_memory = min(rate.from_idle_memory, rate.from_memory * sms / min(sms, count))
-    loop = ceil_div(steps, splits) * max(multiplying, loading, read_once * ROW_BYTES / from_memory)
-    waves, elements = ceil_div(count, sms), rows * tile.cols
-    if splits > 1:
-        partial = 4 * elements * products
-        finishing = rate.launch_cycles * sms + partial * count / (sms * 8)
-        operands = z * problem.sides(m, n) * steps * ROW_BYTES
-        loops = max(waves * loop * tile.blocks, operands / (sms * rate.from_memory))
-        return loops + waves * (partial / rate.stored_by_threads + rate.tile_cycles) + finishing
-    epilogue = elements * (2 / rate.stored_by_tma + work / rate.instructions) + rate.tile_cycles
-    if tile.blocks == 1:
-        return waves * (loop + epilogue)
-    return waves * max(loop, epilogue) / SHARED_PACE + min(loop, epilogue)
+    reason = f"there are {tile.count(problem.extents):,} tiles for {sms} SMs"
+    return tile, _decide_split_k(chooser, splits[tile], model.steps, reason)

@@ -1,8 +1,8 @@
 """The portable main loop: any dtype and any view, in full precision, on the ordinary multipliers.
 
-A block of 16 x 16 threads makes a square tile. Slices of both operands, a few k deep, pass through
-shared memory, and each thread sums squares of 4 x 4 outputs in registers. The next slice is
-loaded while this one is multiplied.
+A block of 256 threads makes a tile. Slices of both operands, a few k deep, pass through shared
+memory, and each thread sums squares of 4 x 4 outputs in registers. The next slice is loaded while
+this one is multiplied.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from refuse.kernel import statements as st
 from refuse.kernel.builder import Builder, lane_variable
 from refuse.kernel.statements import Registers, Value
 from refuse.sched.common import memory
-from refuse.sched.common.evaluate import Evaluator
+from refuse.sched.common.evaluate import Coordinates, Evaluator
 from refuse.sched.common.memory import Access
 from refuse.sched.matmul.epilogue import Epilogue
 from refuse.sched.matmul.problem import MatmulConfig, Operand, Place
@@ -25,23 +25,27 @@ from refuse.sched.matmul.sums import Sums
 
 THREADS, SQUARE = 256, 4
 # The depth of a slice and how many are kept, from the fastest to the smallest in shared memory
-SLICES = ((16, 2), (16, 1), (8, 2), (8, 1), (4, 1))
-PATCH = 16 * SQUARE  # the side of what the block covers with one square per thread
+SLICES = ((32, 2), (16, 2), (16, 1), (8, 2), (8, 1), (4, 1))
 LANE = lane_variable(SQUARE)
 
 
 def build_fma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
     problem, view, dtype = config.problem, config.problem.view, config.dtype
-    side, splits, steps = config.tile.rows, config.split_k, config.steps
-    patches = side // PATCH
+    tile, splits, steps = config.tile, config.split_k, config.steps
     b = view.builder(config.blocks, THREADS, config.min_blocks_per_sm)
-    split, z, top, start = problem.locate(b, b.let("block", dtype=I32), side, side, splits)
+    corner = problem.locate(b, b.let("block", dtype=I32), tile.rows, tile.cols, splits)
+    split, z, top, start = corner
+    down = min(tile.rows // SQUARE, max(16, THREADS * SQUARE // tile.cols))  # threads
+    across = THREADS // down
     # A warp is 4 x 8 threads, so that its reads of either slice take one turn of shared memory.
-    warp_y, warp_x, y, x = ix.unflatten(b.thread, (4, 2, 4, 8))
-    y, x = (warp_y * 4 + y) * SQUARE, (warp_x * 8 + x) * SQUARE
-    lefts = [_Slices(b, config, operand, z, top) for operand in problem.lefts]
-    rights = [_Slices(b, config, operand, z, start) for operand in problem.rights]
-    sums = [Registers(dtype, SQUARE, patches * SQUARE * patches) for _ in problem.products]
+    wide = min(8, across)
+    grid = (down * wide // 32, across // wide, 32 // wide, wide)
+    warp_y, warp_x, y, x = ix.unflatten(b.thread, grid)
+    ys = [(warp_y * grid[2] + y) * SQUARE + k for k in range(0, tile.rows, down * SQUARE)]
+    xs = [(warp_x * grid[3] + x) * SQUARE + k for k in range(0, tile.cols, across * SQUARE)]
+    lefts = [_Slices(b, config, each, Place(z, top, ZERO), tile.rows) for each in problem.lefts]
+    rights = [_Slices(b, config, each, Place(z, start, ZERO), tile.cols) for each in problem.rights]
+    sums = [Registers(dtype, SQUARE, len(ys) * SQUARE * len(xs)) for _ in problem.products]
     for registers in sums:
         with b.loop("step", registers.count, unrolled=True) as slot:
             b.set(registers, b.const(0, dtype), slot)
@@ -50,26 +54,22 @@ def build_fma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
         slices.load(split * steps)
     with b.loop("slice", steps) as step:
         for slices in lefts + rights:
-            slices.publish(step)
+            slices.publish(step, split * steps + step)
         b.emit(st.Barrier("block"))
         for slices in lefts + rights:
             slices.load(split * steps + step + 1)
         with b.loop("k", config.depth, unrolled=True) as k:
-            rows, cols = (
-                [
-                    [each.read(step, k, patch * PATCH + at) for patch in range(patches)]
-                    for each in side
-                ]
-                for side, at in ((lefts, y), (rights, x))
-            )
+            rows = [[each.read(step, k, at) for at in ys] for each in lefts]
+            cols = [[each.read(step, k, at) for at in xs] for each in rights]
             for registers, pair in zip(sums, itertools.product(rows, cols), strict=True):
                 _outer_product(b, registers, *pair)
         if config.stages == 1:
             b.emit(st.Barrier("block"))
 
     with b.loop("step", sums[0].count, unrolled=True) as slot:
-        patch_y, row, patch_x = ix.unflatten(slot, (patches, SQUARE, patches))
-        m, n = top + patch_y * PATCH + y + row, start + patch_x * PATCH + x + LANE.index
+        square_y, row, square_x = ix.unflatten(slot, (len(ys), SQUARE, len(xs)))
+        m = top + ys[0] + square_y * (down * SQUARE) + row
+        n = start + xs[0] + square_x * (across * SQUARE) + LANE.index
         evaluator = Evaluator(b, view, problem.space, problem.frame.coords(LANE, z, m, n))
         finished = [b.cast(b.get(each, slot), problem.sum_type) for each in sums]
         epilogue.run(evaluator, finished, split)
@@ -121,10 +121,9 @@ class _Slices:
     """An operand's way into shared memory, where it lies as [stage][k][side]."""
 
     def __init__(
-        self, b: Builder, config: MatmulConfig, operand: Operand, z: Index, start: Index
+        self, b: Builder, config: MatmulConfig, operand: Operand, start: Place, side: int
     ) -> None:
-        self.b, self.operand = b, operand
-        self.z, self.start, self.side = z, start, config.tile.rows
+        self.b, self.operand, self.start, self.side = b, operand, start, side
         self.depth, self.stages, dtype = config.depth, config.stages, config.dtype
         self.pitch = self.side + SQUARE  # the padding spreads a transposing store over the banks
         self.shared = b.shared("slice", dtype, self.stages * self.depth * self.pitch)
@@ -143,16 +142,27 @@ class _Slices:
             with self.b.when(ix.below(vector, self.side * self.depth // SQUARE)):
                 yield slot, k, at
 
-    def load(self, step: Index) -> None:
-        b, operand = self.b, self.operand
-        with self._share() as (slot, k, at):
-            place = Place(self.z, self.start + at, step * self.depth + k)
-            value = operand.read(b, operand.coords(LANE, place))
-            b.set(self.held, b.cast(value, self.held.dtype), slot)
+    def _coords(self, number: Index, k: Index, at: Index) -> Coordinates:
+        return self.operand.coords(LANE, self.start.moved(at, number * self.depth + k))
 
-    def publish(self, step: Index) -> None:
+    def _value(self, coords: Coordinates) -> Value:
+        return self.b.cast(self.operand.read(self.b, coords), self.held.dtype)
+
+    def load(self, number: Index) -> None:
+        """Ask for the slice that has this `number` along all of k."""
         with self._share() as (slot, k, at):
-            memory.store(self.b, self._spot(step, k, at), self.b.get(self.held, slot), LANE)
+            if self.operand.formula:
+                self.operand.prefetch(self.b, self._coords(number, k, at))
+            else:
+                self.b.set(self.held, self._value(self._coords(number, k, at)), slot)
+
+    def publish(self, step: Index, number: Index) -> None:
+        with self._share() as (slot, k, at):
+            if self.operand.formula:
+                value = self._value(self._coords(number, k, at))
+            else:
+                value = self.b.get(self.held, slot)
+            memory.store(self.b, self._spot(step, k, at), value, LANE)
 
     def read(self, step: Index, k: Index, at: Index) -> Value:
         return memory.load(self.b, self._spot(step, k, at + LANE.index), LANE)

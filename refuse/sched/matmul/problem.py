@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from refuse import index as ix, ir, sizes as sz
 from refuse.concurrency import cached_property
-from refuse.dtypes import I32, DType, widened
-from refuse.index import Index, Mask, Var, ceil_div, step_of
+from refuse.dtypes import BOOL, I32, U8, DType, widened
+from refuse.fusion.placement import IterationSpace
+from refuse.index import ZERO, Index, Mask, Var, ceil_div, step_of
 from refuse.ir import Element
 from refuse.kernel.builder import Builder
-from refuse.kernel.statements import Value
+from refuse.kernel.statements import Buffer, Value
 from refuse.kernel.target import SECTOR
-from refuse.passes.matmul_operands import Axis, runs_along_k
+from refuse.passes.matmul_operands import Axis, runs_along_k, stored_base
 from refuse.sched.common import memory
 from refuse.sched.common.accesses import AccessPattern
-from refuse.sched.common.evaluate import Coordinates
+from refuse.sched.common.evaluate import Coordinates, Evaluator
 from refuse.sched.common.memory import Access
 from refuse.sched.decisions import Config
 from refuse.sched.reduction.split import FinalConfig
 from refuse.sched.view import SegmentView
 
 GROUP_ROWS = 16  # of tiles that are swept together, so that a wave's operands share the cache
+NOTHING = Access(Buffer("nothing", I32, range(1)), ZERO)  # what a formula of positions loads
 
 
 class Corner(NamedTuple):
@@ -74,14 +76,27 @@ class Frame(NamedTuple):
         return guarded(lane, {self.z: z, self.m: m, self.n: n})
 
 
+class Formula(NamedTuple):
+    """An operand that is computed as it is wanted."""
+
+    view: SegmentView
+    space: IterationSpace
+    element: Element
+    loads: list[Access]
+
+
 @dataclass(frozen=True)
 class Operand:
-    """One side of a product, at (`z`, `side`, `k`). It is a view or an exact cast of `access`."""
+    """One side of a product, at (`z`, `side`, `k`).
+
+    It is a view or an exact cast of `access`, or else has a `formula`, whose largest load that is.
+    """
 
     access: Access
     z: Var
     side: Var  # m for a left operand, n for a right one
     k: Var
+    formula: Formula | None = field(default=None, compare=False)
 
     def at(self, place: Place) -> dict[Var, Index]:
         return {self.z: place.z, self.side: place.side, self.k: place.k}
@@ -92,13 +107,27 @@ class Operand:
 
     def read(self, b: Builder, coords: Coordinates) -> Value:
         """Its elements as they are stored, and zeros past the end of k."""
-        value = memory.load(b, coords.reading(self.access), coords.lane)
+        if self.formula:
+            view, space, element, _ = self.formula
+            value = b.cast(Evaluator(b, view, space, coords).evaluate(element), self.stored)
+        else:
+            value = memory.load(b, coords.reading(self.access), coords.lane)
         value = b.spread(value, coords.lane.extent)
         return b.select(b.mask(coords.guards[self.k]), value, b.const(0, value.dtype))
 
+    def prefetch(self, b: Builder, coords: Coordinates) -> None:
+        if self.access.address.uses(self.side) and self.access.address.uses(self.k):
+            memory.prefetch(b, coords.reading(self.access), coords.lane)
+
+    @property
+    def loads(self) -> list[Access]:
+        return self.formula.loads if self.formula else [self.access]
+
     @property
     def stored(self) -> DType:
-        return self.access.buffer.dtype
+        """Its type in memory, or the one that it would have there."""
+        dtype = self.formula.element.node.dtype if self.formula else self.access.buffer.dtype
+        return U8 if dtype == BOOL else dtype
 
     @cached_property
     def along_k(self) -> bool:
@@ -134,8 +163,13 @@ class Problem:
         self.rights = [self._operand(element, self.n) for element in dict.fromkeys(rights)]
 
     def _operand(self, element: Element, side: Var) -> Operand:
-        (access,) = self.view.loads(self.space, [element])
-        return Operand(access, self.z, side, self.k)
+        view, base = self.view, stored_base(element.node)
+        pattern = AccessPattern(view.loads(self.space, [element]), [])
+        while element.node is not base:
+            (element,) = view.needs(element)
+        formula = Formula(view, self.space, element, pattern.loads)
+        access = pattern.largest or NOTHING
+        return Operand(access, self.z, side, self.k, None if view.is_loaded(base) else formula)
 
     @property
     def operands(self) -> list[Operand]:
@@ -180,9 +214,14 @@ class Tile:
     depth_bytes: int = 0  # along k, in one step of the main loop
     warp_rows: int = 0  # for `mma`: the rows of one warp's part
     blocks: int = 1  # for `wgmma`: with two on an SM, one multiplies during the other's epilogue
+    cluster: int = 1  # for `wgmma`: a pair of tiles, one above the other, share their right operand
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.cols} twice" if self.blocks == 2 else f"{self.rows}x{self.cols}"
+        how = " twice" if self.blocks == 2 else " paired" if self.cluster == 2 else ""
+        return f"{self.rows}x{self.cols}{how}"
+
+    def count(self, extents: Extents) -> int:
+        return extents.tiles(self.rows * self.cluster, self.cols) * self.cluster
 
 
 class StagedStores(NamedTuple):
@@ -206,7 +245,7 @@ class MatmulConfig(Config):
 
     @property
     def blocks(self) -> int:
-        return self.problem.extents.tiles(self.tile.rows, self.tile.cols) * self.split_k
+        return self.tile.count(self.problem.extents) * self.split_k
 
     @property
     def depth(self) -> int:

@@ -1,7 +1,8 @@
 """Operands on their way through shared memory to warps that multiply, a slice at a time.
 
 Any view will do. An aligned operand arrives by asynchronous copies, several slices ahead. Any other
-passes through registers, one slice ahead, where it is shifted or converted.
+passes through registers, one slice ahead, where it is shifted or converted. One that is computed
+is only asked into the cache ahead.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -62,7 +63,7 @@ class Slices(SharedTile):
 
     def __init__(self, b: Builder, operand: Operand, shape: Shape, stages: int) -> None:
         self.operand, self.lane = operand, lane_variable(16 // shape.dtype.itemsize)
-        may_copy = b.target.has.async_copy and stages > 1
+        may_copy = b.target.has.async_copy and stages > 1 and not operand.formula
         self.direct = may_copy and operand.stored == shape.dtype and self._is_aligned(b, shape)
         super().__init__(b, shape, stages if self.direct else min(stages, 2))
         vectors = ceil_div(shape.side * shape.depth, b.kernel.block * self.lane.extent)
@@ -99,14 +100,17 @@ class Slices(SharedTile):
     def load(self, step: Index, place: Place, wanted: Mask) -> None:
         if not self.direct:
             with self._share(step, place, wanted) as (slot, coords, _):
-                self.b.set(self.held, self.operand.read(self.b, coords), slot)
+                if self.operand.formula:
+                    self.operand.prefetch(self.b, coords)
+                else:
+                    self.b.set(self.held, self.operand.read(self.b, coords), slot)
 
-    def publish(self, step: Index) -> None:
-        self.step = step
+    def publish(self, step: Index, place: Place) -> None:
+        b, operand, self.step = self.b, self.operand, step
         if not self.direct:
-            with self._share(step, Place(ZERO, ZERO, ZERO), ()) as (slot, _, spot):
-                value = self.b.cast(self.b.get(self.held, slot), self.shared.dtype)
-                memory.store(self.b, spot, value, self.lane)
+            with self._share(step, place, ()) as (slot, coords, spot):
+                value = operand.read(b, coords) if operand.formula else b.get(self.held, slot)
+                memory.store(b, spot, b.cast(value, self.shared.dtype), self.lane)
 
 
 class Pipeline:
@@ -133,8 +137,8 @@ class Pipeline:
         b, stages = self.b, self.stages
         if stages == 1:
             b.emit(st.Barrier("block"))
-        for operand in self.operands:
-            operand.publish(step)
+        for operand, place in zip(self.operands, self.places(step), strict=True):
+            operand.publish(step, place)
         self._fetch(Slices.load, step + 1)
         if stages > 1:
             b.emit(st.AwaitCopies(pending=stages - 2, close=False))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from refuse import sizes as sz
 from refuse.dtypes import I32, U8
@@ -57,11 +58,16 @@ def stack_bytes(operand: Operand, side: int, depth: int) -> int:
 
 
 class Stack:
-    """Slices of operands that lie alike, each `side` by `depth`, joined along their sides."""
+    """Slices of operands that lie alike, each `side` by `depth`, joined along their sides.
 
-    def __init__(self, b: Builder, operands: Sequence[Operand], side: int, depth: int) -> None:
+    Several `senders` are the blocks of a cluster. All want these slices, and each fetches a part.
+    """
+
+    def __init__(
+        self, b: Builder, operands: Sequence[Operand], side: int, depth: int, senders: int = 1
+    ) -> None:
         self.b, self.operands, self.side, self.depth = b, operands, side, depth
-        self.along_k, self.dtype = operands[0].along_k, operands[0].stored
+        self.along_k, self.dtype, self.senders = operands[0].along_k, operands[0].stored, senders
         self.nbytes = len(operands) * stack_bytes(operands[0], side, depth)
         self.panel_bytes = (side * len(operands) if self.along_k else depth) * ROW_BYTES
         self.maps = {}
@@ -69,15 +75,18 @@ class Stack:
             axes, one_run = operand_axes(operand), operand.access.address.stride(operand.side)
             assert axes is not None
             rows = depth if not self.along_k else side if one_run or side % 64 else 64
-            self.maps[operand] = map_of(b, operand.access, axes, rows, write=False), axes
+            self.maps[operand] = map_of(b, operand.access, axes, rows // senders, write=False), axes
 
     def boxes(self, places: Sequence[Place]) -> Iterator[Box]:
         width = ROW_BYTES // self.dtype.itemsize
-        for k in range(0, self.depth, width if self.along_k else self.depth):
+        for panel in range(0, self.depth, width if self.along_k else self.depth):
             for operand, place in zip(self.operands, places, strict=True):
                 tensor_map, axes = self.maps[operand]
-                for side in range(0, self.side, tensor_map.rows if self.along_k else width):
-                    yield box_at(self.b, tensor_map, axes, operand.at(place.moved(side, k)))
+                sides = range(0, self.side, tensor_map.rows if self.along_k else width)
+                ks = [panel] if self.along_k else range(0, self.depth, tensor_map.rows)
+                for number, (side, k) in enumerate(itertools.product(sides, ks)):
+                    box = box_at(self.b, tensor_map, axes, operand.at(place.moved(side, k)))
+                    yield replace(box, sender=number % self.senders) if self.senders > 1 else box
 
 
 class Feed:

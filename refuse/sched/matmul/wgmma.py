@@ -2,7 +2,8 @@
 
 The kernel is persistent: one block stays on each SM and takes tile after tile. It uses warp
 specialisation: its last warpgroup only fetches operands, so the next tile's first steps arrive
-during this tile's epilogue.
+during this tile's epilogue. Two blocks in a cluster take tiles one above the other, and each
+fetches half of the right operand for both.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +17,10 @@ from refuse.kernel.builder import Builder
 from refuse.kernel.statements import Value
 from refuse.kernel.tensor import ROW_BYTES, WARPGROUP, Ring
 from refuse.sched.matmul.epilogue import Epilogue, WarpTile
-from refuse.sched.matmul.problem import Corner, MatmulConfig, Place, Problem, Tile
+from refuse.sched.matmul.problem import Corner, MatmulConfig, Operand, Place, Problem, Tile
 from refuse.sched.matmul.stores import EpilogueStores
 from refuse.sched.matmul.sums import Sums, quads
-from refuse.sched.matmul.tma import Feed, Stack
+from refuse.sched.matmul.tma import Feed, Stack, stack_bytes
 from refuse.sched.reduction.accumulators import working_type
 
 BARRIER_BYTES = 16  # for each stage
@@ -27,25 +28,37 @@ BARRIER_BYTES = 16  # for each stage
 REGISTERS = {1: (0, 232), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 
 
-def stage_bytes(problem: Problem, tile: Tile) -> int:
-    return problem.sides(tile.rows, tile.cols) * ROW_BYTES + BARRIER_BYTES
+def stage_bytes(problem: Problem, tile: Tile, depth: int) -> int:
+    rights = sum(stack_bytes(operand, tile.cols, depth) for operand in problem.rights)
+    return sum(_rows(left, tile) for left in problem.lefts) * ROW_BYTES + rights + BARRIER_BYTES
+
+
+def _rows(left: Operand, tile: Tile) -> int:
+    """TMA is slow to fill in rows that do not exist. Whatever follows in the stage will do."""
+    rows = max(ix.ceil_div(sz.most(left.side.extent), 8) * 8, tile.rows - tile.cols)
+    is_one_run = left.along_k and left.access.address.stride(left.side)
+    return min(rows, tile.rows) if is_one_run else tile.rows
 
 
 def build_wgmma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
     problem, tile, depth, groups = config.problem, config.tile, config.depth, config.tile.rows // 64
-    slots = tile.blocks * problem.view.target.processors
+    cluster = tile.cluster
+    slots = tile.blocks * problem.view.target.processors // cluster
     # Only a whole warpgroup can hand its registers on. Two blocks have none to lend it.
     fetching, registers = (WARPGROUP, REGISTERS[groups][1]) if tile.blocks == 1 else (32, 96)
-    grid = min(sz.most(config.blocks), slots)  # a block that gets no tile just leaves
+    count = config.blocks // cluster
+    grid = min(sz.most(count), slots) * cluster  # a block that gets no tile just leaves
     b = problem.view.builder(grid, groups * WARPGROUP + fetching, config.min_blocks_per_sm)
+    b.kernel.cluster = cluster
     stores = EpilogueStores(b, problem.frame, config.stores, tile.rows)
-    stacks = [Stack(b, [left], tile.rows, depth) for left in problem.lefts]
-    feed = Feed(b, [*stacks, Stack(b, problem.rights, tile.cols, depth)], config.stages)
+    stacks = [Stack(b, [left], _rows(left, tile), depth) for left in problem.lefts]
+    feed = Feed(b, [*stacks, Stack(b, problem.rights, tile.cols, depth, cluster)], config.stages)
 
     @contextmanager
     def tiles() -> Iterator[Corner]:
-        with persistent(b, config.blocks, slots) as number:
-            yield problem.locate(b, number, tile.rows, tile.cols, config.split_k)
+        with persistent(b, count, slots) as number:
+            corner = problem.locate(b, number, tile.rows * cluster, tile.cols, config.split_k)
+            yield corner._replace(m=corner.m + b.block % cluster * tile.rows)
 
     is_crowded = tile.blocks == 1 and tile.cols * len(problem.products) > 64
     with producer(b, [feed.ring], is_crowded), tiles() as corner:
@@ -89,12 +102,13 @@ def consumers(b: Builder, borrows_registers: bool) -> Iterator[None]:
 
 @contextmanager
 def persistent(b: Builder, count: int, stride: int) -> Iterator[Value]:
-    """The numbers below `count` that are this block's."""
-    turns = b.cast(b.index((count + (stride - 1) - b.block) // stride), I32)
+    """The numbers below `count` that are this block's, or its cluster's."""
+    own = b.block // b.kernel.cluster
+    turns = b.cast(b.index((count + (stride - 1) - own) // stride), I32)
     with b.scope(branch=True) as body:  # what is hoisted out of it would hold registers throughout
         turn = b.fresh(I32)
         first = b.let("multiply", turn, b.const(stride, I32, size=True))
-        yield b.let("add", first, b.let("block", dtype=I32))
+        yield b.let("add", first, b.index(own))
     b.emit(st.For(turn, turns, body, False))
 
 

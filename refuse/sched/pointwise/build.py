@@ -10,6 +10,7 @@ from refuse.sched.common.accesses import AccessPattern, traffic
 from refuse.sched.common.evaluate import Evaluator
 from refuse.sched.common.layout import Layout, Threads
 from refuse.sched.decisions import Config, Decision
+from refuse.sched.pointwise.patches import Patches
 from refuse.sched.pointwise.transpose import Tiles
 from refuse.sched.view import ScheduledKernel, SegmentView
 
@@ -41,12 +42,15 @@ class Rows(Config):
                         evaluator.write(written)
 
 
+Part = Rows | Patches | Tiles
+
+
 @dataclass(frozen=True)
 class PointwiseConfig(Config):
     threads: int
     min_blocks_per_sm: int
     # Horizontal fusion gives each group a range of blocks. Its parts run in the same threads.
-    groups: tuple[tuple[Rows | Tiles, ...], ...]
+    groups: tuple[tuple[Part, ...], ...]
 
     @property
     def sections(self) -> tuple[tuple[Decision, ...], ...]:

@@ -1,4 +1,4 @@
-"""Choosing a pointwise layout: a flat run of vectors, rows of them where that pays, or tiles."""
+"""Choosing a pointwise layout: a flat run of vectors, rows of them, patches or tiles."""
 
 from dataclasses import replace
 
@@ -15,7 +15,8 @@ from refuse.sched.common.choose import Vectors, cheapest_vectors, least_cost, wi
 from refuse.sched.common.layout import Layout, enough_splits
 from refuse.sched.common.memory import Access, Form
 from refuse.sched.decisions import Chooser
-from refuse.sched.pointwise.build import PointwiseConfig, Rows
+from refuse.sched.pointwise.build import Part, PointwiseConfig, Rows
+from refuse.sched.pointwise.reuse import choose_patches
 from refuse.sched.pointwise.transpose import Tiles
 from refuse.sched.view import SegmentView
 
@@ -38,7 +39,7 @@ def choose_pointwise(view: SegmentView, chooser: Chooser) -> PointwiseConfig:
     decisions = chooser.take()
 
     # Parts that sweep the same columns run in the same threads, and so share their loads.
-    groups: dict[object, tuple[Rows | Tiles, ...]] = {}
+    groups: dict[object, tuple[Part, ...]] = {}
     for number, space in enumerate(view.spaces):
         part = _choose_part(view, chooser, space, threads)
         sweeps = isinstance(part, Rows) and part.layout.max_groups == 1
@@ -47,9 +48,7 @@ def choose_pointwise(view: SegmentView, chooser: Chooser) -> PointwiseConfig:
     return PointwiseConfig(threads, min_blocks, tuple(groups.values()), decisions=decisions)
 
 
-def _choose_part(
-    view: SegmentView, chooser: Chooser, space: IterationSpace, threads: int
-) -> Rows | Tiles:
+def _choose_part(view: SegmentView, chooser: Chooser, space: IterationSpace, threads: int) -> Part:
     target, size = view.target, space.col.extent
     pattern = AccessPattern.of(view, space)
     ordered = in_memory_order(space, pattern.main, space.col)
@@ -61,6 +60,8 @@ def _choose_part(
         return tiles
 
     vectors = cheapest_vectors(pattern, target, space.col)
+    if patches := choose_patches(view, chooser, space, pattern, vectors, threads):
+        return patches
     width, sweep = _decide_width(view, chooser, space, pattern, vectors)
     if not sz.same(width, size):
         space, pattern, vectors = _cut(view, space, width)

@@ -252,3 +252,7 @@ class RunningState:
         state = tuple(b.select(condition, x, none) for x, none in pairs)
         merge = self.accumulator.append if in_order else self.accumulator.merge
         self.set(merge(b, self.get(slot), state), slot)
+
+    def multiply_add(self, x: Value, y: Value, valid: Mask) -> None:
+        b, (total,) = self.b, self.get()
+        self.set((b.select(b.mask(valid), b.let("fma", x, y, total), total),))

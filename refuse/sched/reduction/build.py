@@ -154,12 +154,15 @@ class _RowKernel:
         sums = [RunningState(b, x.accumulator, x.accumulator.identity(b, lanes)) for x in work.rows]
         early = [a for a in pattern.streamed(layout.col) if a not in held]
         early = [a for a in early if a.address.uses(layout.row) or layout.row.index == ZERO]
-        for slot, sources in part.slots(early):
+        for slot, sources in part.slots(() if layout.adjacent else early):
             coords = part.at(slot)
             sources |= {access: partial(get, slot) for access, get in held.items()}
             sinks = self.packed.sinks(coords)
             evaluator = Evaluator(b, self.view, self.space, coords, self.results, sources, sinks)
             for reduction, running in zip(work.rows, sums, strict=True):
+                if layout.adjacent and (factors := reduction.as_product(evaluator)):
+                    running.multiply_add(factors[0], factors[1], coords.guards[layout.col])
+                    continue
                 state = reduction.state(evaluator, at_once)
                 in_order = k == 0 and reduction.position == layout.col.index
                 running.add(state, coords.guards[layout.col], in_order=in_order)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from refuse import index as ix, sizes as sz
 from refuse.fusion.placement import IterationSpace, Role
-from refuse.index import ZERO, Index, Var, ceil_div, ceil_power, floor_power, powers
+from refuse.index import ZERO, ceil_div, ceil_power, floor_power, powers
 from refuse.kernel import Target
 from refuse.kernel.target import LINE, SECTOR
 from refuse.phrases import counted
@@ -23,9 +23,9 @@ from refuse.sched.common.layout import Layout
 from refuse.sched.common.memory import Access
 from refuse.sched.decisions import Chooser
 from refuse.sched.reduction.build import ReductionConfig
+from refuse.sched.reduction.final import choose_final
+from refuse.sched.reduction.layouts import busy_rows, fitted_to, steps_of, with_threads
 from refuse.sched.reduction.passes import Pass, sort_into_passes
-from refuse.sched.reduction.scan import ScanConfig
-from refuse.sched.reduction.split import FinalConfig
 from refuse.sched.view import SegmentView
 
 MOST_SUMS = 8  # per thread: more leave too few registers for loads in flight
@@ -33,6 +33,11 @@ MOST_PACKED = 4  # arrays that pass through shared memory
 BLOCKS_PER_SM = 8  # enough blocks for the fast SMs to make up for the slow ones
 CPU_LINES = 8  # that a core reads side by side, where rows are too wide to read whole
 LEAST_TURNED = 128  # elements each way: a smaller array is not worth a second kernel
+PAIRS = 16  # uses of each element, from which arithmetic sets the pace
+ROW_REGISTERS = 48  # that the rows of all pairs may keep
+PAIR_CODE = (
+    768  # instructions in one iteration over all pairs: more gain nothing, and compile slowly
+)
 
 
 def choose_reduction(view: SegmentView, chooser: Chooser) -> ReductionConfig:
@@ -63,7 +68,7 @@ class _Strategy:
         layout, packed = self.orient()
         config = ReductionConfig(space, layout, tuple(self.passes), "global", packed=packed)
         config, registers = (self.on_cpu(config), 0) if target.has.serial else self.on_gpu(config)
-        layout = _fitted(chooser, config.layout, space)
+        layout = fitted_to(chooser, config.layout, space)
         blocks = decide_occupancy(chooser, target, layout.block, registers)
         config = replace(config, layout=layout, min_blocks_per_sm=blocks, decisions=chooser.take())
 
@@ -103,9 +108,11 @@ class _Strategy:
         """A layout with the fewest rows of threads that coalesce, and the accesses to pack."""
         row, col, target, pattern = self.space.row, self.space.col, self.target, self.pattern
         main = pattern.largest
-        along_row, along_col = _steps(main, self.space)
+        along_row, along_col = steps_of(main, self.space)
         size = main.buffer.dtype.itemsize if main else 4
         outer = bool(along_row) and not 0 < along_col <= along_row and not self.has_columns
+        if self.is_all_pairs():
+            return self.all_pairs(), ()
         var = row if outer else col
         may_differ = sz.varies(var.extent) and not target.has.serial
         is_large = may_differ and row.extent * col.extent > buckets.SMALL
@@ -134,6 +141,42 @@ class _Strategy:
         layout = replace(layout, lanes=vectors.lanes, head=vectors.head)
         return (self.in_slabs(layout, main) if free and main else layout), ()
 
+    def is_all_pairs(self) -> bool:
+        """Whether rows meet columns far more often than there are elements to read."""
+        row, col, pattern = self.space.row, self.space.col, self.pattern
+        if self.target.has.serial or self.has_columns or any(work.writes for work in self.passes):
+            return False
+        elements = (n // access.buffer.dtype.itemsize for access, n in pattern.bytes.items())
+        if max(elements, default=1) * PAIRS > sz.estimate(row.extent * col.extent):
+            return False
+        both = [a for a in pattern.loads if a.address.uses(row) and a.address.uses(col)]
+        return all(
+            steps_of(access, self.space)[0] <= 4 and not access.has_lookup for access in both
+        )
+
+    def all_pairs(self) -> Layout:
+        """A thread keeps several rows in registers, and uses each column that it loads for all."""
+        row, col, target = self.space.row, self.space.col, self.target
+        self.decide("direction", "all pairs", "rows and columns each come from a small array")
+        layout = Layout(
+            buckets.rows_hint(row, target), buckets.width_hint(col, target, buckets.COARSE_WIDTHS)
+        )
+        own = [a for a in self.pattern.loads if a.address.uses(row) and not a.address.uses(col)]
+        each = len(own) + 2 * sum(len(work.rows) for work in self.passes)  # registers
+        busy = layout.row.extent * layout.col.extent // (16 * target.wave)
+        most = min(MOST_SUMS, floor_power(layout.row.extent))
+        lanes = floor_power(min(most, ROW_REGISTERS // each, busy, PAIR_CODE // self.instructions))
+        reason = f"each is a row, and takes about {each} registers"
+        lanes = self.decide("lanes", lanes, reason, powers(1, most))
+        rows = min(ceil_power(ceil_div(layout.row.extent, lanes)), target.warp)
+        return replace(layout, lanes=lanes, outer=True, adjacent=True, thread_rows=rows)
+
+    @property
+    def instructions(self) -> int:
+        """About how many each element takes."""
+        nodes = (node for stage in self.space.stages for node in stage.inlined)
+        return 1 + sum(map(self.view.instructions, nodes))
+
     def widths(self, outer: bool, is_large: bool) -> Sequence[int]:
         """The buckets for a width that varies."""
         if _count(self.passes) > 1:
@@ -155,7 +198,7 @@ class _Strategy:
     def in_slabs(self, layout: Layout, main: Access) -> Layout:
         """Several rows side by side in a warp, where one row alone would waste sectors."""
         row, col, target, pattern = self.space.row, self.space.col, self.target, self.pattern
-        (along_row, along_col), size = _steps(main, self.space), main.buffer.dtype.itemsize
+        (along_row, along_col), size = steps_of(main, self.space), main.buffer.dtype.itemsize
         turned = [a for a in pattern.stores if a in pattern.major and a.address.has_stride(row, 1)]
         if turned and along_row > 1:
             buffer, most = turned[0].buffer, min(16, target.warp)
@@ -196,7 +239,9 @@ class _Strategy:
         online = tuple(sort_into_passes(self.view, self.space, online=True))
         plain, fewest = _count(config.passes), _count(online)
         row_bytes = layout.col.extent * layout.rows_per_block * sum(sizes)
-        memory_space = self.memory_space(config, row_bytes, held, fewest)
+        memory_space = "global"
+        if not layout.adjacent:
+            memory_space = self.memory_space(config, row_bytes, held, fewest)
         if memory_space == "registers":
             weights = sum(a.address.uses(self.space.col) for a in self.pattern.loads) - len(kept)
             return replace(persistent, layout=self.in_registers(layout, packed, held, weights)), 64
@@ -204,7 +249,8 @@ class _Strategy:
         is_online = plain > fewest and self.decide("passes", fewest, reason, [plain]) == fewest
         passes = online if is_online else config.passes
         if memory_space == "global":
-            return replace(config, layout=self.streamed(layout, _count(passes)), passes=passes), 64
+            layout = self.streamed(layout, _count(passes))
+            return replace(config, layout=layout, passes=passes), 128 if layout.adjacent else 64
         layout, registers = self.in_shared(layout, row_bytes)
         return replace(persistent, layout=layout, passes=passes, memory_space="shared"), registers
 
@@ -251,7 +297,7 @@ class _Strategy:
         if rows == 1 and not layout.outer and not packed:
             per_row = max(per_row, min(floor_power(vectors), LINE // target.vector_bytes))
         most = min(max(1, target.threads // rows), ceil_power(vectors))
-        while per_row < most and 2 * _busy_rows(layout) * per_row < target.wave:
+        while per_row < most and 2 * busy_rows(layout) * per_row < target.wave:
             per_row, reason = 2 * per_row, _too_few(layout)
         options = powers(least // 2, min(ceil_power(vectors), target.max_block // rows))
         limit = f"a power of two of threads share {vectors:,} vectors, {2 * held} at most each"
@@ -264,13 +310,13 @@ class _Strategy:
             block = max(block, target.threads, 16 * per_row)
         block = max(min(block, target.max_threads), per_row * rows)
         block = self.threads(block, f"a block then moves {block * share:,} vectors", per_row * rows)
-        layout = _with_threads(target, layout, per_row, block)
+        layout = with_threads(target, layout, per_row, block)
         return replace(layout, unroll=ceil_div(vectors, layout.threads_per_row))
 
     def in_shared(self, layout: Layout, row_bytes: int) -> tuple[Layout, int]:
         target = self.target
         threads = self.threads(target.threads, "several such blocks share an SM")
-        layout = _with_threads(target, layout, threads // layout.thread_rows, 1)
+        layout = with_threads(target, layout, threads // layout.thread_rows, 1)
         share = min(target.row_shared_bytes, target.on_chip_bytes // target.max_cluster)
         cluster = min(ceil_power(ceil_div(row_bytes, share)), target.max_cluster)
         reason = f"each block then keeps {ceil_div(row_bytes, cluster):,} B"
@@ -292,9 +338,12 @@ class _Strategy:
         return replace(layout, cluster=cluster, unroll=unroll), registers
 
     def streamed(self, layout: Layout, passes: int) -> Layout:
-        target, vectors, busy = self.target, layout.vectors, _busy_rows(layout)
+        target, vectors, busy = self.target, layout.vectors, busy_rows(layout)
         unroll = min(_in_flight(target, layout), vectors)
         reason = "that many loads in flight cover the latency of memory"
+        if layout.adjacent:
+            unroll = floor_power(min(8, vectors, PAIR_CODE // (self.instructions * layout.lanes)))
+            reason = "neighbouring columns share their vectors, and the loop's overhead"
         unroll = self.decide("unroll", unroll, reason, powers(1, min(16, vectors)))
         threads = self.threads(target.threads, "several such blocks share an SM")
         if layout.outer:  # few long runs of memory beat many short ones
@@ -310,7 +359,7 @@ class _Strategy:
         reason = f"they share out {counted(layout.row.extent, 'row')} of {vectors:,} vectors"
         limit = f"a row has a power of two of threads, and here a block has room for {most}"
         per_row = self.decide("threads per row", per_row, reason, powers(1, most), limit)
-        layout = replace(_with_threads(target, layout, per_row, threads), unroll=unroll)
+        layout = replace(with_threads(target, layout, per_row, threads), unroll=unroll)
         return self.over_blocks(layout, passes) if layout.iterations >= 4 else layout
 
     def over_blocks(self, layout: Layout, passes: int) -> Layout:
@@ -353,7 +402,7 @@ class _Strategy:
         reason = f"each holds up to {held} vectors"
         options = powers(per_row // 2, min(2 * per_row, target.max_block))
         per_row = self.decide("threads per row", per_row, reason, options)
-        layout = _with_threads(target, layout, per_row, target.threads)
+        layout = with_threads(target, layout, per_row, target.threads)
         layout = replace(layout, cluster=cluster, unroll=ceil_div(vectors, per_row * cluster))
         options = [n for n in range(1, 9) if n * layout.block <= target.max_block]
         reason = "more occupancy would leave a thread too few registers"
@@ -385,91 +434,6 @@ class _Strategy:
         return replace(config, layout=replace(layout, splits=splits), passes=online)
 
 
-def choose_final(
-    target: Target, chooser: Chooser, space: IterationSpace, at: Index, parts: int
-) -> FinalConfig:
-    """The launch that merges so many `parts` of each result. The results lie in the order `at`."""
-    variables = [var for var in (space.row, space.col) if at.uses(var)]
-    extents = [var.extent for var in variables]
-    row = Var("result", math.prod(extents))
-    values = dict.fromkeys((space.row, space.col), ZERO)
-    values.update(zip(variables, ix.unflatten(row.index, extents), strict=True))
-    return choose_merge(target, chooser, space.substitute(values, row, space.col), parts)
-
-
-def choose_merge(
-    target: Target, chooser: Chooser, space: IterationSpace, parts: int
-) -> FinalConfig:
-    """The same, for a space whose rows are the results already."""
-    row = space.row
-    layout = Layout(buckets.large_hint(row), Var("part", parts), outer=True)
-    if target.has.serial:
-        layout = replace(layout, lanes=min(8, floor_power(layout.row.extent)))
-    else:
-        if layout.row.extent * parts >= target.wave and sz.is_multiple(row.extent, 4):
-            layout = replace(layout, lanes=4)
-        rows = min(8, ceil_power(_busy_rows(layout)))  # at least one sector of f32
-        enough = ceil_power(target.wave // _busy_rows(layout))
-        busy = ceil_power(ceil_div(parts, target.loads_in_flight))
-        per_row = min(busy, enough, target.threads // rows)
-        layout = _with_threads(target, replace(layout, thread_rows=rows), per_row, target.threads)
-    layout = replace(layout, row=row)
-    reason = f"it merges {parts:,} parts of {counted(row.extent, 'result')}"
-    chooser.decide("layout", layout.describe(), reason)
-    min_blocks = choose.occupancy(target, layout.block, 64)
-    return FinalConfig(space, layout, min_blocks, decisions=chooser.take())
-
-
-def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig:
-    (space,), target = view.spaces, view.target
-    source = space.members[space.root.node].source
-    pattern = AccessPattern.of(view, space, more=[source])
-    along_row, along_col = _steps(pattern.main, space)
-    outer = 0 < along_row < along_col
-    var = space.row if outer else space.col
-    if not target.has.serial:
-        buckets.guard_alignment(pattern.major, choose.widest(pattern, target), var.extent)
-    vectors = choose.cheapest_vectors(pattern, target, var, peel=False)
-    lanes = decide_vectors(chooser, pattern, target, var, vectors, peel=False).lanes
-    hints = buckets.rows_hint(space.row, target), buckets.width_hint(space.col, target)
-    layout = Layout(*hints, lanes, outer)
-    if outer:
-        rows = min(ceil_power(_busy_rows(layout)), target.threads)
-        per_row = max(1, target.warp // rows)
-        layout = replace(layout, thread_rows=rows, slow=per_row)
-    else:
-        per_row = min(ceil_power(ceil_div(layout.vectors, target.loads_in_flight)), target.threads)
-        reason = f"each thread takes up to {target.loads_in_flight} vectors at a time"
-        per_row = chooser.decide("threads per row", per_row, reason, powers(1, target.threads))
-        layout = replace(layout, fast=per_row, thread_rows=target.threads // per_row)
-    layout = replace(layout, unroll=min(target.loads_in_flight, ceil_div(layout.vectors, per_row)))
-
-    iterations, threads = layout.iterations, layout.groups * layout.block
-    filling = min(target.wave // (2 * threads), iterations // 4, math.isqrt(layout.vectors))
-    for_accuracy = ceil_div(iterations * layout.unroll, target.serial_terms)
-    splits = max(filling if filling >= 4 else 1, for_accuracy)
-    reason = f"whole rows give {threads:,} threads {counted(iterations, 'iteration')} each"
-    if chooser.decide("split", splits > 1, reason, [False, iterations > 1]):
-        layout = replace(layout, splits=choose.even_parts(iterations, max(2, splits)))
-    layout = _fitted(chooser, layout, space)
-    min_blocks = decide_occupancy(chooser, target, layout.block)
-    return ScanConfig(layout, min_blocks, decisions=chooser.take())
-
-
-def _fitted(chooser: Chooser, for_hints: Layout, space: IterationSpace) -> Layout:
-    layout = replace(for_hints, row=space.row, col=space.col)
-    sizes = f"{counted(layout.row.extent, 'row')} of {layout.col.extent:,}"
-    chooser.decide("layout", layout.describe(), f"the iteration space is {sizes}")
-    return layout
-
-
-def _steps(access: Access | None, space: IterationSpace) -> tuple[int, int]:
-    """How far apart neighbouring rows lie in memory, and neighbouring columns."""
-    if access is None:
-        return 0, 0
-    return abs(ix.step_of(access.address, space.row)), abs(ix.step_of(access.address, space.col))
-
-
 def _count(passes: Sequence[Pass]) -> int:
     return sum(map(bool, passes))
 
@@ -478,26 +442,5 @@ def _in_flight(target: Target, layout: Layout) -> int:
     return target.loads_in_flight * (1 if layout.lanes > 1 else 2)
 
 
-def _busy_rows(layout: Layout) -> int:
-    """How many rows of threads the rows keep busy."""
-    return ceil_div(layout.row.extent, layout.lanes if layout.outer else 1)
-
-
 def _too_few(layout: Layout) -> str:
     return f"{counted(layout.row.extent, 'row')} would not fill the GPU otherwise"
-
-
-def _with_threads(target: Target, layout: Layout, per_row: int, block: int) -> Layout:
-    """Give a row so many threads, and fill a block of at least `block` threads with more rows.
-
-    In a slab, they grow to cover whole pieces, so that a thread stays with its channels.
-    """
-    rows = max(layout.thread_rows, block // per_row)
-    if layout.thread_rows == 1 and not layout.outer:
-        return replace(layout, fast=per_row, thread_rows=rows)
-    fast = min(per_row, floor_power(layout.fast))
-    slow = per_row // fast
-    grown = layout.fast * rows * slow
-    if 2 * fast > layout.fast and grown % target.warp == 0 and grown <= target.max_block:
-        fast = layout.fast
-    return replace(layout, fast=fast, slow=slow, thread_rows=rows)

@@ -14,6 +14,7 @@ from refuse.dtypes import is_float, is_half, widened
 from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
 from refuse.index import ZERO, Index
 from refuse.ir import Element, is_op
+from refuse.kernel.statements import Value
 from refuse.sched.common.evaluate import Evaluator
 from refuse.sched.reduction.accumulators import Accumulator, ArgMax, OnlineSoftmax, State, Welford
 from refuse.sched.view import SegmentView
@@ -44,6 +45,15 @@ class Reduction(NamedTuple):
         assert isinstance(node, ir.Reduce)
         index, shape = self.member.index, node.source.shape
         return ix.flatten([index[axis] for axis in node.axes], [shape[axis] for axis in node.axes])
+
+    def as_product(self, evaluator: Evaluator) -> list[Value]:
+        """The term's two factors, if this sum is all that uses their product."""
+        node, staged = self.term.node, evaluator.view.staged
+        is_plain_sum = self.accumulator == Accumulator("add", node.dtype) and is_float(node.dtype)
+        is_only_user = len(staged.graph.users[node]) == 1 and node not in staged.graph.results
+        if not (is_plain_sum and is_op(node, "multiply") and is_only_user) or node in staged.stages:
+            return []
+        return [evaluator.evaluate(factor) for factor in evaluator.view.needs(self.term)]
 
     def state(self, evaluator: Evaluator, at_once: bool) -> State:
         """Of the term where the evaluator is: for each lane, or for all `at_once`."""

@@ -1,10 +1,12 @@
 """Building a scan: a row's threads walk along it, carrying the total so far.
 
-Rows too few to fill the device are split. A first launch then reduces each split, and the second
-starts every split from the total of those before it.
+Rows too few to fill the device are split, and each split starts from the total of those before it.
+A block learns that by `lookback`, or else from a first launch that reduces every split.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from refuse import index as ix, ir
 from refuse.dtypes import is_float
@@ -19,6 +21,7 @@ from refuse.sched.decisions import Config
 from refuse.sched.reduction.accumulators import Accumulator, RunningState, State
 from refuse.sched.reduction.allreduce import Scratch, all_reduce, is_upper, shuffle_distances
 from refuse.sched.reduction.split import Workspace
+from refuse.sched.scan.lookback import Lookback
 from refuse.sched.view import ScheduledKernel, SegmentView
 
 
@@ -33,6 +36,7 @@ class Prefix(Accumulator):
 class ScanConfig(Config):
     layout: Layout
     min_blocks_per_sm: int
+    looks_back: bool = False
 
 
 def build_scan(view: SegmentView, config: ScanConfig) -> list[ScheduledKernel]:
@@ -42,6 +46,7 @@ def build_scan(view: SegmentView, config: ScanConfig) -> list[ScheduledKernel]:
     assert isinstance(node, ir.Scan)
     accumulator = Prefix(node.op, node.dtype)
     workspace = Workspace(accumulator, layout.splits, space.row.extent)
+    lookback = Lookback(accumulator, layout) if config.looks_back else None
 
     def launch(totals_only: bool) -> ScheduledKernel:
         b = view.builder(layout.grid, layout.block, config.min_blocks_per_sm)
@@ -50,28 +55,40 @@ def build_scan(view: SegmentView, config: ScanConfig) -> list[ScheduledKernel]:
         written = [] if totals_only else view.written(space)
         pattern = AccessPattern.of(view, space, written, [member.source])
         carry = RunningState(b, accumulator, accumulator.identity(b, row.lane.extent))
-        if workspace.fields:
+        (part,) = threads.parts(row)
+        streamed = pattern.streamed(space.col)
+        kept = part.to_registers(streamed) if lookback else {}
+
+        def terms() -> Iterator[tuple[Index, Evaluator, Value]]:
+            for slot, sources in part.slots(() if lookback else streamed):
+                sources |= {access: partial(get, slot) for access, get in kept.items()}
+                evaluator = Evaluator(b, view, space, part.at(slot), sources=sources)
+                term = b.cast(evaluator.evaluate(member.source), accumulator.dtype)
+                valid = b.mask(evaluator.coords.guards[space.col])
+                term = b.select(valid, term, accumulator.identity(b, 1)[0])
+                yield slot, evaluator, b.spread(term, layout.lanes)
+
+        def total() -> State:
+            for _, _, term in terms():
+                carry.add((term,) if layout.outer else accumulator.across_lanes(b, (term,)), ())
+            return all_reduce(threads, [(accumulator, carry.get())])[0][1]
+
+        if totals_only:
+            mask = ix.require(row.valid, *ix.is_zero(threads.in_row))
+            workspace.write(b, total(), threads.split, row.values[space.row], mask, row.lane.extent)
+            return view.finish(b, "scan", config, pattern.traffic + workspace.nbytes)
+        if lookback:
+            carry.set(lookback.exchange(threads, total()))
+        elif workspace.fields:
             ((_, earlier),) = all_reduce(threads, [workspace.read(threads, row, threads.split)])
             carry.set(earlier)
-        (part,) = threads.parts(row)
-        for slot, sources in part.slots(pattern.streamed(space.col)):
-            coords = part.at(slot)
-            results: dict[ir.Node, Value] = {}
-            evaluator = Evaluator(b, view, space, coords, results, sources)
-            term = b.cast(evaluator.evaluate(member.source), accumulator.dtype)
-            valid = b.mask(coords.guards[space.col])
-            term = b.spread(b.select(valid, term, accumulator.identity(b, 1)[0]), layout.lanes)
-            if totals_only:
-                carry.add((term,) if layout.outer else accumulator.across_lanes(b, (term,)), ())
-            else:
-                results[node] = accumulator.result(b, _scan(threads, carry, term, slot))
-                evaluator.write(written)
-        if totals_only:
-            ((_, total),) = all_reduce(threads, [(accumulator, carry.get())])
-            mask = ix.require(row.valid, *ix.is_zero(threads.in_row))
-            workspace.write(b, total, threads.split, row.values[space.row], mask, row.lane.extent)
+        for slot, evaluator, term in terms():
+            evaluator.results = {node: accumulator.result(b, _scan(threads, carry, term, slot))}
+            evaluator.write(written)
         return view.finish(b, "scan", config, pattern.traffic + workspace.nbytes)
 
+    if lookback:
+        return [lookback.clear(view), launch(False)]
     return [launch(True), launch(False)] if layout.splits > 1 else [launch(False)]
 
 

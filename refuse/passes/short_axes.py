@@ -1,0 +1,178 @@
+"""Short axes are written out, so that no loop is spent on them and what follows can fuse.
+
+    x.sum(-1)                      x[..., 0] + x[..., 1] + x[..., 2]
+    (w[..., None] * d).sum(1)      stack([(w * d[..., k]).sum(1) for k in range(3)], -1)
+
+The first is pointwise work. The three sums of the second run side by side, and compute `w` once.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from typing import Any
+
+from refuse import ir, sizes as sz
+from refuse.dtypes import I64, is_float
+from refuse.graph import build, views
+from refuse.graph.backing import VIRTUAL, Backing
+from refuse.ir import Node
+from refuse.kernel import Target
+from refuse.ops import OPS, Trait, identity
+from refuse.passes.chains.find import find_chains
+from refuse.passes.matmul_operands import as_sum, stored_base, tensor_type
+from refuse.passes.simplify import simplify
+
+FEW = 4  # so many terms are cheap even if each element of the row adds them up again
+SHORT = 8  # longer rows in memory are better read by threads side by side
+MOST_TERMS = 64  # of a virtual row, such as a window
+MOST_OPS = 640  # in all terms together
+
+Rules = dict[Node, Callable[[Any], Node]]  # what each of some nodes becomes
+
+
+def unroll_short_axes(graph: ir.Graph, target: Target) -> ir.Graph:
+    for find in (_shallow_products, _short_reductions, _narrow_products, _few_components):
+        if any(isinstance(node, ir.Reduce | ir.Matmul) for node in graph.live):
+            graph = _rewritten(graph, find(graph, target))
+    return graph
+
+
+def _rewritten(graph: ir.Graph, rules: Rules) -> ir.Graph:
+    def rule(old: Node, new: Callable[[Node], Node]) -> Node:
+        return rules[old](ir.rebuilt(old, new)) if old in rules else ir.rebuilt(old, new)
+
+    return simplify(ir.rewrite(graph, rule)) if rules else graph
+
+
+def _shallow_products(graph: ir.Graph, target: Target) -> Rules:
+    """Colours times a matrix of 3 x 3, or the inner products of points."""
+    rules: Rules = {}
+    for node in (x for x in graph.live if isinstance(x, ir.Matmul)):
+        is_helped = target.has.library_matmul or _suits_tensor_cores(graph, node)
+        if not sz.varies(node.depth) and node.depth <= (FEW if is_helped else SHORT):
+            rules[node] = as_sum
+    return rules
+
+
+def _narrow_products(graph: ir.Graph, target: Target) -> Rules:
+    """A few vectors times a matrix, unless that lies in memory and suits a faster multiplier."""
+    rules: Rules = {}
+    products = [x for x in graph.live if isinstance(x, ir.Matmul)]
+    backing, chains = Backing(graph.live if products else ()), find_chains(graph, target)
+    for node in (x for x in products if x not in chains.makers and x not in chains.folds):
+        is_helped = target.has.library_matmul or _suits_tensor_cores(graph, node)
+        is_virtual = any(backing.is_virtual(stored_base(x)) for x in node.operands)
+        is_narrow = any(not sz.varies(n) and n <= FEW for n in node.shape[-2:])
+        if is_narrow and (is_virtual or not is_helped):
+            rules[node] = as_sum
+    return rules
+
+
+def _suits_tensor_cores(graph: ir.Graph, node: Node) -> bool:
+    stored = [stored_base(x).dtype for x in node.operands]
+    return tensor_type(node.dtype, stored, graph.tf32) is not None
+
+
+def _short_reductions(graph: ir.Graph, target: Target) -> Rules:
+    rules: Rules = {}
+    backing = Backing(graph.live)
+    for node in _reductions(graph, target):
+        source, length = node.source, node.length
+        if sz.varies(length) or length > (MOST_TERMS if backing.is_virtual(source) else SHORT):
+            continue
+        is_result_virtual = backing.is_virtual(source, VIRTUAL * length)
+        if length > FEW and not is_result_virtual and _is_broadcast(graph, node):
+            continue
+        ops = sum(isinstance(x, ir.Pointwise) for x in _elementwise_behind(source))
+        if length * (ops + 1) <= MOST_OPS:
+            rules[node] = partial(_as_arithmetic, is_only_user=len(graph.users[source]) == 1)
+    return rules
+
+
+def _few_components(graph: ir.Graph, target: Target) -> Rules:
+    """Reductions that keep a short axis, along which alone some operand is broadcast."""
+    rules: Rules = {}
+    backing = Backing(graph.live)
+    for node in _reductions(graph, target):
+        source = node.source
+        for axis, n in enumerate(node.shape):
+            if sz.varies(n) or not (1 < n <= FEW and backing.is_virtual(source, n)):
+                continue
+            shared = build.replaced(source.shape, axis, 1)
+            grown = (x.source for x in _elementwise_behind(source) if isinstance(x, ir.Expand))
+            is_shared = any(sz.same(build.with_rank(x, node.ndim).shape, shared) for x in grown)
+            if is_shared and not _is_broadcast(graph, node, source.size):
+                is_only_user = len(graph.users[source]) == 1
+                rules[node] = partial(_by_component, axis=axis, is_only_user=is_only_user)
+    return rules
+
+
+def _reductions(graph: ir.Graph, target: Target) -> list[ir.Reduce]:
+    """Those of a chain already share the kernel that makes their terms."""
+    chained = find_chains(graph, target).frames
+    return [x for x in graph.live if isinstance(x, ir.Reduce) and x.source not in chained]
+
+
+def _elementwise_behind(node: Node) -> Iterator[Node]:
+    """The value, the pointwise ops that make it, and their operands."""
+    seen, stack = {node}, [node]
+    while stack and len(seen) <= MOST_OPS:
+        yield (node := stack.pop())
+        if isinstance(node, ir.Pointwise):
+            stack += (fresh := {x for x in node.operands if x.shape} - seen)
+            seen |= fresh
+
+
+def _is_broadcast(graph: ir.Graph, node: Node, size: int = 0) -> bool:
+    """Whether pointwise work on the value leads to a larger array, of at least this `size`."""
+    seen, stack = {node}, [node]
+    while stack and len(seen) <= MOST_OPS:
+        for user in set(graph.users[stack.pop()]) - seen:
+            grows = isinstance(user, ir.Expand | ir.Pointwise)
+            if sz.same(user.size, node.size):
+                seen.add(user)
+                stack.append(user)
+            elif grows and sz.estimate(user.size) >= sz.estimate(size):
+                return True
+    return False
+
+
+def _pieces(x: Node, axes: tuple[int, ...], is_only_user: bool) -> list[Node]:
+    """`x` at each position of some axes, in C order. A product is cut so that FMAs can form."""
+    if is_only_user and ir.is_op(x, "multiply"):
+        count = build.count(x, axes)
+        sides = (
+            _pieces(side, axes, False) if side.shape else [side] * count for side in x.operands
+        )
+        return [a * b for a, b in zip(*sides, strict=True)]
+    pieces = []
+    for position in itertools.product(*(range(x.shape[axis]) for axis in axes)):
+        at = dict(zip(axes, position, strict=True))
+        spans = (sz.span(at[k], 1) if k in at else sz.span(0, n) for k, n in enumerate(x.shape))
+        pieces.append(views.sliced(x, list(spans)))
+    return pieces
+
+
+def _by_component(node: ir.Reduce, axis: int, is_only_user: bool) -> Node:
+    parts = _pieces(node.source, (axis,), is_only_user)
+    return views.concat([ir.Reduce(node.op, part, node.axes) for part in parts], axis)
+
+
+def _as_arithmetic(node: ir.Reduce, is_only_user: bool) -> Node:
+    terms = _pieces(node.source, node.axes, is_only_user and node.op == "add")
+    if node.op in ir.ARG_REDUCTIONS:
+        return _winner(terms, "less_equal" if node.op == "argmax" else "greater_equal")
+    if Trait.DROPS_SIGN in OPS[node.op].traits and (is_float(node.dtype) or node.op != "add"):
+        terms.insert(0, ir.constant(identity(node.op, node.dtype), node.dtype))
+    return reduce(lambda total, term: ir.pointwise(node.op, total, term), terms)
+
+
+def _winner(terms: list[Node], no_better: str) -> Node:
+    """The position of the first best term. NaN beats every number."""
+    best, position = terms[0], build.full(terms[0].shape, 0, I64)
+    for k, term in enumerate(terms[1:], 1):
+        stays = ir.pointwise(no_better, term, best)
+        if is_float(term.dtype):
+            stays |= ir.pointwise("not_equal", best, best)
+        best, position = build.where(stays, best, term), build.where(stays, position, k)
+    return position

@@ -1,0 +1,101 @@
+"""Pointwise work in which a thread takes a patch: the same columns `x` of several rows `y`.
+
+The rows are evaluated one after another, and the builder's value numbering does the rest. What two
+rows have in common is loaded or computed once: a stencil's neighbours, a broadcast operand, or the
+length of a vector whose coordinates they are.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+from refuse import index as ix, sizes as sz
+from refuse.fusion.placement import IterationSpace
+from refuse.index import ZERO, Index, Var, ceil_div
+from refuse.kernel.builder import Builder, lane_variable
+from refuse.kernel.statements import Value
+from refuse.sched.common import memory
+from refuse.sched.common.accesses import AccessPattern
+from refuse.sched.common.evaluate import Coordinates, Evaluator
+from refuse.sched.common.memory import Access
+from refuse.sched.common.pieces import joined
+from refuse.sched.decisions import Config
+from refuse.sched.view import SegmentView
+
+
+@dataclass(frozen=True)
+class Patches(Config):
+    space: IterationSpace
+    pattern: AccessPattern
+    axes: tuple[Var, Var, Var]  # z, y and x
+    height: int
+    lanes: int
+    threads: int
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        z, y, x = self.axes
+        return z.extent, ceil_div(y.extent, self.height), ceil_div(x.extent, self.lanes)
+
+    @property
+    def total(self) -> int:
+        return self.counts[0] * self.counts[1] * self.counts[2]
+
+    @property
+    def grid(self) -> int:
+        return ceil_div(self.total, self.threads)
+
+    def build(self, b: Builder, view: SegmentView, block: Index) -> None:
+        (z, y, x), lane = self.axes, lane_variable(self.lanes)
+        number = block * self.threads + b.thread
+        with b.when(ix.below(number, self.total)):
+            places = ix.unflatten(b.bind("patch", self.total, b.index(number)), self.counts)
+            named = zip("zyx", self.counts, places, strict=True)
+            at_z, at_y, at_x = (b.bind(name, n, b.index(at)) for name, n, at in named)
+            first, column = at_y * self.height, at_x * self.lanes + lane.index
+            top = self._top(b, first)
+            guards = {x: memory.merge_lanes(ix.below(column, x.extent), lane)}
+            rows = [
+                Coordinates({z: at_z, y: top + k, x: column}, guards, lane)
+                for k in range(self.height)
+            ]
+            values: dict[Access, list[Value]] = {access: [] for access in self.pattern.stores}
+            sinks = {access: partial(list.append, own) for access, own in values.items()}
+            for coords in rows:
+                Evaluator(b, view, self.space, coords, sinks=sinks).write(view.written(self.space))
+            for access, own in values.items():
+                if are_records(access, y, x) and self.height == y.extent:
+                    self._store_records(b, access, own, at_x * self.lanes)
+                    continue
+                for coords, value in zip(rows, own, strict=True):
+                    is_own = ix.require((), coords.values[y] - first)
+                    memory.store(b, coords.writing(access, is_own), value, lane)
+
+    def _top(self, b: Builder, first: Index) -> Index:
+        """A last patch that would overhang moves up, so that no load needs a row's own guard."""
+        highest = self.axes[1].extent - self.height
+        if sz.is_multiple(highest, self.height):
+            return first
+        wanted = b.index(first)
+        return b.bind(
+            "top", highest + 1, b.let("minimum", wanted, b.const(highest, wanted.dtype, True))
+        )
+
+    def _store_records(self, b: Builder, access: Access, rows: list[Value], start: Index) -> None:
+        """The patch is one run of memory, which leaves in whole vectors."""
+        count, buffer = self.height * self.lanes, access.buffer
+        lane = lane_variable(sz.gcd(count, b.target.vector_bytes // buffer.dtype.itemsize))
+        for first in range(0, count, lane.extent):
+            taken: dict[int, dict[int, int]] = {}
+            for k in range(lane.extent):
+                column, row = divmod(first + k, self.height)
+                taken.setdefault(row, {})[k] = column
+            value = joined(b, [(rows[row], own) for row, own in taken.items()], lane.extent)
+            position = start * self.height + first + lane.index
+            inside = ix.below(position, self.axes[2].extent * self.height)
+            memory.store(b, Access(buffer, position + access.address.const, inside), value, lane)
+
+
+def are_records(access: Access, y: Var, x: Var) -> bool:
+    """Whether the array has the rows of each column side by side, and nothing between."""
+    flat = x.index * y.extent + y.index
+    return not access.mask and access.address - flat == ZERO + access.address.const
