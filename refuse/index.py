@@ -428,7 +428,9 @@ def unflatten(position: Index, shape: Sequence[int]) -> tuple[Index, ...]:
 def step_of(address: Index, var: Var) -> int:
     """What a typical step of `var` adds. Two are tried, since one may be where a roll wraps."""
     values = [address.at({var: n}, sz.estimate) for n in range(min(3, sz.most(var.extent)))]
-    return min((b - a for a, b in zip(values, values[1:], strict=False)), key=abs, default=0)
+    step = min((b - a for a, b in zip(values, values[1:], strict=False)), key=abs, default=0)
+    ahead = (address.at({var: n}, sz.estimate) for n in (2, 4, 8) if n < sz.most(var.extent))
+    return step or int(values[0] + 1 in ahead)  # packed bits step less often, but along memory
 
 
 class Digit(NamedTuple):

@@ -199,12 +199,26 @@ class _Segmenter:
         space = products.extend(max(spaces, key=self.rank), stages, folds)
         members = space.members.values()
         columns = sum(m.role is Role.COLUMN and isinstance(m.node, ir.Reduce) for m in members)
+        loops = [m.node for m in members if isinstance(m.node, LOOPS)]
+        if len(loops) > 1 and any(isinstance(node, ir.Scan) for node in loops):
+            self.check_whole_rows(space, columns)
         if columns and not self.runs_along_memory(space.root):
             raise Refusal("neither reduction runs along memory")
         held, room = max(columns, 2) * space.col.extent, self.target.column_results
         if columns and held > room:
             raise Refusal(f"{held:,} running column sums exceed the {room:,} that fit")
         return space
+
+    def check_whole_rows(self, space: IterationSpace, columns: int) -> None:
+        """A scan shares a kernel with other loops only if no row need be split between blocks."""
+        target, rows, cols = self.target, space.row.extent, space.col.extent
+        if columns or any(m.col != space.col for m in space.members.values()):
+            raise Refusal("a scan shares a kernel only with work on its own rows")
+        is_parallel = (
+            self.runs_along_memory(space.root) and sz.estimate(rows) >= 4 * target.processors
+        )
+        if cols > target.serial_terms * (target.threads if is_parallel else 1):
+            raise Refusal(f"a scan's rows of {cols:,} are better split between blocks")
 
     def rank(self, space: IterationSpace) -> tuple[int, ...]:
         """The space with the highest rank becomes the kernel's."""
@@ -213,10 +227,11 @@ class _Segmenter:
         return space.is_chain, space.reduces_rows, looping, self.runs_along_memory(root), size
 
     def runs_along_memory(self, stage: Stage) -> bool:
-        if not isinstance(stage.node, ir.Reduce):
+        node = stage.node
+        if not isinstance(node, ir.Reduce | ir.Scan):
             return False
-        order = memory_order(stage, self.bindings)
-        return [axis for axis in order if sz.most(stage.shape[axis]) > 1][-1] in stage.node.axes
+        order = [x for x in memory_order(stage, self.bindings) if sz.most(stage.shape[x]) > 1]
+        return order[-1] in (node.axes if isinstance(node, ir.Reduce) else (node.axis,))
 
     def check_size(self, stages: Sequence[Stage]) -> None:
         nodes = {stage.node for stage in stages}
@@ -232,8 +247,8 @@ class _Segmenter:
     def check_loops(self, stages: Sequence[Stage]) -> None:
         loops = [stage.node for stage in stages if isinstance(stage.node, LOOPS)]
         kinds = sorted({LOOP_NAMES[type(node)] for node in loops})
-        if "scan" in kinds and len(kinds) > 1:
-            raise Refusal(f"a {kinds[0]} and a {kinds[-1]} spread their threads in different ways")
+        if "scan" in kinds and "matmul" in kinds:
+            raise Refusal("a matmul and a scan spread their threads in different ways")
         if len(loops) > MAX_PASSES and (passes := _passes(stages, self.staged)) > MAX_PASSES:
             raise Refusal(f"each of {passes} reductions in a row would redo the work before it")
 

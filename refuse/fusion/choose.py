@@ -97,7 +97,7 @@ def _limit_recomputation(graph: ir.Graph, chosen: dict[Node, str], backing: Back
     for node, ops, leaves in _pieces(nodes, chosen, too_large):
         is_huge = backing.is_virtual(node) and sz.estimate(node.size) > HUGE
         shared = forks[node] and len(owners[node]) > 1 and not is_huge
-        if reason := _why_not_inline(graph, node, ops, leaves, shared):
+        if reason := _why_not_inline(graph, node, ops, leaves, shared, backing):
             chosen[node] = reason
         elif reason := _why_too_large(ops, leaves):
             too_large.add(node)
@@ -150,7 +150,7 @@ def _why_too_large(ops: Nodes, leaves: Nodes) -> str | None:
 
 
 def _why_not_inline(
-    graph: ir.Graph, node: Node, ops: Nodes, leaves: Nodes, shared: bool
+    graph: ir.Graph, node: Node, ops: Nodes, leaves: Nodes, shared: bool, backing: Backing
 ) -> str | None:
     users, outputs = graph.users[node], graph.results
     if isinstance(node, ir.Concat):
@@ -165,7 +165,10 @@ def _why_not_inline(
     if is_index_arithmetic or not (shared or repeated):
         return None
     cost = sum(OPS[x.op].cost for x in ops if isinstance(x, ir.Pointwise))
-    if cost > COSTLY:
+    # Beside a virtual value no memory hides the arithmetic, and a small table soon pays its launch.
+    pairs = (x for user in users if isinstance(user, ir.Expand) for x in graph.users[user])
+    is_table = size <= LARGE // 16 and cost * expanded > 32 * HUGE
+    if cost > COSTLY or (is_table and cost >= 8 and any(map(backing.is_virtual, pairs))):
         return f"it is used several times, and takes about {cost} instructions per element"
     # Two users read the operands twice, or read them once and then write and read the value.
     reread = sum(min(footprint(leaf), size * leaf.dtype.itemsize) for leaf in leaves)

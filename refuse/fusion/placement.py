@@ -302,11 +302,11 @@ def _role(space: IterationSpace, member: ScheduledStage) -> Role:
     everywhere = member.index + member.mask
     per_element = spans(space.row, everywhere) and spans(member.col, everywhere)
     whole = per_element and member.col == space.col and not member.mask
-    kinds = (ir.Reduce, ir.Matmul) if space.reduces_rows else type(root)
+    kinds = LOOPS if space.reduces_rows else type(root)
     if isinstance(node, LOOPS) and not (whole and isinstance(node, kinds)):
         raise Refusal(f"its loop is not the kernel's {rows:,} rows of {cols:,}")
-    if isinstance(node, ir.Scan):
-        raise Refusal("a kernel has one scan")
+    if isinstance(node, ir.Scan) and member.index[node.axis] != space.col.index:
+        raise Refusal(f"it does not run along the kernel's rows of {cols:,}")
     is_second_product = isinstance(node, ir.Matmul) and not space.reduces_rows
     if is_second_product and member.index != space.members[root].index:
         raise Refusal("the products have different tiles")

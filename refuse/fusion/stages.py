@@ -17,7 +17,8 @@ from refuse.ir import Element, Node
 from refuse.passes.precision import Precision
 
 MAX_INDEX_MAPS = 8  # or stacked stencils grow exponentially
-MAX_DISJOINT_MAPS = 64  # where they hardly overlap, and so cost only code
+MAX_DISJOINT_MAPS = 64  # where they hardly overlap, or are all in one record: they cost only code
+RECORD = 4  # the longest axis whose elements one thread takes together
 MAX_INDEX_SIZE = 48  # likewise long chains of reshapes and transposes
 
 LOOP_NAMES: dict[type, str] = {ir.Reduce: "reduction", ir.Scan: "scan", ir.Matmul: "matmul"}
@@ -160,14 +161,21 @@ def _too_many_maps(node: Node, demands: dict[Stage, dict[Element, None]]) -> str
     if not node.operands:
         return None
     for stage, each in demands.items():
-        is_disjoint = len(each) * sz.estimate(stage.size) <= 2 * sz.estimate(node.size)
-        most = MAX_DISJOINT_MAPS if is_disjoint else MAX_INDEX_MAPS
-        if len(each) > most and not isinstance(node, ir.View | ir.Pad):
+        if len(each) > MAX_INDEX_MAPS and len(each) > _most_maps(node, stage, each):
             return f"one user needs it at {len(each)} different indices"
     elements = (element for each in demands.values() for element in each)
     if any(sum(i.size for i in e.index + e.mask) - node.ndim > MAX_INDEX_SIZE for e in elements):
         return "the views after it are too intricate for one index expression"
     return None
+
+
+def _most_maps(node: Node, stage: Stage, elements: Collection[Element]) -> float:
+    if isinstance(node, ir.View | ir.Pad | ir.Concat):  # they only choose what to read
+        return 4 * MAX_DISJOINT_MAPS if isinstance(node, ir.Concat) else math.inf
+    long = [axis for axis, n in enumerate(node.shape) if sz.most(n) > RECORD]
+    records = {tuple(element.index[axis] for axis in long) for element in elements}
+    is_disjoint = len(elements) * sz.estimate(stage.size) <= 2 * sz.estimate(node.size)
+    return MAX_DISJOINT_MAPS if is_disjoint or len(records) == 1 else MAX_INDEX_MAPS
 
 
 def position(element: Element) -> Index:

@@ -31,7 +31,9 @@ Rules = dict[Node, Callable[[Any], Node]]  # what each of some nodes becomes
 
 
 def unroll_short_axes(graph: ir.Graph, target: Target) -> ir.Graph:
-    for find in (_shallow_products, _short_reductions, _narrow_products, _few_components):
+    """A product may become a sum, which may be short, and leave a virtual operand to the next."""
+    products = _shallow_products, _short_reductions, _narrow_products
+    for find in (*products, _short_reductions, _few_components):
         if any(isinstance(node, ir.Reduce | ir.Matmul) for node in graph.live):
             graph = _rewritten(graph, find(graph, target))
     return graph

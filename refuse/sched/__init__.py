@@ -46,7 +46,8 @@ def schedule_segment(
 ) -> list[ScheduledKernel]:
     """A segment's kernels, or none if the device could not run them and it should be cut."""
     space, target = view.spaces[0], view.target
-    by_root = SCHEDULERS.get(type(space.root.node), SCHEDULERS[ir.Pointwise])
+    kind = ir.Scan if ir.Scan in map(type, space.members) else type(space.root.node)
+    by_root = SCHEDULERS.get(kind, SCHEDULERS[ir.Pointwise])
     scheduler = _chain_scheduler() if space.is_chain else by_root
 
     def build(

@@ -16,6 +16,7 @@ from refuse.sched.common.memory import Access
 from refuse.sched.view import SegmentView
 
 MINOR = 8  # an access this many times smaller than the largest comes from cache, and counts little
+CROWD = 12  # loads of one array that take longer than a scattered store
 
 
 @dataclass
@@ -51,6 +52,12 @@ class AccessPattern:
         """The access that most needs to be coalesced: a store, if a large one exists."""
         stores = [access for access in self.major if access in self.stores]
         return max(stores or self.major, key=self.bytes.__getitem__, default=None)
+
+    @property
+    def worth_aligning(self) -> list[Access]:
+        """The main access, and a load of an array that is read at very many places."""
+        crowded = (a for a in self.loads if sum(x.buffer is a.buffer for x in self.loads) > CROWD)
+        return [a for a in (self.main, next((a for a in crowded if a in self.major), None)) if a]
 
     @property
     def largest(self) -> Access | None:

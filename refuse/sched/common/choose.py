@@ -84,12 +84,12 @@ def _with_lanes(
 ) -> Vectors:
     """Peel a row's tail if it is ragged, and its head too if aligning the main access pays."""
     heads = [ZERO if peel and not sz.is_multiple(var.extent, lanes) else None]
-    main = pattern.main
     aligns = peel and not target.has.unaligned_vectors
-    if aligns and main and main.address.has_stride(var, 1):
+    for main in pattern.worth_aligning if aligns else ():
         start = main.address - var.index + main.buffer.misalignment
-        if not (start.is_multiple_of(lanes) or start.has_lookup) and var.extent >= lanes:
-            heads.insert(0, (start * -1) % lanes)
+        is_aligned = start.is_multiple_of(lanes) or start.has_lookup
+        if main.address.has_stride(var, 1) and not is_aligned and var.extent >= lanes:
+            heads.insert(len(heads) - 1, (start * -1) % lanes)
     priced = (_priced(pattern, target, var, lanes, head) for head in heads)
     return min(priced, key=lambda option: option.cost)
 

@@ -15,7 +15,7 @@ from refuse.sched.decisions import Chooser, Config
 from refuse.sched.matmul.fma import SLICES, THREADS, slice_bytes
 from refuse.sched.matmul.mma import mma_threads
 from refuse.sched.matmul.problem import Extents, MatmulConfig, Operand, Problem, Tile
-from refuse.sched.matmul.stores import UNSTAGED, slab_bytes, staged_stores
+from refuse.sched.matmul.stores import slab_bytes, staged_stores
 from refuse.sched.matmul.tilings import Tilings
 from refuse.sched.matmul.tma import operand_axes
 from refuse.sched.matmul.wgmma import stage_bytes
@@ -214,8 +214,8 @@ def _choose_wgmma(chooser: Chooser, problem: Problem, hint: Extents, dtype: DTyp
 
     stores = problem.pattern.stores if split_k == 1 else []
     staged = staged_stores(problem.frame, stores, wide=True)
-    if 2 * each + slab_bytes(staged, tile.rows) > room:
-        staged = UNSTAGED
+    if 3 * each + slab_bytes(staged, tile.rows) > room:
+        staged = staged_stores(problem.frame, stores)
     by_tma, one_slab = sum(map(bool, staged.axes.values())), slab_bytes(staged, tile.rows)
     spare = (room - (4 if steps > 4 else 3) * each) // one_slab if by_tma else 1
     slabs = max(n for n in range(1, 5) if tile.cols // 64 % n == 0 and n <= max(1, spare))

@@ -52,7 +52,7 @@ class Tilings:
 
     def is_promising(self, tile: Tile) -> bool:
         has_rows = tile.rows < 2 * max(self.hint.m, 64)
-        is_heavy = self.instructions >= FUNCTION_INSTRUCTIONS or self.result_bytes > 2
+        is_heavy = self.instructions >= FUNCTION_INSTRUCTIONS
         return has_rows and (tile.blocks == 1 or is_heavy)
 
     def best_splits(self, tile: Tile) -> int:

@@ -1,12 +1,12 @@
 """Pointwise work in which a thread takes a patch: the same columns `x` of several rows `y`.
 
-The rows are evaluated one after another, and the builder's value numbering does the rest. What two
+The rows are evaluated one after another, by an evaluator that remembers its elements. What two
 rows have in common is loaded or computed once: a stencil's neighbours, a broadcast operand, or the
 length of a vector whose coordinates they are.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from refuse import index as ix, sizes as sz
 from refuse.fusion.placement import IterationSpace
@@ -54,21 +54,24 @@ class Patches(Config):
             first, column = at_y * self.height, at_x * self.lanes + lane.index
             top = self._top(b, first)
             guards = {x: memory.merge_lanes(ix.below(column, x.extent), lane)}
-            rows = [
-                Coordinates({z: at_z, y: top + k, x: column}, guards, lane)
-                for k in range(self.height)
-            ]
-            values: dict[Access, list[Value]] = {access: [] for access in self.pattern.stores}
-            sinks = {access: partial(list.append, own) for access, own in values.items()}
-            for coords in rows:
-                Evaluator(b, view, self.space, coords, sinks=sinks).write(view.written(self.space))
-            for access, own in values.items():
-                if are_records(access, y, x) and self.height == y.extent:
-                    self._store_records(b, access, own, at_x * self.lanes)
+            coords = Coordinates({z: at_z, x: column}, guards, lane)
+            evaluator, rows = Evaluator(b, view, self.space, coords), []
+            for k in range(self.height):
+                evaluator.space = self.space.substitute({y: top + k}, y, x)
+                rows.append([evaluator.stored_form(m) for m in view.written(evaluator.space)])
+            for member, values in zip(
+                view.written(self.space), zip(*rows, strict=True), strict=True
+            ):
+                access = view.destination(member)
+                b.promise(access.buffer, member.node, member.node.size)
+                if sz.same(self.height, y.extent) and are_records(access, y, x):
+                    self._store_records(b, access, values, at_x * self.lanes)
                     continue
-                for coords, value in zip(rows, own, strict=True):
-                    is_own = ix.require((), coords.values[y] - first)
-                    memory.store(b, coords.writing(access, is_own), value, lane)
+                for k, value in enumerate(values):
+                    is_own = ix.require((), top + k - first)
+                    memory.store(
+                        b, coords.moved(y, top + k, ()).writing(access, is_own), value, lane
+                    )
 
     def _top(self, b: Builder, first: Index) -> Index:
         """A last patch that would overhang moves up, so that no load needs a row's own guard."""
@@ -80,7 +83,9 @@ class Patches(Config):
             "top", highest + 1, b.let("minimum", wanted, b.const(highest, wanted.dtype, True))
         )
 
-    def _store_records(self, b: Builder, access: Access, rows: list[Value], start: Index) -> None:
+    def _store_records(
+        self, b: Builder, access: Access, rows: Sequence[Value], start: Index
+    ) -> None:
         """The patch is one run of memory, which leaves in whole vectors."""
         count, buffer = self.height * self.lanes, access.buffer
         lane = lane_variable(sz.gcd(count, b.target.vector_bytes // buffer.dtype.itemsize))

@@ -1,16 +1,15 @@
 """Choosing patches: along which axis an element has most in common with its neighbours."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 
 from refuse import index as ix, ir, sizes as sz
 from refuse.concurrency import cached_property
 from refuse.fusion.placement import IterationSpace
-from refuse.index import Index, Mask, Var
+from refuse.index import ZERO, Index, Mask, Var
 from refuse.ir import Indices, Node
 from refuse.sched.common import choose
 from refuse.sched.common.accesses import AccessPattern
@@ -25,7 +24,7 @@ HIDDEN = 0.25  # of the time that memory takes: so much work is surely hidden be
 WORTHWHILE = 0.8  # of the instructions without patches
 LONGEST_RECORD = 16
 HEIGHTS = (8, 4, 2)
-MOST_ELEMENTS = 1200  # that a thread evaluates, counting those it shares: more compile too slowly
+MOST_ELEMENTS = 800  # that a thread loads or computes: more take too long to compile
 
 Work = dict[tuple[Indices, Mask], list[Node]]  # what is loaded or computed at each index
 
@@ -52,7 +51,9 @@ def choose_patches(
     if alone <= hidden and not is_forced:
         return None
 
-    options = sorted(_options(view, space, work), key=lambda each: each.loads + each.arithmetic)
+    options = sorted(
+        _options(view, space, work), key=lambda each: ACCESS * each.loads + each.arithmetic
+    )
     finalists = options[:1] + [option for option in options[1:] if option.is_whole][:2]
     best = min(finalists, key=lambda option: option.cost, default=None)
     if best is None or (best.cost > WORTHWHILE * alone and not is_forced):
@@ -105,43 +106,54 @@ class _Option:
         return self.flat.substitute({self.flat.col: self.position}, *self.axes[1:])
 
     @cached_property
-    def _rows(self) -> list[Index]:
+    def _sample(self) -> list[Index]:
+        """Every row of a short axis. Along a long one, the third is like the second."""
         y = self.axes[1]
+        if self.is_whole:
+            return [ZERO + k for k in range(self.height)]
         top = Var("top", max(1, sz.estimate(y.extent) // self.height)).index * self.height
-        return [top + k for k in range(self.height)]
+        return [top, top + 1]
 
-    def _in_each_row(self, index: Indices, mask: Mask) -> Iterator[tuple[Indices, Mask]]:
-        for row in self._rows:
+    def _in_each_row(self, index: Indices, mask: Mask) -> Iterator[tuple[int, Indices, Mask]]:
+        for k, row in enumerate(self._sample):
             at = {self.axes[1]: row}
             if (own := ix.require((), *(c.substitute(at) for c in mask))) != ix.NEVER:
-                yield tuple(i.substitute(at) for i in index), own
+                yield k, tuple(i.substitute(at) for i in index), own
 
     @cached_property
-    def _evaluations(self) -> list[Node]:
-        found: set[tuple[Node, object]] = set()
+    def _evaluations(self) -> Counter[Node]:
+        """How often each value is loaded or computed for a patch."""
+        first: dict[tuple[Node, Indices], int] = {}  # the first row that wants each element
         at = {self.flat.col: self.position}
         for key, nodes in self.work.items():
-            index, mask = (tuple(i.substitute(at) for i in each) for each in key)
-            found.update(
-                (node, place) for place in self._in_each_row(index, mask) for node in nodes
-            )
-        return [node for node, _ in found]
+            moved = (tuple(i.substitute(at) for i in each) for each in key)
+            for k, index, _ in self._in_each_row(*moved):
+                first.update({(x, index): min(k, first.get((x, index), k)) for x in nodes})
+        counts = Counter[Node]()
+        for (node, _), k in first.items():
+            counts[node] += self.height - 1 if k and not self.is_whole else 1
+        return counts
+
+    @property
+    def is_compact(self) -> bool:
+        return self._evaluations.total() <= MOST_ELEMENTS
 
     @property
     def arithmetic(self) -> float:
-        return sum(map(self.view.instructions, self._evaluations)) / self.height
+        counts = self._evaluations.items()
+        return sum(self.view.instructions(node) * n for node, n in counts) / self.height
 
     @property
     def loads(self) -> float:
-        return ACCESS * sum(map(self.view.is_loaded, self._evaluations)) / self.height
+        return sum(n for x, n in self._evaluations.items() if self.view.is_loaded(x)) / self.height
 
     @cached_property
     def rows(self) -> AccessPattern:
-        """The accesses of all rows of a patch. Records are stored as if they were rows."""
+        """The accesses of the sampled rows. Records are stored as if they were rows."""
         (_, y, x), pattern = self.axes, AccessPattern.of(self.view, self.space)
 
         def spread(access: Access) -> Iterator[Access]:
-            for (address,), mask in self._in_each_row((access.address,), access.mask):
+            for _, (address,), mask in self._in_each_row((access.address,), access.mask):
                 yield Access(access.buffer, address, mask)
 
         as_rows = x.index + y.index * (16 * x.extent)
@@ -157,30 +169,35 @@ class _Option:
 
     @property
     def cost(self) -> float:
-        return self.arithmetic + ACCESS * self.vectors.cost / self.height
+        each = self.vectors.cost / len(self.rows.bytes)
+        return self.arithmetic + ACCESS * each * (self.loads + len(self.view.written(self.flat)))
 
 
 def _options(view: SegmentView, space: IterationSpace, work: Work) -> Iterator[_Option]:
     """Rows along each axis but the last, and the fields of records that the last axes make up."""
     shape = [n for n in space.root.shape if sz.most(n) > 1]
-    most = MOST_ELEMENTS // max(1, sum(map(len, work.values())))
     size = sz.estimate(space.col.extent)
+    filling = [n for n in HEIGHTS if n == HEIGHTS[-1] or size >= n * view.target.wave]
+
+    def tallest(name: str, axes: tuple[Var, ...], heights: list[int]) -> Iterator[_Option]:
+        """The `axes` come slowest first."""
+        position = ix.flatten([var.index for var in axes], [var.extent for var in axes])
+        x, y, z = sorted(axes, key=lambda var: var.name)
+        options = (_Option(view, space, work, name, (z, y, x), position, n) for n in heights)
+        return islice((option for option in options if option.fits and option.is_compact), 1)
+
     for axis, rows in enumerate(shape):
         before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-        if axis and _is_short(rows * after, most):
-            z, y, x = Var("z", 1), Var("y", rows * after), Var("x", before)
-            position = x.index * y.extent + y.index
-            yield _Option(view, space, work, f"last {y.extent}", (z, y, x), position, y.extent)
+        if axis and _is_short(fields := rows * after):
+            axes = Var("z", 1), Var("x", before), Var("y", fields)
+            yield from tallest(f"last {fields}", axes, [fields])
         if axis < len(shape) - 1:
-            z, y, x = Var("z", before), Var("y", rows), Var("x", after)
-            position = ix.flatten((z.index, y.index, x.index), (before, rows, after))
-            whole = [rows] if _is_short(rows, most) else []
-            filling = [n for n in HEIGHTS if n <= most and (n == 2 or size >= n * view.target.wave)]
-            option = partial(
-                _Option, view, space, work, f"{axis} of {len(shape)}", (z, y, x), position
+            axes, whole = (
+                (Var("z", before), Var("y", rows), Var("x", after)),
+                [rows] if _is_short(rows) else [],
             )
-            yield from islice((x for x in map(option, whole + filling) if x.fits), 1)
+            yield from tallest(f"{axis} of {len(shape)}", axes, whole + filling)
 
 
-def _is_short(rows: int, most: int) -> bool:
-    return not sz.varies(rows) and rows <= min(most, LONGEST_RECORD)
+def _is_short(rows: int) -> bool:
+    return not sz.varies(rows) and rows <= LONGEST_RECORD

@@ -23,6 +23,7 @@ from refuse.sched.reduction.online import Reduction
 from refuse.sched.reduction.packed import PackedRows
 from refuse.sched.reduction.passes import Pass
 from refuse.sched.reduction.split import FinalConfig, Workspace, Workspaces
+from refuse.sched.scan.prefix import RunningScan
 from refuse.sched.view import ScheduledKernel, SegmentView
 
 Kept = dict[RowPart, Sources]  # the loads that stay on the chip between passes
@@ -39,6 +40,7 @@ class ReductionConfig(Config):
     kept: tuple[Access, ...] = ()  # the loads that stay there
     packed: tuple[Access, ...] = ()  # see PackedRows
     min_blocks_per_sm: int = 0
+    merge: FinalConfig | None = None  # between the launches of split rows
     final: FinalConfig | None = None  # for what is complete only when every block has finished
 
 
@@ -47,7 +49,11 @@ def build_reduction(view: SegmentView, config: ReductionConfig) -> list[Schedule
     passes = config.passes
     launches = [passes] if config.layout.splits == 1 else [(work,) for work in passes if work]
     workspaces: Workspaces = {}
-    kernels = [_RowKernel(view, config, workspaces).build(own) for own in launches]
+    kernels = []
+    for own in launches:
+        if workspaces and config.merge:
+            kernels.append(split.build_merge(view, config.merge, workspaces))
+        kernels.append(_RowKernel(view, config, workspaces).build(own))
     if config.final:
         kernels.append(split.build_final(view, config.final, workspaces))
     return kernels
@@ -149,7 +155,9 @@ class _RowKernel:
         """Do a pass's work on part `k` of the row. Returns the state of each reduction."""
         b, layout = self.b, self.layout
         # A GPU reduces each vector at once, which saves registers. A CPU merges its lanes last.
-        at_once = not (b.target.has.serial or layout.outer)
+        is_ragged = layout.head is None and not sz.is_multiple(layout.col.extent, layout.lanes)
+        at_once = not (b.target.has.serial or layout.outer or is_ragged or layout.lead)
+        scans = [RunningScan(self.threads, x) for x in work.scans(self.view, self.space)]
         lanes = 1 if at_once else part.at(ZERO).lane.extent
         sums = [RunningState(b, x.accumulator, x.accumulator.identity(b, lanes)) for x in work.rows]
         early = [a for a in pattern.streamed(layout.col) if a not in held]
@@ -159,6 +167,8 @@ class _RowKernel:
             sources |= {access: partial(get, slot) for access, get in held.items()}
             sinks = self.packed.sinks(coords)
             evaluator = Evaluator(b, self.view, self.space, coords, self.results, sources, sinks)
+            for scan in scans:
+                scan.advance(evaluator, slot)
             for reduction, running in zip(work.rows, sums, strict=True):
                 if layout.adjacent and (factors := reduction.as_product(evaluator)):
                     running.multiply_add(factors[0], factors[1], coords.guards[layout.col])

@@ -23,7 +23,7 @@ from refuse.sched.common.layout import Layout
 from refuse.sched.common.memory import Access
 from refuse.sched.decisions import Chooser
 from refuse.sched.reduction.build import ReductionConfig
-from refuse.sched.reduction.final import choose_final
+from refuse.sched.reduction.final import choose_final, choose_merge
 from refuse.sched.reduction.layouts import busy_rows, fitted_to, steps_of, with_threads
 from refuse.sched.reduction.passes import Pass, sort_into_passes
 from refuse.sched.view import SegmentView
@@ -33,6 +33,7 @@ MOST_PACKED = 4  # arrays that pass through shared memory
 BLOCKS_PER_SM = 8  # enough blocks for the fast SMs to make up for the slow ones
 CPU_LINES = 8  # that a core reads side by side, where rows are too wide to read whole
 LEAST_TURNED = 128  # elements each way: a smaller array is not worth a second kernel
+MOST_MERGED = 8  # parts that a thread reads in less time than a launch takes
 PAIRS = 16  # uses of each element, from which arithmetic sets the pace
 ROW_REGISTERS = 48  # that the rows of all pairs may keep
 PAIR_CODE = (
@@ -59,6 +60,7 @@ class _Strategy:
         self.target, self.decide = view.target, chooser.decide
         self.passes = sort_into_passes(view, space, online=False)
         self.has_columns = any(work.columns for work in self.passes)
+        self.merges_once = False
         terms = [each.term for work in self.passes for each in work.rows + work.columns]
         writes = [m for work in self.passes for m in work.writes if m.col == space.col]
         self.pattern = AccessPattern.of(view, space, writes, terms)
@@ -72,6 +74,9 @@ class _Strategy:
         blocks = decide_occupancy(chooser, target, layout.block, registers)
         config = replace(config, layout=layout, min_blocks_per_sm=blocks, decisions=chooser.take())
 
+        if self.merges_once:
+            merging = replace(space, members={})
+            config = replace(config, merge=choose_merge(target, chooser, merging, layout.splits))
         if layout.splits == 1:
             role, results, parts = Role.COLUMN, space.col, layout.groups * layout.thread_rows
         else:
@@ -388,7 +393,13 @@ class _Strategy:
             cluster = self.decide("cluster", cluster, f"it makes {blocks}", options, limit)
             return replace(layout, cluster=cluster)
         splits = max(2, splits, ceil_div(terms, target.serial_terms))
-        if passes > 1:  # every block of the next pass merges all the parts again
+        if passes > 1:
+            each = ceil_div(splits, layout.threads_per_row)
+            reason = f"otherwise every thread of the next pass would merge {counted(each, 'part')}"
+            self.merges_once = self.decide(
+                "merge launch", each > MOST_MERGED, reason, [True, False]
+            )
+        if passes > 1 and not self.merges_once:
             splits = min(splits, max(2, floor_power(math.isqrt(layout.vectors)) // 2))
         return replace(layout, splits=choose.even_parts(iterations, splits))
 

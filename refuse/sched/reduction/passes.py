@@ -20,9 +20,24 @@ class Pass:
     def __bool__(self) -> bool:
         return bool(self.rows or self.columns or self.writes)
 
+    def scans(self, view: SegmentView, space: IterationSpace) -> list[ScheduledStage]:
+        """Those that it needs, in order. Each pass runs its own again."""
+        found: list[ScheduledStage] = []
+        wanted = [*self._terms, *(member.result for member in self.writes)]
+        scans = (m for m in space.members.values() if isinstance(m.node, ir.Scan))
+        for member in sorted(scans, key=lambda member: -view.staged.order[member.node]):
+            if member.result in view.leaves(space, wanted):
+                found.insert(0, member)
+                wanted.append(member.source)
+        return found
+
+    @property
+    def _terms(self) -> list[Element]:
+        return [x for each in self.rows + self.columns for x in each.inputs]
+
     def pattern(self, view: SegmentView, space: IterationSpace) -> AccessPattern:
-        terms = [x for each in self.rows + self.columns for x in each.inputs]
-        return AccessPattern.of(view, space, self.writes, terms)
+        scanned = [member.source for member in self.scans(view, space)]
+        return AccessPattern.of(view, space, self.writes, self._terms + scanned)
 
 
 def sort_into_passes(view: SegmentView, space: IterationSpace, online: bool) -> list[Pass]:
@@ -37,6 +52,8 @@ def sort_into_passes(view: SegmentView, space: IterationSpace, online: bool) -> 
     order = view.staged.order
     for member in sorted(space.members.values(), key=lambda member: order[member.node]):
         node = member.node
+        if isinstance(node, ir.Scan):
+            ready[node] = earliest(member.source)
         if not (isinstance(node, ir.Reduce) or member.fold):
             continue
         reduction = Reduction(member, _accumulator(view, node), member.source)

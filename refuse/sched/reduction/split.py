@@ -1,10 +1,10 @@
 """Split reductions: blocks leave partial states in a workspace, and a later launch merges them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from refuse import index as ix, sizes as sz
 from refuse.fusion.placement import IterationSpace
-from refuse.index import Index, Mask, ceil_div
+from refuse.index import ZERO, Index, Mask, ceil_div
 from refuse.ir import Node
 from refuse.kernel import Buffer
 from refuse.kernel.builder import Builder, lane_variable
@@ -34,6 +34,10 @@ class Workspace:
     fields: list[tuple[Buffer, int]] = field(default_factory=list)  # and where in it each starts
 
     @property
+    def is_whole(self) -> bool:
+        return sz.same(self.parts, 1)
+
+    @property
     def pitch(self) -> int:
         return ceil_div(self.count, 4) * 4 if sz.most(self.count) > 1 else 1  # to align vectors
 
@@ -53,6 +57,14 @@ class Workspace:
         for (buffer, start), value in zip(self.fields, state, strict=True):
             memory.store(b, Access(buffer, address + start, mask), value, lane_variable(lanes))
 
+    def load(
+        self, threads: Threads, row: Coordinates, part: Index = ZERO, only: Mask = ()
+    ) -> State:
+        address = part * self.pitch + row.values[threads.layout.row] // self.repeat
+        mask = ix.require(only, *row.valid)
+        accesses = (Access(buffer, address + start, mask) for buffer, start in self.fields)
+        return tuple(memory.load(threads.b, access, row.lane) for access in accesses)
+
     def read(self, threads: Threads, row: Coordinates, before: Index | None = None) -> Partial:
         """A row's threads divide its parts, or those `before` one. Follow with `all_reduce`."""
         b, per_row, lanes = threads.b, threads.layout.threads_per_row, row.lane.extent
@@ -64,10 +76,7 @@ class Workspace:
             part = (first * unroll + step) * per_row + threads.in_row
             wanted = () if before is None else (before - 1 - part,)
             exists = ix.require(wanted, *ix.below(part, self.parts))
-            address = part * self.pitch + row.values[threads.layout.row] // self.repeat
-            mask = ix.require(exists, *row.valid)
-            accesses = (Access(buffer, address + start, mask) for buffer, start in self.fields)
-            running.add(tuple(memory.load(b, access, row.lane) for access in accesses), exists)
+            running.add(self.load(threads, row, part, exists), exists)
         return self.accumulator, running.get()
 
 
@@ -78,11 +87,15 @@ def merge_workspaces(
     threads: Threads, row: Coordinates, workspaces: Workspaces
 ) -> dict[Node, Value]:
     """The results whose parts an earlier launch has left."""
-    if not workspaces:
-        return {}
-    partials = all_reduce(threads, [each.read(threads, row) for each in workspaces.values()])
-    merged = zip(workspaces, partials, strict=True)
-    return {node: accumulator.result(threads.b, state) for node, (accumulator, state) in merged}
+    states = _merged(threads, row, workspaces)
+    return {node: workspaces[node].accumulator.result(threads.b, x) for node, x in states.items()}
+
+
+def _merged(threads: Threads, row: Coordinates, workspaces: Workspaces) -> dict[Node, State]:
+    whole = {node: x.load(threads, row) for node, x in workspaces.items() if x.is_whole}
+    parted = {node: x.read(threads, row) for node, x in workspaces.items() if node not in whole}
+    merged = all_reduce(threads, list(parted.values())) if parted else []
+    return whole | {node: state for node, (_, state) in zip(parted, merged, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -105,3 +118,19 @@ def build_final(view: SegmentView, config: FinalConfig, workspaces: Workspaces) 
     scheduled = view.finish(b, "finish", config, moved, [space])
     b.kernel.name = f"finish_{b.kernel.name}"
     return scheduled
+
+
+def build_merge(view: SegmentView, config: FinalConfig, workspaces: Workspaces) -> ScheduledKernel:
+    """Merge the parts once, between two passes, and leave whole states in their place."""
+    layout = config.layout
+    b = view.builder(layout.grid, layout.block, config.min_blocks_per_sm)
+    threads = Threads(b, layout)
+    row, parted = threads.at_row(), {n: x for n, x in workspaces.items() if not x.is_whole}
+    at, mask = row.values[layout.row], ix.require(row.valid, *threads.leader)
+    for node, state in _merged(threads, row, parted).items():
+        workspaces[node] = Workspace(parted[node].accumulator, 1, parted[node].count)
+        workspaces[node].write(b, state, ZERO, at, mask, row.lane.extent)
+    moved = sum(x.nbytes + workspaces[node].nbytes for node, x in parted.items())
+    scheduled = view.finish(b, "merge", config, moved)
+    b.kernel.name = f"merge_{b.kernel.name}"
+    return replace(scheduled, segment_nodes=[])

@@ -3,7 +3,9 @@
 import math
 from dataclasses import replace
 
+from refuse.fusion.placement import Role
 from refuse.index import ZERO, ceil_div, ceil_power, powers
+from refuse.ir import LOOPS
 from refuse.phrases import counted
 from refuse.sched import buckets
 from refuse.sched.common import choose
@@ -11,15 +13,18 @@ from refuse.sched.common.accesses import AccessPattern
 from refuse.sched.common.choose import decide_occupancy, decide_vectors
 from refuse.sched.common.layout import Layout, enough_splits
 from refuse.sched.decisions import Chooser
+from refuse.sched.reduction.build import ReductionConfig
 from refuse.sched.reduction.layouts import busy_rows, fitted_to, steps_of
+from refuse.sched.reduction.passes import sort_into_passes
 from refuse.sched.scan.build import ScanConfig
 from refuse.sched.view import SegmentView
 
 
-def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig:
+def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig | ReductionConfig:
     (space,), target = view.spaces, view.target
-    source = space.members[space.root.node].source
-    pattern = AccessPattern.of(view, space, more=[source])
+    loops = [member for member in space.members.values() if isinstance(member.node, LOOPS)]
+    elements = [member for member in view.written(space) if member.role is Role.ELEMENT]
+    pattern = AccessPattern.of(view, space, elements, [member.source for member in loops])
     along_row, along_col = steps_of(pattern.main, space)
     outer = 0 < along_row < along_col
     var = space.row if outer else space.col
@@ -42,6 +47,11 @@ def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig:
     slots = ceil_div(layout.vectors, per_row)
     layout = replace(layout, unroll=ceil_div(slots, ceil_div(slots, target.loads_in_flight)))
 
+    if len(loops) > 1:
+        layout, passes = fitted_to(chooser, layout, space), sort_into_passes(view, space, False)
+        min_blocks = decide_occupancy(chooser, target, layout.block)
+        config = ReductionConfig(space, layout, tuple(passes), "global")
+        return replace(config, min_blocks_per_sm=min_blocks, decisions=chooser.take())
     iterations, threads = layout.iterations, layout.groups * layout.block
     may_look_back = target.has.signals and layout.thread_rows == 1 and not outer
     filling = min(target.wave // (2 * threads), iterations // 4, math.isqrt(layout.vectors))
