@@ -72,6 +72,18 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Jumps:
+    """A result that jumps with rounding: a `share` of its elements may be off by up to `step`."""
+
+    share: float
+    step: float
+
+    def excuse(self, misses: Any, size: int) -> bool:
+        """Whether a result of `size` elements passes, given how far off the wrong ones are."""
+        return len(misses) <= math.ceil(self.share * size) and bool((misses <= self.step).all())
+
+
+@dataclass(frozen=True)
 class Case:
     """The peers run the function of the same name in `torch_forms` and `jax_forms`."""
 
@@ -82,6 +94,9 @@ class Case:
     # Attention: it is checked a head at a time, and each row has a size of its own. It rounds its
     # weights to 16 bits, as well as its results.
     has_heads: bool = False
+    keep_bfloat16: bool = False  # the option of `refuse.jit`
+    jumps: Jumps | None = None  # of the first result
+    forms: str = "benchmarks"  # the package that holds `torch_forms` and `jax_forms`
 
     def specs(self) -> list[refuse.Spec]:
         return [operand.spec() for operand in self.operands]

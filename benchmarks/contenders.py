@@ -3,22 +3,23 @@
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
 
 import refuse
-from benchmarks import expert_forms, torch_forms
 from benchmarks.cases import Case
 from benchmarks.clock import Call
 
 
 def with_refuse(case: Case, tensors: Sequence[torch.Tensor]) -> Call:
-    return _bind(refuse.jit(case.function, tf32=case.tf32), tensors)
+    options: dict[str, Any] = {"keep_bfloat16": True} if case.keep_bfloat16 else {}
+    return _bind(refuse.jit(case.function, tf32=case.tf32, **options), tensors)
 
 
 def with_eager(case: Case, tensors: Sequence[torch.Tensor]) -> Call:
-    return _bind_torch(_torch_form(case), tensors, case.tf32)
+    return _bind_torch(_form(case, "torch_forms"), tensors, case.tf32)
 
 
 def with_torch_compile(case: Case, tensors: Sequence[torch.Tensor]) -> Call:
@@ -30,7 +31,7 @@ def with_torch_compile(case: Case, tensors: Sequence[torch.Tensor]) -> Call:
     # We warm its cache from many processes, and choices timed on a crowded GPU must not be kept.
     inductor.compile_threads = 1
     inductor.autotune_local_cache = False
-    compiled = torch.compile(_torch_form(case), dynamic=False, fullgraph=True)
+    compiled = torch.compile(_form(case, "torch_forms"), dynamic=False, fullgraph=True)
     return _bind_torch(compiled, tensors, case.tf32)
 
 
@@ -40,17 +41,15 @@ def with_xla(case: Case, tensors: Sequence[torch.Tensor]) -> Call:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     import jax
 
-    from benchmarks import jax_forms
-
     compact = [_as_jax_would_hold(tensor) for tensor in tensors]
     if compact[0].is_cuda:
         torch.cuda.synchronize()
     arrays = [jax.dlpack.from_dlpack(tensor) for tensor in compact]
-    return _bind(jax.jit(getattr(jax_forms, case.function.__name__)), arrays)
+    return _bind(jax.jit(_form(case, "jax_forms")), arrays)
 
 
 def with_expert(case: Case, tensors: Sequence[torch.Tensor]) -> Call:
-    return _bind(getattr(expert_forms, case.function.__name__), tensors)
+    return _bind(_form(case, "expert_forms"), tensors)
 
 
 CONTENDERS = {
@@ -78,8 +77,8 @@ def reference(case: Case, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Ten
     return [torch.cat([with_eager(case, own)()[0] for own in zip(*split, strict=True)], -3)]
 
 
-def _torch_form(case: Case) -> Callable[..., Any]:
-    return getattr(torch_forms, case.function.__name__)
+def _form(case: Case, module: str) -> Callable[..., Any]:
+    return getattr(import_module(f"{case.forms}.{module}"), case.function.__name__)
 
 
 def _bind(function: Callable[..., Any], args: Sequence[Any]) -> Call:

@@ -1,6 +1,7 @@
 """Run a batch of cases in this process: check every contender, then time those that are right."""
 
 import faulthandler
+import os
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -37,10 +38,14 @@ def run_batch(cases: Sequence[Case], names: Sequence[str], device: str) -> list[
     return results
 
 
-def warm_torch_compile(case: Case, device: str) -> None:
+def warm(case: Case, name: str, device: str) -> None:
     """Leave the case's kernels in the disk cache. A failure will show again when it counts."""
+    # Many processes share the GPU, and XLA's own allocator never gives memory back.
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
     with suppress(Exception):
-        contenders.with_torch_compile(case, case.tensors(device))()
+        clock.wait_for(contenders.CONTENDERS[name](case, case.tensors(device))())
+    faulthandler.cancel_dump_traceback_later()
     torch.cuda.empty_cache()
 
 
@@ -55,6 +60,7 @@ def _qualify(
     for name in names:
         if name == "expert" and not case.has_heads:
             continue
+        torch.cuda.empty_cache()  # XLA and refuse cannot use what PyTorch keeps
         try:
             call = contenders.CONTENDERS[name](case, tensors)
             checked_bytes = _check(call, expected, case, 1 if name == "refuse" else PEER_ALLOWANCE)
@@ -72,7 +78,7 @@ def _qualify(
         result.nbytes = output_bytes + sum(operand.nbytes for operand in case.operands)
         calls["copy"] = contenders.copy_of(result.nbytes, device)
     del expected
-    torch.cuda.empty_cache()  # XLA cannot use what PyTorch keeps
+    torch.cuda.empty_cache()
     return calls
 
 
@@ -92,9 +98,16 @@ def _check(call: clock.Call, expected: Sequence[torch.Tensor], case: Case, allow
             if got.shape != want.shape:
                 raise WrongResult(f"result {position} is {got.shape}, not {want.shape}")
             tolerance = TF32_TOLERANCE if case.tf32 else TOLERANCES.get(got.dtype, 0)
-            error = _worst_error(got, want, by_row=case.has_heads)
-            if not error <= tolerance * allowance * (2 if case.has_heads else 1):
-                raise WrongResult(f"result {position} is off by {error:.2g}")
+            errors = _errors(got, want, by_row=case.has_heads)
+            wrong = ~(errors <= tolerance * allowance * (2 if case.has_heads else 1))
+            if not wrong.any():
+                continue
+            if case.jumps and position == 0:
+                misses = (got[wrong].double() - want[wrong].double()).abs()
+                if case.jumps.excuse(misses, got.numel()):
+                    continue
+            where = f"{wrong.sum().item()} of {got.numel()} elements"
+            raise WrongResult(f"result {position} is off by {errors.max().item():.2g}, at {where}")
     finally:
         _poison(results)  # or the next contender could inherit a right answer
     return sum(tensor.nbytes for tensor in tensors)
@@ -106,7 +119,7 @@ def _poison(results: Sequence[object]) -> None:
             result.fill_(torch.nan if result.is_floating_point() else -1)
 
 
-def _worst_error(got: torch.Tensor, want: torch.Tensor, by_row: bool) -> float:
+def _errors(got: torch.Tensor, want: torch.Tensor, by_row: bool) -> torch.Tensor:
     want = want.double()
     typical = want.square().mean(-1 if by_row else None, keepdim=True).sqrt().clamp(min=1e-30)
-    return ((got.double() - want).abs() / (want.abs() + typical)).max().item()
+    return (got.double() - want).abs() / (want.abs() + typical)

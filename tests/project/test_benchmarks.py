@@ -1,6 +1,14 @@
 """The benchmarks' bookkeeping."""
 
+from argparse import Namespace
+from dataclasses import replace
+
+import numpy as np
 import pytest
+
+from benchmarks import measure
+from benchmarks.cases import Case, Jumps, Operand
+from benchmarks.results import Result
 
 
 def test_clock_skips_first_calls_and_bursts_with_lost_events():
@@ -13,3 +21,33 @@ def test_clock_skips_first_calls_and_bursts_with_lost_events():
     events = [Event("idle", 5), marker, *burst, marker, *burst[:-1], marker, Event("idle", 5)]
     timing = summarise(split_at_markers(events))
     assert (timing.microseconds, timing.launches) == (pytest.approx(33), 2)
+
+
+def test_only_a_few_small_jumps_are_excused():
+    jumps = Jumps(share=0.002, step=1)
+    assert jumps.excuse(np.ones(2), 1000)
+    assert not jumps.excuse(np.ones(3), 1000)
+    assert not jumps.excuse(np.array([2]), 1000)
+    assert not jumps.excuse(np.array([np.nan]), 1000)
+
+
+def test_a_batch_is_limited_in_cases_and_in_bytes():
+    def lengths(*sizes):
+        cases = [Case("abs", abs, (Operand((size,), "uint8"),)) for size in sizes]
+        return [len(batch) for batch in measure.in_batches(cases)]
+
+    assert lengths(*[1] * (measure.BATCH + 1)) == [measure.BATCH, 1]
+    assert lengths(2 * measure.BATCH_BYTES, 1, 1, measure.BATCH_BYTES) == [1, 2, 1]
+
+
+def test_a_peer_that_ends_its_process_costs_only_its_cell(monkeypatch):
+    def run(self, cases, names):
+        if "xla" in names:
+            return "died"
+        return [replace(Result.of(case), microseconds=dict.fromkeys(names, 1)) for case in cases]
+
+    monkeypatch.setattr(measure._Child, "run", run)
+    cases = [Case("abs", abs, (Operand((1,), "uint8"),))] * 2
+    results = measure.measure(cases, Namespace(peers=["eager", "xla"], device="cpu", json=None))
+    expected = {"refuse": 1, "eager": 1}, {"xla": "died"}
+    assert [(result.microseconds, result.failures) for result in results] == [expected] * 2
