@@ -3,14 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from refuse import sizes as sz
 from refuse.errors import ArgumentError, ShapeError
 from refuse.graph import build, views
+from refuse.graph.einsum_order import Label, choose_path, taken
 from refuse.ir import Node, broadcast_shape
-
-Label = str | int  # a letter, or a number for an axis that has none
 
 _SUBSCRIPT = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -69,8 +68,8 @@ def _invalid(subscripts: str, why: str) -> ArgumentError:
     return ArgumentError(f"invalid einsum subscripts {subscripts!r}: {why}")
 
 
-def contract(terms: Sequence[Term], result: Sequence[Label]) -> Node:
-    """Multiplies the terms from left to right, summing over labels that `result` lacks."""
+def contract(terms: Sequence[Term], result: Sequence[Label], optimize: Any = False) -> Node:
+    """Multiplies the terms, summing over labels that `result` lacks. `optimize` is NumPy's."""
     sizes: dict[Label, int] = {}
     for term in terms:
         for label, n in zip(term.labels, term.node.shape, strict=True):
@@ -80,13 +79,33 @@ def contract(terms: Sequence[Term], result: Sequence[Label]) -> Node:
                 message = f"axis {label!r} of a product has both size {sizes[label]} and size {n}"
                 raise ShapeError(message) from None
 
-    product, *others = [_without_units(_diagonals(term)) for term in terms]
+    plain = [_without_units(_diagonals(term)) for term in terms]
+    return _along_path(plain, set(result), optimize).arranged(result)
+
+
+def _along_path(terms: Sequence[Term], result: set[Label], optimize: Any = False) -> Term:
+    """A step of more than two terms, as NumPy's memory limit leaves, gets a path of its own."""
+    if len(terms) <= 2:
+        return _left_to_right(terms, result)
+    path = choose_path([term.sizes for term in terms], result, optimize)
+    if len(path) == 1 and not optimize:
+        return _left_to_right(terms, result)
+    waiting = list(enumerate(terms))  # numbered, so that a product keeps its operands' sides
+    for step in path:
+        numbers, factors = zip(*sorted(taken(waiting, step)), strict=True)
+        wanted = result.union(*(later.labels for _, later in waiting))
+        waiting.append((numbers[0], _along_path(factors, wanted)))
+    return waiting[0][1]
+
+
+def _left_to_right(terms: Sequence[Term], result: set[Label]) -> Term:
+    product, *others = terms
     while others:
         term = others.pop(0)
-        wanted = {*result, *(label for later in others for label in later.labels)}
+        wanted = result.union(*(later.labels for later in others))
         left = _summed(product, wanted | set(term.labels))
         product = _multiply(left, _summed(term, wanted | set(left.labels)), wanted)
-    return _summed(product, set(result)).arranged(result)
+    return _summed(product, result)
 
 
 def _diagonals(term: Term) -> Term:

@@ -102,5 +102,5 @@ def einsum(
     if len(terms) == 1 and labels and set(terms[0].labels) == set(labels) and out is None:
         view = ReadOnly("a view by einsum", lambda x: contract([Term(x, terms[0].labels)], labels))
         return as_tracer(arrays[0]).through(view)
-    result = contract(terms, labels)
+    result = contract(terms, labels, optimize)
     return fresh(result, None) if result.shape and out is None else result
