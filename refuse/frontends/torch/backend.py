@@ -71,6 +71,7 @@ def compilers(**options: Any) -> dict[str, Any]:
 def _split(joint: fx.GraphModule, *args: Any, **more: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     keep_signs(joint.graph)
     rewrites.widen_totals(joint.graph)
+    rewrites.save_what_extremes_are_sought_in(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **more)
     rewrites.preserve_saved_arguments(forward.graph, more["num_fwd_outputs"])
     forward.recompile()

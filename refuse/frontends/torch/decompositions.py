@@ -36,7 +36,7 @@ BY_PYTORCH = """
     _prelu_kernel _prelu_kernel_backward logit logit_backward native_dropout_backward
 
     addcmul addcdiv lerp sgn frac nan_to_num xlogy isneginf isposinf deg2rad rad2deg
-    std std_mean linalg_vector_norm nansum aminmax count_nonzero dot mv addmv
+    std std_mean linalg_vector_norm norm dist renorm nansum aminmax count_nonzero dot mv addmv
     new_zeros new_ones new_full eye slice_backward select_backward pixel_shuffle pixel_unshuffle
 """
 

@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from refuse.frontends.torch import nodes
 from refuse.frontends.torch.nodes import aten, example
 from refuse.frontends.torch.region import MIN_PADDED_ROW
+
+EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
 
 
 def name_written_tensors(graph: Graph) -> None:
@@ -24,6 +27,20 @@ def preserve_saved_arguments(forward: Graph, results: int) -> None:
         if (old := write.args[0]) in saved and old.op == "placeholder":
             _copied(old)
             write.update_arg(0, old)
+
+
+def save_what_extremes_are_sought_in(joint: Graph) -> None:
+    """The gradient of a maximum goes to the elements that equal it, so those must keep their bits.
+
+    Computed again, a product might join an FMA that it did not before, and then none would.
+    """
+    for extreme in (node for node in joint.nodes if node.target in EXTREMES):
+        if any(reader.target is aten.eq.Tensor for reader in nodes.readers(extreme)):
+            source = nodes.base(extreme.args[0])
+            if source.target is aten.abs.default:  # which a norm's gradient takes for itself
+                source = nodes.base(source.args[0])
+            if nodes.is_op(source):
+                source.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def widen_totals(joint: Graph) -> None:

@@ -394,3 +394,52 @@ def test_saved_tensors_are_freed_as_the_backward_pass_goes(place):
     alive.clear()
     y.backward()
     assert alive == [3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("p", [0, 1, 2, 3, 0.5, -1.5, float("inf"), -float("inf")])
+def test_distances_of_any_order_fuse(p, dtype, place):
+    def distances(anchor, near, far):
+        gap = F.pairwise_distance(anchor, near, p) - F.pairwise_distance(anchor, far, p)
+        return gap, torch.dist(anchor, far, p)
+
+    def step(function):
+        leaves = [x.clone().requires_grad_(p != 0) for x in data]  # a count has no gradient
+        results = function(*leaves)
+        if p:
+            sum(y.sum() for y in results).backward()
+        return results, [x.grad for x in leaves]
+
+    whole = torch.stack([torch.randperm(48) for _ in range(3)]).view(3, 6, 8)
+    data = ((whole + 48 * torch.arange(3).view(3, 1, 1)) / 64).to(place, dtype)  # exact differences
+    actual, report = recorded(step, compiled(distances))
+    assert_close(actual, step(distances), 1e-4 if dtype == torch.float32 else 0.1)
+    assert not report.fallbacks
+
+
+def test_a_triplet_loss_reads_its_anchor_once(place):
+    def loss(*rows):
+        return F.triplet_margin_loss(*rows, reduction="none")
+
+    assert len(kernels(check(loss, *torch.randn(3, 64, 256, device=place)))) == 1
+
+
+EXTREMES = {
+    "farthest": lambda a, b: F.pairwise_distance(a, b, torch.inf),
+    "nearest": lambda a, b: F.pairwise_distance(a, b, -torch.inf),
+    "amax": lambda a, b: (a - b).T.amax(0),
+    "dist": lambda a, b: torch.dist(a, b, torch.inf),
+}
+
+
+@pytest.mark.parametrize("name", EXTREMES)
+def test_the_gradient_of_an_extreme_finds_its_element_again(name, place):
+    def loss(a, scale, b):
+        scaled = a * scale  # with two users here and one in the backward pass, where it may fuse
+        return EXTREMES[name](scaled, b).sum() + scaled.sum() + (b * b).sum()
+
+    fused = compiled(loss)
+    for _ in range(8):
+        leaves = [torch.randn(64, 32, device=place, requires_grad=True) for _ in range(3)]
+        ours, theirs = (torch.autograd.grad(f(*leaves), leaves) for f in (fused, loss))
+        assert_close(ours, theirs)

@@ -40,7 +40,7 @@ NAMES = """
 
     native_layer_norm native_batch_norm softmax log_softmax _softmax_backward_data logsumexp
     addcmul addcdiv lerp sgn frac nan_to_num xlogy isneginf isposinf deg2rad rad2deg logit
-    std std_mean linalg.vector_norm nansum aminmax count_nonzero dot mv addmv
+    std std_mean linalg.vector_norm norm. dist renorm nansum aminmax count_nonzero dot mv addmv
     new_zeros new_ones new_full eye native_dropout_backward
 """
 FUNCTIONAL = """
@@ -48,6 +48,7 @@ FUNCTIONAL = """
     nll_loss cross_entropy mse_loss huber_loss smooth_l1_loss soft_margin_loss
     binary_cross_entropy binary_cross_entropy_with_logits threshold elu celu leaky_relu softplus
     hardtanh hardsigmoid hardswish mish glu logsigmoid prelu pixel_shuffle pixel_unshuffle
+    pairwise_distance cosine_similarity normalize triplet_margin_loss
 """
 WANTED = {*NAMES.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())}
 OPS = [op for op in op_db if {op.name, f"{op.name}.{op.variant_test_name}"} & WANTED]
