@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple, overload
 
 from refuse import ir, sizes as sz
-from refuse.compile import Schedule, schedule
+from refuse.compile import Schedule
 from refuse.errors import ArgumentError, DTypeError, UnsupportedError
 from refuse.explain import Plan
 from refuse.explain.profile import Profile, profile
@@ -57,10 +57,16 @@ def jit(
     *,
     tf32: bool = False,
     dynamic: bool = True,
+    keep_bfloat16: bool = False,
 ) -> Jitted: ...
 @overload
 def jit(
-    *, device: str | None = None, autotune: bool = False, tf32: bool = False, dynamic: bool = True
+    *,
+    device: str | None = None,
+    autotune: bool = False,
+    tf32: bool = False,
+    dynamic: bool = True,
+    keep_bfloat16: bool = False,
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
     fn: Callable[..., Any] | None = None,
@@ -69,14 +75,17 @@ def jit(
     *,
     tf32: bool = False,
     dynamic: bool = True,
+    keep_bfloat16: bool = False,
 ) -> Any:
     """Fuse a function of NumPy code. It runs where its arrays live, or on `device`.
 
     `autotune` times a few plans for each kernel at the first call, and keeps the fastest. `tf32`
     lets float32 products use tensor cores, which round their operands to 10 bits of mantissa.
     Unless `dynamic`, each shape gets kernels of its own, so no result depends on earlier calls.
+    With `keep_bfloat16`, bfloat16 promotes as float16 does, and not to float32 as in `ml_dtypes`.
     """
     options = {"autotune": autotune, "tf32": tf32, "dynamic": dynamic}
+    options["keep_bfloat16"] = keep_bfloat16
     devices.check_name(device)
     if fn is None:
         return partial(jit, device=device, **options)
@@ -104,9 +113,10 @@ class Jitted:
         autotune: bool = False,
         tf32: bool = False,
         dynamic: bool = True,
+        keep_bfloat16: bool = False,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._device, self._tf32 = fn, device, tf32
+        self._fn, self._device, self._tf32, self._keep_bfloat16 = fn, device, tf32, keep_bfloat16
         self._name = getattr(fn, "__name__", "function")
         self._plans: PlanCache[_Loaded] = PlanCache(Options(target, forced, autotune, dynamic))
         self._guards: list[tuple[int, ...]] = []  # each set of floats that a trace has read
@@ -140,7 +150,7 @@ class Jitted:
         template = Template.of(ranks, numbers)
         if device and not template.dims:
             return Plan(self._name, self._preview(call, device)[0])
-        plan = partial(schedule, target=target, forced=self._forced)
+        plan = partial(self._plans.schedule_for, target=target)
         if not template.dims:
             return Plan(self._name, plan(call.trace().graph))
         return Plan(self._name, largest_variant(template, partial(self._unwatched, call), plan))
@@ -161,7 +171,7 @@ class Jitted:
         def trace(numbers: list[int], region: Region | None) -> Traced:
             return self._watched(call, [self._fn], numbers, region)[0]
 
-        export(as_path(path), call, trace, arch, self._forced)
+        export(as_path(path), call, trace, arch, self._plans)
 
     def force(self, /, **choices: Any) -> Jitted:
         """The same function with some of the scheduler's decisions fixed, as in `lanes=2`."""
@@ -199,7 +209,8 @@ class Jitted:
 
     def _options(self, forced: dict[str, Any]) -> tuple[Any, ...]:
         target, _, autotune, dynamic = self._plans.options
-        return self._fn, self._device, target, forced, autotune, self._tf32, dynamic
+        fn, device = self._fn, self._device
+        return fn, device, target, forced, autotune, self._tf32, dynamic, self._keep_bfloat16
 
     def _copy_for(self, instance: object) -> Jitted:
         """Its plans go when the object does. One that is a value is an argument like any other."""
@@ -300,7 +311,7 @@ class Jitted:
         return [self._fn, *args[: self._unkeyed], *given.objects]
 
     def _invocation(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
-        return Invocation(self._fn, self._name, args, kwargs, self._tf32)
+        return Invocation(self._fn, self._name, args, kwargs, self._tf32, self._keep_bfloat16)
 
     def _device_of(self, call: Invocation) -> str | None:
         """Where a call would run: nowhere, if only Specs could say."""

@@ -21,6 +21,7 @@ class Origin:
     file: str
     line: int
     call: str = field(default="", compare=False)
+    is_promoted: bool = field(default=False, compare=False)  # a product that bfloat16 made float32
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -55,15 +56,19 @@ def user_line(call: str = "") -> Origin | None:
 
 
 class RefuseWarning(UserWarning):
-    """A call goes on, although its result may not be what NumPy would give."""
+    """A call goes on, although it may not give what NumPy would, or is needlessly slow."""
 
 
-def warn(message: str, *, hint: str) -> None:
-    """Warn at the user's line."""
+def warn(message: str, *, hint: str, where: Origin | None = None) -> None:
+    """Warn at a line of the user's: left out, the one that is running."""
+    text = f"{message}\n  hint: {hint}"
+    if where:
+        warnings.warn_explicit(text, RefuseWarning, where.file, where.line)
+        return
     frame, level = sys._getframe(), 1
     while is_ours(frame) and frame.f_back:
         frame, level = frame.f_back, level + 1
-    warnings.warn(f"{message}\n  hint: {hint}", RefuseWarning, stacklevel=level)
+    warnings.warn(text, RefuseWarning, stacklevel=level)
 
 
 class RefuseError(Exception):

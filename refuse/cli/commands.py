@@ -184,7 +184,8 @@ def _jitted(function: Any, device: str | None) -> Jitted:
     if not isinstance(function, Jitted):
         return refuse.jit(function, device)
     devices.check_name(device)
-    return Jitted(function._fn, device, forced=function._forced, tf32=function._tf32)
+    tf32, keep = function._tf32, function._keep_bfloat16
+    return Jitted(function._fn, device, forced=function._forced, tf32=tf32, keep_bfloat16=keep)
 
 
 def _check_call(fused: Jitted, args: list[Any], kwargs: dict[str, Any]) -> None:

@@ -14,7 +14,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from refuse import ir, sizes as sz
 from refuse.compile import Schedule, assemble, schedule
+from refuse.errors import Origin
 from refuse.jitting import backends
+from refuse.jitting.advice import warn_of_promoted_products
 from refuse.jitting.dims import form_of, propose
 from refuse.jitting.kernels import emit_all, foresee
 from refuse.jitting.tuning import Autotuner
@@ -22,6 +24,7 @@ from refuse.jitting.variants import Load, Translate, Variant, in_a_line, plan_va
 from refuse.kernel import Emitter, Target
 from refuse.runtime.executable import Executable
 from refuse.runtime.lru import LRUCache
+from refuse.sched import Tuner
 from refuse.sched.decisions import Choices
 from refuse.sizes.formulas import Values, Writer
 from refuse.sizes.region import Guard
@@ -87,6 +90,7 @@ class PlanCache(Generic[T]):
         self._families: LRUCache[list[_Growing]] = LRUCache(MAX_PLANS)
         self._calls: LRUCache[list[list[int]]] = LRUCache(MAX_PLANS)  # that have widened a template
         self._locks: dict[int, Any] = {}  # by process, as a forked child might inherit one held
+        self._warned: set[Origin] = set()
 
     @property
     def lock(self) -> Any:
@@ -143,7 +147,12 @@ class PlanCache(Generic[T]):
     def schedule(self, graph: ir.Graph, device: str) -> Schedule:
         emitter = self.emitter(device)
         tuner = Autotuner(emitter, device) if self.options.autotune and device != "sim" else None
-        return schedule(graph, emitter.target, self.options.forced, tuner)
+        return self.schedule_for(graph, emitter.target, tuner)
+
+    def schedule_for(self, graph: ir.Graph, target: Target, tuner: Tuner | None = None) -> Schedule:
+        plan = schedule(graph, target, self.options.forced, tuner)
+        warn_of_promoted_products(plan, self._warned)
+        return plan
 
     def review(self, entry: Entry[T]) -> Schedule:
         """What an entry runs."""
@@ -169,7 +178,7 @@ class PlanCache(Generic[T]):
 
     def first_call(self, graph: ir.Graph, arch: str) -> Schedule:
         """What a first call would run on some other machine."""
-        return schedule(graph, backends.target_named(arch), self.options.forced)
+        return self.schedule_for(graph, backends.target_named(arch))
 
     def _fixed_plan(self, graph: ir.Graph, device: str, obstacle: str) -> Schedule:
         return self._as_compiled(replace(self.schedule(graph, device), serves=obstacle), device)

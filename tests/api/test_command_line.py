@@ -25,6 +25,10 @@ def lookup(table, rows):
 def product(a, b):
     return a @ b
 
+@refuse.jit(keep_bfloat16=True)
+def halved(x):
+    return x * 0.5
+
 if __name__ == "__main__":
     raise SystemExit("this must not run")
 """
@@ -55,6 +59,7 @@ def test_arrays_literals_and_keywords(explain):
 
 def test_a_jitted_function_keeps_its_options(explain):
     assert "mma" in explain("model.py:product f32[512,512] f32[512,512]")
+    assert "moves 400 B" in explain("model.py:halved bf16[100]")
 
 
 def test_a_forced_choice_shows_in_the_code(explain):

@@ -54,6 +54,7 @@ class Invocation:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     tf32: bool
+    keep_bfloat16: bool
 
     @cached_property
     def named(self) -> list[tuple[str, Any]]:
@@ -104,7 +105,7 @@ class Invocation:
             return trees.leaves(returned)
 
         COUNTERS.traces += 1
-        found = trace(run, leaves, is_swapped, region)
+        found = trace(run, leaves, is_swapped, region, self.keep_bfloat16)
         convention = Convention(found.scalars, found.results, *structures)
         graph = replace(found.graph, tf32=self.tf32)
         return Traced(graph, found.captured, convention, tuple(sorted(found.specialized)))

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from refuse import ir, sizes as sz
-from refuse.dtypes import F64, I64, limits
+from refuse.dtypes import F64, I64, DType, limits
 from refuse.frontends.numpy import operands
+from refuse.frontends.numpy.bfloat16 import deliberate, promotion
 from refuse.frontends.numpy.operands import as_node, as_shape, checked_dtype
 from refuse.frontends.numpy.scalars import HostScalar, specialize
 from refuse.frontends.numpy.tracer import Tracer, fresh, implements
@@ -140,6 +141,12 @@ def astype(
 ) -> Tracer:
     wanted = checked_dtype(dtype)
     operands.check_cast(a.dtype, wanted, casting)
+    result = _converted(a, wanted, order, copy)
+    deliberate(result.node)
+    return result
+
+
+def _converted(a: Tracer, wanted: DType, order: str, copy: bool) -> Tracer:
     if a.is_scalar:
         return fresh(build.cast(a.node, wanted), is_scalar=True)
     if copy or wanted != a.dtype:
@@ -151,7 +158,7 @@ def astype(
 
 @implements(np.ndarray.copy)
 def copy_method(a: Tracer, order: str = "C") -> Tracer:
-    return astype(a, a.dtype, order)
+    return _converted(a, a.dtype, order, copy=True)
 
 
 @implements(np.copy)
@@ -166,10 +173,12 @@ def array(
     is_array = hasattr(object, "__dlpack__") or isinstance(object, Tracer) and not object.is_scalar
     if is_array and not copy:
         a = operands.as_tracer(object)
-        result = astype(a, dtype or a.dtype, order, copy=False)
+        result = _converted(a, checked_dtype(dtype or a.dtype), order, copy=False)
     else:
         node = as_node(object, operands.optional_dtype(dtype))
         result = _laid_out(node, order, object)
+    if dtype is not None:
+        deliberate(result.node)
     return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
 
 
@@ -200,9 +209,16 @@ def _about_types(function: Callable[..., Any]) -> Callable[..., Any]:
     return implementation
 
 
-_ABOUT_DTYPES = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj)
-for _function in (np.ndim, *_ABOUT_DTYPES):
+for _function in (np.ndim, np.can_cast, np.iscomplexobj, np.isrealobj):
     implements(_function)(_about_types(_function))
+
+
+@implements(np.result_type)
+@_about_types
+def result_type(*values: Any) -> Any:
+    kinds = (x.dtype if isinstance(x, np.ndarray | np.generic) else x for x in values)
+    return promotion(np.result_type)(*kinds)
+
 
 implements(np.shape)(lambda a: a.shape)
 

@@ -75,7 +75,7 @@ def clip(
         return apply(np.maximum, x, low)
     bounds = [operand(low), operand(high)]
     dtype = operands.result_dtype(np.clip, x.dtype, *map(kind_of, bounds))
-    return formulas.clamp(*(operands.coerced(each, dtype) for each in (x, *bounds)))
+    return formulas.clamp(*operands.all_coerced([x, *bounds], [dtype] * 3))
 
 
 def _is_integer(value: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from refuse import ir, sizes as sz
-from refuse.compile import assemble, schedule
+from refuse.compile import assemble
 from refuse.errors import warn
 from refuse.frontends import geometry_of
 from refuse.frontends.numpy.calls import (
@@ -24,6 +24,7 @@ from refuse.frontends.numpy.calls import (
 )
 from refuse.jitting import backends
 from refuse.jitting.kernels import translate_all
+from refuse.jitting.plans import PlanCache
 from refuse.jitting.variants import Variant, all_variants, in_a_line
 from refuse.runtime.arguments import FLOATS
 from refuse.runtime.call import content_key
@@ -40,7 +41,7 @@ QUIET_SECONDS = 2.0  # between two lines of progress
 Trace = Callable[[list[int], Region | None], Traced]
 
 
-def export(path: Path, call: Invocation, trace: Trace, arch: str, forced: dict[str, Any]) -> None:
+def export(path: Path, call: Invocation, trace: Trace, arch: str, plans: PlanCache[Any]) -> None:
     emitter = backends.emitter_for(arch)
     _, ranks, numbers = geometry_of(call.inputs)
     template = Template.of(ranks, numbers)
@@ -50,7 +51,7 @@ def export(path: Path, call: Invocation, trace: Trace, arch: str, forced: dict[s
     with archive.writing(path) as members:
         members[archive.MANIFEST] = b""  # so that it comes first
         contents = _Contents(call, members, {"cpu": ".o", "webgpu": ".wgsl"}.get(arch, ".ptx"))
-        plan = partial(schedule, target=emitter.target, forced=forced)
+        plan = partial(plans.schedule_for, target=emitter.target)
         planned, translate = [], partial(contents.trace, trace)
         for region, outcome, waiting in all_variants(template, translate, plan):
             planned.append((region, outcome))

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from refuse import ir, sizes as sz
 from refuse.dtypes import BOOL, F64, I64, SHORT_NAMES, DType
 from refuse.errors import warn
 from refuse.frontends.numpy.aliasing import Storage
+from refuse.frontends.numpy.bfloat16 import deliberate, note_promoted, promotion
 from refuse.frontends.numpy.recording import active
 from refuse.frontends.numpy.scalars import HostScalar, specialize
 from refuse.frontends.numpy.tracer import Tracer, fresh, is_really, overrides, unsupported
@@ -80,11 +81,11 @@ def operand(value: Any, is_multiplied: bool = False) -> Any:
         return ir.constant(value, BOOL) if type(value) is bool else value
     if holds_tracer(value):
         parts = [as_node(part) for part in value]
-        dtype = np.result_type(*{part.dtype for part in parts})
+        dtype = common_dtype(*{part.dtype for part in parts})
         return views.stack([build.cast(part, dtype) for part in parts], 0)
     array = to_host(value)
     checked_dtype(array.dtype)
-    return active().capture(array, is_multiplied)
+    return deliberate(active().capture(array, is_multiplied))
 
 
 def kind_of(value: Any) -> Kind:
@@ -113,6 +114,13 @@ def coerced(value: Any, dtype: DType) -> Node:
     if isinstance(value, Node) and dtype == F64 and value.dtype != F64:
         return ir.Pointwise("coerce", (value,), F64)
     return as_node(value, dtype)
+
+
+def all_coerced(given: Sequence[Any], dtypes: Sequence[DType]) -> list[Node]:
+    """The operands of one op, each `coerced` to its dtype."""
+    converted = list(map(coerced, given, dtypes))
+    note_promoted(given, converted)
+    return converted
 
 
 def with_axis(value: Any, axis: int | None) -> tuple[Node, int]:
@@ -159,6 +167,7 @@ def example(kind: Kind) -> Any:
 
 
 # The caches are typed because a dtype compares equal to `float` or `int`, which are weak.
+@promotion
 @functools.lru_cache(maxsize=None, typed=True)
 def result_dtype(function: Callable[..., Any], *kinds: Kind, **kwargs: Any) -> DType:
     """The dtype that `function` gives for operands of these kinds."""
@@ -166,6 +175,7 @@ def result_dtype(function: Callable[..., Any], *kinds: Kind, **kwargs: Any) -> D
         return checked_dtype(function(*map(example, kinds), **kwargs).dtype)
 
 
+@promotion
 @functools.lru_cache(maxsize=None, typed=True)
 def common_dtype(*kinds: Kind) -> DType:
     return checked_dtype(np.result_type(*map(example, kinds)))

@@ -28,8 +28,8 @@ ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)
 class Recording:
     """The state of one trace. Scalars on the host live in slots, the float arguments first."""
 
-    def __init__(self, floats: Sequence[float], region: Region | None = None) -> None:
-        self.float_count, self.region = len(floats), region
+    def __init__(self, floats: Sequence[float], region: Region | None, keep_bfloat16: bool) -> None:
+        self.float_count, self.region, self.keep_bfloat16 = len(floats), region, keep_bfloat16
         self.slots: list[Any] = list(floats)
         self.steps: list[HostStep] = []
         self.sizes: dict[int, Size] = {}  # by slot
@@ -37,6 +37,8 @@ class Recording:
         self.has_swapped_bytes = False  # whether an array was converted from the other byte order
         self.scalars: dict[tuple[int, DType], ir.Scalar] = {}
         self.captured: dict[ir.Input, np.ndarray] = {}
+        self.promoted: set[ir.Node] = set()  # bfloat16 values as float32, because NumPy says so
+        self.deliberate: set[ir.Node] = set()  # values that are float32 because the user says so
         self._by_content: dict[tuple[DType, ir.Shape, bytes], ir.Input] = {}
 
     def check_active(self) -> None:

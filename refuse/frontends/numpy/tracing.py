@@ -11,6 +11,7 @@ import numpy as np
 from refuse import ir, sizes as sz
 from refuse.errors import UnsupportedError
 from refuse.frontends.numpy.aliasing import Storage, may_overlap_itself
+from refuse.frontends.numpy.bfloat16 import mark_promoted_products
 from refuse.frontends.numpy.operands import as_node, is_foreign
 from refuse.frontends.numpy.recording import ACTIVE, Recording
 from refuse.frontends.numpy.scalars import HostScalar, from_size, number_or_tracer
@@ -46,9 +47,11 @@ def trace(
     leaves: Sequence[ir.Input | float],
     has_swapped_bytes: bool = False,
     region: Region | None = None,  # of the leaves' sizes, if some vary
+    keep_bfloat16: bool = False,
 ) -> Trace:
     """Calls `fn` with a list that has a tracer for each leaf. It returns a list of results."""
-    recording = Recording([leaf for leaf in leaves if not isinstance(leaf, ir.Input)], region)
+    numbers = [leaf for leaf in leaves if not isinstance(leaf, ir.Input)]
+    recording = Recording(numbers, region, keep_bfloat16)
     recording.has_swapped_bytes = has_swapped_bytes
     token = ACTIVE.set(recording)
     if region:
@@ -101,8 +104,9 @@ def _gather(recording: Recording, arrays: dict[ir.Input, Tracer], returned: list
     captured = {node: array for node, array in recording.captured.items() if node in used}
     slots = {node: slot for (slot, _), node in recording.scalars.items() if node in used}
     unboxes = any(isinstance(recording.slots[slot], np.generic) for slot in slots.values())
+    graph = ir.Graph((*arrays, *captured), tuple(outputs), tuple(slots))
     return Trace(
-        graph=ir.Graph((*arrays, *captured), tuple(outputs), tuple(slots)),
+        graph=mark_promoted_products(graph, recording),
         captured=tuple(captured.values()),
         scalars=recording.host_program(list(slots.values()))._replace(unboxes=unboxes),
         specialized=frozenset(recording.specialized),

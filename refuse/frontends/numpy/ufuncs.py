@@ -11,6 +11,7 @@ from refuse import ir, sizes as sz
 from refuse.dtypes import BF16, BOOL, F16, I64, U8, U64, DType, is_float, limits
 from refuse.errors import ArgumentError
 from refuse.frontends.numpy import operands, tracer
+from refuse.frontends.numpy.bfloat16 import deliberate, promotion
 from refuse.frontends.numpy.operands import Kind, as_node, example, kind_of, operand
 from refuse.frontends.numpy.scalars import specialize
 from refuse.frontends.numpy.tracer import Tracer, destination, fresh, implements, unsupported
@@ -98,8 +99,10 @@ def _results(
     if name in COMPARISONS and (known := _compare_out_of_range(name, given, loop[0])):
         return [known]
 
-    convert = operands.coerced if dtype is None else as_node
-    args = [convert(x, wanted) for x, wanted in zip(given, loop, strict=False)]
+    if dtype is None:
+        args = operands.all_coerced(given, loop)
+    else:
+        args = [deliberate(as_node(x, wanted)) for x, wanted in zip(given, loop, strict=False)]
     if name == "power" and not is_float(loop[0]):
         _check_exponent(inputs[1])
     return _lower(name, args, core_axes)
@@ -118,6 +121,7 @@ def _lower(name: str, args: Sequence[Node], core_axes: dict[str, Any]) -> list[N
     return [results] if isinstance(results, Node) else list(results)
 
 
+@promotion
 @functools.lru_cache(maxsize=None, typed=True)
 def _loop(ufunc: np.ufunc, dtype: DType | None, casting: Any, *kinds: Kind) -> tuple[DType, ...]:
     """The dtypes of the inputs and outputs of the loop that NumPy would run."""
