@@ -17,6 +17,7 @@ from refuse.errors import ArgumentError, DTypeError, UnsupportedError
 from refuse.explain import Plan
 from refuse.explain.profile import Profile, profile
 from refuse.frontends import geometry_of, numpy as tracing
+from refuse.frontends.numpy.advice import warn_of_promoted_products
 from refuse.frontends.numpy.calls import Invocation, Traced
 from refuse.frontends.numpy.frozen import Snapshot, Watch
 from refuse.frontends.numpy.recording import ACTIVE
@@ -118,7 +119,9 @@ class Jitted:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._device, self._tf32, self._keep_bfloat16 = fn, device, tf32, keep_bfloat16
         self._name = getattr(fn, "__name__", "function")
-        self._plans: PlanCache[_Loaded] = PlanCache(Options(target, forced, autotune, dynamic))
+        options = Options(target, forced, autotune, dynamic)
+        advise = partial(warn_of_promoted_products, told=set())
+        self._plans: PlanCache[_Loaded] = PlanCache(options, advise=advise)
         self._guards: list[tuple[int, ...]] = []  # each set of floats that a trace has read
         self._watch = Watch(fn, self._name)
         # As a method it has a copy for each object, whose plans leave that object out of their key.

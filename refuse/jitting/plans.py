@@ -14,9 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from refuse import ir, sizes as sz
 from refuse.compile import Schedule, assemble, schedule
-from refuse.errors import Origin
 from refuse.jitting import backends
-from refuse.jitting.advice import warn_of_promoted_products
 from refuse.jitting.dims import form_of, propose
 from refuse.jitting.kernels import emit_all, foresee
 from refuse.jitting.tuning import Autotuner
@@ -82,7 +80,12 @@ def _obstacle(error: Exception) -> str:
 class PlanCache(Generic[T]):
     """The plans of one function."""
 
-    def __init__(self, options: Options | None = None, sizes_may_vary: bool = True) -> None:
+    def __init__(
+        self,
+        options: Options | None = None,
+        sizes_may_vary: bool = True,
+        advise: Callable[[Schedule], None] = lambda plan: None,  # which sees each new plan
+    ) -> None:
         self.options = options = options or Options()
         self._entries: LRUCache[Entry[T]] = LRUCache(MAX_PLANS)
         self.get, self.put = self._entries.get, self._entries.put
@@ -90,7 +93,7 @@ class PlanCache(Generic[T]):
         self._families: LRUCache[list[_Growing]] = LRUCache(MAX_PLANS)
         self._calls: LRUCache[list[list[int]]] = LRUCache(MAX_PLANS)  # that have widened a template
         self._locks: dict[int, Any] = {}  # by process, as a forked child might inherit one held
-        self._warned: set[Origin] = set()
+        self._advise = advise
 
     @property
     def lock(self) -> Any:
@@ -151,7 +154,7 @@ class PlanCache(Generic[T]):
 
     def schedule_for(self, graph: ir.Graph, target: Target, tuner: Tuner | None = None) -> Schedule:
         plan = schedule(graph, target, self.options.forced, tuner)
-        warn_of_promoted_products(plan, self._warned)
+        self._advise(plan)
         return plan
 
     def review(self, entry: Entry[T]) -> Schedule:

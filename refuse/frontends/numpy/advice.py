@@ -5,7 +5,7 @@ from refuse.compile import Schedule
 from refuse.errors import Origin, warn
 from refuse.passes.matmul_operands import stored_base, tensor_type
 
-LARGE_PRODUCT = 2**30  # multiply-adds: some 40 µs of an H100 without tensor cores, and 5 with
+LARGE_PRODUCT = 2**30  # multiply-adds: as in a product of two 1024 by 1024 matrices
 
 
 def warn_of_promoted_products(plan: Schedule, told: set[Origin]) -> None:
