@@ -319,6 +319,7 @@ def test_a_cache_is_not_read_far_past_its_length(device):
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
 @pytest.mark.parametrize("name", sorted(set(CHAINS) - {"weights_too"}))
+@pytest.mark.filterwarnings("ignore:this product runs without tensor cores")  # without_casts does
 def test_nothing_as_large_as_the_scores_is_stored(name, arch):
     case = CHAINS[name]
     sizes = LARGE._replace(m=1024, n=2048) if name == "captured_distances" else LARGE
