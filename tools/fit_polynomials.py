@@ -62,6 +62,11 @@ def scaled_erfc(t):
     return (1 + 2 * x) * mp.exp(x * x) * mp.erfc(x) - 1
 
 
+def erfc_rest(t):
+    x = 2 * t / (1 - t)
+    return (mp.log(mp.erfc(x) / (1 - t)) + x * x) / t + mp.mpf(21) / 16
+
+
 FITS = {
     "EXP": Fit(
         "exp(x) = 1 + x + x**2 P(x) for |x| <= 0.347",
@@ -117,7 +122,15 @@ FITS = {
         lambda t: 1,
         -1,
         0.75,
-        {"F32": 11, "F64": 23},
+        {"F64": 23},
+    ),
+    "ERFC_REST": Fit(
+        "erfc(x) = (1 - t) exp(t P(t) - 21 t / 16 - x**2) with t = x / (x + 2), for 0 <= x <= 10.1",
+        erfc_rest,
+        lambda t: t,
+        0,
+        0.835,
+        {"F32": 10},
     ),
     "ROUGH_ERFC": Fit(
         "erfc(x) = exp(-x**2) t P(t) with t = 1 / (1 + x / 2), for 0 <= x <= 10.5",

@@ -84,6 +84,9 @@ class Gpu(Machine):
     def divide(self, x: Value, y: Value) -> Value:
         return _each("div.full.f32 $0, $1, $2;", x, y)
 
+    def saturate(self, x: Value) -> Value:
+        return _each("cvt.sat.f32.f32 $0, $1;", x)  # which ptxas folds into what makes x
+
     def has_conversion(self, half: DType) -> bool:
         return half == F16 or self.capability >= 80
 

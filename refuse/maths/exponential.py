@@ -1,6 +1,6 @@
 """Exponentials. With `x = n log(2) + r` and r small, `exp(x) = 2**n exp(r)`."""
 
-from refuse.dtypes import F32, F64, I32
+from refuse.dtypes import F32, F64
 from refuse.maths import coefficients, floats
 from refuse.maths.floats import FORMATS, LN2, clamp, fabs, fma, pieces, scale
 from refuse.maths.pairs import Pair
@@ -12,11 +12,11 @@ LOG2_E = float(1 / LN2)
 _LIMIT = {F32: 110.0, F64: 760.0}
 
 
-def _has_instruction(x: Value) -> bool:
+def has_instruction(x: Value) -> bool:
     return x.dtype == F32 and x.code.machine.has_exp2
 
 
-def _small_expm1(r: Value) -> Value:
+def small_expm1(r: Value) -> Value:
     return fma(floats.polynomial(r, coefficients.EXP), r * r, r)
 
 
@@ -26,33 +26,35 @@ def _reduce(x: Value, low: Value | None = None) -> tuple[Value, Value]:
     whole, n = floats.nearest_integer(x, LOG2_E)
     r = fma(whole, -ln2_high, x)  # exact
     r = fma(whole, -ln2_low, r) if low is None else r + fma(whole, -ln2_low, low)
-    return _small_expm1(r), n
+    return small_expm1(r), n
 
 
-def _exp_by_instruction(x: Value, rest: Value | None = None) -> Value:
-    """`2**n * exp2(x / log(2) - n)`, with 2**n kept normal.
+def split_off_power(x: Value, factor: float) -> tuple[Value, Value]:
+    """-n and `2**n`, for the whole n nearest to the f32 `x * factor` that keeps 2**n normal.
 
-    The instruction is left with whatever n cannot hold, so overflow, subnormal results, infinities
-    and NaN need no code of their own. A small `rest` is added to x.
+    The `exp2` instruction is left with whatever n cannot hold, so overflow, subnormal results,
+    infinities and NaN need no code of their own.
     """
-    code = x.code
-    high, low = pieces(1 / LN2, F32)
     zero = 1.5 * 2**23 + 127  # adding it rounds, and leaves a biased exponent in the lowest bits
-    bits, bits_of_zero = floats.bits_of(fma(x, high, zero)), int(F32.type(zero).view(I32))
-    bits = code.intrinsic("smax", bits, bits_of_zero - 126)
-    bits = code.intrinsic("smin", bits, bits_of_zero + 127)
-    minus_n = zero - bits.view(F32)
-    if code.machine.has_fma:
+    share = x.code.machine.saturate(fma(x, factor / 253, 126 / 253))
+    shifted = fma(share, 253.0, zero - 126)
+    return zero - shifted, (floats.bits_of(shifted) << 23).view(F32)
+
+
+def _exp_by_instruction(x: Value) -> Value:
+    """`2**n * exp2(x / log(2) - n)`."""
+    high, low = pieces(1 / LN2, F32)
+    minus_n, power = split_off_power(x, high)
+    if x.code.machine.has_fma:
         fraction = fma(x, low, fma(x, high, minus_n))
     else:
         ln2_high, ln2_low = floats.pieces_to_multiply(LN2, x)
         fraction = fma(minus_n, ln2_low, fma(minus_n, ln2_high, x)) * high
-    fraction = fraction if rest is None else fma(rest, high, fraction)
-    return code.machine.exp2(fraction) * (bits << 23).view(F32)
+    return x.code.machine.exp2(fraction) * power
 
 
 def exp(x: Value) -> Value:
-    if _has_instruction(x):
+    if has_instruction(x):
         return _exp_by_instruction(x)
     q, n = _reduce(clamp(x, _LIMIT[x.dtype]))
     return scale(q + 1.0, n)
@@ -71,30 +73,24 @@ def exp_of_pair(x: Pair) -> Value:
     return scale(q + 1.0, n)
 
 
-def gaussian(x: Value) -> Value:
-    """`exp(-x**2)` for a finite f32, on a machine that has `exp2` and no true `fma`."""
-    high, _ = floats.halves(x)
-    return _exp_by_instruction(high * -high, (high - x) * (high + x))
-
-
 def exp2(x: Value) -> Value:
-    if _has_instruction(x):
+    if has_instruction(x):
         is_subnormal = x < -126.0
         result = x.code.machine.exp2(is_subnormal.select(x + 32.0, x))
         return is_subnormal.select(result * 2.0**-32, result)
     x = clamp(x, _LIMIT[x.dtype] * LOG2_E)
     whole, n = floats.nearest_integer(x, 1.0)
-    return scale(_small_expm1((x - whole) * float(LN2)) + 1.0, n)
+    return scale(small_expm1((x - whole) * float(LN2)) + 1.0, n)
 
 
 def normal_exp2(x: Value) -> Value:
     """`2**x`, where only results in the range of normal numbers need be right."""
-    if _has_instruction(x):
+    if has_instruction(x):
         return x.code.machine.exp2(x)
     x = clamp(x, FORMATS[x.dtype].bias - 1)
     whole, n = floats.nearest_integer(x, 1.0)
     power = floats.power_of_two(n, x.dtype)
-    return fma(_small_expm1((x - whole) * float(LN2)), power, power)
+    return fma(small_expm1((x - whole) * float(LN2)), power, power)
 
 
 def expm1(x: Value) -> Value:
@@ -107,15 +103,15 @@ def expm1(x: Value) -> Value:
 
 
 def approx_exp(x: Value) -> Value:
-    if not _has_instruction(x):
+    if not has_instruction(x):
         return exp(x)
     root = x.code.machine.exp2(x * (LOG2_E / 2))
     return root * root  # reaches the subnormals, which the instruction would flush
 
 
 def flushing_exp(x: Value) -> Value:
-    return x.code.machine.exp2(x * LOG2_E) if _has_instruction(x) else exp(x)
+    return x.code.machine.exp2(x * LOG2_E) if has_instruction(x) else exp(x)
 
 
 def flushing_exp2(x: Value) -> Value:
-    return x.code.machine.exp2(x) if _has_instruction(x) else exp2(x)
+    return x.code.machine.exp2(x) if has_instruction(x) else exp2(x)

@@ -36,6 +36,16 @@ def pieces(number: Fraction, dtype: DType, count: int = 2) -> list[float]:
     return result
 
 
+def short_pieces(number: Fraction, count: int = 2) -> list[float]:
+    """Pieces whose products with a small whole number are exact in f32, but for the last."""
+    result = []
+    for _ in range(count - 1):
+        fraction, exponent = math.frexp(number)
+        result.append(math.ldexp(round(fraction * 2**HALF_MANTISSA), exponent - HALF_MANTISSA))
+        number -= Fraction(result[-1])
+    return [*result, float(number)]
+
+
 def pieces_to_multiply(number: Fraction, like: Value, count: int = 2) -> list[float]:
     """Pieces whose products with a small whole number lose nothing in an `fma`, but for the last.
 
@@ -43,12 +53,7 @@ def pieces_to_multiply(number: Fraction, like: Value, count: int = 2) -> list[fl
     """
     if like.code.machine.has_fma:
         return pieces(number, like.dtype, count)
-    result = []
-    for _ in range(2 * count - 3):
-        fraction, exponent = math.frexp(number)
-        result.append(math.ldexp(round(fraction * 2**HALF_MANTISSA), exponent - HALF_MANTISSA))
-        number -= Fraction(result[-1])
-    return [*result, float(number)]
+    return short_pieces(number, 2 * count - 2)
 
 
 def fma(a: Value, b: Operand, c: Operand) -> Value:

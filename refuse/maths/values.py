@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, Self, TypeAlias
 
-from refuse.dtypes import DType
+from refuse.dtypes import F32, I32, DType
 
 Operand: TypeAlias = "Value | float | int"
 
@@ -96,6 +96,11 @@ class Machine:
     def divide(self, x: Any, y: Any) -> Value:
         """f32 `x / y` within 2 ulp, over the whole range."""
         return x / y
+
+    def saturate(self, x: Any) -> Value:
+        """The f32 from 0 to 1 that is nearest to x. NaN gives either end."""
+        positive = x.code.intrinsic("smax", x.view(I32), 0)
+        return x.code.intrinsic("smin", positive, 127 << 23).view(F32)
 
     def has_conversion(self, half: DType) -> bool:
         """Whether one instruction converts between f32 and this 16-bit float."""

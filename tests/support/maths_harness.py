@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from refuse.dtypes import BF16, BOOL, F16, F32, F64, I32, U8, U32
+from refuse.emit_ptx.assembly import Gpu
 from refuse.llvm import scalar
 from refuse.llvm.builder import Function, Module, Value, type_name
 from refuse.maths.values import Machine
@@ -58,33 +59,6 @@ def _perturb(exact, seed, ulps):
     moved = ((seed.view(U32) * 0x9E3779B1).view(I32) < 0).select(above, below).view(F32)
     is_inexact = nearest_size.differs(size) & (size > 2.0**-140) & (size < 3.4e38)
     return is_inexact.select(moved, nearest)
-
-
-class Gpu(Machine):
-    has_exp2 = True
-
-    def __init__(self, arch):
-        self.arch = arch
-
-    def exp2(self, x):
-        return _nvvm("ex2.approx.ftz.f", x)
-
-    def reciprocal(self, x):
-        return _nvvm("rcp.approx.ftz.f", x)
-
-    def rsqrt(self, x, subnormals=True):
-        return _nvvm("rsqrt.approx.f", x)
-
-    def divide(self, x, y):
-        return _nvvm("div.full", x, y)
-
-    def has_conversion(self, half):
-        return half != BF16 or self.arch != "sm_75"
-
-
-def _nvvm(name, *operands):
-    code = operands[0].code
-    return code.each_lane(lambda *xs: code.call(f"llvm.nvvm.{name}", F32, 1, *xs), *operands)
 
 
 def define(module, name, op, dtypes, result, lanes, convention=""):
@@ -173,7 +147,7 @@ def _nvptx(arch):
 
 def to_ptx(signatures, arch, lanes):
     """One kernel for each `(op, operand dtypes, result dtype)`."""
-    module = Module(Gpu(arch))
+    module = Module(Gpu(int(arch[3:5])))
     for number, (op, dtypes, result) in enumerate(signatures):
         define(module, f"{op}_{number}", op, dtypes, result, [lanes] * len(dtypes), "ptx_kernel")
     parsed = _parse(module)
