@@ -67,13 +67,19 @@ def from_words(words: Sequence[Value], dtype: DType, lanes: int) -> Value:
 
 
 class Gpu(Machine):
-    has_exp2 = True
+    has_exp2 = has_log2 = divides_slowly = True
 
     def __init__(self, capability: int) -> None:
         self.capability = capability
 
     def exp2(self, x: Value) -> Value:
         return _each("ex2.approx.ftz.f32 $0, $1;", x)
+
+    def log2(self, x: Value, subnormals: bool = True) -> Value:
+        return _each(f"lg2.approx{'' if subnormals else '.ftz'}.f32 $0, $1;", x)
+
+    def sqrt(self, x: Value) -> Value:
+        return _each("sqrt.approx.f32 $0, $1;", x)
 
     def reciprocal(self, x: Value) -> Value:
         return _each("rcp.approx.ftz.f32 $0, $1;", x)

@@ -47,12 +47,10 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 def _literal(number: Any, dtype: DType) -> str:
     if dtype == BOOL:
         return "true" if number else "false"
-    if dtype in (F32, F64) or is_half(dtype):
-        with np.errstate(over="ignore"):
-            rounded = dtype.type(number)
-        if is_half(dtype):
-            return str(np.asarray(rounded).view(np.int16))
-        return "0x" + struct.pack(">d", float(rounded)).hex()
+    if is_half(dtype):
+        return str(np.array(number, dtype).view(np.int16))
+    if dtype in (F32, F64):
+        return "0x" + struct.pack(">d", number).hex()
     return str(wrapped(int(number), dtype))
 
 
@@ -127,6 +125,20 @@ class Value(values.Value):
         return self.code.value(f"shufflevector {self}, {second}, {order}", self.dtype, len(lanes))
 
 
+class Literal(Value):
+    """A scalar whose `number` is known, so that the maths can leave out the cases it rules out."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, code: Function, number: Any, dtype: DType) -> None:
+        if dtype in (F32, F64) or is_half(dtype):
+            with np.errstate(over="ignore"):
+                self.number = float(dtype.type(number))
+        else:
+            self.number = bool(number) if dtype == BOOL else int(number)
+        super().__init__(code, _literal(self.number, dtype), dtype)
+
+
 class Variable:
     """A mutable value in a stack slot, which LLVM turns back into registers."""
 
@@ -190,7 +202,7 @@ class Function(values.Code):
         return name
 
     def constant(self, number: Any, dtype: DType) -> Value:
-        return Value(self, _literal(number, dtype), dtype)
+        return Literal(self, number, dtype)
 
     def vector(self, values: Sequence[Value]) -> Value:
         """Scalars as the lanes of one value."""

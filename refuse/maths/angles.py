@@ -3,8 +3,8 @@
 import math
 from fractions import Fraction
 
-from refuse.maths import coefficients
-from refuse.maths.floats import PI, copysign, fabs, fma, odd_series, pieces, signbit, sqrt
+from refuse.maths import coefficients, floats
+from refuse.maths.floats import PI, copysign, fabs, fma, odd_series, pieces, signbit
 from refuse.maths.values import Value
 
 
@@ -16,7 +16,7 @@ def _subtract_from(constant: Fraction, angle: Value) -> Value:
 def _small_arcsin(size: Value) -> tuple[Value, Value]:
     """Whether size is at most 1/2, and then arcsin(size), otherwise arccos(size)."""
     is_near = size <= 0.5
-    half_chord = sqrt(fma(size, -0.5, 0.5))
+    half_chord = floats.moderate_sqrt(fma(size, -0.5, 0.5))
     angle = odd_series(is_near.select(size, half_chord), coefficients.ARCSIN)
     return is_near, is_near.select(angle, angle + angle)
 
@@ -42,7 +42,7 @@ def _first_quadrant(slope: Value, is_steep: Value) -> Value:
 def arctan(x: Value) -> Value:
     size = fabs(x)
     is_steep = size > 1.0
-    return copysign(_first_quadrant(is_steep.select(1.0 / size, size), is_steep), x)
+    return copysign(_first_quadrant(is_steep.select(floats.reciprocal(size), size), is_steep), x)
 
 
 def arctan2(y: Value, x: Value) -> Value:

@@ -2,9 +2,10 @@
 
 import math
 
+from refuse.dtypes import F32
 from refuse.maths import floats
 from refuse.maths.control import any_lane, out_of_line, patched
-from refuse.maths.floats import FORMATS, copysign, fabs, residual, split_exponent
+from refuse.maths.floats import FORMATS, copysign, fabs, fma, residual, split_exponent
 from refuse.maths.values import Value
 
 
@@ -54,6 +55,28 @@ def floor_divide(x: Value, y: Value) -> Value:
     whole = (nearly_whole - whole > 0.5).select(whole + 1.0, whole)
     sign = (floats.bits_of(x) ^ floats.bits_of(y)).view(x.dtype)
     return y.equals(0.0).select(x / y, copysign(whole, sign))
+
+
+def divide(x: Value, y: Value) -> Value:
+    """`x / y`. Lanes that have one divisor share its reciprocal, and one test of the range.
+
+    With a correctly rounded reciprocal, one correction rounds the quotient correctly (Markstein),
+    if the remainder is exact. Scaling both sides keeps that from underflowing.
+    """
+    code = x.code
+    is_shared = x.dtype == F32 and y.lanes < x.lanes and code.machine.divides_slowly
+    if not is_shared or (y.number is not None and abs(math.frexp(y.number)[0]) == 0.5):
+        return x / y
+    factor = copysign(2.0**64, y)  # a positive divisor also keeps the sign of a zero
+    a, b = x * factor, y * factor
+    inverse = ((b >= 2.0**24) & (b <= 2.0**126)).select(1.0 / b, math.nan)
+    guess = a * inverse
+    quotient = fma(-fma(guess, b, -a), inverse, guess)
+    is_right = fabs(fabs(quotient) - 2.0**-125) >= 2.0**-125  # zero or normal, and not NaN
+    result = code.variable(quotient)
+    with code.when(any_lane(~is_right)):
+        result.set(x / y)
+    return result.get()
 
 
 def approx_divide(x: Value, y: Value) -> Value:

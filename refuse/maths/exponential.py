@@ -54,8 +54,11 @@ def _exp_by_instruction(x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    if has_instruction(x):
-        return _exp_by_instruction(x)
+    return _exp_by_instruction(x) if has_instruction(x) else exp_by_series(x)
+
+
+def exp_by_series(x: Value) -> Value:
+    """Within about 1 ulp, which leaves room for a function that is applied to it."""
     q, n = _reduce(clamp(x, _LIMIT[x.dtype]))
     return scale(q + 1.0, n)
 
@@ -102,11 +105,20 @@ def expm1(x: Value) -> Value:
     return (fabs(x) < 2.0**-60).select(x, result)
 
 
-def approx_exp(x: Value) -> Value:
-    if not has_instruction(x):
-        return exp(x)
-    root = x.code.machine.exp2(x * (LOG2_E / 2))
+def rough_exp2(x: Value, factor: float) -> Value:
+    """`2**(x * factor)`, on a machine that has the instruction."""
+    root = x.code.machine.exp2(x * (factor / 2))
     return root * root  # reaches the subnormals, which the instruction would flush
+
+
+def approx_exp(x: Value) -> Value:
+    return rough_exp2(x, LOG2_E) if has_instruction(x) else exp(x)
+
+
+def approx_expm1(x: Value) -> Value:
+    if not has_instruction(x):
+        return expm1(x)
+    return (fabs(x) < 0.012).select(x * fma(x, 0.5, 1.0), flushing_exp(x) - 1.0)
 
 
 def flushing_exp(x: Value) -> Value:

@@ -86,6 +86,19 @@ def sqrt(x: Value) -> Value:
     return x.code.intrinsic("sqrt", x)
 
 
+def approx_sqrt(x: Value) -> Value:
+    return x.code.machine.sqrt(x)
+
+
+def moderate_sqrt(x: Value) -> Value:
+    """`sqrt(x)` within 0.6 ulp and with no branch, for x that is 0, or finite and above 2**-110."""
+    if x.dtype == F64 or not x.code.machine.divides_slowly:
+        return sqrt(x)
+    inverse = x.code.machine.rsqrt(x + 2.0**-126, subnormals=False)
+    root = x * inverse
+    return fma(fma(-root, root, x), inverse * 0.5, root)
+
+
 def copysign(magnitude: Operand, sign: Value) -> Value:
     return sign.code.intrinsic("copysign", magnitude, sign)
 

@@ -31,12 +31,26 @@ def fmod(x: Value, y: Value) -> Value:
     return x % _safe_divisor(y)
 
 
+def _is_positive_literal(y: Value) -> bool:
+    return _is_signed(y) and y.number is not None and y.number > 0
+
+
 def remainder(x: Value, y: Value) -> Value:
+    if _is_positive_literal(y):
+        return x - floor_divide(x, y) * y
     rest = fmod(x, y)
     return _has_wrong_sign(rest, y).select(rest + y, rest) if _is_signed(x) else rest
 
 
 def floor_divide(x: Value, y: Value) -> Value:
+    if _is_positive_literal(y):
+        if y.number.bit_count() == 1:
+            return x >> (y.number.bit_length() - 1)
+        last = 8 * x.dtype.itemsize - 1
+        sign = (
+            x >> last
+        )  # x // y = ~(~x // y). The mask tells LLVM that the top bit is clear.
+        return (_unsigned((x ^ sign) & (2**last - 1)) // y.number).view(x.dtype) ^ sign
     divisor = _safe_divisor(y)
     quotient = x // divisor
     if _is_signed(x):

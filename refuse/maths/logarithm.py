@@ -5,14 +5,14 @@ from fractions import Fraction
 
 from refuse.dtypes import F32, U32, U64
 from refuse.maths import coefficients, floats
-from refuse.maths.control import in_f64, out_of_line
-from refuse.maths.exponential import exp_of_pair
-from refuse.maths.floats import LN2, LN10, fma, pieces, polynomial, split_exponent
+from refuse.maths.control import in_f64, out_of_line, patched
+from refuse.maths.exponential import approx_exp, exp_by_series, exp_of_pair
+from refuse.maths.floats import LN2, LN10, fabs, fma, pieces, polynomial, split_exponent
 from refuse.maths.pairs import Pair, as_pair, constant_pair, exact_product, exact_sum
 from refuse.maths.values import Value
 
 
-def _reduce(x: Value) -> tuple[Value, Value, Value]:
+def reduce(x: Value) -> tuple[Value, Value, Value]:
     """n, f and a small c with `log(x) = n log(2) + f + f c`."""
     m, exponent = split_exponent(x)
     n = exponent.convert(x.dtype)
@@ -27,7 +27,7 @@ def _reduce(x: Value) -> tuple[Value, Value, Value]:
     return n, f, fma(series, inverse + inverse, -s)
 
 
-def _with_special_values(x: Value, result: Value) -> Value:
+def with_special_values(x: Value, result: Value) -> Value:
     """Put the logarithms of zero, infinity, NaN and negative numbers into `result`."""
     unsigned = U32 if x.dtype == F32 else U64
     is_special = x.view(unsigned) >= x.code.constant(math.inf, x.dtype).view(unsigned)
@@ -36,19 +36,19 @@ def _with_special_values(x: Value, result: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    n, f, c = _reduce(x)
-    return _with_special_values(x, fma(n, float(LN2), fma(f, c, f)))
+    n, f, c = reduce(x)
+    return with_special_values(x, fma(n, float(LN2), fma(f, c, f)))
 
 
 def _log_to_base(x: Value, log_of_base: Fraction) -> Value:
     """Small terms are added first, so that powers of the base give whole numbers."""
-    n, f, c = _reduce(x)
+    n, f, c = reduce(x)
     per_f, per_f_low = pieces(1 / log_of_base, x.dtype)
     per_n, per_n_low = pieces(LN2 / log_of_base, x.dtype)
     small = f * fma(c, per_f, per_f_low)
     if per_n_low:
         small = fma(n, per_n_low, small)
-    return _with_special_values(x, fma(n, per_n, fma(f, per_f, small)))
+    return with_special_values(x, fma(n, per_n, fma(f, per_f, small)))
 
 
 def log2(x: Value) -> Value:
@@ -62,9 +62,9 @@ def log10(x: Value) -> Value:
 def log1p(x: Value) -> Value:
     total = x + 1.0
     lost = x - (total - 1.0)
-    n, f, c = _reduce(total)
+    n, f, c = reduce(total)
     small = fma(f, c, lost * floats.reciprocal(total))
-    result = _with_special_values(total, fma(n, float(LN2), f + small))
+    result = with_special_values(total, fma(n, float(LN2), f + small))
     return total.equals(1.0).select(x, result)
 
 
@@ -77,7 +77,7 @@ def log_as_pair(x: Value) -> Pair:
     arctanh = s + s * square * (constant_pair(Fraction(1, 3), x) + tail)
     n = as_pair(exponent.convert(x.dtype))
     result = n * constant_pair(LN2, x) + Pair(arctanh.high * 2.0, arctanh.low * 2.0)
-    return Pair(_with_special_values(x, result.high), result.low)
+    return Pair(with_special_values(x, result.high), result.low)
 
 
 def _log_of_sum(x: Value, y: Value, log_of_base: Fraction) -> Value:
@@ -93,7 +93,7 @@ def _log_of_sum(x: Value, y: Value, log_of_base: Fraction) -> Value:
     larger, smaller = x_leads.select(x, y), x_leads.select(y, x)
     ratio = exp_of_pair(times(exact_sum(smaller, -larger), log_of_base))
     total = exact_sum(ratio, 1.0)
-    n, f, c = _reduce(total.high)
+    n, f, c = reduce(total.high)
     ln2 = constant_pair(LN2, x)
     logarithm = Pair(n * ln2.high, n * ln2.low) + Pair(f, fma(f, c, total.low / total.high))
     result = (times(logarithm, 1 / log_of_base) + as_pair(larger)).rounded()
@@ -103,11 +103,55 @@ def _log_of_sum(x: Value, y: Value, log_of_base: Fraction) -> Value:
 
 @in_f64
 @out_of_line
-def logaddexp(x: Value, y: Value) -> Value:
+def _logaddexp(x: Value, y: Value) -> Value:
     return _log_of_sum(x, y, Fraction(1))
+
+
+def logaddexp(x: Value, y: Value) -> Value:
+    if 0 not in (x.number, y.number):
+        return _logaddexp(x, y)
+    other = y if x.number == 0 else x  # softplus, in which nothing cancels
+    return floats.at_least(other, 0.0) + log1p(exp_by_series(-fabs(other)))
 
 
 @in_f64
 @out_of_line
 def logaddexp2(x: Value, y: Value) -> Value:
     return _log_of_sum(x, y, LN2)
+
+
+def _rough_log(x: Value, excess: Value, log_of_base: Fraction, subnormals: bool = True) -> Value:
+    """The instruction's error is absolute, so near 1 a series in `excess = x - 1` takes over."""
+    factor = float(1 / log_of_base)
+    near = excess * fma(excess, -factor / 2, factor)
+    far = x.code.machine.log2(x, subnormals) * float(LN2 / log_of_base)
+    return (fabs(excess) < 0.0085).select(near, far)
+
+
+def approx_log(x: Value) -> Value:
+    return _rough_log(x, x - 1.0, Fraction(1)) if x.code.machine.has_log2 else log(x)
+
+
+def approx_log2(x: Value) -> Value:
+    return _rough_log(x, x - 1.0, LN2) if x.code.machine.has_log2 else log2(x)
+
+
+def approx_log10(x: Value) -> Value:
+    return _rough_log(x, x - 1.0, LN10) if x.code.machine.has_log2 else log10(x)
+
+
+def approx_log1p(x: Value) -> Value:
+    if not x.code.machine.has_log2:
+        return log1p(x)
+    return _rough_log(x + 1.0, x, Fraction(1), subnormals=False)
+
+
+def approx_logaddexp(x: Value, y: Value) -> Value:
+    if not x.code.machine.has_log2:
+        return logaddexp(x, y)
+    term = approx_log1p(approx_exp(-fabs(x - y)))
+    result = x.code.intrinsic("maxnum", x, y) + term
+    if 0 in (x.number, y.number):
+        return result
+    is_sound = fabs(result) >= x.code.intrinsic("minnum", term, 2.0**-6)  # it has not cancelled
+    return patched(result, ~is_sound, lambda: logaddexp(x, y))

@@ -27,6 +27,7 @@ class Value:
     """A value that is assigned once. Floats follow IEEE 754, and `//` and `%` truncate, as in C."""
 
     __slots__ = ("code", "dtype", "lanes", "name")
+    number: Any = None  # what it is, if it is a literal
 
     def __init__(self, code: Code, name: str, dtype: DType, lanes: int = 1) -> None:
         self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
@@ -78,12 +79,22 @@ class Machine:
     """What arithmetic may ask of a processor. The defaults suit any that lacks the instruction."""
 
     has_exp2 = False  # whether `exp2` below exists. Without it, maths functions use a polynomial.
+    has_log2 = False  # and `log2`, which only the approximate ops use
+    divides_slowly = False  # whether f32 `/` and `sqrt` take many steps and a branch in each lane
     has_fma = True  # whether `fma` is sure to round only once
     has_f64 = True
 
     def exp2(self, x: Any) -> Value:
         """f32 `2**x` within 2 ulp, with subnormal results flushed to zero."""
         raise NotImplementedError
+
+    def log2(self, x: Any, subnormals: bool = True) -> Value:
+        """f32 `log2(x)` within 2**-22, or within that share of a result beyond 1."""
+        raise NotImplementedError
+
+    def sqrt(self, x: Any) -> Value:
+        """f32 `sqrt(x)` within 2 ulp."""
+        return x.code.intrinsic("sqrt", x)
 
     def reciprocal(self, x: Any) -> Value:
         """f32 `1 / x` within 1 ulp. Subnormal operands and results may be flushed to zero."""

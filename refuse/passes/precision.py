@@ -32,7 +32,7 @@ def decide_precision(graph: ir.Graph) -> Precision:
     approximate: set[Node] = set()
     for node in reversed(nodes):
         shown_in_full = node in graph.results and not is_half(node.dtype)
-        smooth = all(_rounds(x) or (x in approximate and not _jumps(x)) for x in users[node])
+        smooth = all(_rounds(x) or (x in approximate and not _magnifies(x)) for x in users[node])
         if smooth and is_float(node.dtype) and node.dtype != F64 and not shown_in_full:
             approximate.add(node)
 
@@ -49,8 +49,9 @@ def _rounds(user: Node) -> bool:
     return is_half(user.dtype) and (isinstance(user, ir.Matmul) or is_op(user, "cast"))
 
 
-def _jumps(user: Node) -> bool:
-    return isinstance(user, ir.Pointwise) and user.op in DISCONTINUOUS
+def _magnifies(user: Node) -> bool:
+    """Whether a small relative error can change it wholly, as it does at a jump or in an angle."""
+    return is_op(user, *DISCONTINUOUS, "sin", "cos", "tan")
 
 
 def undo_accidental_float64(graph: ir.Graph) -> ir.Graph:

@@ -89,23 +89,67 @@ def test_whole_results_are_exact(dtype, machine):
     assert compute("exp", [0]) == compute("cos", [0]) == compute("cosh", [0]) == [1]
 
 
-def check_approximation(op, compute, absolute=np.inf):
-    arrays = cases.inputs(op, F32)
-    actual, expected = compute(*arrays), cases.precise(op, *arrays)
-    errors = cases.ulp_errors(op, arrays, actual, expected)
-    with np.errstate(all="ignore"):
-        is_close = np.abs(actual - expected) <= 2.0**-15 * np.abs(expected)
-        assert np.all(is_close & np.isfinite(errors) | (errors <= cases.MAX_ULP))
-        assert not np.any(np.abs(actual - expected) > absolute)
+@MACHINES
+@pytest.mark.parametrize(("op", "literal"), cases.LITERALS, ids=str)
+def test_f32_with_a_literal(op, literal, machine):
+    cases.check_literal(op, literal, F32, on_host(op, F32, machine, literal=literal))
+    x, arrays, _ = cases.literal_sweep(op, literal, F32)
+    cases.check_approximation(
+        op, arrays, on_host(APPROXIMATE[op], F32, machine, literal=literal)(x)
+    )
+
+
+@needs_long_double
+@pytest.mark.parametrize(("op", "literal"), cases.LITERALS, ids=str)
+def test_f64_with_a_literal(op, literal):
+    cases.check_literal(op, literal, F64, on_host(op, F64, lanes=4, literal=literal))
 
 
 @MACHINES
-@pytest.mark.parametrize(
-    ("op", "absolute"),
-    [("exp", np.inf), ("divide", np.inf), ("tanh", 3e-7), ("erf", 2.5e-7), ("erfc", 2e-5)],
-)
-def test_approximations(op, absolute, machine):
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_whole_powers_of_literals_are_exact(dtype, machine):
+    def compute(literal, x):
+        return on_host("power", dtype, machine, literal=literal)(np.array(x, dtype)).tolist()
+
+    for base in (2, 3, 4, 5, 6, 7, 8, 10, 16, 100, 256):
+        exponents = [n for n in range(53) if base**n < 2 ** np.finfo(dtype).nmant]
+        assert compute((0, base), exponents) == [base**n for n in exponents]
+    roots = range(-20, 21)
+    assert compute((1, 5), roots) == [n**5 for n in roots]
+    assert compute((1, 1.5), [n * n for n in roots]) == [abs(n) ** 3 for n in roots]
+
+
+@pytest.mark.parametrize("dtype", cases.INTEGERS, ids=str)
+@pytest.mark.parametrize("op", ["floor_divide", "remainder"])
+def test_integer_division_by_a_literal(op, dtype):
+    x = cases.inputs(op, dtype, 300)[0]
+    for y in np.array([0, 1, 7, 8, 10, -1, -8, np.iinfo(dtype).max // 2]).astype(dtype):
+        assert np.array_equal(on_host(op, dtype, literal=(1, y))(x), cases.exact(op, x, y))
+
+
+def test_a_shared_divisor_rounds_correctly():
+    cases.check_quotients(on_host("divide", F32, RoughHost(), uniform=(1,)))
+
+
+def check_approximation(op, compute, absolute=np.inf):
+    arrays = cases.inputs(op, F32)
+    assert not np.any(cases.check_approximation(op, arrays, compute(*arrays)) > absolute)
+
+
+@MACHINES
+@pytest.mark.parametrize("op", APPROXIMATE)
+def test_approximations(op, machine):
+    absolute = {"tanh": 3e-7, "erf": 2.5e-7, "erfc": 2e-5}.get(op, np.inf)
     check_approximation(op, on_host(APPROXIMATE[op], F32, machine), absolute)
+
+
+@MACHINES
+def test_approximate_logaddexp_where_its_terms_cancel(machine):
+    share = np.geomspace(1e-30, 0.5, 20_000)
+    for total in (1.000001, 1.0001, 1.01, 1.02):
+        arrays = [np.log(part * total).astype(F32) for part in (share, 1 - share)]
+        actual = on_host("approx_logaddexp", F32, machine)(*arrays)
+        cases.check_approximation("logaddexp", arrays, actual)
 
 
 @MACHINES
@@ -184,7 +228,8 @@ def instructions(op, source, dtype):
 @pytest.mark.parametrize(
     ("op", "budget"),
     [
-        *[("exp", 9), ("log", 25), ("tanh", 14), ("erf", 17), ("rsqrt", 1)],
+        *[("exp", 9), ("log", 25), ("tanh", 14), ("erf", 17), ("erfc", 42), ("rsqrt", 1)],
+        *[("approx_log", 7), ("approx_log1p", 7), ("approx_expm1", 7), ("approx_sqrt", 1)],
         *[("approx_exp", 3), ("approx_tanh", 8), ("approx_erf", 14)],
     ],
 )

@@ -212,6 +212,67 @@ def check_accuracy(op, dtype, compute, count=2000):
     return float(errors.max())
 
 
+# Ops with one literal operand, and its position. Each kind is lowered in a way of its own.
+EXPONENTS = [-0.5, -1.5, 1.5, 2.5, -2.5, 1 / 3, 0.75, 2.2, 2.99, -2.99, 1e-3, 15.3, -3, 5, -12, 64]
+LITERALS = [
+    *[("power", (1, y)) for y in [*EXPONENTS, 0, 65, np.inf, np.nan]],
+    *[("power", (0, x)) for x in (2, 10, 0.9, 10000, 1.0001, 1e-30, 1, 0, -2, np.inf)],
+    *[("logaddexp", (side, 0)) for side in (0, 1)],
+]
+
+
+def literal_sweep(op, literal, dtype, count=2000):
+    """The operand that varies, both operands, and precise results."""
+    (side, number), info = literal, np.finfo(dtype)
+    x = inputs("exp", dtype, count)[0]
+    if op == "power":  # results of every size
+        logs = np.linspace(info.minexp - info.nmant - 2, info.maxexp + 1, count)
+        with np.errstate(all="ignore"):
+            spread = 2 ** (logs / number) if side else logs / np.log2(abs(number))
+            x = np.concatenate([x, spread.astype(dtype)])
+    arrays = [x, np.full_like(x, number)][:: 1 if side else -1]
+    return x, arrays, precise(op, *arrays)
+
+
+def check_literal(op, literal, dtype, compute, count=2000):
+    """Returns the worst error in ulp."""
+    x, arrays, expected = literal_sweep(op, literal, dtype, count)
+    actual = compute(x)
+    errors = ulp_errors(op, arrays, actual, expected)
+    _assert_none(errors > MAX_ULP, arrays, actual, expected)
+    return float(errors.max())
+
+
+def check_approximation(op, arrays, actual):
+    """Returns the absolute errors."""
+    expected = precise(op, *arrays)
+    errors = ulp_errors(op, arrays, actual, expected)
+    with np.errstate(all="ignore"):
+        distances = np.abs(actual - expected)
+        is_close = (distances <= 2.0**-15 * np.abs(expected)) & np.isfinite(errors)
+    _assert_none(~is_close & (errors > MAX_ULP), arrays, actual, expected)
+    return distances
+
+
+def shared_divisions(count):
+    """Numerators and divisors. Many quotients are next to a tie, or to an end of the range."""
+    rng = np.random.default_rng(0)
+    y = (rng.uniform(-1, 1, count) * 2.0 ** rng.integers(-50, 70, count)).astype(F32)
+    y[::5] = (_bits(y[::5]) | 0x7FFFFF).view(F32)  # whose reciprocals are the hardest
+    exponents = rng.choice([-150, -149, -140, -126, -125, -124, -90, -20, 0, 20, 127], count)
+    ties = (rng.integers(2**23, 2**24, count) + 0.5) * 2.0 ** (exponents - 23)
+    with np.errstate(all="ignore"):
+        x = _with_neighbours(np.concatenate([ties * y, 2.0**exponents * y]).astype(F32))
+    usual = inputs("divide", F32, count // 8)
+    return np.concatenate([_quiet(x), usual[0]]), np.concatenate([np.tile(y, 6), usual[1]])
+
+
+def check_quotients(compute, count=20_000):
+    arrays = shared_divisions(count)
+    actual, expected = compute(*arrays), exact("divide", *arrays)
+    _assert_none(_differs(actual, expected), arrays, actual, expected)
+
+
 def _integer_power(x, y):
     truncated = np.where((x == 1) | (x == -1), np.power(x, y & 1), 0)
     return np.where(y < 0, truncated, np.power(x, np.maximum(y, 0))).astype(x.dtype)

@@ -8,7 +8,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import numpy as np
 
-from refuse.dtypes import BF16, BOOL, F16, F32, F64, I32, U8, U32
+from refuse.dtypes import BOOL, F16, F32, F64, I32, U8, U32
 from refuse.emit_ptx.assembly import Gpu
 from refuse.llvm import scalar
 from refuse.llvm.builder import Function, Module, Value, type_name
@@ -26,16 +26,25 @@ class F16CHost(Machine):
 class RoughHost(Machine):
     """A GPU's approximate instructions, each as wrong as its documentation allows."""
 
-    has_exp2 = True
+    has_exp2 = has_log2 = divides_slowly = True
 
     def exp2(self, x):
         return _flush(_perturb(scalar.apply("exp2", [_wide(x)], F64), x, 2))
+
+    def log2(self, x, subnormals=True):
+        exact = scalar.apply("log2", [_wide(x if subnormals else _flush(x))], F64)
+        size = x.code.intrinsic("fabs", exact)
+        moved = _goes_up(x).select(exact + 2.0**-22, exact - 2.0**-22).convert(F32)
+        return ((size < 1.0) & (size > 0.0)).select(moved, _perturb(exact, x, 2))
+
+    def sqrt(self, x):
+        return _perturb(x.code.intrinsic("sqrt", _wide(x)), x, 2)
 
     def reciprocal(self, x):
         return _flush(_perturb(1.0 / _wide(_flush(x)), x, 1))
 
     def rsqrt(self, x, subnormals=True):
-        return _perturb(scalar.apply("rsqrt", [_wide(x)], F64), x, 2)
+        return _perturb(scalar.apply("rsqrt", [_wide(x if subnormals else _flush(x))], F64), x, 2)
 
     def divide(self, x, y):
         return _perturb(_wide(x) / _wide(y), x, 2)
@@ -49,6 +58,10 @@ def _flush(x):
     return (x.code.intrinsic("fabs", x) < 2.0**-126).select(x * 0.0, x)
 
 
+def _goes_up(seed):
+    return (seed.view(U32) * 0x9E3779B1).view(I32) < 0
+
+
 def _perturb(exact, seed, ulps):
     """The farthest f32 within `ulps` of an f64, on a side that the seed picks."""
     nearest = exact.instruction("fptrunc", F32)
@@ -56,12 +69,12 @@ def _perturb(exact, seed, ulps):
     bits = nearest.view(U32)
     above = bits + ulps - (nearest_size > size).instruction("zext", U32)
     below = bits - ulps + (nearest_size < size).instruction("zext", U32)
-    moved = ((seed.view(U32) * 0x9E3779B1).view(I32) < 0).select(above, below).view(F32)
+    moved = _goes_up(seed).select(above, below).view(F32)
     is_inexact = nearest_size.differs(size) & (size > 2.0**-140) & (size < 3.4e38)
     return is_inexact.select(moved, nearest)
 
 
-def define(module, name, op, dtypes, result, lanes, convention=""):
+def define(module, name, op, dtypes, result, lanes, convention="", literal=None):
     """Add `name(out, *operands)`, which applies the op once. `lanes` has one entry per operand."""
     code = Function(module)
     args = []
@@ -71,6 +84,8 @@ def define(module, name, op, dtypes, result, lanes, convention=""):
         text = f"load {type_name(stored, count)}, ptr %p{k}, align {align}"
         loaded = code.value(text, stored, count)
         args.append(loaded.differs(0) if dtype == BOOL else loaded)
+    if literal:
+        args.insert(literal[0], code.constant(literal[1], result))
     value = scalar.apply(op, args, result)
     assert isinstance(value, Value) and (value.dtype, value.lanes) == (result, max(lanes))
     if result == BOOL:
@@ -106,12 +121,15 @@ def host_features():
     return llvm.get_host_cpu_features()
 
 
-def on_host(op, result, machine=None, lanes=8, uniform=()):
-    """The op as a function of 1-d arrays. The operands listed in `uniform` are scalars."""
-    return lambda *arrays: run(op, arrays, result, machine, lanes, uniform)
+def on_host(op, result, machine=None, lanes=8, uniform=(), literal=None):
+    """The op as a function of 1-d arrays. The operands listed in `uniform` are scalars.
+
+    A `literal` is the position and the value of one more operand.
+    """
+    return lambda *arrays: run(op, arrays, result, machine, lanes, uniform, literal)
 
 
-def run(op, arrays, result, machine=None, lanes=8, uniform=()):
+def run(op, arrays, result, machine=None, lanes=8, uniform=(), literal=None):
     size = len(arrays[0])
     arrays = [np.resize(x, size + -size % lanes) for x in arrays]
     if uniform:
@@ -121,7 +139,7 @@ def run(op, arrays, result, machine=None, lanes=8, uniform=()):
 
     module = Module(machine or Machine())
     dtypes = [x.dtype for x in arrays]
-    define(module, "step", op, dtypes, result, counts)
+    define(module, "step", op, dtypes, result, counts, literal=literal)
     _define_loop(module, [result, *dtypes], [lanes, *counts])
     target = llvm.Target.from_default_triple().create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=host_features().flatten(), jit=True
