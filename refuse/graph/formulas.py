@@ -160,6 +160,13 @@ def silu(x: Values, gated: Values = None) -> Values:
     return (x if gated is None else gated) / (1 + exp(-x))
 
 
+def mish(x: Node) -> Node:
+    """x * tanh(log(1 + exp(x))), with one exponential and one division."""
+    grown = exp(minimum(x, 20))  # from there on the gate is 1, in float64 too
+    excess = grown * (grown + 2)
+    return x * (excess / (excess + 2))
+
+
 def gelu(x: Values, approximate: str = "none", gated: Values = None) -> Values:
     """x times the normal distribution function of x, or its approximation by "tanh"."""
     gated = x if gated is None else gated

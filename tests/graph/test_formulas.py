@@ -95,6 +95,13 @@ def test_literal_powers(exponent):
     np.testing.assert_allclose(got, abs(BLOCK) ** exponent, rtol=1e-15)
 
 
+def test_mish_keeps_both_tails():
+    x = np.array([-700, -30, -1, 0, 1e-9, 3, 19, 21, 1e300, np.inf, np.nan])
+    with np.errstate(invalid="ignore"):
+        expected = x * np.tanh(np.logaddexp(x, 0))
+    np.testing.assert_allclose(evaluated(formulas.mish, x), expected, rtol=1e-15)
+
+
 def test_negative_powers_of_integers_truncate():
     bases, exponents = [-2, -1, 1, 3], [-3, -2, 0, 3]
     got = evaluated(formulas.power, np.array(bases)[:, None], np.array(exponents))
