@@ -295,7 +295,7 @@ def test_each_row_is_complete(name):
     assert op.kinds and set(op.kinds) <= set("bif")
     assert Trait.PREDICATE not in op.traits or Trait.DISCONTINUOUS in op.traits
     assert Trait.COMMUTATIVE not in op.traits or op.arity == 2
-    assert Trait.APPROXIMABLE not in op.traits or op.kinds == "f"
+    assert Trait.APPROXIMABLE not in op.traits or "f" in op.kinds
     if op.identity is None:
         assert not op.reduction and Trait.DROPS_SIGN not in op.traits
     else:

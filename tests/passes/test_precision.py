@@ -114,6 +114,18 @@ def test_what_feeds_a_jump_is_exact_unless_it_is_rounded_first():
     check_decision("approximate", graph_of(direct, rounded), golden)
 
 
+def test_an_angle_is_exact():
+    angle = pointwise("exp", array("x", 8))
+    golden = """
+        x: f32[8] = input
+        v0: f32[8] = exp(x)
+        v1: f32[8] = sin(v0)  # approximate
+        v2: f16[8] = cast(v1)  # approximate
+        return v2
+    """
+    check_decision("approximate", graph_of(cast(pointwise("sin", angle), F16)), golden)
+
+
 def test_a_product_in_16_bits_rounds_its_operands():
     x = pointwise("exp", array("x", 4, 4, dtype=F16))
     golden = """

@@ -40,7 +40,8 @@ OTHER_FUNCTIONS = [
     *each("np.NAME({0})", "sin cos tan arcsin arccos arccosh arctanh log log2 log10 log1p"),
     *each("np.NAME({0})", "deg2rad rad2deg"),
     *each("np.NAME(abs({0} * 1.0), {1})", "logaddexp logaddexp2"),  # no cancellation near 0
-    "np.hypot({0}, {1})",
+    *("np.hypot({0}, {1})", "np.logaddexp({0}, 0)", "10.0 ** {0}"),
+    *each("{0} ** NAME", "-1.5 2.2 5"),
 ]
 JUMPS = [
     *each("{0} NAME {1}", "< <= == != > >= % & | ^ << >>"),
