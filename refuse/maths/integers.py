@@ -47,9 +47,7 @@ def floor_divide(x: Value, y: Value) -> Value:
         if y.number.bit_count() == 1:
             return x >> (y.number.bit_length() - 1)
         last = 8 * x.dtype.itemsize - 1
-        sign = (
-            x >> last
-        )  # x // y = ~(~x // y). The mask tells LLVM that the top bit is clear.
+        sign = x >> last  # x // y = ~(~x // y). The mask tells LLVM that the top bit is clear.
         return (_unsigned((x ^ sign) & (2**last - 1)) // y.number).view(x.dtype) ^ sign
     divisor = _safe_divisor(y)
     quotient = x // divisor
