@@ -199,11 +199,17 @@ def _guesses(
         if not sz.same(shape, stage.shape):
             index = ix.unflatten(ix.flatten(index, shape), stage.shape)
         yield ScheduledStage(stage, index, (), Role.ELEMENT, col), None
+    sparse = []  # where every other lane would be idle, columns of its own may serve better
     for element in sorted((*stage.reads, stage.result), key=lambda e: -sz.rank(e.node.size)):
         for known in space.touched.get(element.node, ()):
             once = ix.is_permutation(known, element.node.size)
             if once and (member := _solve(space, stage, element, known)):
-                yield member, (position(element), known)
+                guess = member, (position(element), known)
+                if any(condition.stride(space.col) is None for condition in member.mask):
+                    sparse.append(guess)
+                else:
+                    yield guess
+    yield from sparse
 
 
 def _solve(

@@ -7,6 +7,7 @@ The first is pointwise work. The three sums of the second run side by side, and 
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from typing import Any
@@ -15,7 +16,8 @@ from refuse import ir, sizes as sz
 from refuse.dtypes import I64, is_float
 from refuse.graph import build, views
 from refuse.graph.backing import VIRTUAL, Backing
-from refuse.ir import Node
+from refuse.index import Var
+from refuse.ir import Element, Node
 from refuse.kernel import Target
 from refuse.ops import OPS, Trait, identity
 from refuse.passes.chains.find import find_chains
@@ -85,9 +87,7 @@ def _short_reductions(graph: ir.Graph, target: Target) -> Rules:
         is_result_virtual = backing.is_virtual(source, VIRTUAL * length)
         if length > FEW and not is_result_virtual and _is_broadcast(graph, node):
             continue
-        ops = sum(isinstance(x, ir.Pointwise) for x in _elementwise_behind(source))
-        if length * (ops + 1) <= MOST_OPS:
-            rules[node] = partial(_as_arithmetic, is_only_user=len(graph.users[source]) == 1)
+        rules[node] = partial(_as_arithmetic, is_only_user=len(graph.users[source]) == 1)
     return rules
 
 
@@ -139,6 +139,23 @@ def _is_broadcast(graph: ir.Graph, node: Node, size: int = 0) -> bool:
     return False
 
 
+def _stays_small(node: ir.Reduce) -> bool:
+    """Whether one kernel could evaluate all its terms, which earlier unrolling may have grown."""
+    source, length = node.source, node.length
+    index = tuple(Var(f"i{axis}", n).index for axis, n in enumerate(source.shape))
+    seen, stack, times = set[Element](), [Element(source, index)], Counter[Node]()
+    while stack and length * times.total() <= MOST_OPS and len(seen) <= 2 * MOST_OPS:
+        own, at, _ = stack.pop()
+        if isinstance(own, ir.Reduce) and length > FEW and sz.same(own.source.size, source.size):
+            return False  # a loop over the same terms is there anyway
+        times[own] += isinstance(own, ir.Pointwise) and bool(own.shape)
+        if sum(i.size for i in at) <= 2 * MOST_TERMS:  # a more intricate one is cut later
+            needs = dict.fromkeys(Element(x.node, x.index) for x in own.needs(at, ()))
+            stack += (x for x in needs if x not in seen)
+            seen.update(needs)
+    return not stack and length * max(times.values()) <= MOST_TERMS
+
+
 def _pieces(x: Node, axes: tuple[int, ...], is_only_user: bool) -> list[Node]:
     """`x` at each position of some axes, in C order. A product is cut so that FMAs can form."""
     if is_only_user and ir.is_op(x, "multiply"):
@@ -161,6 +178,8 @@ def _by_component(node: ir.Reduce, axis: int, is_only_user: bool) -> Node:
 
 
 def _as_arithmetic(node: ir.Reduce, is_only_user: bool) -> Node:
+    if not _stays_small(node):
+        return node
     terms = _pieces(node.source, node.axes, is_only_user and node.op == "add")
     if node.op in ir.ARG_REDUCTIONS:
         return _winner(terms, "less_equal" if node.op == "argmax" else "greater_equal")

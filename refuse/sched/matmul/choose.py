@@ -32,7 +32,7 @@ FEW_ROWS = 128
 
 LARGE, PAIRED = Tile(128, 128, 64, warp_rows=64), Tile(128, 64, 64, warp_rows=32)  # of `mma`
 SMALL, SKINNY = Tile(64, 64, 128, warp_rows=32), Tile(16, 128, 128, warp_rows=16)
-COMPUTING = [Tile(rows, 128, 128, warp_rows=rows) for rows in (16, 32, 64)]
+COMPUTING = [replace(SKINNY, rows=rows, warp_rows=rows) for rows in (16, 32, 64)]
 # Rows and columns, for `fma`. Of those with so many rows, the first is the usual one.
 FMA_TILES = [(128, 128), (64, 64), (16, 256), (256, 16), (32, 256), (32, 128), (256, 32)]
 FMA_TILES += [(128, 256), (128, 64), (128, 32), (64, 128)]
@@ -158,10 +158,10 @@ def _fma_tile(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -
 
 def _choose_mma(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -> MatmulConfig:
     target, large = problem.view.target, LARGE if len(problem.products) == 1 else PAIRED
-    count, tiles = hint.tiles(large.rows, large.cols), [large, SMALL, SKINNY]
-    is_computed = any(operand.formula for operand in problem.rights)
-    tiles += COMPUTING if is_computed and len(problem.products) == 1 else ()
-    if tiles[-1] in COMPUTING and hint.m <= 64:
+    is_computed = len(problem.products) == 1 and problem.rights[0].formula is not None
+    count = hint.tiles(large.rows, large.cols)
+    tiles = [large, SMALL, *(COMPUTING if is_computed else [SKINNY])]
+    if is_computed and hint.m <= 64:
         tile = next(tile for tile in COMPUTING if tile.rows >= hint.m)
         reason = "each element of the right operand is then computed once"
     elif problem.m.extent <= 32:

@@ -53,7 +53,8 @@ class Tilings:
     def is_promising(self, tile: Tile) -> bool:
         has_rows = tile.rows < 2 * max(self.hint.m, 64)
         is_heavy = self.instructions >= FUNCTION_INSTRUCTIONS
-        return has_rows and (tile.blocks == 1 or is_heavy)
+        straddles = any(operand.lines > 1 for operand in self.problem.rights)
+        return has_rows and (tile.blocks == 1 or is_heavy) and (tile.cluster == 1 or straddles)
 
     def best_splits(self, tile: Tile) -> int:
         sms = self.problem.view.target.processors

@@ -16,6 +16,7 @@ from refuse.sched.common.layout import Layout, enough_splits
 from refuse.sched.common.memory import Access, Form
 from refuse.sched.decisions import Chooser
 from refuse.sched.pointwise.build import Part, PointwiseConfig, Rows
+from refuse.sched.pointwise.patches import Patches
 from refuse.sched.pointwise.reuse import choose_patches
 from refuse.sched.pointwise.transpose import Tiles
 from refuse.sched.view import SegmentView
@@ -35,7 +36,6 @@ def choose_pointwise(view: SegmentView, chooser: Chooser) -> PointwiseConfig:
         reason = "several such blocks share an SM"
     limit = f"a block has a power of two of threads, from one warp to {target.max_block:,}"
     threads = chooser.decide("threads", target.threads, reason, options, limit if options else "")
-    min_blocks = choose.decide_occupancy(chooser, target, threads)
     decisions = chooser.take()
 
     # Parts that sweep the same columns run in the same threads, and so share their loads.
@@ -45,6 +45,10 @@ def choose_pointwise(view: SegmentView, chooser: Chooser) -> PointwiseConfig:
         sweeps = isinstance(part, Rows) and part.layout.max_groups == 1
         key = (part.space.col, part.grid) if sweeps else number
         groups[key] = (*groups.get(key, ()), part)
+    patches = (part for group in groups.values() for part in group if isinstance(part, Patches))
+    registers = max((part.registers for part in patches), default=64)
+    min_blocks = choose.decide_occupancy(chooser, target, threads, registers)
+    decisions += chooser.take()
     return PointwiseConfig(threads, min_blocks, tuple(groups.values()), decisions=decisions)
 
 
@@ -60,9 +64,15 @@ def _choose_part(view: SegmentView, chooser: Chooser, space: IterationSpace, thr
         return tiles
 
     vectors = cheapest_vectors(pattern, target, space.col)
-    if patches := choose_patches(view, chooser, space, pattern, vectors, threads):
+    run, swept = _shortest_run(space.col, pattern), _swept_width(view, space.col, pattern)
+    width, reason, cost = _best_width(view, space, pattern, vectors, run)
+    if swept:
+        width, reason = swept
+    elif patches := choose_patches(view, chooser, space, pattern, cost, threads):
         return patches
-    width, sweep = _decide_width(view, chooser, space, pattern, vectors)
+    limit = "a row is all elements, or ends where an address first jumps"
+    chosen = chooser.decide("row width", width, reason, [size, run or size], limit)
+    width, sweep = chosen, bool(swept) and sz.same(chosen, width)
     if not sz.same(width, size):
         space, pattern, vectors = _cut(view, space, width)
     _, lanes, head, _ = choose.decide_vectors(chooser, pattern, target, space.col, vectors)
@@ -93,26 +103,16 @@ def _unroll(target: Target, pattern: AccessPattern, layout: Layout) -> tuple[int
     return unroll, f"{wanted} B of large loads per thread hide latency; a vector has {each} B"
 
 
-def _decide_width(
-    view: SegmentView,
-    chooser: Chooser,
-    space: IterationSpace,
-    pattern: AccessPattern,
-    flat: Vectors,
-) -> tuple[int, bool]:
-    """Where to break the elements into rows, and whether each thread sweeps through all rows."""
-    size, run = space.col.extent, _shortest_run(space.col, pattern)
-    width, reason = size, "one flat run needs the least index arithmetic"
-    if swept := _swept_width(view, space.col, pattern):
-        width, reason = swept
-    elif run and flat.cost > least_cost(pattern, widest(pattern, view.target)):
+def _best_width(
+    view: SegmentView, space: IterationSpace, pattern: AccessPattern, flat: Vectors, run: int | None
+) -> tuple[int, str, float]:
+    """Where to break the elements into rows, why, and what the accesses then cost."""
+    if run and flat.cost > least_cost(pattern, widest(pattern, view.target)):
         cost = _cut(view, space, run)[2].cost
         if cost < flat.cost and (not sz.varies(run) or run >= view.target.short_row):
-            width = run
             reason = f"an element takes {cost:.1f} instructions by rows, and {flat.cost:.1f} flat"
-    limit = "a row is all elements, or ends where an address first jumps"
-    chosen = chooser.decide("row width", width, reason, [size, run or size], limit)
-    return chosen, bool(swept) and sz.same(chosen, width)
+            return run, reason, cost
+    return space.col.extent, "one flat run needs the least index arithmetic", flat.cost
 
 
 def _threads_per_row(target: Target, layout: Layout, unroll: int, threads: int) -> int:

@@ -30,6 +30,7 @@ class Patches(Config):
     height: int
     lanes: int
     threads: int
+    registers: int  # that a thread should have
 
     @property
     def counts(self) -> tuple[int, int, int]:
@@ -55,23 +56,28 @@ class Patches(Config):
             top = self._top(b, first)
             guards = {x: memory.merge_lanes(ix.below(column, x.extent), lane)}
             coords = Coordinates({z: at_z, x: column}, guards, lane)
-            evaluator, rows = Evaluator(b, view, self.space, coords), []
-            for k in range(self.height):
-                evaluator.space = self.space.substitute({y: top + k}, y, x)
-                rows.append([evaluator.stored_form(m) for m in view.written(evaluator.space)])
-            for member, values in zip(
-                view.written(self.space), zip(*rows, strict=True), strict=True
-            ):
-                access = view.destination(member)
-                b.promise(access.buffer, member.node, member.node.size)
-                if sz.same(self.height, y.extent) and are_records(access, y, x):
-                    self._store_records(b, access, values, at_x * self.lanes)
-                    continue
-                for k, value in enumerate(values):
-                    is_own = ix.require((), top + k - first)
-                    memory.store(
-                        b, coords.moved(y, top + k, ()).writing(access, is_own), value, lane
-                    )
+            evaluator = Evaluator(b, view, self.space, coords)
+            records: dict[Access, list[Value]] = {access: [] for access in self.records}
+            for row in (top + k for k in range(self.height)):
+                evaluator.space = self.space.substitute({y: row}, y, x)
+                values = [evaluator.stored_form(member) for member in view.written(evaluator.space)]
+                for member, value in zip(view.written(self.space), values, strict=True):
+                    access, is_own = view.destination(member), ix.require((), row - first)
+                    b.promise(access.buffer, member.node, member.node.size)
+                    if access in records:
+                        records[access].append(value)
+                    else:
+                        memory.store(
+                            b, coords.moved(y, row, ()).writing(access, is_own), value, lane
+                        )
+            for access, rows in records.items():
+                self._store_records(b, access, rows, at_x * self.lanes)
+
+    @property
+    def records(self) -> list[Access]:
+        _, y, x = self.axes
+        is_whole = sz.same(self.height, y.extent)
+        return [access for access in self.pattern.stores if is_whole and are_records(access, y, x)]
 
     def _top(self, b: Builder, first: Index) -> Index:
         """A last patch that would overhang moves up, so that no load needs a row's own guard."""

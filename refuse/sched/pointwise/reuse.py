@@ -24,6 +24,8 @@ HIDDEN = 0.25  # of the time that memory takes: so much work is surely hidden be
 WORTHWHILE = 0.8  # of the instructions without patches
 LONGEST_RECORD = 16
 HEIGHTS = (8, 4, 2)
+MOST_RESULTS = 32  # of a thread
+CROWDED = 64  # elements that a thread loads, beyond which it needs more registers
 MOST_ELEMENTS = 800  # that a thread loads or computes: more take too long to compile
 
 Work = dict[tuple[Indices, Mask], list[Node]]  # what is loaded or computed at each index
@@ -34,19 +36,20 @@ def choose_patches(
     chooser: Chooser,
     space: IterationSpace,
     pattern: AccessPattern,
-    flat: Vectors,
+    plain_cost: float,
     threads: int,
 ) -> Patches | None:
-    """`flat` is how the vectors would run otherwise."""
+    """`plain_cost` is that of the vectors that would run otherwise."""
     target, size = view.target, sz.estimate(space.col.extent)
     is_forced = "rows per thread" in chooser.forced
     if target.has.serial or not (is_forced or size >= 2 * target.wave):
         return None
     work: Work = defaultdict(list)
     for node, index, mask in view.elements(space, (m.result for m in view.written(space))):
-        if view.is_loaded(node) or isinstance(node, ir.Pointwise):
+        is_varied = any(i.terms for i in index)
+        if is_varied and (view.is_loaded(node) or isinstance(node, ir.Pointwise)):
             work[index, mask].append(node)
-    alone = sum(map(view.instructions, sum(work.values(), []))) + ACCESS * flat.cost
+    alone = sum(map(view.instructions, sum(work.values(), []))) + ACCESS * plain_cost
     hidden = HIDDEN * target.instructions_per_byte * sz.estimate(pattern.traffic) / size
     if alone <= hidden and not is_forced:
         return None
@@ -62,7 +65,9 @@ def choose_patches(
         f"they share work: an element takes {best.cost:.0f} instructions, and {alone:.0f} alone"
     )
     heights = [n for n in HEIGHTS if replace(best, height=n).fits]
-    height = chooser.decide("rows per thread", best.height, reason, [1, *heights])
+    few = (n for n in heights if n <= best.height and n * best.vectors.lanes <= MOST_RESULTS)
+    height = best.height if best.is_whole else next(few, best.height)
+    height = chooser.decide("rows per thread", height, reason, [1, *heights])
     if height == 1:
         return None
     named = {
@@ -75,7 +80,10 @@ def choose_patches(
     x = best.axes[2]
     lanes = choose.decide_vectors(chooser, best.rows, target, x, best.vectors, peel=False).lanes
     pattern = AccessPattern.of(view, best.space)
-    return Patches(best.space, pattern, best.axes, height, lanes, threads, decisions=chooser.take())
+    registers = 128 if best.loads * height * lanes > CROWDED else 64
+    return Patches(
+        best.space, pattern, best.axes, height, lanes, threads, registers, decisions=chooser.take()
+    )
 
 
 @dataclass(frozen=True)
@@ -169,7 +177,7 @@ class _Option:
 
     @property
     def cost(self) -> float:
-        each = self.vectors.cost / len(self.rows.bytes)
+        each = self.vectors.cost / sum(bool(access.address.terms) for access in self.rows.bytes)
         return self.arithmetic + ACCESS * each * (self.loads + len(self.view.written(self.flat)))
 
 

@@ -379,7 +379,8 @@ class _Strategy:
         terms, blocks = iterations * layout.unroll, counted(groups * cluster, "block")
 
         # A second launch costs a few microseconds, and for a norm it is a second kernel.
-        underfills_gpu = groups * cluster < target.processors * (4 if passes == 1 else 0.9)
+        blocks_per_sm = 4 if passes == 1 or layout.outer else 0.9
+        underfills_gpu = groups * cluster < target.processors * blocks_per_sm
         worth_a_launch = splits > cluster and iterations > 8 * cluster
         loses_accuracy = terms > cluster * target.serial_terms
         each = counted(ceil_div(iterations, cluster), "iteration")
@@ -394,10 +395,10 @@ class _Strategy:
             return replace(layout, cluster=cluster)
         splits = max(2, splits, ceil_div(terms, target.serial_terms))
         if passes > 1:
-            each = ceil_div(splits, layout.threads_per_row)
-            reason = f"otherwise every thread of the next pass would merge {counted(each, 'part')}"
+            parts = ceil_div(splits, layout.threads_per_row)
+            reason = f"otherwise every thread of the next pass would merge {counted(parts, 'part')}"
             self.merges_once = self.decide(
-                "merge launch", each > MOST_MERGED, reason, [True, False]
+                "merge launch", parts > MOST_MERGED, reason, [True, False]
             )
         if passes > 1 and not self.merges_once:
             splits = min(splits, max(2, floor_power(math.isqrt(layout.vectors)) // 2))

@@ -1,6 +1,5 @@
 """A scan within a block: each element merged with all that come before it in its row."""
 
-
 from refuse import index as ix, ir
 from refuse.dtypes import is_float
 from refuse.fusion.placement import ScheduledStage
