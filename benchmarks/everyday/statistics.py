@@ -27,6 +27,12 @@ def exclusive_cumsum(x: Array) -> Array:
     return np.concatenate([np.zeros_like(x[:, :1]), np.cumsum(x[:, :-1], 1)], 1)
 
 
+@program(lambda *shape: [uniform(0, 1, *shape)], (1, 1 << 26), (3, 20_000_003), (2, 3001), "_1")
+@program(lambda *shape: [uniform(0, 1, *shape)], (64, 1 << 20), (200, 300_001), (5, 1500), "_64")
+def running_total(x: Array) -> Array:
+    return np.cumsum(x, 1)
+
+
 @program(one_f32, (32, 4096, 4095), (50, 3001, 3333), (3, 40, 31))
 def middle_axis_sum(x: Array) -> Array:
     return x.sum(1)

@@ -22,6 +22,10 @@ def exclusive_cumsum(x: Tensor) -> Tensor:
     return torch.cat([torch.zeros_like(x[:, :1]), x[:, :-1].cumsum(1)], 1)
 
 
+def running_total(x: Tensor) -> Tensor:
+    return x.cumsum(1)
+
+
 def middle_axis_sum(x: Tensor) -> Tensor:
     return x.sum(1)
 

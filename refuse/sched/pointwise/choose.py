@@ -22,6 +22,7 @@ from refuse.sched.pointwise.transpose import Tiles
 from refuse.sched.view import SegmentView
 
 CPU_CHUNK = 1024  # vectors per block on a CPU: long enough to hide a block's index arithmetic
+CPU_SIDE = 64
 SIDES = {1: 128, 2: 64, 4: 64, 8: 32}  # by item size: a tile's side is one or two cache lines
 MOST_STEPS = 8  # vectors of a tile per thread: with more, they are not all in flight at once
 SHORTEST = 16  # below this most of a tile would be idle, and the cache copes
@@ -169,7 +170,7 @@ def _choose_tiles(
     strays = [access for access in pattern.major if _strays(access, flat)]
     fast = (d for a in strays for d in ix.digits(a.address, flat) or () if sz.same(d.stride, 1))
     large = (d for d in fast if d.place >= SHORTEST and d.extent >= SHORTEST)
-    digit = next(large, None) if target.shared_bytes else None
+    digit = next(large, None) if target.shared_bytes or target.has.serial else None
     if digit is None:
         return None
     z = Var("z", flat.extent // (digit.place * digit.extent))
@@ -183,6 +184,11 @@ def _choose_tiles(
         return None
     size = max(access.buffer.dtype.itemsize for access in crossing)
     side = SIDES[size]
+    if target.has.serial:
+        reason = "the cache then keeps the lines that are read across"
+        side = chooser.decide("tile", CPU_SIDE, reason, ix.powers(16, 256))
+        lanes = widest(pattern, target)
+        return Tiles(space, pattern, (z, y, x), [], side, lanes, decisions=chooser.take())
     crossing = crossing[: max(1, target.shared_bytes // 8 // (side * side * size))]
 
     def aligned(access: Access, lanes: int) -> bool:

@@ -1,7 +1,8 @@
 """Pointwise work whose arrays disagree about which axis runs along memory.
 
 A block takes a square tile. It computes with its lanes along `x`, the main array's fast axis. The
-arrays that run along `y` pass through shared memory, so both kinds of access are coalesced.
+arrays that run along `y` pass through shared memory, so both kinds of access are coalesced. On a
+CPU none does: its cache keeps the lines that one column of vectors reads.
 """
 
 from collections.abc import Iterator
@@ -81,7 +82,7 @@ class Tiles(Config):
 
     @contextmanager
     def _along_x(self, b: Builder, block: Index) -> Iterator[tuple[Coordinates, Index, Index]]:
-        size = max(access.buffer.dtype.itemsize for access in self.crossing)
+        size = max((access.buffer.dtype.itemsize for access in self.crossing), default=1)
         per_line = min(b.target.warp, min(LINE // size, self.side) // self.lanes)  # threads
         with self._vectors(b) as vector:
             lines = self.side // (per_line * self.lanes)

@@ -94,7 +94,7 @@ class _Strategy:
         """A core cannot prefetch down a column, so it reads rows and keeps a sum per column."""
         space, main = self.space, self.pattern.largest
         row, col = space.row, space.col
-        if not self.target.has.serial or any(self.passes[1:]):
+        if not self.target.has.serial or any(self.passes[1:]) or self.is_all_pairs():
             return None
         is_outer = main is not None and main.address.has_stride(row, 1)
         is_plain = all(m.col == col and m.role is not Role.COLUMN for m in space.members.values())
@@ -149,7 +149,7 @@ class _Strategy:
     def is_all_pairs(self) -> bool:
         """Whether rows meet columns far more often than there are elements to read."""
         row, col, pattern = self.space.row, self.space.col, self.pattern
-        if self.target.has.serial or self.has_columns or any(work.writes for work in self.passes):
+        if self.has_columns or any(work.writes for work in self.passes):
             return False
         elements = (n // access.buffer.dtype.itemsize for access, n in pattern.bytes.items())
         if max(elements, default=1) * PAIRS > sz.estimate(row.extent * col.extent):
@@ -166,6 +166,9 @@ class _Strategy:
         layout = Layout(
             buckets.rows_hint(row, target), buckets.width_hint(col, target, buckets.COARSE_WIDTHS)
         )
+        if target.has.serial:
+            lanes = min(choose.widest(self.pattern, target), floor_power(layout.row.extent))
+            return replace(layout, lanes=lanes, outer=True)
         own = [a for a in self.pattern.loads if a.address.uses(row) and not a.address.uses(col)]
         each = len(own) + 2 * sum(len(work.rows) for work in self.passes)  # registers
         busy = layout.row.extent * layout.col.extent // (16 * target.wave)
