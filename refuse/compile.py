@@ -92,9 +92,9 @@ def schedule(
         return _schedule(graph, target, forced, tuner, chained, unrolled=True)
     except ArgumentError:
         # The choices may be meant for the kernels of a broken chain, or for a short loop.
-        for unrolled in (True, False) if forced else ():
+        for plainer in ((False, True), (chained, False), (False, False)) if forced else ():
             with suppress(ArgumentError):
-                return _schedule(graph, target, forced, tuner, False, unrolled)
+                return _schedule(graph, target, forced, tuner, *plainer)
         raise
 
 

@@ -79,3 +79,9 @@ def cu(monkeypatch):
 def device(request):
     """Runs a test on every back end."""
     return request.param
+
+
+@pytest.fixture
+def short_loops(monkeypatch):
+    """Reductions stay loops however short, so that tiny arrays can show what large ones meet."""
+    monkeypatch.setattr("refuse.compile.unroll_short_axes", lambda graph, target: graph)

@@ -172,9 +172,9 @@ def extend(
             try:
                 space.add(place(space, stage))
             except Refusal as refusal:
-                refusals[stage] = refusal
+                refusals[stage] = str(refusal)  # its traceback would keep the caller's arrays
         if len(refusals) == len(waiting):
-            raise refusals[waiting[-1]]
+            raise Refusal(refusals[waiting[-1]])
         waiting = list(refusals)
     return space
 

@@ -170,12 +170,25 @@ def _too_many_maps(node: Node, demands: dict[Stage, dict[Element, None]]) -> str
 
 
 def _most_maps(node: Node, stage: Stage, elements: Collection[Element]) -> float:
-    if isinstance(node, ir.View | ir.Pad | ir.Concat):  # they only choose what to read
-        return 4 * MAX_DISJOINT_MAPS if isinstance(node, ir.Concat) else math.inf
-    long = [axis for axis, n in enumerate(node.shape) if sz.most(n) > RECORD]
-    records = {tuple(element.index[axis] for axis in long) for element in elements}
+    if isinstance(node, ir.View | ir.Pad):
+        return math.inf
+    if isinstance(node, ir.Concat) and len(set(map(_viewed, node.parts))) == 1:
+        return 4 * MAX_DISJOINT_MAPS  # it pads an array with its own elements
+    records = {tuple(filter(_is_wide, element.index + element.mask)) for element in elements}
     is_disjoint = len(elements) * sz.estimate(stage.size) <= 2 * sz.estimate(node.size)
     return MAX_DISJOINT_MAPS if is_disjoint or len(records) == 1 else MAX_INDEX_MAPS
+
+
+def _is_wide(index: Index) -> bool:
+    """Whether it tells records apart, and not only the fields of one."""
+    low, high = index.bounds
+    return sz.most(high - low) >= RECORD
+
+
+def _viewed(node: Node) -> Node:
+    while isinstance(node, ir.View):
+        node = node.source
+    return node
 
 
 def position(element: Element) -> Index:

@@ -30,6 +30,7 @@ class _Scope:
 class Builder:
     def __init__(self, target: Target, grid: int, block: int, overwritten: set[Buffer]) -> None:
         self.target, self.overwritten = target, overwritten
+        self.reread: set[Buffer] = set()  # that a thread loads at several places
         self.kernel = Kernel("", grid, block, [], [], set())
         self.parameters: dict[Any, Value] = {}  # the graph's scalars
         self.sizes: dict[tuple[int, DType], Value] = {}  # those that vary, which are passed too

@@ -9,11 +9,13 @@ The first is pointwise work. The three sums of the second run side by side, and 
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 from refuse import ir, sizes as sz
 from refuse.dtypes import I64, is_float
+from refuse.errors import ORIGIN
 from refuse.graph import build, views
 from refuse.graph.backing import VIRTUAL, Backing
 from refuse.index import Var
@@ -79,13 +81,17 @@ def _suits_tensor_cores(graph: ir.Graph, node: Node) -> bool:
 
 def _short_reductions(graph: ir.Graph, target: Target) -> Rules:
     rules: Rules = {}
-    backing = Backing(graph.live)
+    backing, overwritten = (
+        Backing(graph.live),
+        [x.overwrites for x in graph.outputs if x.overwrites],
+    )
     for node in _reductions(graph, target):
         source, length = node.source, node.length
         if sz.varies(length) or length > (MOST_TERMS if backing.is_virtual(source) else SHORT):
             continue
         is_result_virtual = backing.is_virtual(source, VIRTUAL * length)
-        if length > FEW and not is_result_virtual and _is_broadcast(graph, node):
+        is_in_place = any(sz.same(x.size, source.size) for x in overwritten)
+        if (length > FEW or is_in_place) and not is_result_virtual and _is_broadcast(graph, node):
             continue
         rules[node] = partial(_as_arithmetic, is_only_user=len(graph.users[source]) == 1)
     return rules
@@ -180,6 +186,8 @@ def _by_component(node: ir.Reduce, axis: int, is_only_user: bool) -> Node:
 def _as_arithmetic(node: ir.Reduce, is_only_user: bool) -> Node:
     if not _stays_small(node):
         return node
+    if node.origin and not node.origin.call:  # which kernels and reports then name
+        ORIGIN.set(replace(node.origin, call=f"unrolled_{ir.op_name(node)}"))
     terms = _pieces(node.source, node.axes, is_only_user and node.op == "add")
     if node.op in ir.ARG_REDUCTIONS:
         return _winner(terms, "less_equal" if node.op == "argmax" else "greater_equal")

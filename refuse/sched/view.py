@@ -158,6 +158,9 @@ class SegmentView:
     def builder(self, grid: int, block: int, min_blocks_per_sm: int = 0) -> Builder:
         overwritten = {self.bindings[node].buffer for node in self.inside} & self.overwritten
         b = Builder(self.target, grid, block, overwritten)
+        reads = {read for space in self.spaces for stage in space.stages for read in stage.reads}
+        times = Counter(read.node for read in reads if self.is_loaded(read.node))
+        b.reread = {self.bindings[node].buffer for node, count in times.items() if count > 1}
         b.kernel.min_blocks_per_sm = min_blocks_per_sm
         return b
 

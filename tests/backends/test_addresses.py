@@ -44,6 +44,7 @@ def test_the_addresses_of_windows(shape, fn):
 
 def test_a_sum_that_wraps_would_be_seen(monkeypatch):
     monkeypatch.setattr(builder, "_adds_without_wrapping", lambda index, steps: True)
+    monkeypatch.setattr("refuse.sched.pointwise.choose.choose_patches", lambda *_: None)
     with pytest.raises(AssertionError, match=r"touches x\["):
         check_addresses(circular_windows, [refuse.Spec((10_000, 20_000), "int32")])
 

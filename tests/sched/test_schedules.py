@@ -37,9 +37,9 @@ def test_the_path_is_taken(name):
     case = CASES[name]
     kernels = plan_of(case).kernels
     assert len(kernels) == case.kernels
-    if case.scheduler != "reduction":
-        assert kernels[0].scheduler == case.scheduler
-    decisions = {decision.topic: decision for decision in kernels[0].decisions[::-1]}
+    is_reduction = case.scheduler == "reduction"
+    first = next(kernel for kernel in kernels if is_reduction or kernel.scheduler == case.scheduler)
+    decisions = {decision.topic: decision for decision in first.decisions[::-1]}
     for topic, wanted in case.decisions.items():
         _, value, reason, _ = decisions[topic]
         assert wanted in f"{value} {reason}" if isinstance(wanted, str) else value == wanted

@@ -18,6 +18,8 @@ from refuse.kernel.target import H100, Target, host
 from tests.support.graphs import traced
 from tests.support.printing import assert_text, outline_text
 
+pytestmark = pytest.mark.usefixtures("short_loops")
+
 ROWS, SQUARE = (4, 8), (16, 16)
 COLUMNS = Spec(ROWS, "float32", (1, 4))
 
@@ -57,7 +59,7 @@ def chained_maxima(times):
 
 def total_and_a_late_use(x):
     totals = x.sum(1)
-    return totals + totals.cumsum().max()
+    return totals + totals.cumsum()[::-1].max()
 
 
 def scaled_concatenation(x):
@@ -94,8 +96,8 @@ REFUSALS = {
         segment 0: sum
         segment 1: cumsum
         segment 2: max, out0
-        cut cumsum -> max: a reduction and a scan spread their threads in different ways
-        cut sum -> cumsum: a reduction and a scan spread their threads in different ways
+        cut cumsum -> max: it does not run along the kernel's rows of 4
+        cut sum -> cumsum: its loop is not the kernel's 4 rows of 8
         cut sum -> out0: ...
         """,
     ),
@@ -164,20 +166,40 @@ REFUSALS = {
         cut="exp",
     ),
     # Kinds of loop
-    "a scan and a reduction": Case(
-        "a reduction and a scan spread their threads in different ways",
-        lambda x: x.cumsum(1).sum(1),
+    "a scan and a product": Case(
+        "a matmul and a scan spread their threads in different ways",
+        lambda x, w: (x @ w).cumsum(1),
+        [SQUARE] * 2,
+        """
+        segment 0: matmul
+        segment 1: cumsum
+        cut matmul -> cumsum: ...
+        """,
+    ),
+    "scans in two directions": Case(
+        "it does not run along the kernel's rows of 8",
+        lambda x: x.cumsum(1).cumsum(0),
         [ROWS],
         """
         segment 0: cumsum
-        segment 1: sum, out0
-        cut cumsum -> sum: ...
+        segment 1: cumsum2
+        cut cumsum -> cumsum2: ...
         """,
     ),
-    "two scans": Case(
-        "a kernel has one scan",
-        lambda x: x.cumsum(1).cumsum(1),
+    "a scan and column sums": Case(
+        "a scan shares a kernel only with work on its own rows",
+        lambda x: centred(x).cumsum(1).sum(0),
         [ROWS],
+        """
+        segment 0: sum, cumsum
+        segment 1: sum2, out0
+        cut cumsum -> sum2: ...
+        """,
+    ),
+    "scans of few long rows": Case(
+        "a scan's rows of 4,097 are better split between blocks",
+        lambda x: x.cumsum(1).cumsum(1),
+        [(4, 4097)],
         """
         segment 0: cumsum
         segment 1: cumsum2
@@ -209,7 +231,7 @@ REFUSALS = {
     "a computed operand": Case(
         "a matmul reads its operands from memory",
         lambda x, w: (x + 1) @ w,
-        [SQUARE] * 2,
+        [(513, 513)] * 2,
         """
         segment 0: add
         segment 1: matmul
@@ -562,6 +584,9 @@ NEAR_MISSES = {
     "two left operands": (lambda x, y, w: x @ w + y @ w, SQUARE, SQUARE, SQUARE),
     "the rows of a product": (lambda x, w: (x @ w).sum(1), SQUARE, SQUARE),
     "a narrow product of a product": (lambda x, v, w: x @ v @ w, SQUARE, SQUARE, (16, 256)),
+    "scans and reductions of one row": (lambda x: centred(x.cumsum(1).cumsum(1)), (4, 4096)),
+    "scans of many long rows": (lambda x: x.cumsum(1).max(1), (528, 10000)),
+    "an operand that few tiles need": (lambda x, w: (x + 1) @ w, SQUARE, (16, 512)),
     "a row's own result": (centred, (8, 8)),
     "rows in another order": (lambda x: (x.sum(1), x[::-1].max(1)), ROWS),
     "twelve axes": (lambda x: x.cumsum(0) + 1, (2,) * 12),
@@ -621,7 +646,7 @@ def is_read_by_column_sums(x):
 def is_read_by_a_later_kernel(x):
     old = x.copy()
     x[...] = x.cumsum(1)
-    return (old * x).sum(1)
+    return (old * x).sum(0)
 
 
 WRITE_BACKS = {
@@ -687,7 +712,7 @@ WRITE_BACKS = {
         segment 0: cumsum, out1
         segment 1: sum, out0
         segment 2: out1_back
-        cut cumsum -> sum: a reduction and a scan spread their threads in different ways
+        cut cumsum -> sum: it does not run along the kernel's rows of 4
         cut out1 -> out1_back: ...
         """,
     ),

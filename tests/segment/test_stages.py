@@ -24,6 +24,8 @@ from tests.support.printing import (
     stages_text,
 )
 
+pytestmark = pytest.mark.usefixtures("short_loops")
+
 ROWS, SQUARE = (4, 8), (16, 16)
 
 
@@ -123,11 +125,11 @@ def test_a_computed_operand_of_a_matmul_is_a_stage_below_its_views_and_exact_cas
     golden = """
         negative: f16[16, 16], since a matmul reads its operands many times over
           reads x[i0, i1]
-        matmul: f32[16, 16], since it is a matmul
+        matmul: f32[16, 600], since it is a matmul
           inlines cast
           reads negative[k, i0], w[k, i1]
     """
-    check_stages(traced(lambda x, w: (-x).T @ w, Spec(SQUARE, F16), SQUARE), golden)
+    check_stages(traced(lambda x, w: (-x).T @ w, Spec(SQUARE, F16), (16, 600)), golden)
 
 
 def test_an_epilogue_ends_where_the_fewest_bytes_cross():

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from refuse import nn
 from refuse.dtypes import BF16, F16, F32, F64, I8, I32, I64, is_float
@@ -88,6 +89,37 @@ def backward(rows, width, statistics):
 
 def cumsum(x):
     return x.cumsum(-1)
+
+
+def exclusive(x):
+    return np.concatenate([np.zeros_like(x[:, :1]), x[:, :-1].cumsum(1)], 1)
+
+
+def drawdown(x):
+    wealth = x.cumsum(1)
+    return (np.maximum.accumulate(wealth, 1) - wealth).max(1)
+
+
+def box_blur(x, mode="constant"):
+    padded = np.pad(x, ((0, 0), (1, 1), (1, 1)), mode)
+    return sliding_window_view(padded, (3, 3), (1, 2)).sum((-2, -1))
+
+
+def rolled(x):
+    return sum(np.roll(x, (i, j), (0, 1)) for i in (-1, 0, 1) for j in (-1, 1))
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def squared_distances(x, y):
+    return ((x[:, None] - y) ** 2).sum(-1)
+
+
+def forces(x):
+    d = x - x[:, None]
+    return (d * ((d * d).sum(-1, keepdims=True) + 1) ** -1.5).sum(1)
 
 
 def transposed(x):
@@ -177,7 +209,7 @@ PIECES = {
         nn.instance_norm, [channels_last(2, 32, 6, 6, F16)], {"direction": "across rows"}
     ),
     "channels-last batch norm": Case(
-        batch_norm, [channels_last(4, 24, 12, 12)], {"direction": "across rows", "split": True}, 2
+        batch_norm, [channels_last(4, 24, 12, 12)], {"split": True, "merge launch": True}, 3
     ),
 }
 
@@ -242,12 +274,56 @@ POINTWISE = {
     ),
 }
 
+PATCHES = {
+    name: Case(fn, recipes, decisions, scheduler="pointwise")
+    for name, fn, recipes, decisions in [
+        ("padded stencil", box_blur, [array(2, 32, 64)], {"rows per thread": 8, "lanes": 4}),
+        ("ragged stencil", box_blur, [array(2, 37, 48, dtype=F16)], {"rows per thread": 4}),
+        ("mirrored stencil", lambda x: box_blur(x, "reflect"), [array(2, 35, 33)], {"lanes": 1}),
+        ("periodic stencil", rolled, [array(40, 64, dtype=BF16)], {"patch axis": "0 of 2"}),
+        ("records", unit, [array(1001, 3)], {"patch axis": "last 3", "lanes": 4}),
+        ("small matrices", np.matmul, [array(301, 3, 3)] * 2, {"patch axis": "last 9"}),
+        ("all distances", squared_distances, [array(45, 3), array(68, 3)], {"rows per thread": 8}),
+        ("pool", lambda x: x.reshape(9, 2, 24, 2).max((1, 3)), [array(18, 48)], {"lanes": "near"}),
+    ]
+}
+
+ALL_PAIRS = {
+    name: Case(fn, recipes, {"direction": "all pairs"}, kernels)
+    for name, fn, recipes, kernels in [
+        ("nearest point", lambda x, y: squared_distances(x, y).argmin(1), [array(77, 3)] * 2, 2),
+        (
+            "kernel sum",
+            lambda x, y: np.exp(-squared_distances(x, x)) @ y,
+            [array(99, 3), array(99)],
+            2,
+        ),
+        ("forces", forces, [array(101, 3)], 3),
+        ("long filter", lambda x, w: sliding_window_view(x, 75) @ w, [array(500), array(75)], 2),
+        (
+            "few points",
+            lambda x, y: squared_distances(x, y).min(1),
+            [array(24, 2), array(9001, 2)],
+            2,
+        ),
+    ]
+}
+
 SCANS = {
     name: Case(fn, [recipe], decisions, kernels, "scan")
     for name, fn, recipe, decisions, kernels in [
         ("scan in a warp", cumsum, array(20, 61), {"layout": " threads per row"}, 1),
         ("scan in a block", cumsum, array(3, 2000, dtype=I32), {"layout": "64 threads"}, 1),
-        ("split scan", cumsum, array(20001), {"split": True}, 2),
+        ("split scan across", lambda x: x.cumsum(0), array(3000, 2), {"split": True}, 2),
+        ("scan that starts off a vector", exclusive, array(9, 400), {"lanes": 4}, 2),
+        ("scan of odd rows", cumsum, array(9, 403, dtype=F16), {"lanes": 8}, 1),
+        ("two scans and a maximum", drawdown, array(9, 301), {"lanes": 4}, 1),
+        ("scan between reductions", lambda x: norm(softmax(x).cumsum(1)), array(9, 300), {}, 1),
+        ("scan and sum across", lambda x: x.cumsum(0).max(0), array(12, 300), {}, 1),
+        *[
+            (f"look back, {np.dtype(x)}", cumsum, array(2, n, dtype=x), {"look back": True}, 2)
+            for x, n in ((F32, 70001), (I64, 40000), (F16, 20001))
+        ],
         ("scan across", lambda x: x.cumsum(0), array(12, 300), {"layout": "1 thread per row"}, 1),
     ]
 }
@@ -260,4 +336,4 @@ IN_PLACE = {
     ),
 }
 
-CASES = ROWS | PIECES | COLUMNS | TRANSPOSES | POINTWISE | SCANS | IN_PLACE
+CASES = ROWS | PIECES | COLUMNS | TRANSPOSES | POINTWISE | PATCHES | ALL_PAIRS | SCANS | IN_PLACE

@@ -101,6 +101,7 @@ def _priced(
     vector = Var("vector", max(2, sz.estimate(var.extent) // lanes))
     trial = {var: (head or ZERO) + vector.index * lanes + lane.index}
     cost, forms, fetched = float(OVERHEAD), Counter[str](), set[object]()
+    loads = Counter(access.buffer for access in pattern.loads)
     for access in pattern.bytes:
         if not access.address.uses(var):
             continue
@@ -111,7 +112,8 @@ def _priced(
         )
         form = classify(buffer, address, lane, target)
         may_pick = not stored and form is not Form.VECTOR
-        if may_pick and (pieces := pieces_of(buffer, address, lane, target)):
+        pieces = pieces_of(buffer, address, lane, target) if may_pick else None
+        if pieces and (len(pieces) < lanes or loads[buffer] > 1):
             fresh = {(buffer, piece.start) for piece in pieces} - fetched
             cost, fetched = cost + 2 * len(fresh), fetched | fresh
             forms["out of nearby vectors" if form is Form.PER_LANE else form.value] += 1

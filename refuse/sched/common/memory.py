@@ -51,7 +51,8 @@ def load(b: Builder, access: Access, lane: Var = SCALAR) -> Value:
     lanes = lane.extent
     form = classify(buffer, address, lane, b.target)
     is_free = buffer not in b.overwritten and form is not Form.VECTOR
-    if is_free and (found := pieces_of(buffer, address, lane, b.target)):
+    found = pieces_of(buffer, address, lane, b.target) if is_free else None
+    if found and (buffer in b.reread or (address.per_lane and len(found) < lanes)):
         return _picked(b, access, lane, found)
     if form in (Form.VECTOR, Form.SHIFTED) and address.has_stride(lane, -1):
         return b.pick(load(b, _reversed(access, lane), lane), range(lanes)[::-1])

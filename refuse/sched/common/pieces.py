@@ -16,6 +16,8 @@ from refuse.kernel import Buffer, Target
 from refuse.kernel.builder import Builder
 from refuse.kernel.statements import Value
 
+INTRICATE = 32  # atoms in an address that would take too long to simplify for each lane
+
 
 class Piece(NamedTuple):
     """An aligned vector, of which each of some `lanes` takes the element at its offset."""
@@ -28,7 +30,7 @@ class Piece(NamedTuple):
 def pieces_of(buffer: Buffer, address: Index, lane: Var, target: Target) -> list[Piece] | None:
     """None unless every lane's place within its vector is a known number."""
     is_scattered = any(var.per_lane for var in address.variables - {lane}) or address.has_lookup
-    if buffer.shared or is_scattered or target.has.unaligned_vectors:
+    if buffer.shared or is_scattered or address.size > INTRICATE or target.has.unaligned_vectors:
         return None
     return _pieces(address, lane, target.vector_bytes // buffer.dtype.itemsize, buffer.misalignment)
 

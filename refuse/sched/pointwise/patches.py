@@ -47,6 +47,7 @@ class Patches(Config):
 
     def build(self, b: Builder, view: SegmentView, block: Index) -> None:
         (z, y, x), lane = self.axes, lane_variable(self.lanes)
+        b.reread.update(a.buffer for a in self.pattern.loads if a.address.has_stride(y, 1, -1))
         number = block * self.threads + b.thread
         with b.when(ix.below(number, self.total)):
             places = ix.unflatten(b.bind("patch", self.total, b.index(number)), self.counts)

@@ -9,6 +9,7 @@ from itertools import islice
 from refuse import index as ix, ir, sizes as sz
 from refuse.concurrency import cached_property
 from refuse.fusion.placement import IterationSpace
+from refuse.fusion.stages import MAX_INDEX_SIZE
 from refuse.index import ZERO, Index, Mask, Var
 from refuse.ir import Indices, Node
 from refuse.sched.common import choose
@@ -23,6 +24,7 @@ ACCESS = 8  # instructions that take as long as a load or a store, with its addr
 HIDDEN = 0.25  # of the time that memory takes: so much work is surely hidden behind it
 WORTHWHILE = 0.8  # of the instructions without patches
 LONGEST_RECORD = 16
+MOST_AXES = 4  # that are tried: the slowest ones count as one
 HEIGHTS = (8, 4, 2)
 MOST_RESULTS = 32  # of a thread
 CROWDED = 64  # elements that a thread loads, beyond which it needs more registers
@@ -51,7 +53,8 @@ def choose_patches(
             work[index, mask].append(node)
     alone = sum(map(view.instructions, sum(work.values(), []))) + ACCESS * plain_cost
     hidden = HIDDEN * target.instructions_per_byte * sz.estimate(pattern.traffic) / size
-    if alone <= hidden and not is_forced:
+    is_intricate = any(access.address.size > MAX_INDEX_SIZE for access in pattern.bytes)
+    if is_intricate or (alone <= hidden and not is_forced):
         return None
 
     options = sorted(
@@ -184,6 +187,9 @@ class _Option:
 def _options(view: SegmentView, space: IterationSpace, work: Work) -> Iterator[_Option]:
     """Rows along each axis but the last, and the fields of records that the last axes make up."""
     shape = [n for n in space.root.shape if sz.most(n) > 1]
+    shape = (
+        [math.prod(shape[: 1 - MOST_AXES]), *shape[1 - MOST_AXES :]] if shape[MOST_AXES:] else shape
+    )
     size = sz.estimate(space.col.extent)
     filling = [n for n in HEIGHTS if n == HEIGHTS[-1] or size >= n * view.target.wave]
 

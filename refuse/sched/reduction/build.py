@@ -79,6 +79,8 @@ class _RowKernel:
         is_last = passes[-1] is self.config.passes[-1]
         per_row = [m for m in view.written(space) if m.role is Role.ROW and is_last]
         columns = [reduction for work in passes for reduction in work.columns]
+        if layout.adjacent:
+            b.reread.update(access.buffer for each in patterns for access in each.loads)
         if layout.cluster > 1:
             b.emit(st.Barrier("started"))
         if sz.most(layout.grid_iterations) > 1:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from refuse import sizes as sz
 from refuse.fusion.placement import Role
 from refuse.index import ZERO, ceil_div, ceil_power, powers
 from refuse.ir import LOOPS
@@ -50,7 +51,10 @@ def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig | ReductionCo
     if len(loops) > 1:
         layout, passes = fitted_to(chooser, layout, space), sort_into_passes(view, space, False)
         min_blocks = decide_occupancy(chooser, target, layout.block)
-        config = ReductionConfig(space, layout, tuple(passes), "global")
+        kept = tuple(pattern.streamed(space.col)) if sz.same(layout.iterations, 1) else ()
+        config = ReductionConfig(
+            space, layout, tuple(passes), "registers" if kept else "global", kept
+        )
         return replace(config, min_blocks_per_sm=min_blocks, decisions=chooser.take())
     iterations, threads = layout.iterations, layout.groups * layout.block
     may_look_back = target.has.signals and layout.thread_rows == 1 and not outer
