@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from refuse import ir, sizes as sz
 from refuse.dtypes import is_float
 from refuse.fusion.operands import is_computed_on_the_way
-from refuse.fusion.stages import footprint, loop_reason, trace_reads
+from refuse.fusion.stages import footprint, is_extension, loop_reason, trace_reads
 from refuse.graph.backing import Backing
 from refuse.ir import LOOPS, Node
 from refuse.kernel.target import H100, Target
@@ -35,6 +35,8 @@ def choose_stages(
             chosen[node] = loop_reason(node)
         elif isinstance(node, ir.Copy):
             chosen[node] = f"a {'cut' if node.boundary else 'copy'} is asked for here"
+        elif target.has.serial and is_extension(node) and len(graph.users[node]) > 3:
+            chosen[node] = "a CPU would be slow to choose between its parts for every neighbour"
         if isinstance(node, ir.Matmul):
             is_chained = node in chains.makers or node in chains.folds
             may_compute = not (is_chained or target.has.library_matmul)

@@ -172,8 +172,8 @@ def _too_many_maps(node: Node, demands: dict[Stage, dict[Element, None]]) -> str
 def _most_maps(node: Node, stage: Stage, elements: Collection[Element]) -> float:
     if isinstance(node, ir.View | ir.Pad):
         return math.inf
-    if isinstance(node, ir.Concat) and len(set(map(_viewed, node.parts))) == 1:
-        return 4 * MAX_DISJOINT_MAPS  # it pads an array with its own elements
+    if is_extension(node):
+        return 4 * MAX_DISJOINT_MAPS
     records = {tuple(filter(_is_wide, element.index + element.mask)) for element in elements}
     is_disjoint = len(elements) * sz.estimate(stage.size) <= 2 * sz.estimate(node.size)
     return MAX_DISJOINT_MAPS if is_disjoint or len(records) == 1 else MAX_INDEX_MAPS
@@ -183,6 +183,11 @@ def _is_wide(index: Index) -> bool:
     """Whether it tells records apart, and not only the fields of one."""
     low, high = index.bounds
     return sz.most(high - low) >= RECORD
+
+
+def is_extension(node: Node) -> bool:
+    """Whether it pads an array with that one's own elements."""
+    return isinstance(node, ir.Concat) and len(set(map(_viewed, node.parts))) == 1
 
 
 def _viewed(node: Node) -> Node:

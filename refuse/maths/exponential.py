@@ -54,7 +54,12 @@ def _exp_by_instruction(x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    return _exp_by_instruction(x) if has_instruction(x) else exp_by_series(x)
+    if has_instruction(x):
+        return _exp_by_instruction(x)
+    if x.dtype != F32:
+        return exp_by_series(x)
+    vanishes = x < -_LIMIT[F32]  # as masked scores do, and some CPUs take long to underflow
+    return vanishes.select(0.0, exp_by_series(vanishes.select(0.0, x)))
 
 
 def exp_by_series(x: Value) -> Value:

@@ -67,7 +67,7 @@ def _narrow_products(graph: ir.Graph, target: Target) -> Rules:
     backing, chains = Backing(graph.live if products else ()), find_chains(graph, target)
     for node in (x for x in products if x not in chains.makers and x not in chains.folds):
         is_helped = target.has.library_matmul or _suits_tensor_cores(graph, node)
-        is_virtual = any(backing.is_virtual(stored_base(x)) for x in node.operands)
+        is_virtual = backing.is_virtual(max(node.operands, key=lambda x: sz.estimate(x.size)))
         is_narrow = any(not sz.varies(n) and n <= FEW for n in node.shape[-2:])
         if is_narrow and (is_virtual or not is_helped):
             rules[node] = as_sum
