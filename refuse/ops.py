@@ -121,6 +121,7 @@ def _having(trait: Trait) -> frozenset[str]:
 PREDICATES, DISCONTINUOUS = _having(Trait.PREDICATE), _having(Trait.DISCONTINUOUS)
 COMPARISONS = PREDICATES - {"signbit"}
 COMMUTATIVE = _having(Trait.COMMUTATIVE)
+ROUGH_COST = 5  # about how many instructions an approximate op takes
 APPROXIMATE = {name: f"approx_{name}" for name in sorted(_having(Trait.APPROXIMABLE))}
 
 

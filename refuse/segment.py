@@ -21,6 +21,7 @@ from refuse.fusion.placement import IterationSpace, Refusal, Role
 from refuse.fusion.stages import LOOP_NAMES, Stage, StagedGraph, footprint
 from refuse.ir import LOOPS, Element, Node
 from refuse.kernel import Target
+from refuse.kernel.target import LINE, SECTOR
 from refuse.passes.chains.find import NO_CHAINS, Chains
 
 MAX_OPS = 2 * MAX_INLINED_OPS
@@ -202,6 +203,8 @@ class _Segmenter:
         loops = [m.node for m in members if isinstance(m.node, LOOPS)]
         if len(loops) > 1 and any(isinstance(node, ir.Scan) for node in loops):
             self.check_whole_rows(space, columns)
+        if isinstance(space.root.node, ir.Reduce) and not self.runs_along_memory(space.root):
+            self.check_strips(space)
         if columns and not self.runs_along_memory(space.root):
             raise Refusal("neither reduction runs along memory")
         held, room = max(columns, 2) * space.col.extent, self.target.column_results
@@ -219,6 +222,18 @@ class _Segmenter:
         )
         if cols > target.serial_terms * (target.threads if is_parallel else 1):
             raise Refusal(f"a scan's rows of {cols:,} are better split between blocks")
+
+    def check_strips(self, space: IterationSpace) -> None:
+        """Blocks that stream down columns drift apart, so they should not share what they store."""
+        target, rows, cols = self.target, space.row.extent, space.col.extent
+        if target.has.serial or sz.varies(rows) or sz.estimate(cols) * LINE <= target.on_chip_bytes:
+            return
+        for member in space.members.values():
+            inside = [space.members.get(read.node) for read in member.stage.reads]
+            is_last_pass = {each.role for each in inside if each} == {Role.ROW}
+            is_result = member.role is Role.ELEMENT and member.node in self.staged.results
+            if is_last_pass and is_result and (pitch := rows * member.node.dtype.itemsize) % SECTOR:
+                raise Refusal(f"strips of rows of {pitch:,} B would be stored in parts of sectors")
 
     def rank(self, space: IterationSpace) -> tuple[int, ...]:
         """The space with the highest rank becomes the kernel's."""

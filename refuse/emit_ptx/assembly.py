@@ -67,7 +67,7 @@ def from_words(words: Sequence[Value], dtype: DType, lanes: int) -> Value:
 
 
 class Gpu(Machine):
-    has_exp2 = has_log2 = divides_slowly = True
+    has_exp2 = has_log2 = divides_slowly = packs_bytes = True
 
     def __init__(self, capability: int) -> None:
         self.capability = capability

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from refuse.dtypes import BF16, BOOL, F16, F32, U8, U32, DType, is_half
+from refuse.dtypes import BF16, BOOL, F16, F32, U32, DType, is_half
+from refuse.llvm import packed
 from refuse.llvm.builder import Value, type_name
 from refuse.maths import convert, table
 
@@ -10,7 +11,10 @@ from refuse.maths import convert, table
 def apply(op: str, args: Sequence[Value], dtype: DType) -> Value:
     """`op(*args)` as a value of `dtype`. Scalars and vectors may be mixed."""
     if op != "cast" or args[0].dtype == dtype:
-        return table.apply(op, args, dtype)
+        words = packed.arithmetic(op, args)
+        return table.apply(op, args, dtype) if words is None else words
+    if dtype == F32 and packed.is_packed(args[0]) and args[0].code.machine.packs_bytes:
+        return packed.to_f32(args[0])
     x = _widen(args[0]) if is_half(args[0].dtype) else args[0]
     return _to_half(x, dtype) if is_half(dtype) else table.apply(op, [x], dtype)
 
@@ -51,9 +55,9 @@ def _to_half(x: Value, half: DType) -> Value:
     is_native = x.code.machine.has_conversion(half)
     if x.dtype == BOOL:
         return x.select(x.code.constant(1, half), 0)
-    if x.dtype.itemsize == 1 and x.lanes >= 4:
+    if packed.is_packed(x):
         if half == BF16:
-            return _bytes_to_bf16(x)
+            return packed.to_bf16(x)
         if is_native:
             return _bytes_to_f16(x)
     if not is_native:
@@ -62,31 +66,6 @@ def _to_half(x: Value, half: DType) -> Value:
     return _from_native(f"fptrunc {single} to {_native_type(half, x.lanes)}", x, half)
 
 
-def _bytes_in_mantissas(x: Value, dtype: DType, base: float) -> tuple[Value, float]:
-    """Floats that equal `x + offset`, and that offset, with no conversion instruction.
-
-    Each byte replaces the lowest byte of `base`, a float whose last bit is worth 1.
-    """
-    code, size = x.code, dtype.itemsize
-    words, offset = x.view(U32), base
-    if x.dtype.kind == "i":
-        words, offset = words ^ 0x80808080, base + 128
-    # Frozen words stay whole, so that each register of the result takes one byte permute.
-    words = code.value(f"freeze {words}", U32, words.lanes)
-    filler = code.constant(base, dtype).spread(x.lanes // size).view(U8)
-    upper_bytes = range(x.lanes + 1, x.lanes + size)
-    order = [byte for lane in range(x.lanes) for byte in (lane, *upper_bytes)]
-    return words.view(U8).pick(order, filler).view(dtype), offset
-
-
 def _bytes_to_f16(x: Value) -> Value:
-    shifted, offset = _bytes_in_mantissas(x, F16, 2.0**10)
+    shifted, offset = packed.in_mantissas(x, F16, 2.0**10)
     return _from_native(f"fsub {_to_native(shifted)}, splat (half {offset})", x, F16)
-
-
-def _bytes_to_bf16(x: Value) -> Value:
-    shifted, offset = _bytes_in_mantissas(x, F32, 2.0**23)
-    singles = (shifted - offset).view(U8)
-    # Eight bits fit in a bf16, so the lower halves are zero.
-    upper_halves = [byte for byte in range(singles.lanes) if byte % 4 >= 2]
-    return singles.pick(upper_halves).view(BF16)

@@ -3,7 +3,7 @@
 import math
 from fractions import Fraction
 
-from refuse.dtypes import F32, U32, U64
+from refuse.dtypes import F32, I32, U32, U64
 from refuse.maths import coefficients, floats
 from refuse.maths.control import in_f64, out_of_line, patched
 from refuse.maths.exponential import approx_exp, exp_by_series, exp_of_pair
@@ -59,11 +59,24 @@ def log10(x: Value) -> Value:
     return _log_to_base(x, LN10)
 
 
+def _single_log1p(x: Value) -> Value:
+    """With n from `1 + x`, f is `x / 2**n - (1 - 1 / 2**n)`, which keeps all of a small x."""
+    total, unit = x + 1.0, 2**23
+    least = int(F32.type(math.sqrt(0.5)).view(I32))
+    minus_n = (least + unit - 1 - total.view(I32)) & -unit  # in the place of an exponent
+    four_over = (minus_n + (129 << 23)).view(F32)  # `1 / 2**n` itself may be subnormal
+    f = (x.view(I32) + minus_n).view(F32) - fma(four_over, -0.25, 1.0)
+    small = fma(f, polynomial(f, coefficients.LOG) * f, f)
+    return with_special_values(total, fma(minus_n.convert(F32), -float(LN2) / unit, small))
+
+
 def log1p(x: Value) -> Value:
+    if x.dtype == F32:
+        return _single_log1p(x)
     total = x + 1.0
     lost = x - (total - 1.0)
     n, f, c = reduce(total)
-    small = fma(f, c, lost * floats.reciprocal(total))
+    small = fma(f, c, lost / total)
     result = with_special_values(total, fma(n, float(LN2), f + small))
     return total.equals(1.0).select(x, result)
 

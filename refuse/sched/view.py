@@ -16,7 +16,7 @@ from refuse.kernel import Buffer, Kernel, Target
 from refuse.kernel.builder import Builder
 from refuse.kernel.library import LibraryCall
 from refuse.kernel.specialize import parameterize
-from refuse.ops import OPS
+from refuse.ops import APPROXIMATE, OPS, ROUGH_COST
 from refuse.sched.common.memory import Access
 from refuse.sched.common.names import kernel_name
 from refuse.sched.common.positions import Unknown, as_index
@@ -101,7 +101,13 @@ class SegmentView:
 
     def instructions(self, node: Node) -> int:
         """About how many this kernel spends on computing one element, given its operands."""
-        return OPS[node.op].cost if isinstance(node, Pointwise) and not self.is_loaded(node) else 0
+        if not isinstance(node, Pointwise) or self.is_loaded(node):
+            return 0
+        is_rough = node.op in APPROXIMATE and node in self.staged.precision.approximate
+        return min(OPS[node.op].cost, ROUGH_COST) if is_rough else OPS[node.op].cost
+
+    def instructions_in(self, space: IterationSpace) -> int:
+        return sum(self.instructions(node) for stage in space.stages for node in stage.inlined)
 
     def written(self, space: IterationSpace) -> list[ScheduledStage]:
         """The members that go to memory."""

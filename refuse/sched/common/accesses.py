@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -72,6 +73,14 @@ class AccessPattern:
         """The large loads that are worth issuing early, or keeping."""
         large = (access for access in self.loads if access in self.major)
         return [access for access in large if access.address.uses(col) and not access.has_lookup]
+
+    def fresh_bytes(self, col: Var, size: int) -> int:
+        """What each of `size` elements streams from memory. Its neighbours' are in the cache."""
+        counts = Counter(access.buffer for access in self.streamed(col))
+        shares = {x: round(sz.estimate(x.nbytes) / sz.estimate(size)) for x in counts}
+        return sum(
+            min(n * x.dtype.itemsize, max(x.dtype.itemsize, shares[x])) for x, n in counts.items()
+        )
 
 
 def in_memory_order(

@@ -74,6 +74,7 @@ class Evaluator:
     sources: Mapping[Access, Callable[[], Value]] = field(default_factory=dict)
     sinks: Mapping[Access, Callable[[Value], None]] = field(default_factory=dict)
     _known: dict[Element, Value] = field(default_factory=dict)
+    _reported: set[Value] = field(default_factory=set)
 
     def evaluate(self, wanted: Element) -> Value:
         """The element's value, with 16-bit floats as f32."""
@@ -180,6 +181,8 @@ class Evaluator:
         if op in ("bitcast", "nextafter"):  # these work on the stored bits
             bits = [b.cast(arg, node.args[0].dtype) for arg in args]
             return b.widen(b.let(op, *bits, dtype=node.dtype))
+        if ir.is_widening(node):
+            return b.cast(args[0], widened(node.dtype))
         if op in ("cast", "demote"):
             return b.widen(b.cast(args[0], node.dtype)) if op == "cast" else args[0]
         if op in APPROXIMATE and node in staged.precision.approximate:
@@ -234,7 +237,9 @@ class Evaluator:
         report = b.both(outside, b.mask(memory.merge_lanes(wanted, self.coords.lane)))
         assert report is not None
         first, one = (b.spread(b.const(n, I32), report.lanes) for n in (0, 1))
-        b.emit(st.Store(b.use(INDEX_ERROR, write=True), first, one, report))
+        if report not in self._reported:
+            b.emit(st.Store(b.use(INDEX_ERROR, write=True), first, one, report))
+            self._reported.add(report)
         return b.cast(b.let("where", outside, zero, wide), I32 if sz.most(extent) < 2**31 else I64)
 
 

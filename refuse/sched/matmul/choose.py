@@ -1,5 +1,6 @@
 """Choosing a matmul's main loop, its tile, its split-K and the stages of its pipeline."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -140,12 +141,12 @@ def _fma_tile(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -
     is_crowded = dtype.itemsize > 4 or len(problem.products) > 1
     tiles = [tile for tile in FMA_TILES if tile[0] * tile[1] <= 64 * 64 or not is_crowded]
     if min(hint.m, hint.n) <= 32 < max(hint.m, hint.n) // 2:
-        best = min(tiles, key=lambda tile: hint.tiles(*tile) * tile[0] * tile[1])
+        best = min(tiles, key=lambda tile: (hint.tiles(*tile) * math.prod(tile), sum(tile)))
         reason = "a square tile would be mostly idle"
     elif is_crowded:
         best, reason = (64, 64), "the sums take twice the registers"
     else:
-        is_enough = 4 * large >= 3 * sms or large * hint.k >= 1024 * sms  # once k is split
+        is_enough = 4 * large >= 3 * sms or large * hint.k >= 256 * sms  # once k is split
         wide = is_enough and min(hint.m, hint.n) > 64
         verdict = "load least, and make" if wide else "would be partly idle, or too few:"
         best = (128, 128) if wide else (64, 64)

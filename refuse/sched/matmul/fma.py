@@ -11,16 +11,16 @@ from contextlib import contextmanager
 
 from refuse import index as ix
 from refuse.dtypes import I32, DType, is_float
-from refuse.index import ZERO, Index
+from refuse.index import ZERO, Index, Var
 from refuse.kernel import statements as st
-from refuse.kernel.builder import Builder, lane_variable
+from refuse.kernel.builder import SCALAR, Builder, lane_variable
 from refuse.kernel.statements import Registers, Value
 from refuse.sched.common import memory
 from refuse.sched.common.evaluate import Coordinates, Evaluator
 from refuse.sched.common.memory import Access
 from refuse.sched.matmul.epilogue import Epilogue
 from refuse.sched.matmul.problem import MatmulConfig, Operand, Place
-from refuse.sched.matmul.slices import SharedTile
+from refuse.sched.matmul.slices import SharedTile, is_aligned
 from refuse.sched.matmul.sums import Sums
 
 THREADS, SQUARE = 256, 4
@@ -50,14 +50,24 @@ def build_fma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
         with b.loop("step", registers.count, unrolled=True) as slot:
             b.set(registers, b.const(0, dtype), slot)
 
-    for slices in lefts + rights:
-        slices.load(split * steps)
+    copied = [slices for slices in lefts + rights if slices.direct]
+    held = [slices for slices in lefts + rights if not slices.direct]
+
+    def fetch(step: Index) -> None:
+        for slices in held:
+            slices.load(split * steps + step)
+        with b.when(ix.below(step, steps) if copied else ()):
+            for slices in copied:
+                slices.copy(step, split * steps + step)
+
+    fetch(ZERO)
     with b.loop("slice", steps) as step:
-        for slices in lefts + rights:
+        for slices in held:
             slices.publish(step, split * steps + step)
+        if copied:
+            b.emit(st.AwaitCopies(pending=0))
         b.emit(st.Barrier("block"))
-        for slices in lefts + rights:
-            slices.load(split * steps + step + 1)
+        fetch(step + 1)
         with b.loop("k", config.depth, unrolled=True) as k:
             rows = [[each.read(step, k, at) for at in ys] for each in lefts]
             cols = [[each.read(step, k, at) for at in xs] for each in rights]
@@ -128,22 +138,34 @@ class _Slices:
         self.pitch = self.side + SQUARE  # the padding spreads a transposing store over the banks
         self.shared = b.shared("slice", dtype, self.stages * self.depth * self.pitch)
         self.held = Registers(dtype, SQUARE, ix.ceil_div(self.side * self.depth, THREADS * SQUARE))
+        operand_fits = operand.stored == dtype and not operand.formula
+        self.direct = b.target.has.async_copy and operand_fits and self.stages > 1
 
     @contextmanager
-    def _share(self) -> Iterator[tuple[Index, Index, Index]]:
+    def _share(self, lane: Var = LANE) -> Iterator[tuple[Index, Index, Index]]:
         """This thread's vectors of a slice: their slot, their k and their place along the side."""
-        with self.b.loop("step", self.held.count, unrolled=True) as slot:
+        count = self.side * self.depth // lane.extent
+        with self.b.loop("step", ix.ceil_div(count, THREADS), unrolled=True) as slot:
             vector = slot * THREADS + self.b.thread
-            element = vector * SQUARE + LANE.index
+            element = vector * lane.extent + lane.index
             if self.operand.along_k:
                 at, k = ix.unflatten(element, (self.side, self.depth))
             else:
                 k, at = ix.unflatten(element, (self.depth, self.side))
-            with self.b.when(ix.below(vector, self.side * self.depth // SQUARE)):
+            with self.b.when(ix.below(vector, count)):
                 yield slot, k, at
 
-    def _coords(self, number: Index, k: Index, at: Index) -> Coordinates:
-        return self.operand.coords(LANE, self.start.moved(at, number * self.depth + k))
+    def _coords(self, number: Index, k: Index, at: Index, lane: Var = LANE) -> Coordinates:
+        return self.operand.coords(lane, self.start.moved(at, number * self.depth + k))
+
+    def copy(self, step: Index, number: Index) -> None:
+        """Straight from memory: in vectors, or one by one if they must be turned or realigned."""
+        operand, lane = self.operand, lane_variable(16 // self.held.dtype.itemsize)
+        if operand.along_k or not is_aligned(self.b.target, operand, operand.side, lane):
+            lane = SCALAR
+        with self._share(lane) as (_, k, at):
+            source = self._coords(number, k, at, lane).writing(operand.access)
+            memory.copy(self.b, self._spot(step, k, at), source, lane)
 
     def _value(self, coords: Coordinates) -> Value:
         return self.b.cast(self.operand.read(self.b, coords), self.held.dtype)

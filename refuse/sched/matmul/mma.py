@@ -60,17 +60,19 @@ def multiply(sums: Sums, left: SharedTile | Sums, right: SharedTile) -> None:
             if isinstance(left, Sums):
                 strips[row] = tuple(left.get(k * 2 + j, row + i) for j in (0, 1) for i in (0, 1))
             else:
-                strips[row] = (_matrices(left, share.top + 8 * row, k),)
-        pairs = [_matrices(right, share.start + n, k) for n in range(0, 8 * sums.count, 16)]
-        columns = [b.pick(pair, (half, half + 2)) for pair in pairs for half in (0, 1)]
+                strips[row] = (_matrices(left, share.top + 8 * row, k, is_left=True),)
+        starts = (share.start + n for n in range(0, 8 * sums.count, 16))
+        pairs = [_matrices(right, start, k, is_left=False) for start in starts]
+        columns = [b.pick(pair, half) for pair in pairs for half in ((0, 1), (2, 3))]
         for (row, a), (slot, x) in itertools.product(strips.items(), enumerate(columns)):
             b.emit(tensor.Mma(sums.registers, b.index(sums.place(slot, row), False), a, x, dtype))
 
 
-def _matrices(tile: SharedTile, side: Index, step: Index) -> Value:
-    """Sixteen rows or columns from `side`, 32 bytes deep, ordered as `Mma` takes `a`."""
+def _matrices(tile: SharedTile, side: Index, step: Index, is_left: bool) -> Value:
+    """Sixteen rows or columns from `side`, 32 bytes deep, ordered as `Mma` takes them."""
     b, along_k = tile.b, tile.shape.along_k
-    second_k, lower, row = ix.unflatten(b.thread % 32, (2, 2, 8))
+    *halves, row = ix.unflatten(b.thread % 32, (2, 2, 8))
+    second_k, lower = halves if is_left else reversed(halves)
     side, k = side + lower * 8, (step * 2 + second_k) * (16 // tile.shape.dtype.itemsize)
     spot = tile.spot(side + row, k) if along_k else tile.spot(side, k + row)
     result = b.fresh(U32, 4)

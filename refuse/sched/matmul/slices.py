@@ -12,13 +12,15 @@ from typing import NamedTuple
 from refuse import index as ix, sizes as sz
 from refuse.dtypes import DType
 from refuse.index import ZERO, Index, Mask, Var, ceil_div
-from refuse.kernel import statements as st
+from refuse.kernel import Target, statements as st
 from refuse.kernel.builder import Builder, lane_variable
 from refuse.kernel.statements import Registers
 from refuse.sched.common import memory
 from refuse.sched.common.evaluate import Coordinates
 from refuse.sched.common.memory import Access, Form
 from refuse.sched.matmul.problem import Operand, Place
+
+AHEAD = 2  # further slices, by which the requests for a computed operand lead
 
 
 class Shape(NamedTuple):
@@ -58,25 +60,30 @@ class SharedTile:
         return Access(self.shared, (stage * self.shape.rows + y) * self.shape.pitch + x)
 
 
+def is_aligned(target: Target, operand: Operand, var: Var, lane: Var) -> bool:
+    """Whether the operand lies in whole, aligned vectors along `var`."""
+    buffer, address, _ = operand.access
+    vector = Var("vector", var.extent).index * lane.extent + lane.index
+    address = address.substitute({var: vector})
+    is_vector = memory.classify(buffer, address, lane, target) is Form.VECTOR
+    return is_vector and address.has_stride(lane, 1) and sz.is_multiple(var.extent, lane.extent)
+
+
 class Slices(SharedTile):
     """One operand's ring of slices."""
 
     def __init__(self, b: Builder, operand: Operand, shape: Shape, stages: int) -> None:
-        self.operand, self.lane = operand, lane_variable(16 // shape.dtype.itemsize)
+        size = shape.dtype.itemsize
+        if operand.formula and shape.along_k:  # whose bytes are loaded in whole vectors too
+            size = min(size, operand.access.buffer.dtype.itemsize)
+        self.operand, self.lane = operand, lane_variable(16 // size)
         may_copy = b.target.has.async_copy and stages > 1 and not operand.formula
-        self.direct = may_copy and operand.stored == shape.dtype and self._is_aligned(b, shape)
+        along = operand.k if shape.along_k else operand.side
+        is_plain = may_copy and operand.stored == shape.dtype
+        self.direct = is_plain and is_aligned(b.target, operand, along, self.lane)
         super().__init__(b, shape, stages if self.direct else min(stages, 2))
         vectors = ceil_div(shape.side * shape.depth, b.kernel.block * self.lane.extent)
         self.held = Registers(operand.stored, self.lane.extent, vectors)
-
-    def _is_aligned(self, b: Builder, shape: Shape) -> bool:
-        (buffer, address, _), lane = self.operand.access, self.lane
-        var = self.operand.k if shape.along_k else self.operand.side
-        vector = Var("vector", var.extent).index * lane.extent + lane.index
-        address = address.substitute({var: vector})
-        form = memory.classify(buffer, address, lane, b.target)
-        is_whole = sz.is_multiple(var.extent, lane.extent)
-        return form is Form.VECTOR and address.has_stride(lane, 1) and is_whole
 
     @contextmanager
     def _share(
@@ -98,6 +105,8 @@ class Slices(SharedTile):
                 memory.copy(self.b, spot, coords.writing(self.operand.access), self.lane)
 
     def load(self, step: Index, place: Place, wanted: Mask) -> None:
+        if self.operand.formula:
+            place = place.moved(0, AHEAD * self.shape.depth)
         if not self.direct:
             with self._share(step, place, wanted) as (slot, coords, _):
                 if self.operand.formula:

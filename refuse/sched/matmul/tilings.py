@@ -13,7 +13,7 @@ from refuse.sched.matmul.problem import Extents, Problem, Tile
 from refuse.sched.matmul.tma import stack_bytes
 
 FUNCTION_INSTRUCTIONS = 12  # of a transcendental op, as an epilogue approximates it
-SHARED_PACE = 0.9  # of two blocks on an SM, whose pipelines are short
+SHARED_PACE = 0.85  # of two blocks on an SM, whose pipelines are short
 UNEVEN_PACE = 0.94  # of a tile whose last columns are stored straight from registers
 PAIRING_CYCLES = 1000  # for two blocks to start together, and to end so
 
@@ -54,6 +54,8 @@ class Tilings:
         has_rows = tile.rows < 2 * max(self.hint.m, 64)
         is_heavy = self.instructions >= FUNCTION_INSTRUCTIONS
         straddles = any(operand.lines > 1 for operand in self.problem.rights)
+        if tile.cols % 64 and not all(operand.along_k for operand in self.problem.rights):
+            return False  # the rows of its boxes would start within cache lines
         return has_rows and (tile.blocks == 1 or is_heavy) and (tile.cluster == 1 or straddles)
 
     def best_splits(self, tile: Tile) -> int:

@@ -1,10 +1,11 @@
 """Building a pointwise kernel: each thread evaluates the results at its own coordinates."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from refuse import index as ix, sizes as sz
 from refuse.fusion.placement import IterationSpace
-from refuse.index import Index
+from refuse.index import Index, Mask
 from refuse.kernel.builder import Builder
 from refuse.sched.common.accesses import AccessPattern, traffic
 from refuse.sched.common.evaluate import Evaluator
@@ -49,7 +50,7 @@ Part = Rows | Patches | Tiles
 class PointwiseConfig(Config):
     threads: int
     min_blocks_per_sm: int
-    # Horizontal fusion gives each group a range of blocks. Its parts run in the same threads.
+    # Horizontal fusion gives each group blocks of its own. Its parts run in the same threads.
     groups: tuple[tuple[Part, ...], ...]
 
     @property
@@ -60,14 +61,14 @@ class PointwiseConfig(Config):
 def build_pointwise(view: SegmentView, config: PointwiseConfig) -> list[ScheduledKernel]:
     grid = sum(group[0].grid for group in config.groups)
     b = view.builder(grid, config.threads, config.min_blocks_per_sm)
-    start, shared_bytes = 0, 0
-    for group in config.groups:
-        count, b.kernel.shared_bytes = group[0].grid, 0  # a block has one group's tiles
-        with b.when(ix.within((), b.block - start, count)):
-            block = b.bind("block", count, b.index(b.block - start))
+    shared_bytes = 0
+    for group, (mask, number) in zip(config.groups, _shares(b.block, config), strict=True):
+        b.kernel.shared_bytes = 0  # a block has one group's tiles
+        with b.when(mask):
+            block = b.bind("block", group[0].grid, b.index(number))
             for part in group:
                 part.build(b, view, block)
-        start, shared_bytes = start + count, max(shared_bytes, b.kernel.shared_bytes)
+        shared_bytes = max(shared_bytes, b.kernel.shared_bytes)
     b.kernel.shared_bytes = shared_bytes
 
     parts = [part for group in config.groups for part in group]
@@ -75,3 +76,18 @@ def build_pointwise(view: SegmentView, config: PointwiseConfig) -> list[Schedule
     moved += traffic(access for part in parts for access in part.pattern.stores)
     name = "transpose" if any(isinstance(part, Tiles) for part in parts) else "pointwise"
     return [view.finish(b, name, config, moved)]
+
+
+def _shares(block: Index, config: PointwiseConfig) -> Iterator[tuple[Mask, Index]]:
+    """Which blocks each group has, and their numbers in it.
+
+    Groups of one size take turns, so that the cache still has what they share.
+    """
+    counts = [group[0].grid for group in config.groups]
+    take_turns, start = all(sz.same(count, counts[0]) for count in counts), 0
+    for k, count in enumerate(counts):
+        if take_turns:
+            yield ix.within((), block % len(counts) - k, 1), block // len(counts)
+        else:
+            yield ix.within((), block - start, count), block - start
+        start += count

@@ -25,6 +25,8 @@ CPU_CHUNK = 1024  # vectors per block on a CPU: long enough to hide a block's in
 CPU_SIDE = 64
 SIDES = {1: 128, 2: 64, 4: 64, 8: 32}  # by item size: a tile's side is one or two cache lines
 MOST_STEPS = 8  # vectors of a tile per thread: with more, they are not all in flight at once
+BUSY = 5  # instructions for each byte moved, from which arithmetic is not hidden
+MOST_CODE = 1200  # instructions of a thread, beyond which unrolling only costs compile time
 SHORTEST = 16  # below this most of a tile would be idle, and the cache copes
 
 
@@ -82,7 +84,7 @@ def _choose_part(view: SegmentView, chooser: Chooser, space: IterationSpace, thr
     if target.has.serial:
         layout = replace(layout, splits=enough_splits(layout.vectors, CPU_CHUNK))
         return Rows(space, pattern, layout, decisions=chooser.take())
-    unroll, reason = _unroll(target, pattern, layout)
+    unroll, reason = _unroll(view, space, pattern, layout)
     unroll = chooser.decide("unroll", 1 if sweep else unroll, reason, ix.powers(1, 16))
     per_row = threads if sweep else _threads_per_row(target, layout, unroll, threads)
     splits = enough_splits(layout.vectors, per_row * unroll)
@@ -91,12 +93,19 @@ def _choose_part(view: SegmentView, chooser: Chooser, space: IterationSpace, thr
     return Rows(space, pattern, layout, decisions=chooser.take())
 
 
-def _unroll(target: Target, pattern: AccessPattern, layout: Layout) -> tuple[int, str]:
-    wanted = target.bytes_in_flight
-    each = layout.lanes * sum(a.buffer.dtype.itemsize for a in pattern.streamed(layout.col))
+def _unroll(
+    view: SegmentView, space: IterationSpace, pattern: AccessPattern, layout: Layout
+) -> tuple[int, str]:
+    target, wanted = view.target, view.target.bytes_in_flight
+    size = layout.row.extent * layout.col.extent
+    each = layout.lanes * pattern.fresh_bytes(layout.col, size)
+    code = layout.lanes * (view.instructions_in(space) + len(pattern.loads))
+    is_busy = code * sz.estimate(size) > BUSY * layout.lanes * sz.estimate(pattern.traffic)
+    if is_busy and 2 * code * wanted <= MOST_CODE * each:
+        wanted *= 2  # a thread that computes for so long has loads in flight less often
     unroll = floor_power(min(ceil_div(wanted, each or wanted), 2 * target.loads_in_flight))
-    size = sz.most(layout.row.extent * layout.col.extent)
-    most = min(floor_power(size // layout.lanes // target.wave), sz.most(layout.vectors))
+    unroll = min(unroll, floor_power(MOST_CODE // max(1, code)))
+    most = min(floor_power(sz.most(size) // layout.lanes // target.wave), sz.most(layout.vectors))
     if most < unroll:
         return most, "with more, there would be too few threads to fill the GPU"
     if not each:

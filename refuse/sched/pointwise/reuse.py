@@ -21,12 +21,13 @@ from refuse.sched.pointwise.patches import Patches, are_records
 from refuse.sched.view import SegmentView
 
 ACCESS = 8  # instructions that take as long as a load or a store, with its address
-HIDDEN = 0.25  # of the time that memory takes: so much work is surely hidden behind it
+HIDDEN = 0.4  # of the time that memory takes: so much work is surely hidden behind it
 WORTHWHILE = 0.8  # of the instructions without patches
 LONGEST_RECORD = 16
 MOST_AXES = 4  # that are tried: the slowest ones count as one
 HEIGHTS = (8, 4, 2)
-MOST_RESULTS = 32  # of a thread
+MOST_RESULTS = 64  # of a thread
+RECORD_BYTES = 32  # of a thread's records: with more, a warp's accesses are too far apart
 CROWDED = 64  # elements that a thread loads, beyond which it needs more registers
 MOST_ELEMENTS = 800  # that a thread loads or computes: more take too long to compile
 
@@ -176,7 +177,14 @@ class _Option:
 
     @cached_property
     def vectors(self) -> Vectors:
-        return choose.cheapest_vectors(self.rows, self.view.target, self.axes[2], peel=False)
+        x, target = self.axes[2], self.view.target
+        pattern = AccessPattern.of(self.view, self.space)
+        best = choose.cheapest_vectors(self.rows, target, x, peel=False)
+        steps = (abs(ix.step_of(a.address, x)) * a.buffer.dtype.itemsize for a in pattern.major)
+        most = ix.floor_power(RECORD_BYTES // max(1, *steps))
+        if most < best.lanes:
+            return best._replace(lanes=most, reason="more records would lie too far apart")
+        return best
 
     @property
     def cost(self) -> float:
@@ -206,11 +214,10 @@ def _options(view: SegmentView, space: IterationSpace, work: Work) -> Iterator[_
             axes = Var("z", 1), Var("x", before), Var("y", fields)
             yield from tallest(f"last {fields}", axes, [fields])
         if axis < len(shape) - 1:
-            axes, whole = (
-                (Var("z", before), Var("y", rows), Var("x", after)),
-                [rows] if _is_short(rows) else [],
-            )
-            yield from tallest(f"{axis} of {len(shape)}", axes, whole + filling)
+            axes = Var("z", before), Var("y", rows), Var("x", after)
+            whole = [rows] if _is_short(rows) else []
+            parts = [] if _is_short(after) else filling  # a warp would not read one run
+            yield from tallest(f"{axis} of {len(shape)}", axes, whole + parts)
 
 
 def _is_short(rows: int) -> bool:

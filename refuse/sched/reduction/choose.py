@@ -174,16 +174,25 @@ class _Strategy:
         busy = layout.row.extent * layout.col.extent // (16 * target.wave)
         most = min(MOST_SUMS, floor_power(layout.row.extent))
         lanes = floor_power(min(most, ROW_REGISTERS // each, busy, PAIR_CODE // self.instructions))
+        lanes = min(lanes, floor_power(layout.col.extent // 32))  # a short loop wants more threads
+        while lanes > 1 and not self.shares_columns(lanes):
+            lanes //= 2
         reason = f"each is a row, and takes about {each} registers"
         lanes = self.decide("lanes", lanes, reason, powers(1, most))
         rows = min(ceil_power(ceil_div(layout.row.extent, lanes)), target.warp)
         return replace(layout, lanes=lanes, outer=True, adjacent=True, thread_rows=rows)
 
+    def shares_columns(self, lanes: int) -> bool:
+        """Whether so many neighbouring rows never lie in two batches, with columns of their own."""
+        row, col = self.space.row, self.space.col
+        rows = (ix.digits(a.address, row) for a in self.pattern.loads if a.address.uses(col))
+        batches = (x[-1] for x in rows if x and len(x) > 1 and sz.same(x[-1].stride, 0))
+        return all(sz.is_multiple(digit.extent, lanes) for digit in batches)
+
     @property
     def instructions(self) -> int:
         """About how many each element takes."""
-        nodes = (node for stage in self.space.stages for node in stage.inlined)
-        return 1 + sum(map(self.view.instructions, nodes))
+        return 1 + self.view.instructions_in(self.space)
 
     def widths(self, outer: bool, is_large: bool) -> Sequence[int]:
         """The buckets for a width that varies."""
@@ -193,8 +202,9 @@ class _Strategy:
 
     def outer(self, layout: Layout, vectors: Vectors, size: int) -> Layout:
         target, pattern, row = self.target, self.pattern, self.space.row
-        if not target.has.serial and vectors.lanes > MOST_SUMS:
-            vectors = vectors._replace(lanes=MOST_SUMS, reason="each lane keeps a sum of its own")
+        most = MOST_SUMS // min(2, sum(len(work.rows) for work in self.passes))
+        if not target.has.serial and vectors.lanes > most:
+            vectors = vectors._replace(lanes=most, reason="each lane keeps sums of its own")
         lanes = decide_vectors(self.chooser, pattern, target, row, vectors, peel=False).lanes
         contiguous = all(a.address.has_stride(row, 0, 1) for a in pattern.bytes)
         if target.has.serial and contiguous and layout.row.extent > target.column_results:
@@ -236,8 +246,8 @@ class _Strategy:
         persistent = replace(config, memory_space="registers", kept=kept)
         # Each element in registers is an f32; wide values, many operands or column sums take more.
         sizes = [access.buffer.dtype.itemsize for access in kept]
-        crowded = self.has_columns or len(kept) > 2 or any(size > 4 for size in sizes)
-        held = max(1, target.register_elements // (2 if crowded else 1) // layout.lanes)
+        words = 2 if self.has_columns else min(ceil_power(ceil_div(max(1, sum(sizes)), 4)), 4)
+        held = max(1, target.register_elements // words // layout.lanes)
         held = held if packed else min(held, 4 * target.loads_in_flight)  # vectors per thread
         if self.has_columns:
             self.decide("memory space", "registers", "column sums stay there, beside the row")
@@ -270,7 +280,8 @@ class _Strategy:
             "shared": 0 < row_bytes <= room and not packed,
             "global": not packed,
         }
-        worth_holding = capacity if _count(config.passes) > 1 else min(capacity, 8 * held)
+        warp = self.target.warp
+        worth_holding = capacity if _count(config.passes) > 1 else min(capacity, warp * held)
         if packed or vectors <= worth_holding:
             best = "registers"
             reason = f"a persistent block holds {capacity:,} vectors, and a row has {vectors:,}"
@@ -347,16 +358,16 @@ class _Strategy:
 
     def streamed(self, layout: Layout, passes: int) -> Layout:
         target, vectors, busy = self.target, layout.vectors, busy_rows(layout)
-        unroll = min(_in_flight(target, layout), vectors)
+        arrays = len({access.buffer for access in self.pattern.streamed(self.space.col)})
+        unroll = min(max(2, floor_power(_in_flight(target, layout) // max(1, arrays))), vectors)
         reason = "that many loads in flight cover the latency of memory"
         if layout.adjacent:
             unroll = floor_power(min(8, vectors, PAIR_CODE // (self.instructions * layout.lanes)))
             reason = "neighbouring columns share their vectors, and the loop's overhead"
         unroll = self.decide("unroll", unroll, reason, powers(1, min(16, vectors)))
         threads = self.threads(target.threads, "several such blocks share an SM")
-        if layout.outer:  # few long runs of memory beat many short ones
-            rows = max(layout.thread_rows, min(ceil_power(busy), target.warp))
-            rows = self.decide("rows per block", rows, "a warp reads one run", powers(1, threads))
+        if layout.outer:
+            rows = self.decide("rows per block", *self.strip(layout, threads), powers(1, threads))
             layout = replace(layout, thread_rows=rows)
         most = max(1, threads // layout.thread_rows)
         per_row = min(most, floor_power(vectors // unroll // 2))
@@ -369,6 +380,17 @@ class _Strategy:
         per_row = self.decide("threads per row", per_row, reason, powers(1, most), limit)
         layout = replace(with_threads(target, layout, per_row, threads), unroll=unroll)
         return self.over_blocks(layout, passes) if layout.iterations >= 4 else layout
+
+    def strip(self, layout: Layout, threads: int) -> tuple[int, str]:
+        """How many threads of a streamed outer reduction lie side by side, and why."""
+        target, busy, least = self.target, busy_rows(layout), layout.thread_rows
+        rows = min(ceil_power(busy), target.warp * (1 if layout.lanes > 1 else 2), threads)
+        if layout.adjacent or rows <= least:
+            return least, "a warp reads one run"
+        is_small = busy * layout.vectors <= 4 * target.wave
+        if is_small and 4 * ceil_div(busy, rows) * target.portable_cluster < 3 * target.processors:
+            return rows // 2, "wider strips of so small an array would leave SMs idle"
+        return rows, "few long runs of memory beat many short ones"
 
     def over_blocks(self, layout: Layout, passes: int) -> Layout:
         """Share a streamed row between blocks, if the rows are too few: a cluster, or splits."""
@@ -384,13 +406,15 @@ class _Strategy:
         # A second launch costs a few microseconds, and for a norm it is a second kernel.
         blocks_per_sm = 4 if passes == 1 or layout.outer else 0.9
         underfills_gpu = groups * cluster < target.processors * blocks_per_sm
-        worth_a_launch = splits > cluster and iterations > 8 * cluster
+        worth_a_launch = splits > cluster and iterations > (4 if passes == 1 else 8) * cluster
         loses_accuracy = terms > cluster * target.serial_terms
         each = counted(ceil_div(iterations, cluster), "iteration")
         reason = f"unsplit, the {target.processors} SMs get {blocks} of {each}"
         if loses_accuracy:
             reason += f", and a thread would add more than {target.serial_terms:,} terms in a row"
         split = (underfills_gpu and worth_a_launch) or loses_accuracy
+        if layout.adjacent and splits > 1:
+            split, reason = True, "clusters of blocks with so many registers leave SMs idle"
         if not self.decide("split", split, reason, [True, False]):
             limit = f"a cluster is a power of two, and here {largest} blocks at most"
             options = powers(1, largest)

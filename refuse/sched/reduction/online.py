@@ -5,6 +5,7 @@ registers, that wait costs a second trip to memory or a second exchange between 
 """
 
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,14 @@ from refuse.dtypes import is_float, is_half, widened
 from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
 from refuse.index import ZERO, Index
 from refuse.ir import Element, is_op
+from refuse.kernel.builder import Builder
 from refuse.kernel.statements import Value
 from refuse.sched.common.evaluate import Evaluator
 from refuse.sched.reduction.accumulators import Accumulator, ArgMax, OnlineSoftmax, State, Welford
 from refuse.sched.view import SegmentView
 
 MOST_FACTORS = 6
+DOT_LANES = 16  # from which a sum of products is too much arithmetic for memory to hide
 
 
 class Reduction(NamedTuple):
@@ -58,6 +61,8 @@ class Reduction(NamedTuple):
     def state(self, evaluator: Evaluator, at_once: bool) -> State:
         """Of the term where the evaluator is: for each lane, or for all `at_once`."""
         b, coords, accumulator = evaluator.b, evaluator.coords, self.accumulator
+        if at_once and coords.lane.extent >= DOT_LANES and (factors := self.as_product(evaluator)):
+            return (_dot(b, *(b.spread(x, coords.lane.extent) for x in factors)),)
         term, position = evaluator.evaluate(self.term), ZERO
         if isinstance(accumulator, ArgMax):  # it compares, so it sees 16-bit values rounded
             term = evaluator.rounded(term, self.term.node)
@@ -73,6 +78,11 @@ class Reduction(NamedTuple):
         if at_once:
             return accumulator.together(b, term, position, coords.lane)
         return accumulator.each(b, term, position)
+
+
+def _dot(b: Builder, x: Value, y: Value) -> Value:
+    first, *others = ([b.pick(side, (k,)) for side in (x, y)] for k in range(x.lanes))
+    return reduce(lambda total, pair: b.let("fma", *pair, total), others, b.let("multiply", *first))
 
 
 def as_online(view: SegmentView, space: IterationSpace, member: ScheduledStage) -> Reduction | None:
