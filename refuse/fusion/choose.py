@@ -18,6 +18,7 @@ MAX_INLINED_OPS = 512  # compile time grows faster than a kernel's length
 MAX_INLINED_OPERANDS = 48  # a launch has room for 4 KB of arguments
 MAX_INLINED_PARTS = 4  # an inlined concatenation tests every part for every element
 COSTLY = 48  # instructions per element that take as long as storing and rereading it
+FUNCTION = 10  # instructions of the cheapest transcendental op
 LARGE = 1 << 20  # elements from which a second launch costs little
 HUGE = 1 << 24  # elements from which a virtual value is computed again, whatever that costs
 
@@ -99,7 +100,8 @@ def _limit_recomputation(graph: ir.Graph, chosen: dict[Node, str], backing: Back
     for node, ops, leaves in _pieces(nodes, chosen, too_large):
         is_huge = backing.is_virtual(node) and sz.estimate(node.size) > HUGE
         shared = forks[node] and len(owners[node]) > 1 and not is_huge
-        if reason := _why_not_inline(graph, node, ops, leaves, shared, backing):
+        reason = _why_by_parts(graph, node, leaves) if isinstance(node, ir.Concat) else None
+        if reason := reason or _why_not_inline(graph, node, ops, leaves, shared, backing):
             chosen[node] = reason
         elif reason := _why_too_large(ops, leaves):
             too_large.add(node)
@@ -151,15 +153,27 @@ def _why_too_large(ops: Nodes, leaves: Nodes) -> str | None:
     return None
 
 
+def _why_by_parts(graph: ir.Graph, node: ir.Concat, leaves: Nodes) -> str | None:
+    if len(node.parts) > MAX_INLINED_PARTS:
+        return f"each of its {len(node.parts)} parts is stored straight into its slice"
+    if node in graph.results and any(leaf.operands for leaf in leaves):
+        return "each of its parts is stored straight into its slice"
+    if sz.estimate(node.size) >= LARGE and _is_result(graph, node):
+        functions = [OPS[x.op].cost for x in node.parts if isinstance(x, ir.Pointwise)]
+        if sum(sorted(functions)[:-1]) >= FUNCTION:
+            return "each of its parts is stored straight into its slice, and so computed only there"
+    return None
+
+
+def _is_result(graph: ir.Graph, node: Node) -> bool:
+    reshaped = (user for user in graph.users[node] if isinstance(user, ir.Reshape))
+    return any(x in graph.results for x in (node, *reshaped))
+
+
 def _why_not_inline(
     graph: ir.Graph, node: Node, ops: Nodes, leaves: Nodes, shared: bool, backing: Backing
 ) -> str | None:
     users, outputs = graph.users[node], graph.results
-    if isinstance(node, ir.Concat):
-        if len(node.parts) > MAX_INLINED_PARTS:
-            return f"each of its {len(node.parts)} parts is stored straight into its slice"
-        if node in outputs and any(leaf.operands for leaf in leaves):
-            return "each of its parts is stored straight into its slice"
     size, nbytes = sz.estimate(node.size), sz.estimate(node.nbytes)
     expanded = max((sz.estimate(u.size) for u in users if isinstance(u, ir.Expand)), default=0)
     repeated = expanded >= max(8 * size, LARGE)

@@ -96,10 +96,10 @@ def make_stages(graph: ir.Graph, chosen: Mapping[Node, str], precision: Precisio
 
     results: dict[Node, ir.Output] = {}
     for output in graph.outputs:
-        node = output.node
+        node = _past_reshape(graph, output, chosen)
         keeps_f32 = node in precision.kept_in_f32 and is_half(node.dtype)
         if node not in chosen or node in results or keeps_f32 or output.overwrites:
-            node = copy_of(node, "it is a result")
+            node = copy_of(output.node, "it is a result")
         results[node] = output
     joined = (node for node in graph.live if isinstance(node, ir.Concat) and node in chosen)
     parts: dict[Node, list[Node]] = {
@@ -112,6 +112,16 @@ def make_stages(graph: ir.Graph, chosen: Mapping[Node, str], precision: Precisio
     nodes = [each for node in graph.live for each in (node, *copies[node])]
     stages = trace_reads([*nodes, *write_backs.values()], reasons, parts)
     return StagedGraph(graph, precision, stages, tuple(results), parts, write_backs)
+
+
+def _past_reshape(graph: ir.Graph, output: ir.Output, chosen: Collection[Node]) -> Node:
+    """A concatenation's parts can go straight into a result that only has another shape."""
+    node = output.node
+    if isinstance(node, ir.Reshape) and isinstance(node.source, ir.Concat) and node not in chosen:
+        is_dense = output.strides is None or sz.same(output.strides, ix.dense_strides(node.shape))
+        if is_dense and node.source not in graph.results:
+            return node.source
+    return node
 
 
 def footprint(node: Node) -> int:

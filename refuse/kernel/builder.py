@@ -133,6 +133,11 @@ class Builder:
         key = (op, args, dtype, lanes)
         return self.pure(key, dtype, lanes, depth, lambda v: st.Let(v, op, args, no_wrap))
 
+    def at_most(self, name: str, index: Index, limit: int) -> Index:
+        wanted = self.index(index)
+        least = self.let("minimum", wanted, self.const(limit, wanted.dtype, size=True))
+        return self.bind(name, limit + 1, least)
+
     def cast(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype == dtype else self.let("cast", value, dtype=dtype)
 

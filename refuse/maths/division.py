@@ -58,25 +58,42 @@ def floor_divide(x: Value, y: Value) -> Value:
 
 
 def divide(x: Value, y: Value) -> Value:
-    """`x / y`. Lanes that have one divisor share its reciprocal, and one test of the range.
-
-    With a correctly rounded reciprocal, one correction rounds the quotient correctly (Markstein),
-    if the remainder is exact. Scaling both sides keeps that from underflowing.
-    """
+    """`x / y`. The lanes share one test of the range, where a GPU would branch for each."""
     code = x.code
-    is_shared = x.dtype == F32 and y.lanes < x.lanes and code.machine.divides_slowly
-    if not is_shared or (y.number is not None and abs(math.frexp(y.number)[0]) == 0.5):
+    is_exact = y.number is not None and abs(math.frexp(y.number)[0]) == 0.5
+    if x.dtype != F32 or max(x.lanes, y.lanes) == 1 or is_exact or not code.machine.divides_slowly:
         return x / y
-    factor = copysign(2.0**64, y)  # a positive divisor also keeps the sign of a zero
-    a, b = x * factor, y * factor
-    inverse = ((b >= 2.0**24) & (b <= 2.0**126)).select(1.0 / b, math.nan)
-    guess = a * inverse
-    quotient = fma(-fma(guess, b, -a), inverse, guess)
-    is_right = fabs(fabs(quotient) - 2.0**-125) >= 2.0**-125  # zero or normal, and not NaN
+    quotient, is_right = _by_shared_divisor(x, y) if y.lanes == 1 else _by_newton(*code.align(x, y))
     result = code.variable(quotient)
     with code.when(any_lane(~is_right)):
-        result.set(x / y)
+        result.set(_divide_in_full(x, y))
     return result.get()
+
+
+@out_of_line
+def _divide_in_full(x: Value, y: Value) -> Value:
+    return x / y
+
+
+def _corrected(x: Value, y: Value, inverse: Value) -> Value:
+    """With a good reciprocal and an exact remainder, this rounds correctly (Markstein)."""
+    guess = x * inverse
+    return fma(-fma(guess, y, -x), inverse, guess)
+
+
+def _by_shared_divisor(x: Value, y: Value) -> tuple[Value, Value]:
+    """Scaling both sides keeps the remainder from underflowing."""
+    factor = copysign(2.0**64, y)  # a positive divisor also keeps the sign of a zero
+    a, b = x * factor, y * factor
+    quotient = _corrected(a, b, ((b >= 2.0**24) & (b <= 2.0**126)).select(1.0 / b, math.nan))
+    return quotient, fabs(fabs(quotient) - 2.0**-125) >= 2.0**-125  # zero or normal, and not NaN
+
+
+def _by_newton(x: Value, y: Value) -> tuple[Value, Value]:
+    """The steps of the GPU's own division."""
+    rough = floats.reciprocal(y)
+    quotient = _corrected(x, y, fma(fma(-y, rough, 1.0), rough, rough))
+    return quotient, (fabs(x) >= 2.0**-100) & (fabs(quotient) >= 2.0**-100)
 
 
 def approx_divide(x: Value, y: Value) -> Value:

@@ -35,7 +35,19 @@ def with_special_values(x: Value, result: Value) -> Value:
     return x.equals(0.0).select(-math.inf, result)
 
 
+def _log_by_instruction(x: Value) -> Value:
+    """n is the rough `log2(x)`, rounded. So it also brings the special values along."""
+    is_subnormal, shift = x < 2.0**-126, 1.5 * 2**23
+    normal = is_subnormal.select(x * 2.0**24, x)
+    shifted = x.code.machine.log2(normal, subnormals=False) + shift
+    n = shifted - is_subnormal.select(shift + 24, x.code.constant(shift, F32))
+    f = (normal.view(I32) - (shifted.view(I32) << 23)).view(F32) - 1.0
+    return fma(n, float(LN2), fma(f, polynomial(f, coefficients.LOG) * f, f))
+
+
 def log(x: Value) -> Value:
+    if x.dtype == F32 and x.code.machine.has_log2:
+        return _log_by_instruction(x)
     n, f, c = reduce(x)
     return with_special_values(x, fma(n, float(LN2), fma(f, c, f)))
 

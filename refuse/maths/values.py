@@ -79,7 +79,7 @@ class Machine:
     """What arithmetic may ask of a processor. The defaults suit any that lacks the instruction."""
 
     has_exp2 = False  # whether `exp2` below exists. Without it, maths functions use a polynomial.
-    has_log2 = False  # and `log2`, which only the approximate ops use
+    has_log2 = False  # and `log2`
     divides_slowly = False  # whether f32 `/` and `sqrt` take many steps and a branch in each lane
     packs_bytes = False  # whether its only vectors of bytes are words of four
     has_fma = True  # whether `fma` is sure to round only once

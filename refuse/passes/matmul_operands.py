@@ -21,8 +21,8 @@ from refuse.passes.simplify import simplify
 # A copy pays once each element is used this often, in a product large enough to hide a launch.
 WORTHWHILE_REUSE = 128
 WORTHWHILE_TERMS = 1 << 28
-# Rows that straddle sectors halve TMA's speed. If both operands' do, copies pay at:
-REUSE_OF_STRADDLING = 2048
+# Rows that straddle sectors slow TMA, even for paired tiles. If both operands' do, copies pay at:
+REUSE_OF_STRADDLING = 8192
 
 
 def legalize_matmuls(graph: ir.Graph, target: Target, chains: Chains = NO_CHAINS) -> ir.Graph:

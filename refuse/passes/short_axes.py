@@ -29,6 +29,7 @@ from refuse.passes.simplify import simplify
 FEW = 4  # so many terms are cheap even if each element of the row adds them up again
 SHORT = 8  # longer rows in memory are better read by threads side by side
 MOST_TERMS = 64  # of a virtual row, such as a window
+FEW_RESULTS = 400  # of a product, which would leave nine tenths of a tile idle
 MOST_OPS = 640  # in all terms together
 
 Rules = dict[Node, Callable[[Any], Node]]  # what each of some nodes becomes
@@ -61,7 +62,7 @@ def _shallow_products(graph: ir.Graph, target: Target) -> Rules:
 
 
 def _narrow_products(graph: ir.Graph, target: Target) -> Rules:
-    """A few vectors times a matrix, unless that lies in memory and suits a faster multiplier."""
+    """A few vectors times a matrix, or few results, unless a faster multiplier suits them."""
     rules: Rules = {}
     products = [x for x in graph.live if isinstance(x, ir.Matmul)]
     backing, chains = Backing(graph.live if products else ()), find_chains(graph, target)
@@ -69,7 +70,8 @@ def _narrow_products(graph: ir.Graph, target: Target) -> Rules:
         is_helped = target.has.library_matmul or _suits_tensor_cores(graph, node)
         is_virtual = backing.is_virtual(max(node.operands, key=lambda x: sz.estimate(x.size)))
         is_narrow = any(not sz.varies(n) and n <= FEW for n in node.shape[-2:])
-        if is_narrow and (is_virtual or not is_helped):
+        is_tiny = sz.most(node.shape[-2] * node.shape[-1]) <= FEW_RESULTS
+        if (is_narrow and is_virtual) or ((is_narrow or is_tiny) and not is_helped):
             rules[node] = as_sum
     return rules
 

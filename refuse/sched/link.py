@@ -6,6 +6,7 @@ from dataclasses import replace
 from refuse import ir, sizes as sz
 from refuse.dtypes import U8
 from refuse.fusion.buffers import Bindings
+from refuse.index import dense_strides
 from refuse.ir import Node
 from refuse.kernel import Buffer
 from refuse.runtime.executable import Executable, KernelLaunch, Kind, Memory
@@ -29,16 +30,18 @@ def link(
         for buffer in scheduled.kernel.buffers:
             lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else k, k + 1)
 
-    def array(kind: Kind, node: Node) -> tuple[Buffer, Memory]:
-        buffer, strides = bindings[node].buffer, bindings[node].strides
+    def array(kind: Kind, node: Node, shape: ir.Shape) -> tuple[Buffer, Memory]:
+        buffer, is_reshaped = bindings[node].buffer, not sz.same(shape, node.shape)
+        strides = dense_strides(shape) if is_reshaped else bindings[node].strides
         name, lifetime = getattr(node, "name", ""), lifetimes.get(buffer, range(0))
-        own = Memory(kind, name, node.shape, node.dtype, strides, lifetime, buffer.misalignment)
-        return buffer, own
+        return buffer, Memory(kind, name, shape, node.dtype, strides, lifetime, buffer.misalignment)
 
     overwritten = {output.overwrites for output in graph.outputs}
-    fresh = (node for node, o in zip(results, graph.outputs, strict=True) if not o.overwrites)
-    memory = dict(array("updated" if x in overwritten else "input", x) for x in graph.inputs)
-    memory.update(array("output", node) for node in fresh)
+    fresh = (pair for pair in zip(results, graph.outputs, strict=True) if not pair[1].overwrites)
+    memory = dict(
+        array("updated" if x in overwritten else "input", x, x.shape) for x in graph.inputs
+    )
+    memory.update(array("output", node, output.node.shape) for node, output in fresh)
     scratch_bytes = 0
     largest = {x: sz.most(x.nbytes) for x in lifetimes if x not in memory}
     for buffer, nbytes in sorted(largest.items(), key=lambda item: item[1]):

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from refuse import index as ix, sizes as sz
+from refuse.fusion.placement import IterationSpace
 from refuse.index import ZERO, Index, Var, ceil_div
 from refuse.kernel import Target
 from refuse.kernel.builder import lane_variable
@@ -13,8 +14,10 @@ from refuse.sched.common.accesses import AccessPattern
 from refuse.sched.common.memory import Form, classify
 from refuse.sched.common.pieces import pieces_of
 from refuse.sched.decisions import Chooser
+from refuse.sched.view import SegmentView
 
 MAX_LANES = 16
+BUSY = 5  # instructions for each byte moved
 OVERHEAD = 3  # instructions per vector for its index and its bounds
 REGISTER_CAPS = (32, 40, 64, 80, 128, 255)
 
@@ -120,7 +123,8 @@ def _priced(
             continue
         if form is Form.PER_LANE or (stored and form is Form.SHIFTED):
             # Neighbouring threads are a vector apart, so an access wastes most of its sectors.
-            cost += lanes * (8 if stored else 5 if access in pattern.major else 2)
+            is_cached = not pattern.stores and ix.step_of(access.address, var) == 1
+            cost += lanes * (8 if stored else 5 if access in pattern.major and not is_cached else 2)
         else:
             cost += 4 if form is Form.SHIFTED else 1
         forms[form.value] += 1
@@ -134,6 +138,13 @@ def _priced(
         cost += 2 * least_cost(pattern, 1) * lanes**2 / sz.estimate(var.extent)
         reason += "; row ends are peeled"
     return Vectors(cost / lanes, lanes, head, reason)
+
+
+def is_busy(view: SegmentView, space: IterationSpace, pattern: AccessPattern) -> bool:
+    """Whether there is more arithmetic than memory surely hides."""
+    each = view.instructions_in(space) + len(pattern.loads)
+    elements = sz.estimate(space.row.extent * space.col.extent)
+    return each * elements > BUSY * sz.estimate(pattern.traffic)
 
 
 def occupancy(target: Target, block: int, registers: int) -> int:

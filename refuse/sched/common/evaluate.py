@@ -181,7 +181,7 @@ class Evaluator:
         if op in ("bitcast", "nextafter"):  # these work on the stored bits
             bits = [b.cast(arg, node.args[0].dtype) for arg in args]
             return b.widen(b.let(op, *bits, dtype=node.dtype))
-        if ir.is_widening(node):
+        if ir.is_widening(node) and not is_float(args[0].dtype):
             return b.cast(args[0], widened(node.dtype))
         if op in ("cast", "demote"):
             return b.widen(b.cast(args[0], node.dtype)) if op == "cast" else args[0]

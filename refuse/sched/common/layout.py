@@ -31,6 +31,7 @@ class Layout:
     outer: bool = False  # whether a vector's lanes are different rows, not different columns
     head: Index | None = None  # columns peeled off a row's start, in terms of `row`, to align it
     lead: Index | None = None  # or else idle lanes before its start, which keep it in one piece
+    batch: int | None = None  # if set, rows come in runs of so many, and no vector lies in two
     fast: int = 1
     thread_rows: int = 1
     slow: int = 1
@@ -54,7 +55,10 @@ class Layout:
 
     @property
     def groups(self) -> int:
-        return self.max_groups or ceil_div(self.row.extent, self.rows_per_block)
+        rows = self.row.extent
+        if self.batch:
+            rows = rows // self.batch * ceil_div(self.batch, self.lanes) * self.lanes
+        return self.max_groups or ceil_div(rows, self.rows_per_block)
 
     @property
     def grid_iterations(self) -> int:
@@ -119,11 +123,22 @@ class Threads:
     def at_row(self, wave: Index = ZERO) -> Coordinates:
         layout = self.layout
         row = wave * (layout.groups * layout.thread_rows) + self.first_row
+        if layout.batch:
+            return self._in_batch(row, layout.batch)
         if layout.outer:
             row = row * layout.lanes + self.lane.index
         guard = memory.merge_lanes(ix.below(row, layout.row.extent), self.lane)
         lane = self.lane if layout.outer else SCALAR
         return Coordinates({layout.row: row}, {layout.row: guard}, lane)
+
+    def _in_batch(self, vector: Index, size: int) -> Coordinates:
+        """A last vector that would overhang moves back, and idles in the lanes that it repeats."""
+        b, lane, var = self.b, self.lane, self.layout.row
+        each = ceil_div(size, lane.extent)
+        batch, first = vector // each, vector % each * lane.extent
+        row = b.at_most("top", first, size - lane.extent) + lane.index
+        guard = ix.require(ix.below(batch, var.extent // size), row - first)
+        return Coordinates({var: batch * size + row}, {var: guard}, lane)
 
     def parts(self, row: Coordinates) -> list[RowPart]:
         """The aligned body of a row, and then its peeled ends if it has any."""

@@ -33,7 +33,7 @@ FEW_ROWS = 128
 
 LARGE, PAIRED = Tile(128, 128, 64, warp_rows=64), Tile(128, 64, 64, warp_rows=32)  # of `mma`
 SMALL, SKINNY = Tile(64, 64, 128, warp_rows=32), Tile(16, 128, 128, warp_rows=16)
-COMPUTING = [replace(SKINNY, rows=rows, warp_rows=rows) for rows in (16, 32, 64)]
+COMPUTING = [replace(SKINNY, rows=rows, warp_rows=min(rows, 32)) for rows in (16, 32, 64)]
 # Rows and columns, for `fma`. Of those with so many rows, the first is the usual one.
 FMA_TILES = [(128, 128), (64, 64), (16, 256), (256, 16), (32, 256), (32, 128), (256, 32)]
 FMA_TILES += [(128, 256), (128, 64), (128, 32), (64, 128)]
@@ -126,8 +126,10 @@ def _choose_fma(chooser: Chooser, problem: Problem, hint: Extents) -> MatmulConf
         return stages * sum(slice_bytes(x, depth, dtype) for x in sides) <= target.max_shared_bytes
 
     options = {f"{n} of depth {k}": (k, n) for k, n in SLICES if fits(k, n) or k == SLICES[-1][0]}
-    best = next(name for name, (k, _) in options.items() if k <= 16)
-    reason = f"deeper ones take more registers, and a block has {target.max_shared_bytes:,} B"
+    are_copied = target.has.async_copy and not any(x.formula for x in problem.operands)
+    deepest = 32 if are_copied and hint.k >= 2048 and dtype.itemsize == 4 else 16
+    best = next(name for name, (k, _) in options.items() if k <= deepest)
+    reason = f"deep ones wait less often, but start late; a block has {target.max_shared_bytes:,} B"
     depth, stages = options[chooser.decide("slices", best, reason, options)]
     tile = Tile(rows, cols, depth * dtype.itemsize)
     blocks = 1 if rows * cols > 128 * 128 else 2
@@ -178,7 +180,7 @@ def _choose_mma(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType)
     split_k = _split_to_fill(chooser, problem, hint, tile, depth, blocks * target.processors)
     steps = ceil_div(hint.k, depth * split_k)
     each = problem.sides(tile.rows, tile.cols) * (tile.depth_bytes + 16)
-    least = 3 if tile is SKINNY else 2  # few rows do too little work to hide a load
+    least = 3 if tile.rows <= 32 else 2  # few rows do too little work to hide a load
     stages = min(4, max(least, target.shared_bytes // blocks // each), steps + 1)
     stages = min(stages, max(2, target.max_shared_bytes // each))
     reason = f"each takes {each:,} B, and several blocks should share an SM"

@@ -20,12 +20,13 @@ from refuse.sched.common.evaluate import Coordinates, Evaluator
 from refuse.sched.common.memory import Access
 from refuse.sched.matmul.epilogue import Epilogue
 from refuse.sched.matmul.problem import MatmulConfig, Operand, Place
-from refuse.sched.matmul.slices import SharedTile, is_aligned
+from refuse.sched.matmul.slices import Held, SharedTile, is_aligned
 from refuse.sched.matmul.sums import Sums
 
 THREADS, SQUARE = 256, 4
 # The depth of a slice and how many are kept, from the fastest to the smallest in shared memory
 SLICES = ((32, 2), (16, 2), (16, 1), (8, 2), (8, 1), (4, 1))
+UNROLLED = 16  # steps of k: more only take longer to compile
 LANE = lane_variable(SQUARE)
 
 
@@ -68,7 +69,9 @@ def build_fma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
             b.emit(st.AwaitCopies(pending=0))
         b.emit(st.Barrier("block"))
         fetch(step + 1)
-        with b.loop("k", config.depth, unrolled=True) as k:
+        run = min(config.depth, UNROLLED)
+        with b.loop("loop", config.depth // run) as part, b.loop("k", run, unrolled=True) as k:
+            k += part * run
             rows = [[each.read(step, k, at) for at in ys] for each in lefts]
             cols = [[each.read(step, k, at) for at in xs] for each in rights]
             for registers, pair in zip(sums, itertools.product(rows, cols), strict=True):
@@ -137,7 +140,7 @@ class _Slices:
         self.depth, self.stages, dtype = config.depth, config.stages, config.dtype
         self.pitch = self.side + SQUARE  # the padding spreads a transposing store over the banks
         self.shared = b.shared("slice", dtype, self.stages * self.depth * self.pitch)
-        self.held = Registers(dtype, SQUARE, ix.ceil_div(self.side * self.depth, THREADS * SQUARE))
+        self.held = Held(b, operand, LANE, ix.ceil_div(self.side * self.depth, THREADS * SQUARE))
         operand_fits = operand.stored == dtype and not operand.formula
         self.direct = b.target.has.async_copy and operand_fits and self.stages > 1
 
@@ -149,7 +152,11 @@ class _Slices:
             vector = slot * THREADS + self.b.thread
             element = vector * lane.extent + lane.index
             if self.operand.along_k:
-                at, k = ix.unflatten(element, (self.side, self.depth))
+                run = min(
+                    8, self.depth
+                )  # a sector of each row, which spreads a warp over all banks
+                part, at, k = ix.unflatten(element, (self.depth // run, self.side, run))
+                k += part * run
             else:
                 k, at = ix.unflatten(element, (self.depth, self.side))
             with self.b.when(ix.below(vector, count)):
@@ -160,30 +167,21 @@ class _Slices:
 
     def copy(self, step: Index, number: Index) -> None:
         """Straight from memory: in vectors, or one by one if they must be turned or realigned."""
-        operand, lane = self.operand, lane_variable(16 // self.held.dtype.itemsize)
+        operand, lane = self.operand, lane_variable(16 // self.shared.dtype.itemsize)
         if operand.along_k or not is_aligned(self.b.target, operand, operand.side, lane):
             lane = SCALAR
         with self._share(lane) as (_, k, at):
             source = self._coords(number, k, at, lane).writing(operand.access)
             memory.copy(self.b, self._spot(step, k, at), source, lane)
 
-    def _value(self, coords: Coordinates) -> Value:
-        return self.b.cast(self.operand.read(self.b, coords), self.held.dtype)
-
     def load(self, number: Index) -> None:
         """Ask for the slice that has this `number` along all of k."""
         with self._share() as (slot, k, at):
-            if self.operand.formula:
-                self.operand.prefetch(self.b, self._coords(number, k, at))
-            else:
-                self.b.set(self.held, self._value(self._coords(number, k, at)), slot)
+            self.held.load(slot, self._coords(number, k, at))
 
     def publish(self, step: Index, number: Index) -> None:
         with self._share() as (slot, k, at):
-            if self.operand.formula:
-                value = self._value(self._coords(number, k, at))
-            else:
-                value = self.b.get(self.held, slot)
+            value = self.held.read(slot, self._coords(number, k, at), self.shared.dtype)
             memory.store(self.b, self._spot(step, k, at), value, LANE)
 
     def read(self, step: Index, k: Index, at: Index) -> Value:

@@ -20,6 +20,7 @@ from refuse.passes.matmul_operands import Axis, runs_along_k, stored_base
 from refuse.sched.common import memory
 from refuse.sched.common.accesses import AccessPattern
 from refuse.sched.common.evaluate import Coordinates, Evaluator
+from refuse.sched.common.layout import Loaded
 from refuse.sched.common.memory import Access
 from refuse.sched.decisions import Config
 from refuse.sched.reduction.split import FinalConfig
@@ -105,19 +106,18 @@ class Operand:
         coords = guarded(lane, self.at(place))
         return coords.moved(self.k, place.k, ix.require(coords.guards[self.k], *only))
 
-    def read(self, b: Builder, coords: Coordinates) -> Value:
-        """Its elements as they are stored, and zeros past the end of k."""
+    def read(self, b: Builder, coords: Coordinates, loaded: Loaded | None = None) -> Value:
+        """Its elements as they are stored, and zeros past the end of k. Some may be `loaded`."""
         if self.formula:
             view, space, element, _ = self.formula
-            value = b.cast(Evaluator(b, view, space, coords).evaluate(element), self.stored)
+            evaluator = Evaluator(b, view, space, coords, sources=loaded or {})
+            value = b.cast(evaluator.evaluate(element), self.stored)
+        elif loaded:
+            value = loaded[self.access]()
         else:
             value = memory.load(b, coords.reading(self.access), coords.lane)
         value = b.spread(value, coords.lane.extent)
         return b.select(b.mask(coords.guards[self.k]), value, b.const(0, value.dtype))
-
-    def prefetch(self, b: Builder, coords: Coordinates) -> None:
-        if self.access.address.uses(self.side) and self.access.address.uses(self.k):
-            memory.prefetch(b, coords.reading(self.access), coords.lane)
 
     @property
     def loads(self) -> list[Access]:

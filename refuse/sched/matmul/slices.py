@@ -1,12 +1,12 @@
 """Operands on their way through shared memory to warps that multiply, a slice at a time.
 
 Any view will do. An aligned operand arrives by asynchronous copies, several slices ahead. Any other
-passes through registers, one slice ahead, where it is shifted or converted. One that is computed
-is only asked into the cache ahead.
+passes through registers, one slice ahead, where it is shifted, converted or computed.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from refuse import index as ix, sizes as sz
@@ -14,13 +14,14 @@ from refuse.dtypes import DType
 from refuse.index import ZERO, Index, Mask, Var, ceil_div
 from refuse.kernel import Target, statements as st
 from refuse.kernel.builder import Builder, lane_variable
-from refuse.kernel.statements import Registers
+from refuse.kernel.statements import Registers, Value
 from refuse.sched.common import memory
 from refuse.sched.common.evaluate import Coordinates
+from refuse.sched.common.layout import Loaded
 from refuse.sched.common.memory import Access, Form
 from refuse.sched.matmul.problem import Operand, Place
 
-AHEAD = 2  # further slices, by which the requests for a computed operand lead
+MOST_HELD = 2  # loads of a computed operand that are made a slice ahead
 
 
 class Shape(NamedTuple):
@@ -69,6 +70,25 @@ def is_aligned(target: Target, operand: Operand, var: Var, lane: Var) -> bool:
     return is_vector and address.has_stride(lane, 1) and sz.is_multiple(var.extent, lane.extent)
 
 
+class Held:
+    """Registers in which a thread's `count` vectors of an operand arrive, a slice ahead."""
+
+    def __init__(self, b: Builder, operand: Operand, lane: Var, count: int) -> None:
+        self.b, self.operand, self.count = b, operand, count
+        buffer = operand.access.buffer
+        largest = [access for access in operand.loads if access.buffer is buffer][:MOST_HELD]
+        self.registers = {x: Registers(buffer.dtype, lane.extent, count) for x in largest}
+
+    def load(self, slot: Index, coords: Coordinates) -> None:
+        for access, registers in self.registers.items():
+            self.b.set(registers, memory.load(self.b, coords.reading(access), coords.lane), slot)
+
+    def read(self, slot: Index, coords: Coordinates, dtype: DType) -> Value:
+        b = self.b
+        loaded: Loaded = {x: partial(b.get, held, slot) for x, held in self.registers.items()}
+        return b.cast(self.operand.read(b, coords, loaded), dtype)
+
+
 class Slices(SharedTile):
     """One operand's ring of slices."""
 
@@ -83,7 +103,7 @@ class Slices(SharedTile):
         self.direct = is_plain and is_aligned(b.target, operand, along, self.lane)
         super().__init__(b, shape, stages if self.direct else min(stages, 2))
         vectors = ceil_div(shape.side * shape.depth, b.kernel.block * self.lane.extent)
-        self.held = Registers(operand.stored, self.lane.extent, vectors)
+        self.held = Held(b, operand, self.lane, vectors)
 
     @contextmanager
     def _share(
@@ -105,21 +125,16 @@ class Slices(SharedTile):
                 memory.copy(self.b, spot, coords.writing(self.operand.access), self.lane)
 
     def load(self, step: Index, place: Place, wanted: Mask) -> None:
-        if self.operand.formula:
-            place = place.moved(0, AHEAD * self.shape.depth)
         if not self.direct:
             with self._share(step, place, wanted) as (slot, coords, _):
-                if self.operand.formula:
-                    self.operand.prefetch(self.b, coords)
-                else:
-                    self.b.set(self.held, self.operand.read(self.b, coords), slot)
+                self.held.load(slot, coords)
 
     def publish(self, step: Index, place: Place) -> None:
-        b, operand, self.step = self.b, self.operand, step
+        self.step = step
         if not self.direct:
             with self._share(step, place, ()) as (slot, coords, spot):
-                value = operand.read(b, coords) if operand.formula else b.get(self.held, slot)
-                memory.store(b, spot, b.cast(value, self.shared.dtype), self.lane)
+                value = self.held.read(slot, coords, self.shared.dtype)
+                memory.store(self.b, spot, value, self.lane)
 
 
 class Pipeline:

@@ -33,8 +33,8 @@ class Tilings:
         widths = [n for n in (256, 192, 128, 64) if n * products <= 256]
         tiles = [Tile(rows, cols, ROW_BYTES) for rows in (128, 64) for cols in widths]
         if not any(map(sz.varies, problem.extents)):
-            tiles += [replace(x, cluster=2) for x in tiles if self._may_pair(x)]
             tiles += [Tile(128, cols, ROW_BYTES) for cols in self._uneven_widths()]
+            tiles += [replace(x, cluster=2) for x in tiles if self._may_pair(x)]
         if len(problem.pattern.stores) == 1:  # half an SM has no room to stage a second result
             tiles.append(Tile(128, 128 // products, ROW_BYTES, blocks=2))
         return tiles

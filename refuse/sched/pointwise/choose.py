@@ -17,7 +17,7 @@ from refuse.sched.common.memory import Access, Form
 from refuse.sched.decisions import Chooser
 from refuse.sched.pointwise.build import Part, PointwiseConfig, Rows
 from refuse.sched.pointwise.patches import Patches
-from refuse.sched.pointwise.reuse import choose_patches
+from refuse.sched.pointwise.reuse import ACCESS, choose_patches
 from refuse.sched.pointwise.transpose import Tiles
 from refuse.sched.view import SegmentView
 
@@ -25,7 +25,6 @@ CPU_CHUNK = 1024  # vectors per block on a CPU: long enough to hide a block's in
 CPU_SIDE = 64
 SIDES = {1: 128, 2: 64, 4: 64, 8: 32}  # by item size: a tile's side is one or two cache lines
 MOST_STEPS = 8  # vectors of a tile per thread: with more, they are not all in flight at once
-BUSY = 5  # instructions for each byte moved, from which arithmetic is not hidden
 MOST_CODE = 1200  # instructions of a thread, beyond which unrolling only costs compile time
 SHORTEST = 16  # below this most of a tile would be idle, and the cache copes
 
@@ -100,8 +99,7 @@ def _unroll(
     size = layout.row.extent * layout.col.extent
     each = layout.lanes * pattern.fresh_bytes(layout.col, size)
     code = layout.lanes * (view.instructions_in(space) + len(pattern.loads))
-    is_busy = code * sz.estimate(size) > BUSY * layout.lanes * sz.estimate(pattern.traffic)
-    if is_busy and 2 * code * wanted <= MOST_CODE * each:
+    if choose.is_busy(view, space, pattern) and 2 * code * wanted <= MOST_CODE * each:
         wanted *= 2  # a thread that computes for so long has loads in flight less often
     unroll = floor_power(min(ceil_div(wanted, each or wanted), 2 * target.loads_in_flight))
     unroll = min(unroll, floor_power(MOST_CODE // max(1, code)))
@@ -118,7 +116,10 @@ def _best_width(
 ) -> tuple[int, str, float]:
     """Where to break the elements into rows, why, and what the accesses then cost."""
     if run and flat.cost > least_cost(pattern, widest(pattern, view.target)):
-        cost = _cut(view, space, run)[2].cost
+        cost, lanes, *_ = _cut(view, space, run)[2]
+        if not sz.varies(run) and (vectors := ceil_div(run, lanes)) < view.target.warp:
+            idle = ceil_power(vectors) / vectors - 1  # threads, for each that works
+            cost += idle * (cost + view.instructions_in(space) / ACCESS)
         if cost < flat.cost and (not sz.varies(run) or run >= view.target.short_row):
             reason = f"an element takes {cost:.1f} instructions by rows, and {flat.cost:.1f} flat"
             return run, reason, cost

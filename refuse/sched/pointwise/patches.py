@@ -83,12 +83,7 @@ class Patches(Config):
     def _top(self, b: Builder, first: Index) -> Index:
         """A last patch that would overhang moves up, so that no load needs a row's own guard."""
         highest = self.axes[1].extent - self.height
-        if sz.is_multiple(highest, self.height):
-            return first
-        wanted = b.index(first)
-        return b.bind(
-            "top", highest + 1, b.let("minimum", wanted, b.const(highest, wanted.dtype, True))
-        )
+        return first if sz.is_multiple(highest, self.height) else b.at_most("top", first, highest)
 
     def _store_records(
         self, b: Builder, access: Access, rows: Sequence[Value], start: Index

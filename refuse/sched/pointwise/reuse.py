@@ -12,6 +12,7 @@ from refuse.fusion.placement import IterationSpace
 from refuse.fusion.stages import MAX_INDEX_SIZE
 from refuse.index import ZERO, Index, Mask, Var
 from refuse.ir import Indices, Node
+from refuse.kernel.target import LINE
 from refuse.sched.common import choose
 from refuse.sched.common.accesses import AccessPattern
 from refuse.sched.common.choose import Vectors
@@ -63,7 +64,10 @@ def choose_patches(
     )
     finalists = options[:1] + [option for option in options[1:] if option.is_whole][:2]
     best = min(finalists, key=lambda option: option.cost, default=None)
-    if best is None or (best.cost > WORTHWHILE * alone and not is_forced):
+    if best is None:
+        return None
+    pays = best.cost <= WORTHWHILE * alone and (best.streams_well or alone > 4 * hidden)
+    if not (pays or is_forced):
         return None
     reason = (
         f"they share work: an element takes {best.cost:.0f} instructions, and {alone:.0f} alone"
@@ -148,7 +152,8 @@ class _Option:
 
     @property
     def is_compact(self) -> bool:
-        return self._evaluations.total() <= MOST_ELEMENTS
+        count = self._evaluations.total()
+        return count <= MOST_ELEMENTS or (count <= 3 * MOST_ELEMENTS and self.most_lanes == 1)
 
     @property
     def arithmetic(self) -> float:
@@ -176,15 +181,25 @@ class _Option:
         return AccessPattern(list(loads), list(stores))
 
     @cached_property
+    def most_lanes(self) -> int:
+        """Where neighbouring columns lie far apart, more would scatter a warp's accesses."""
+        pattern, x = AccessPattern.of(self.view, self.space), self.axes[2]
+        steps = {a: abs(ix.step_of(a.address, x)) * a.buffer.dtype.itemsize for a in pattern.bytes}
+        far = (step for access, step in steps.items() if access in pattern.major or step >= LINE)
+        return ix.floor_power(RECORD_BYTES // max([1, *far]))
+
+    @cached_property
     def vectors(self) -> Vectors:
-        x, target = self.axes[2], self.view.target
-        pattern = AccessPattern.of(self.view, self.space)
-        best = choose.cheapest_vectors(self.rows, target, x, peel=False)
-        steps = (abs(ix.step_of(a.address, x)) * a.buffer.dtype.itemsize for a in pattern.major)
-        most = ix.floor_power(RECORD_BYTES // max(1, *steps))
-        if most < best.lanes:
-            return best._replace(lanes=most, reason="more records would lie too far apart")
+        best = choose.cheapest_vectors(self.rows, self.view.target, self.axes[2], peel=False)
+        if self.most_lanes < best.lanes:
+            return best._replace(lanes=self.most_lanes, reason="more would lie too far apart")
         return best
+
+    @property
+    def streams_well(self) -> bool:
+        """Rows that are not aligned leave a patch narrow vectors, and sectors to share."""
+        widest = min(self.most_lanes, choose.widest(self.rows, self.view.target))
+        return self.vectors.lanes >= widest
 
     @property
     def cost(self) -> float:

@@ -114,6 +114,8 @@ class _Strategy:
         row, col, target, pattern = self.space.row, self.space.col, self.target, self.pattern
         main = pattern.largest
         along_row, along_col = steps_of(main, self.space)
+        if not along_row and along_col > 1:  # it is the same for neighbouring rows: ask the others
+            along_row = max(steps_of(access, self.space)[0] for access in pattern.major)
         size = main.buffer.dtype.itemsize if main else 4
         outer = bool(along_row) and not 0 < along_col <= along_row and not self.has_columns
         if self.is_all_pairs():
@@ -133,7 +135,7 @@ class _Strategy:
             return self.outer(layout, vectors, size), ()
 
         free = not (target.has.serial or self.has_columns)  # to put several rows in a block
-        ragged = vectors.head is not None or vectors.lanes * size < 8
+        ragged = vectors.head is not None or vectors.lanes * size < target.vector_bytes
         flat = row.index * col.extent + col.index
         dense = [a for a in pattern.major if a.address - a.address.const == flat and not a.mask]
         short = (is_large or width == col) and sz.least(col.extent) < target.short_row
@@ -175,24 +177,28 @@ class _Strategy:
         most = min(MOST_SUMS, floor_power(layout.row.extent))
         lanes = floor_power(min(most, ROW_REGISTERS // each, busy, PAIR_CODE // self.instructions))
         lanes = min(lanes, floor_power(layout.col.extent // 32))  # a short loop wants more threads
-        while lanes > 1 and not self.shares_columns(lanes):
-            lanes //= 2
         reason = f"each is a row, and takes about {each} registers"
         lanes = self.decide("lanes", lanes, reason, powers(1, most))
         rows = min(ceil_power(ceil_div(layout.row.extent, lanes)), target.warp)
-        return replace(layout, lanes=lanes, outer=True, adjacent=True, thread_rows=rows)
+        layout = replace(layout, lanes=lanes, outer=True, adjacent=True, thread_rows=rows)
+        return replace(layout, batch=self.ragged_batch(lanes))
 
-    def shares_columns(self, lanes: int) -> bool:
-        """Whether so many neighbouring rows never lie in two batches, with columns of their own."""
+    def ragged_batch(self, lanes: int) -> int | None:
+        """How many rows meet the same columns, if a vector could lie in two such batches."""
         row, col = self.space.row, self.space.col
         rows = (ix.digits(a.address, row) for a in self.pattern.loads if a.address.uses(col))
-        batches = (x[-1] for x in rows if x and len(x) > 1 and sz.same(x[-1].stride, 0))
-        return all(sz.is_multiple(digit.extent, lanes) for digit in batches)
+        batches = (x[-1].extent for x in rows if x and len(x) > 1 and sz.same(x[-1].stride, 0))
+        fixed = (n for n in batches if not sz.varies(row.extent))
+        return next((n for n in fixed if n > lanes and n % lanes), None)
 
     @property
     def instructions(self) -> int:
         """About how many each element takes."""
         return 1 + self.view.instructions_in(self.space)
+
+    @property
+    def is_busy(self) -> bool:
+        return choose.is_busy(self.view, self.space, self.pattern)
 
     def widths(self, outer: bool, is_large: bool) -> Sequence[int]:
         """The buckets for a width that varies."""
@@ -314,7 +320,8 @@ class _Strategy:
             per_row *= 2
         reason = f"each thread holds up to {counted(ceil_div(vectors, per_row), 'vector')}"
         if rows == 1 and not layout.outer and not packed:
-            per_row = max(per_row, min(floor_power(vectors), LINE // target.vector_bytes))
+            run = LINE // 2 if self.is_busy else LINE  # fewer threads exchange less
+            per_row = max(per_row, min(floor_power(vectors), run // target.vector_bytes))
         most = min(max(1, target.threads // rows), ceil_power(vectors))
         while per_row < most and 2 * busy_rows(layout) * per_row < target.wave:
             per_row, reason = 2 * per_row, _too_few(layout)
@@ -367,7 +374,7 @@ class _Strategy:
         unroll = self.decide("unroll", unroll, reason, powers(1, min(16, vectors)))
         threads = self.threads(target.threads, "several such blocks share an SM")
         if layout.outer:
-            rows = self.decide("rows per block", *self.strip(layout, threads), powers(1, threads))
+            rows = self.decide("rows per block", *self.strip(layout), powers(1, threads))
             layout = replace(layout, thread_rows=rows)
         most = max(1, threads // layout.thread_rows)
         per_row = min(most, floor_power(vectors // unroll // 2))
@@ -381,10 +388,10 @@ class _Strategy:
         layout = replace(with_threads(target, layout, per_row, threads), unroll=unroll)
         return self.over_blocks(layout, passes) if layout.iterations >= 4 else layout
 
-    def strip(self, layout: Layout, threads: int) -> tuple[int, str]:
+    def strip(self, layout: Layout) -> tuple[int, str]:
         """How many threads of a streamed outer reduction lie side by side, and why."""
         target, busy, least = self.target, busy_rows(layout), layout.thread_rows
-        rows = min(ceil_power(busy), target.warp * (1 if layout.lanes > 1 else 2), threads)
+        rows = min(ceil_power(busy), target.warp)
         if layout.adjacent or rows <= least:
             return least, "a warp reads one run"
         is_small = busy * layout.vectors <= 4 * target.wave
@@ -395,8 +402,10 @@ class _Strategy:
     def over_blocks(self, layout: Layout, passes: int) -> Layout:
         """Share a streamed row between blocks, if the rows are too few: a cluster, or splits."""
         target, iterations, groups = self.target, layout.iterations, layout.groups
-        reason = "so the faster SMs make up for the slower"
-        wanted = self.decide("blocks per SM", BLOCKS_PER_SM, reason, powers(1, 32))
+        wanted, reason = BLOCKS_PER_SM, "so the faster SMs make up for the slower"
+        if groups * target.portable_cluster < 4 * target.processors and not layout.adjacent:
+            wanted, reason = 4, "they all run at once, and leave few parts to merge"
+        wanted = self.decide("blocks per SM", wanted, reason, powers(1, 32))
         splits = max(1, min(wanted * target.processors // groups, iterations // 2))
         largest = min(floor_power(iterations), target.max_cluster)
         usual = min(largest, target.portable_cluster) if passes == 1 else largest
@@ -439,6 +448,8 @@ class _Strategy:
         cluster = min(ceil_div(needed, most), target.portable_cluster, target.max_cluster)
         per_row = max(min(needed // cluster, most), least)
         reason = f"each holds up to {held} vectors"
+        if 4 * layout.row.extent * per_row <= target.wave and 2 * per_row <= min(most, vectors):
+            per_row, reason = 2 * per_row, _too_few(layout)
         options = powers(per_row // 2, min(2 * per_row, target.max_block))
         per_row = self.decide("threads per row", per_row, reason, options)
         layout = with_threads(target, layout, per_row, target.threads)
