@@ -19,6 +19,7 @@ from refuse.fusion.buffers import Bindings, memory_order, overwritten_buffers, r
 from refuse.fusion.choose import MAX_INLINED_OPS
 from refuse.fusion.placement import IterationSpace, Refusal, Role
 from refuse.fusion.stages import LOOP_NAMES, Stage, StagedGraph, footprint
+from refuse.index import step_of
 from refuse.ir import LOOPS, Element, Node
 from refuse.kernel import Target
 from refuse.kernel.target import LINE, SECTOR
@@ -203,7 +204,7 @@ class _Segmenter:
         loops = [m.node for m in members if isinstance(m.node, LOOPS)]
         if len(loops) > 1 and any(isinstance(node, ir.Scan) for node in loops):
             self.check_whole_rows(space, columns)
-        if isinstance(space.root.node, ir.Reduce) and not self.runs_along_memory(space.root):
+        if isinstance(space.root.node, ir.Reduce) and not self.target.has.serial:
             self.check_strips(space)
         if columns and not self.runs_along_memory(space.root):
             raise Refusal("neither reduction runs along memory")
@@ -225,14 +226,16 @@ class _Segmenter:
 
     def check_strips(self, space: IterationSpace) -> None:
         """Blocks that stream down columns drift apart, so they should not share what they store."""
-        target, rows, cols = self.target, space.row.extent, space.col.extent
-        if target.has.serial or sz.varies(rows) or sz.estimate(cols) * LINE <= target.on_chip_bytes:
+        if sz.estimate(space.col.extent) * LINE <= self.target.on_chip_bytes:
             return
         for member in space.members.values():
-            inside = [space.members.get(read.node) for read in member.stage.reads]
-            is_last_pass = {each.role for each in inside if each} == {Role.ROW}
-            is_result = member.role is Role.ELEMENT and member.node in self.staged.results
-            if is_last_pass and is_result and (pitch := rows * member.node.dtype.itemsize) % SECTOR:
+            makers = (space.members.get(read.node) for read in member.stage.reads)
+            is_last_pass = {each.role for each in makers if each} == {Role.ROW}
+            if not (is_last_pass and member.node in self.staged.results):
+                continue
+            address = self.bindings[member.node].address(member.result.index)
+            pitch = step_of(address, space.col) * member.node.dtype.itemsize
+            if step_of(address, space.row) == 1 and pitch % SECTOR:
                 raise Refusal(f"strips of rows of {pitch:,} B would be stored in parts of sectors")
 
     def rank(self, space: IterationSpace) -> tuple[int, ...]:

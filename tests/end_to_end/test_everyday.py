@@ -1,19 +1,23 @@
 """The everyday programs of the benchmarks give NumPy's results."""
 
+import re
+
 import numpy as np
 import pytest
 
 import refuse
 from benchmarks.everyday import PROGRAMS
+from refuse.api import Jitted
 from refuse.dtypes import is_float
+from refuse.kernel import TINY
 from tests.support import as_tuple, epsilon, widen
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_program_matches_numpy(name):
+def test_program_matches_numpy(name, device):
     case = PROGRAMS[name]["small"]
     args = case.arrays()
-    results = as_tuple(refuse.jit(case.function, device="cpu")(*args))
+    results = as_tuple(Jitted(case.function, device, None if device == "cpu" else TINY)(*args))
     # NumPy rounds 16-bit floats at every step, so it gives the dtypes, and float64 the values.
     dtypes = [result.dtype for result in as_tuple(case.function(*args))]
     precise = as_tuple(case.function(*map(widen, args)))
@@ -27,3 +31,20 @@ def test_program_matches_numpy(name):
             assert case.jumps.excuse(misses, want.size)
         else:
             assert misses.size == 0
+
+
+def test_a_million_points_meet_a_million_in_little_memory():
+    points, weights = refuse.Spec((10**6, 3), "float32"), refuse.Spec((10**6,), "float32")
+    for name, arguments in [
+        ("gaussian_kernel_sum", (points, points, weights)),
+        ("n_body", (points, weights)),
+        ("kmeans_assign", (points, points)),
+    ]:
+        plan = refuse.jit(PROGRAMS[name]["full"].function).plan(*arguments, arch="sm_90a")
+        assert plan.bytes_moved < 10**12 // 100
+
+
+def test_the_roofline_counts_arithmetic():
+    x = refuse.Spec((10**5,), "float32")
+    plan = refuse.jit(lambda x: np.exp(x[:, None] - x).sum(1)).plan(x, arch="sm_90a")
+    assert re.search(r"[\d.]+ ms.* instructions", " ".join(plan.explain().split()))

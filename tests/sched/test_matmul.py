@@ -10,6 +10,7 @@ from refuse.api import Jitted
 from refuse.dtypes import BF16, F16, F32, F64, I8, I32, U8
 from refuse.kernel import TINY
 from refuse.kernel.target import GPUS
+from refuse.sched.matmul.choose import FMA_TILES
 from tests.support import assert_same, examples
 
 GPU_LIKE = ["sim", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -54,6 +55,7 @@ EPILOGUES = {
     "halves": lambda y, row, col, full: (y[..., 1:].astype(row.dtype), y[..., :1] * 2),
 }
 TILES = ["128x256", "128x192", "128x128", "128x128 twice", "128x64", "64x256", "64x64"]
+TILES += ["128x144", "128x256 paired", "64x128 paired", "128x160 paired"]
 SIDES = st.sampled_from([9, 16, 33, 64, 72, 128, 136, 200, 264, 520])
 LAYOUTS = st.sampled_from(["rows", "rows", "columns", "columns", "padded", "shifted"])
 
@@ -114,18 +116,78 @@ def test_every_wgmma_tile(device, layouts, tile):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("tile", ["128x256", "128x128 twice", "64x64"])
+@pytest.mark.parametrize("tile", ["128x256", "128x128 twice", "64x64", "128x80"])
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("columns, stores", [(531, "0 of 1 by TMA"), (536, "1 of 1 by TMA")])
 @pytest.mark.parametrize("device", GPU_LIKE)
-def test_unaligned_rows_leave_through_shared_memory(device, tile):
+def test_results_leave_through_shared_memory(device, tile, dtype, columns, stores):
     rng = np.random.default_rng(1)
-    a, b = matrix(rng, (300, 72), BF16), matrix(rng, (72, 531), BF16, "columns")
+    a, b = matrix(rng, (300, 72), BF16), matrix(rng, (72, columns), BF16, "columns")
 
     def fn(a, b):
-        return ((a @ b).astype(a.dtype),)
+        return ((a @ b).astype(dtype),)
 
     jitted = Jitted(fn, device, TINY, {"tile": tile})
-    assert decisions(jitted.plan(a, b), "stores") == ["0 of 1 by TMA"]
+    is_staged = dtype == BF16 or "twice" not in tile  # half an SM has no room for f32
+    assert decisions(jitted.plan(a, b), "stores") == [stores if is_staged else "0 of 1 by TMA"]
     assert_same(jitted(a, b), exactly(fn, a, b), rtol=0)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("tile", FMA_TILES, ids=str)
+@pytest.mark.parametrize("layouts", ["rows rows", "columns shifted", "shifted columns"])
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_every_fma_tile(device, layouts, tile):
+    rng = np.random.default_rng(1)
+    shapes = [(260, 70), (70, 264)]
+    a, b = (matrix(rng, s, F32, x) for s, x in zip(shapes, layouts.split(), strict=True))
+    slices = "2 of depth 32" if layouts == "rows rows" else "2 of depth 16"
+    forced = {"tile": tile[0], "tile columns": tile[1], "slices": slices}
+    assert_same(Jitted(np.matmul, device, forced=forced)(a, b), a @ b, rtol=0)
+
+
+def scaled(q, scale):
+    return (q.reshape(len(q), -1, 32).astype(scale.dtype) * scale[..., None]).reshape(q.shape)
+
+
+def unpacked(q):
+    low, high = q.view(U8) & 15, q.view(U8) >> 4
+    return np.stack([low, high], -1).reshape(len(q), -1).astype(I8) - 8
+
+
+WEIGHTS = {
+    "bytes": scaled,
+    "nibbles": lambda q, scale: scaled(unpacked(q[:, : q.shape[1] // 2]), scale),
+    "centred": lambda q, scale: q.astype(scale.dtype) - scale[:, :1],
+    "masked": lambda q, scale: np.triu(q.astype(scale.dtype) + scale[0, 0]),
+}
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("rows", [1, 7, 32, 50])
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_a_computed_operand_is_never_stored(device, dtype, rows, weights):
+    rng = np.random.default_rng(7)
+    x, scale = matrix(rng, (rows, 160), dtype), matrix(rng, (141, 5), dtype)
+    q = rng.integers(-128, 128, (141, 160)).astype(I8) // (1 if weights == "nibbles" else 16)
+
+    def fn(x, q, scale):
+        return (x @ WEIGHTS[weights](q, scale).T,)
+
+    jitted = refuse.jit(fn, device)
+    assert len(jitted.plan(x, q, scale).kernels) == 1
+    assert_same(jitted(x, q, scale), exactly(fn, x, q, scale), rtol=0)
+
+
+@pytest.mark.parametrize("rows", [2, 8, 17, 40])
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_few_rows_are_fetched_in_short_boxes(device, rows):
+    rng = np.random.default_rng(8)
+    a, b = matrix(rng, (rows, 520), BF16), matrix(rng, (520, 264), BF16, "columns")
+    jitted = refuse.jit(np.matmul, device)
+    assert decisions(jitted.plan(a, b), "main loop") == ["wgmma"]
+    assert_same(jitted(a, b), a.astype(F32) @ b.astype(F32), rtol=0)
 
 
 def test_a_heavy_epilogue_gets_a_second_block_to_hide_behind():

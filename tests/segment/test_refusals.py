@@ -525,6 +525,16 @@ REFUSALS = {
         cut sum -> sum2: ...
         """,
     ),
+    "strips that share sectors": Case(
+        "strips of rows of 1,000 B would be stored in parts of sectors",
+        lambda x: centred(x, 0),
+        [(20000, 250)],
+        """
+        segment 0: sum
+        segment 1: out0
+        cut sum -> out0: ...
+        """,
+    ),
     "too many columns": Case(
         "131,074 running column sums exceed the 131,072 that fit",
         weighted_columns,

@@ -117,6 +117,10 @@ def squared_distances(x, y):
     return ((x[:, None] - y) ** 2).sum(-1)
 
 
+def nearest_in_batches(x, y):
+    return ((x[:, :, None] - y[:, None]) ** 2).sum(-1).min(2)
+
+
 def forces(x):
     d = x - x[:, None]
     return (d * ((d * d).sum(-1, keepdims=True) + 1) ** -1.5).sum(1)
@@ -214,9 +218,15 @@ PIECES = {
 }
 
 COLUMNS = {
-    "column sum": Case(column_sum, [array(50, 128)], {"direction": "across rows", "split": False}),
+    "column sum": Case(column_sum, [array(30, 128)], {"direction": "across rows", "split": False}),
     "split column sum, odd width": Case(
         column_sum, [array(700, 37)], {"direction": "across rows", "split": True}, 2
+    ),
+    "column norm, odd width": Case(
+        lambda x: (x - x.mean(0)) / x.std(0), [array(700, 37)], {"split": True, "passes": 1}, 3
+    ),
+    "product with few results": Case(
+        lambda x: x.T @ x, [array(900, 12)], {"direction": "across rows"}, 2, sample=False
     ),
     "column maximum, odd width": Case(
         lambda x: x.max(0),
@@ -266,6 +276,11 @@ POINTWISE = {
         {"row width": "keeps its columns"},
         scheduler="pointwise",
     ),
+    "siblings that take turns": Case(
+        lambda x: np.stack([x * k for k in range(5)], 1).reshape(9, -1),
+        [array(9, 301)],
+        scheduler="pointwise",
+    ),
     "siblings by block range": Case(
         lambda a, b: (a + b, np.broadcast_to(a, (9, 5)).reshape(45)),
         [array(1, 5), array(7, 1, 5)],
@@ -278,10 +293,10 @@ PATCHES = {
     name: Case(fn, recipes, decisions, scheduler="pointwise")
     for name, fn, recipes, decisions in [
         ("padded stencil", box_blur, [array(2, 32, 64)], {"rows per thread": 8, "lanes": 4}),
-        ("ragged stencil", box_blur, [array(2, 37, 48, dtype=F16)], {"rows per thread": 4}),
+        ("ragged stencil", box_blur, [array(2, 37, 48, dtype=F16)], {"rows per thread": 8}),
         ("mirrored stencil", lambda x: box_blur(x, "reflect"), [array(2, 35, 33)], {"lanes": 1}),
         ("periodic stencil", rolled, [array(40, 64, dtype=BF16)], {"patch axis": "0 of 2"}),
-        ("records", unit, [array(1001, 3)], {"patch axis": "last 3", "lanes": 4}),
+        ("records", unit, [array(1001, 3)], {"patch axis": "last 3", "lanes": 2}),
         ("small matrices", np.matmul, [array(301, 3, 3)] * 2, {"patch axis": "last 9"}),
         ("all distances", squared_distances, [array(45, 3), array(68, 3)], {"rows per thread": 8}),
         ("pool", lambda x: x.reshape(9, 2, 24, 2).max((1, 3)), [array(18, 48)], {"lanes": "near"}),
@@ -298,6 +313,7 @@ ALL_PAIRS = {
             [array(99, 3), array(99)],
             2,
         ),
+        ("ragged batches", nearest_in_batches, [array(3, 77, 3), array(3, 301, 3)], 2),
         ("forces", forces, [array(101, 3)], 3),
         ("long filter", lambda x, w: sliding_window_view(x, 75) @ w, [array(500), array(75)], 2),
         (
