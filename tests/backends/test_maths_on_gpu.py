@@ -79,6 +79,12 @@ def test_a_shared_divisor_rounds_correctly():
     cases.check_quotients(lambda x, y: divide(x[:, None].repeat(64, 1), y[:, None])[:, 5])
 
 
+def test_a_vector_of_divisors_rounds_correctly():
+    """All lanes are alike, so that none sends the others down the slow path."""
+    divide = refuse.jit(np.divide, device="cuda")
+    cases.check_quotients(lambda x, y: divide(x.repeat(4), y.repeat(4))[1::4], count=500_000)
+
+
 @pytest.mark.parametrize(("op", "dtype"), cases.exact_cases(), ids=str)
 def test_exact_ops(op, dtype):
     result = U8 if op == "bitwise_count" else BOOL if op in PREDICATES else dtype
