@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from refuse.dtypes import BOOL, F16, F32, U8, U16, U32, DType
+from refuse.dtypes import BOOL, F16, F32, I32, U8, U16, U32, DType
 from refuse.llvm.builder import Function, Value, type_name
 from refuse.maths.values import Machine
 
@@ -93,10 +93,13 @@ class Gpu(Machine):
     def saturate(self, x: Value) -> Value:
         return _each("cvt.sat.f32.f32 $0, $1;", x)  # which ptxas folds into what makes x
 
+    def to_int32(self, x: Value) -> Value:
+        return _each("cvt.rzi.s32.f32 $0, $1;", x, dtype=I32)  # into which ptxas folds a rounding
+
     def has_conversion(self, half: DType) -> bool:
         return half == F16 or self.capability >= 80
 
 
-def _each(text: str, *args: Value) -> Value:
+def _each(text: str, *args: Value, dtype: DType = F32) -> Value:
     code = args[0].code
-    return code.each_lane(lambda *x: ptx(code, text, *x, results=[F32], pure=True)[0], *args)
+    return code.each_lane(lambda *x: ptx(code, text, *x, results=[dtype], pure=True)[0], *args)

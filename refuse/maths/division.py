@@ -90,10 +90,12 @@ def _by_shared_divisor(x: Value, y: Value) -> tuple[Value, Value]:
 
 
 def _by_newton(x: Value, y: Value) -> tuple[Value, Value]:
-    """The steps of the GPU's own division."""
+    """The steps of the GPU's own division. They keep the sign of a zero if y is positive."""
     rough = floats.reciprocal(y)
-    quotient = _corrected(x, y, fma(fma(-y, rough, 1.0), rough, rough))
-    return quotient, (fabs(x) >= 2.0**-100) & (fabs(quotient) >= 2.0**-100)
+    inverse = fma(fma(-y, rough, 1.0), rough, rough)  # NaN if y is 0, subnormal or infinite
+    quotient, least = _corrected(x, y, inverse), 2.0**-100
+    is_large = (fabs(x) >= least) & (fabs(quotient) >= least)
+    return quotient, is_large | (x.equals(0.0) & (inverse > 0.0))
 
 
 def approx_divide(x: Value, y: Value) -> Value:

@@ -114,6 +114,10 @@ class Machine:
         positive = x.code.intrinsic("smax", x.view(I32), 0)
         return x.code.intrinsic("smin", positive, 127 << 23).view(F32)
 
+    def to_int32(self, x: Any) -> Value | None:
+        """An f32 truncated and clamped, and 0 for NaN, if that is one instruction."""
+        return None
+
     def has_conversion(self, half: DType) -> bool:
         """Whether one instruction converts between f32 and this 16-bit float."""
         return False

@@ -23,6 +23,7 @@ WORTHWHILE_REUSE = 128
 WORTHWHILE_TERMS = 1 << 28
 # Rows that straddle sectors slow TMA, even for paired tiles. If both operands' do, copies pay at:
 REUSE_OF_STRADDLING = 8192
+REUSE_OF_TRANSPOSED = 2048
 
 
 def legalize_matmuls(graph: ir.Graph, target: Target, chains: Chains = NO_CHAINS) -> ir.Graph:
@@ -118,8 +119,10 @@ def _with_aligned_operands(product: ir.Matmul, tf32: bool) -> Node:
     stored = [stored_base(operand).dtype for operand in product.operands]
     dtype = tensor_type(product.dtype, stored, tf32)
     terms = product.size * product.depth
-    if dtype is None or stored[0] != stored[1] or sz.most(terms) < WORTHWHILE_TERMS:
+    if stored[0] != stored[1] or sz.most(terms) < WORTHWHILE_TERMS:
         return product
+    if dtype is None:
+        return _with_operands_across_k(product) if product.dtype == stored[0] == F32 else product
     operands = list(product.operands)
 
     def orders(alignment: int) -> list[bool | None]:
@@ -136,8 +139,19 @@ def _with_aligned_operands(product: ir.Matmul, tf32: bool) -> Node:
     return ir.Matmul(*operands)
 
 
-def _awkward(operand: Node, k_axis: int, dtype: DType, alignment: int) -> bool | None:
-    """None if the operand is fine as it lies; otherwise whether a copy should run along k."""
+def _with_operands_across_k(product: ir.Matmul) -> Node:
+    """Without tensor cores, every tile would transpose an operand that runs along k."""
+    operands = list(product.operands)
+    for which, x in enumerate(operands):
+        is_reused = sz.least(product.shape[-1 - which]) >= REUSE_OF_TRANSPOSED
+        base, address, _, side, k = _lying(x, x.ndim - 1 - which)
+        if is_reused and isinstance(base, ir.Input) and runs_along_k(address, side, k):
+            operands[which] = _aligned_copy(x, transposed=which == 0)
+    return ir.Matmul(*operands)
+
+
+def _lying(operand: Node, k_axis: int) -> tuple[Node, Index, Var, Var, Var]:
+    """The array behind an operand, and the address in it of each batch, side and k."""
     batch = Var("z", operand.size // (operand.shape[-2] * operand.shape[-1]))
     last = [Var(name, n) for name, n in zip("yx", operand.shape[-2:], strict=True)]
     k, side = last if k_axis == operand.ndim - 2 else last[::-1]
@@ -145,12 +159,16 @@ def _awkward(operand: Node, k_axis: int, dtype: DType, alignment: int) -> bool |
     base = stored_base(operand)
     while operand is not base:
         ((operand, index, _),) = operand.needs(index, ())
+    strides = base.strides if isinstance(base, ir.Input) else ix.dense_strides(base.shape)
+    return base, ix.dot(index, strides), batch, side, k
+
+
+def _awkward(operand: Node, k_axis: int, dtype: DType, alignment: int) -> bool | None:
+    """None if the operand is fine as it lies; otherwise whether a copy should run along k."""
+    base, address, batch, side, k = _lying(operand, k_axis)
     if isinstance(base, ir.Copy) and base.aligned:
         return None
-    strides, misalignment = ix.dense_strides(base.shape), 0
-    if isinstance(base, ir.Input):
-        strides, misalignment = base.strides, base.misalignment
-    address = ix.dot(index, strides)
+    misalignment = base.misalignment if isinstance(base, ir.Input) else 0
     along_k = runs_along_k(address, side, k) or not is_half(dtype)  # only 16-bit types transpose
     fast, slow = (k, side) if along_k else (side, k)
     axes = tma_axes(address, misalignment, dtype.itemsize, fast, slow, 64, batch)

@@ -188,7 +188,16 @@ class Evaluator:
         if op in APPROXIMATE and node in staged.precision.approximate:
             by_large = op == "divide" and _at_least_one(node.args[1])
             op = "divide_by_large" if by_large else APPROXIMATE[op]
+        if op in ("divide", "sqrt") and self._may_idle(needs[-1]):  # zeros would take a slow path
+            busy = b.mask(self.coords.guards[self.space.col])
+            args = [b.select(busy, arg, b.const(1, arg.dtype)) for arg in args]
         return b.let(op, *args, dtype=widened(node.dtype))
+
+    def _may_idle(self, element: Element) -> bool:
+        """Whether threads past the end of every row compute this element too."""
+        space, along = self.space, (i.uses(self.space.col) for i in element.index)
+        has_rows = space.row.index != ZERO and not (space.products or self.b.target.has.serial)
+        return has_rows and bool(self.coords.guards.get(space.col)) and any(along)
 
     def _of_positions(self, element: Element) -> Value | None:
         """Compare or convert positions. What differs within a thread is then a literal."""

@@ -127,7 +127,8 @@ def _choose_fma(chooser: Chooser, problem: Problem, hint: Extents) -> MatmulConf
 
     options = {f"{n} of depth {k}": (k, n) for k, n in SLICES if fits(k, n) or k == SLICES[-1][0]}
     are_copied = target.has.async_copy and not any(x.formula for x in problem.operands)
-    deepest = 32 if are_copied and hint.k >= 2048 and dtype.itemsize == 4 else 16
+    is_long = min(hint.k, hint.k * hint.tiles(rows, cols) // target.processors) >= 2048
+    deepest = 32 if are_copied and is_long and dtype.itemsize == 4 else 16
     best = next(name for name, (k, _) in options.items() if k <= deepest)
     reason = f"deep ones wait less often, but start late; a block has {target.max_shared_bytes:,} B"
     depth, stages = options[chooser.decide("slices", best, reason, options)]

@@ -152,9 +152,7 @@ class _Slices:
             vector = slot * THREADS + self.b.thread
             element = vector * lane.extent + lane.index
             if self.operand.along_k:
-                run = min(
-                    8, self.depth
-                )  # a sector of each row, which spreads a warp over all banks
+                run = min(16, self.depth)  # a warp that took more of a row would use few banks
                 part, at, k = ix.unflatten(element, (self.depth // run, self.side, run))
                 k += part * run
             else:

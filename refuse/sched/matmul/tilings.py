@@ -99,7 +99,8 @@ class Tilings:
             storing = waves * (sums / rate.stored_by_threads + rate.tile_cycles)
             return start + loops + storing + finishing
         each = self.result_bytes / rate.stored_by_tma + self.instructions / rate.instructions
-        epilogue = elements * each + rate.tile_cycles
+        unstaged = rows * (tile.cols % 64) * self.result_bytes / rate.stored_by_threads
+        epilogue = elements * each + unstaged + rate.tile_cycles
         if tile.blocks == 1:
             return start + waves * (loop + epilogue)
         return waves * max(loop, epilogue) / SHARED_PACE + min(loop, epilogue)

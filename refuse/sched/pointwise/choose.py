@@ -25,6 +25,7 @@ CPU_CHUNK = 1024  # vectors per block on a CPU: long enough to hide a block's in
 CPU_SIDE = 64
 SIDES = {1: 128, 2: 64, 4: 64, 8: 32}  # by item size: a tile's side is one or two cache lines
 MOST_STEPS = 8  # vectors of a tile per thread: with more, they are not all in flight at once
+LEAST_ELEMENTS = 4  # of a busy thread, whose arithmetic then overlaps
 MOST_CODE = 1200  # instructions of a thread, beyond which unrolling only costs compile time
 SHORTEST = 16  # below this most of a tile would be idle, and the cache copes
 
@@ -87,6 +88,8 @@ def _choose_part(view: SegmentView, chooser: Chooser, space: IterationSpace, thr
     unroll = chooser.decide("unroll", 1 if sweep else unroll, reason, ix.powers(1, 16))
     per_row = threads if sweep else _threads_per_row(target, layout, unroll, threads)
     splits = enough_splits(layout.vectors, per_row * unroll)
+    if not sz.varies(layout.vectors) and "unroll" not in chooser.forced:
+        unroll = min(unroll, max(1, ceil_div(layout.vectors, per_row * splits)))  # none wholly idle
     layout = replace(layout, fast=per_row, thread_rows=threads // per_row)
     layout = replace(layout, splits=splits, unroll=unroll)
     return Rows(space, pattern, layout, decisions=chooser.take())
@@ -99,9 +102,12 @@ def _unroll(
     size = layout.row.extent * layout.col.extent
     each = layout.lanes * pattern.fresh_bytes(layout.col, size)
     code = layout.lanes * (view.instructions_in(space) + len(pattern.loads))
-    if choose.is_busy(view, space, pattern) and 2 * code * wanted <= MOST_CODE * each:
+    streamed = [access.buffer for access in pattern.streamed(layout.col)]
+    is_busy = choose.is_busy(view, space, pattern)
+    if is_busy and len(set(streamed)) == len(streamed):
         wanted *= 2  # a thread that computes for so long has loads in flight less often
     unroll = floor_power(min(ceil_div(wanted, each or wanted), 2 * target.loads_in_flight))
+    unroll = max(unroll, LEAST_ELEMENTS // layout.lanes) if is_busy else unroll
     unroll = min(unroll, floor_power(MOST_CODE // max(1, code)))
     most = min(floor_power(sz.most(size) // layout.lanes // target.wave), sz.most(layout.vectors))
     if most < unroll:
@@ -116,14 +122,23 @@ def _best_width(
 ) -> tuple[int, str, float]:
     """Where to break the elements into rows, why, and what the accesses then cost."""
     if run and flat.cost > least_cost(pattern, widest(pattern, view.target)):
-        cost, lanes, *_ = _cut(view, space, run)[2]
-        if not sz.varies(run) and (vectors := ceil_div(run, lanes)) < view.target.warp:
-            idle = ceil_power(vectors) / vectors - 1  # threads, for each that works
-            cost += idle * (cost + view.instructions_in(space) / ACCESS)
+        vectors = _cut(view, space, run)[2]
+        each = vectors.cost + view.instructions_in(space) / ACCESS
+        cost = vectors.cost + _idle_share(view.target, run, vectors) * each
         if cost < flat.cost and (not sz.varies(run) or run >= view.target.short_row):
             reason = f"an element takes {cost:.1f} instructions by rows, and {flat.cost:.1f} flat"
             return run, reason, cost
     return space.col.extent, "one flat run needs the least index arithmetic", flat.cost
+
+
+def _idle_share(target: Target, width: int, vectors: Vectors) -> float:
+    """How many lanes idle for each that works, if rows are shared out between whole warps."""
+    if sz.varies(width) or target.has.serial:
+        return 0
+    count = ceil_div(width, vectors.lanes)
+    threads = min(ceil_power(count), target.warp)
+    lanes = ceil_div(count, threads) * vectors.lanes + (vectors.head is not None)
+    return lanes * threads / width - 1
 
 
 def _threads_per_row(target: Target, layout: Layout, unroll: int, threads: int) -> int:

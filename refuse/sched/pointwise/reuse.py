@@ -73,7 +73,8 @@ def choose_patches(
         f"they share work: an element takes {best.cost:.0f} instructions, and {alone:.0f} alone"
     )
     heights = [n for n in HEIGHTS if replace(best, height=n).fits]
-    few = (n for n in heights if n <= best.height and n * best.vectors.lanes <= MOST_RESULTS)
+    most = min(best.height, MOST_RESULTS // best.vectors.lanes, 8 if alone > 3 * hidden else 4)
+    few = (n for n in heights if n <= most)  # where memory sets the pace, more only take registers
     height = best.height if best.is_whole else next(few, best.height)
     height = chooser.decide("rows per thread", height, reason, [1, *heights])
     if height == 1:
@@ -186,7 +187,8 @@ class _Option:
         pattern, x = AccessPattern.of(self.view, self.space), self.axes[2]
         steps = {a: abs(ix.step_of(a.address, x)) * a.buffer.dtype.itemsize for a in pattern.bytes}
         far = (step for access, step in steps.items() if access in pattern.major or step >= LINE)
-        return ix.floor_power(RECORD_BYTES // max([1, *far]))
+        room = RECORD_BYTES if sz.is_multiple(x.extent, 2) else RECORD_BYTES // 2  # masks cost too
+        return ix.floor_power(room // max([1, *far]))
 
     @cached_property
     def vectors(self) -> Vectors:
