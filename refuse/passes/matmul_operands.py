@@ -24,6 +24,7 @@ WORTHWHILE_TERMS = 1 << 28
 # Rows that straddle sectors slow TMA, even for paired tiles. If both operands' do, copies pay at:
 REUSE_OF_STRADDLING = 8192
 REUSE_OF_TRANSPOSED = 2048
+MOST_TRANSPOSED_BYTES = 1 << 30  # a few percent of speed are worth no more memory
 
 
 def legalize_matmuls(graph: ir.Graph, target: Target, chains: Chains = NO_CHAINS) -> ir.Graph:
@@ -145,7 +146,8 @@ def _with_operands_across_k(product: ir.Matmul) -> Node:
     for which, x in enumerate(operands):
         is_reused = sz.least(product.shape[-1 - which]) >= REUSE_OF_TRANSPOSED
         base, address, _, side, k = _lying(x, x.ndim - 1 - which)
-        if is_reused and isinstance(base, ir.Input) and runs_along_k(address, side, k):
+        is_modest = isinstance(base, ir.Input) and sz.most(base.nbytes) <= MOST_TRANSPOSED_BYTES
+        if is_reused and is_modest and runs_along_k(address, side, k):
             operands[which] = _aligned_copy(x, transposed=which == 0)
     return ir.Matmul(*operands)
 

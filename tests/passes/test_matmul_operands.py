@@ -221,19 +221,37 @@ def test_a_copy_holds_only_what_is_viewed_and_a_broadcast_batch_once():
 
 def test_two_large_operands_whose_rows_straddle_sectors_are_both_copied():
     golden = """
-        a: f16[2048, 72] = input
-        b: f16[72, 2056] = input
-        v0: f16[2048, 2056] = matmul(a, b)
+        a: f16[8192, 72] = input
+        b: f16[72, 8200] = input
+        v0: f16[8192, 8200] = matmul(a, b)
         return v0
         =>
-        a: f16[2048, 72] = input
-        b: f16[72, 2056] = input
-        v0: f16[2048, 72] = copy(a, aligned=True)
-        v1: f16[72, 2056] = copy(b, aligned=True)
-        v2: f16[2048, 2056] = matmul(v0, v1)
+        a: f16[8192, 72] = input
+        b: f16[72, 8200] = input
+        v0: f16[8192, 72] = copy(a, aligned=True)
+        v1: f16[72, 8200] = copy(b, aligned=True)
+        v2: f16[8192, 8200] = matmul(v0, v1)
         return v2
     """
-    check_pass(for_h100, product(2048, 72, 2056), golden, values=False)
+    check_pass(for_h100, product(8192, 72, 8200), golden, values=False)
+
+
+def test_a_large_f32_operand_that_runs_along_k_is_transposed_once():
+    golden = """
+        a: f32[2048, 72] = input
+        b: f32[72, 2056] = input
+        v0: f32[2048, 2056] = matmul(a, b)
+        return v0
+        =>
+        a: f32[2048, 72] = input
+        b: f32[72, 2056] = input
+        v0: f32[72, 2048] = permute(a, axes=[1, 0])
+        v1: f32[72, 2048] = copy(v0, aligned=True)
+        v2: f32[2048, 72] = permute(v1, axes=[1, 0])
+        v3: f32[2048, 2056] = matmul(v2, b)
+        return v3
+    """
+    check_pass(for_h100, product(2048, 72, 2056, dtype=F32), golden, values=False)
 
 
 def in_runs(length):
