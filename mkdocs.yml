@@ -26,6 +26,7 @@ nav:
       - book/9-extending.md
       - book/10-sizes.md
       - book/11-chains.md
+      - book/12-mending.md
   - The manual:
       - api.md
       - operations.md

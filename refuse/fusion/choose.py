@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 from refuse import ir, sizes as sz
 from refuse.dtypes import is_float
+from refuse.fusion.index_maps import is_extension
 from refuse.fusion.operands import is_computed_on_the_way
-from refuse.fusion.stages import footprint, is_extension, loop_reason, trace_reads
+from refuse.fusion.stages import footprint, loop_reason, trace_reads
 from refuse.graph.backing import Backing
 from refuse.ir import LOOPS, Node
 from refuse.kernel.target import H100, Target

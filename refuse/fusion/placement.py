@@ -21,7 +21,8 @@ from typing import NamedTuple
 
 from refuse import index as ix, ir, sizes as sz
 from refuse.concurrency import cached_property
-from refuse.fusion.stages import MAX_INDEX_SIZE, Stage, position
+from refuse.fusion.index_maps import MAX_INDEX_SIZE
+from refuse.fusion.stages import Stage, position
 from refuse.index import Index, Mask, Var
 from refuse.ir import LOOPS, Element, Indices, Node
 

@@ -12,14 +12,10 @@ from dataclasses import dataclass, field
 from refuse import index as ix, ir, sizes as sz
 from refuse.concurrency import cached_property
 from refuse.dtypes import is_half
+from refuse.fusion.index_maps import why_too_many
 from refuse.index import Index, Var
 from refuse.ir import Element, Node
 from refuse.passes.precision import Precision
-
-MAX_INDEX_MAPS = 8  # or stacked stencils grow exponentially
-MAX_DISJOINT_MAPS = 64  # where they hardly overlap, or are all in one record: they cost only code
-RECORD = 4  # the longest axis whose elements one thread takes together
-MAX_INDEX_SIZE = 48  # likewise long chains of reshapes and transposes
 
 LOOP_NAMES: dict[type, str] = {ir.Reduce: "reduction", ir.Scan: "scan", ir.Matmul: "matmul"}
 
@@ -148,7 +144,8 @@ def trace_reads(
         demands = wanted.pop(node, {})
         if not demands and node not in chosen:
             continue
-        reason = chosen.get(node) or _too_many_maps(node, demands)
+        limits = (why_too_many(node, each, stage.size) for stage, each in demands.items())
+        reason = chosen.get(node) or next(filter(None, limits), None)
         if reason or isinstance(node, ir.Input | ir.Scalar):
             for stage, elements in demands.items():
                 stage.reads += elements
@@ -165,45 +162,6 @@ def trace_reads(
                 for needed in node.needs(element.index, element.mask):
                     wanted[needed.node][stage][needed] = None
     return dict(reversed(stages.items()))
-
-
-def _too_many_maps(node: Node, demands: dict[Stage, dict[Element, None]]) -> str | None:
-    if not node.operands:
-        return None
-    for stage, each in demands.items():
-        if len(each) > MAX_INDEX_MAPS and len(each) > _most_maps(node, stage, each):
-            return f"one user needs it at {len(each)} different indices"
-    elements = (element for each in demands.values() for element in each)
-    if any(sum(i.size for i in e.index + e.mask) - node.ndim > MAX_INDEX_SIZE for e in elements):
-        return "the views after it are too intricate for one index expression"
-    return None
-
-
-def _most_maps(node: Node, stage: Stage, elements: Collection[Element]) -> float:
-    if isinstance(node, ir.View | ir.Pad):
-        return math.inf
-    if is_extension(node):
-        return 4 * MAX_DISJOINT_MAPS
-    records = {tuple(filter(_is_wide, element.index + element.mask)) for element in elements}
-    is_disjoint = len(elements) * sz.estimate(stage.size) <= 2 * sz.estimate(node.size)
-    return MAX_DISJOINT_MAPS if is_disjoint or len(records) == 1 else MAX_INDEX_MAPS
-
-
-def _is_wide(index: Index) -> bool:
-    """Whether it tells records apart, and not only the fields of one."""
-    low, high = index.bounds
-    return sz.most(high - low) >= RECORD
-
-
-def is_extension(node: Node) -> bool:
-    """Whether it pads an array with that one's own elements."""
-    return isinstance(node, ir.Concat) and len(set(map(_viewed, node.parts))) == 1
-
-
-def _viewed(node: Node) -> Node:
-    while isinstance(node, ir.View):
-        node = node.source
-    return node
 
 
 def position(element: Element) -> Index:

@@ -32,7 +32,7 @@ BY_PYTORCH = """
     gelu_backward silu_backward sigmoid_backward tanh_backward threshold threshold_backward
     elu elu_backward celu leaky_relu leaky_relu_backward softplus softplus_backward
     hardtanh hardtanh_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward
-    mish mish_backward glu glu_backward log_sigmoid_forward log_sigmoid_backward
+    mish_backward glu glu_backward log_sigmoid_forward log_sigmoid_backward
     _prelu_kernel _prelu_kernel_backward logit logit_backward native_dropout_backward
 
     addcmul addcdiv lerp sgn frac nan_to_num xlogy isneginf isposinf deg2rad rad2deg

@@ -72,6 +72,7 @@ arithmetic("relu")(lambda x: formulas.maximum(x, 0))
 arithmetic("clamp")(formulas.clamp)
 arithmetic("sigmoid")(formulas.sigmoid)
 arithmetic("silu")(formulas.silu)
+arithmetic("mish")(formulas.mish)
 arithmetic("gelu")(formulas.gelu)
 arithmetic("sign")(formulas.sign)
 

@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from refuse import index as ix, ir, sizes as sz
 from refuse.concurrency import cached_property
+from refuse.fusion.index_maps import MAX_INDEX_SIZE
 from refuse.fusion.placement import IterationSpace
-from refuse.fusion.stages import MAX_INDEX_SIZE
 from refuse.index import ZERO, Index, Mask, Var
 from refuse.ir import Indices, Node
 from refuse.kernel.target import LINE
@@ -22,7 +22,9 @@ from refuse.sched.pointwise.patches import Patches, are_records
 from refuse.sched.view import SegmentView
 
 ACCESS = 8  # instructions that take as long as a load or a store, with its address
+USUAL_LANES = 4  # that share what is the same for all of them
 HIDDEN = 0.4  # of the time that memory takes: so much work is surely hidden behind it
+BUSY, VERY_BUSY = 12, 16  # instructions per byte that justify tall patches, and unaligned ones
 WORTHWHILE = 0.8  # of the instructions without patches
 LONGEST_RECORD = 16
 MOST_AXES = 4  # that are tried: the slowest ones count as one
@@ -53,10 +55,14 @@ def choose_patches(
         is_varied = any(i.terms for i in index)
         if is_varied and (view.is_loaded(node) or isinstance(node, ir.Pointwise)):
             work[index, mask].append(node)
-    alone = sum(map(view.instructions, sum(work.values(), []))) + ACCESS * plain_cost
-    hidden = HIDDEN * target.instructions_per_byte * sz.estimate(pattern.traffic) / size
+    alone = ACCESS * plain_cost
+    for (index, _), nodes in work.items():
+        lanes = USUAL_LANES if _is_steady(index, space.col) else 1
+        alone += sum(map(view.instructions, nodes)) / lanes
+    intensity = alone * size / max(1, sz.estimate(pattern.traffic))  # instructions per byte
+    is_hidden = intensity <= HIDDEN * target.instructions_per_byte
     is_intricate = any(access.address.size > MAX_INDEX_SIZE for access in pattern.bytes)
-    if is_intricate or (alone <= hidden and not is_forced):
+    if is_intricate or (is_hidden and not is_forced):
         return None
 
     options = sorted(
@@ -66,14 +72,14 @@ def choose_patches(
     best = min(finalists, key=lambda option: option.cost, default=None)
     if best is None:
         return None
-    pays = best.cost <= WORTHWHILE * alone and (best.streams_well or alone > 4 * hidden)
+    pays = best.cost <= WORTHWHILE * alone and (best.streams_well or intensity > VERY_BUSY)
     if not (pays or is_forced):
         return None
     reason = (
         f"they share work: an element takes {best.cost:.0f} instructions, and {alone:.0f} alone"
     )
     heights = [n for n in HEIGHTS if replace(best, height=n).fits]
-    most = min(best.height, MOST_RESULTS // best.vectors.lanes, 8 if alone > 3 * hidden else 4)
+    most = min(best.height, MOST_RESULTS // best.vectors.lanes, 8 if intensity > BUSY else 4)
     few = (n for n in heights if n <= most)  # where memory sets the pace, more only take registers
     height = best.height if best.is_whole else next(few, best.height)
     height = chooser.decide("rows per thread", height, reason, [1, *heights])
@@ -138,17 +144,18 @@ class _Option:
                 yield k, tuple(i.substitute(at) for i in index), own
 
     @cached_property
-    def _evaluations(self) -> Counter[Node]:
-        """How often each value is loaded or computed for a patch."""
+    def _evaluations(self) -> Counter[tuple[Node, bool]]:
+        """How often each value is loaded or computed for a patch, and whether for each lane."""
         first: dict[tuple[Node, Indices], int] = {}  # the first row that wants each element
         at = {self.flat.col: self.position}
         for key, nodes in self.work.items():
             moved = (tuple(i.substitute(at) for i in each) for each in key)
             for k, index, _ in self._in_each_row(*moved):
                 first.update({(x, index): min(k, first.get((x, index), k)) for x in nodes})
-        counts = Counter[Node]()
-        for (node, _), k in first.items():
-            counts[node] += self.height - 1 if k and not self.is_whole else 1
+        counts = Counter[tuple[Node, bool]]()
+        for (node, index), k in first.items():
+            per_lane = any(i.uses(self.axes[2]) for i in index)
+            counts[node, per_lane] += self.height - 1 if k and not self.is_whole else 1
         return counts
 
     @property
@@ -156,14 +163,17 @@ class _Option:
         count = self._evaluations.total()
         return count <= MOST_ELEMENTS or (count <= 3 * MOST_ELEMENTS and self.most_lanes == 1)
 
+    def _for_each_element(self, cost: Callable[[Node], int]) -> float:
+        shares = ((x, n if own else n / USUAL_LANES) for (x, own), n in self._evaluations.items())
+        return sum(cost(node) * share for node, share in shares) / self.height
+
     @property
     def arithmetic(self) -> float:
-        counts = self._evaluations.items()
-        return sum(self.view.instructions(node) * n for node, n in counts) / self.height
+        return self._for_each_element(self.view.instructions)
 
     @property
     def loads(self) -> float:
-        return sum(n for x, n in self._evaluations.items() if self.view.is_loaded(x)) / self.height
+        return self._for_each_element(self.view.is_loaded)
 
     @cached_property
     def rows(self) -> AccessPattern:
@@ -235,6 +245,12 @@ def _options(view: SegmentView, space: IterationSpace, work: Work) -> Iterator[_
             whole = [rows] if _is_short(rows) else []
             parts = [] if _is_short(after) else filling  # a warp would not read one run
             yield from tallest(f"{axis} of {len(shape)}", axes, whole + parts)
+
+
+def _is_steady(index: Indices, flat: Var) -> bool:
+    """Whether long runs of elements want this one, so that a vector's lanes share it."""
+    places = [{flat: min(k, sz.estimate(flat.extent) - 1)} for k in (0, 1, 63)]
+    return all(len({i.at(place, sz.estimate) for place in places}) == 1 for i in index)
 
 
 def _is_short(rows: int) -> bool:

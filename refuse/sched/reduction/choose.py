@@ -22,6 +22,7 @@ from refuse.sched.common.choose import Vectors, decide_occupancy, decide_vectors
 from refuse.sched.common.layout import Layout
 from refuse.sched.common.memory import Access
 from refuse.sched.decisions import Chooser
+from refuse.sched.reduction import pairs
 from refuse.sched.reduction.build import ReductionConfig
 from refuse.sched.reduction.final import choose_final, choose_merge
 from refuse.sched.reduction.layouts import busy_rows, fitted_to, steps_of, with_threads
@@ -34,11 +35,6 @@ BLOCKS_PER_SM = 8  # enough blocks for the fast SMs to make up for the slow ones
 CPU_LINES = 8  # that a core reads side by side, where rows are too wide to read whole
 LEAST_TURNED = 128  # elements each way: a smaller array is not worth a second kernel
 MOST_MERGED = 8  # parts that a thread reads in less time than a launch takes
-PAIRS = 16  # uses of each element, from which arithmetic sets the pace
-ROW_REGISTERS = 48  # that the rows of all pairs may keep
-PAIR_CODE = (
-    768  # instructions in one iteration over all pairs: more gain nothing, and compile slowly
-)
 
 
 def choose_reduction(view: SegmentView, chooser: Chooser) -> ReductionConfig:
@@ -64,6 +60,8 @@ class _Strategy:
         terms = [each.term for work in self.passes for each in work.rows + work.columns]
         writes = [m for work in self.passes for m in work.writes if m.col == space.col]
         self.pattern = AccessPattern.of(view, space, writes, terms)
+        self.sums = sum(len(work.rows) for work in self.passes)
+        self.is_all_pairs = pairs.is_all_pairs(space, self.pattern, self.passes)
 
     def choose(self) -> ReductionConfig:
         chooser, space, target = self.chooser, self.space, self.target
@@ -94,7 +92,7 @@ class _Strategy:
         """A core cannot prefetch down a column, so it reads rows and keeps a sum per column."""
         space, main = self.space, self.pattern.largest
         row, col = space.row, space.col
-        if not self.target.has.serial or any(self.passes[1:]) or self.is_all_pairs():
+        if not self.target.has.serial or any(self.passes[1:]) or self.is_all_pairs:
             return None
         is_outer = main is not None and main.address.has_stride(row, 1)
         is_plain = all(m.col == col and m.role is not Role.COLUMN for m in space.members.values())
@@ -118,8 +116,8 @@ class _Strategy:
             along_row = max(steps_of(access, self.space)[0] for access in pattern.major)
         size = main.buffer.dtype.itemsize if main else 4
         outer = bool(along_row) and not 0 < along_col <= along_row and not self.has_columns
-        if self.is_all_pairs():
-            return self.all_pairs(), ()
+        if self.is_all_pairs:
+            return pairs.choose_rows(self.view, self.chooser, self.space, pattern, self.sums), ()
         var = row if outer else col
         may_differ = sz.varies(var.extent) and not target.has.serial
         is_large = may_differ and row.extent * col.extent > buckets.SMALL
@@ -144,57 +142,13 @@ class _Strategy:
             if self.decide("packed", True, reason, [False]):
                 width = buckets.width_hint(col, target, buckets.PACKED_WIDTHS)
                 return replace(layout, col=width), tuple(dense)
+        is_brief = size >= 4 and sz.most(col.extent) < 4 * target.short_row
+        if free and vectors.head is not None and is_brief and self.is_busy:
+            reason = "peeled ends would add much to the arithmetic of so short a row"
+            vectors = vectors._replace(lanes=1, head=None, reason=reason)
         vectors = decide_vectors(self.chooser, pattern, target, col, vectors)
         layout = replace(layout, lanes=vectors.lanes, head=vectors.head)
         return (self.in_slabs(layout, main) if free and main else layout), ()
-
-    def is_all_pairs(self) -> bool:
-        """Whether rows meet columns far more often than there are elements to read."""
-        row, col, pattern = self.space.row, self.space.col, self.pattern
-        if self.has_columns or any(work.writes for work in self.passes):
-            return False
-        elements = (n // access.buffer.dtype.itemsize for access, n in pattern.bytes.items())
-        if max(elements, default=1) * PAIRS > sz.estimate(row.extent * col.extent):
-            return False
-        both = [a for a in pattern.loads if a.address.uses(row) and a.address.uses(col)]
-        return all(
-            steps_of(access, self.space)[0] <= 4 and not access.has_lookup for access in both
-        )
-
-    def all_pairs(self) -> Layout:
-        """A thread keeps several rows in registers, and uses each column that it loads for all."""
-        row, col, target = self.space.row, self.space.col, self.target
-        self.decide("direction", "all pairs", "rows and columns each come from a small array")
-        layout = Layout(
-            buckets.rows_hint(row, target), buckets.width_hint(col, target, buckets.COARSE_WIDTHS)
-        )
-        if target.has.serial:
-            lanes = min(choose.widest(self.pattern, target), floor_power(layout.row.extent))
-            return replace(layout, lanes=lanes, outer=True)
-        own = [a for a in self.pattern.loads if a.address.uses(row) and not a.address.uses(col)]
-        each = len(own) + 2 * sum(len(work.rows) for work in self.passes)  # registers
-        busy = layout.row.extent * layout.col.extent // (16 * target.wave)
-        most = min(MOST_SUMS, floor_power(layout.row.extent))
-        lanes = floor_power(min(most, ROW_REGISTERS // each, busy, PAIR_CODE // self.instructions))
-        lanes = min(lanes, floor_power(layout.col.extent // 32))  # a short loop wants more threads
-        reason = f"each is a row, and takes about {each} registers"
-        lanes = self.decide("lanes", lanes, reason, powers(1, most))
-        rows = min(ceil_power(ceil_div(layout.row.extent, lanes)), target.warp)
-        layout = replace(layout, lanes=lanes, outer=True, adjacent=True, thread_rows=rows)
-        return replace(layout, batch=self.ragged_batch(lanes))
-
-    def ragged_batch(self, lanes: int) -> int | None:
-        """How many rows meet the same columns, if a vector could lie in two such batches."""
-        row, col = self.space.row, self.space.col
-        rows = (ix.digits(a.address, row) for a in self.pattern.loads if a.address.uses(col))
-        batches = (x[-1].extent for x in rows if x and len(x) > 1 and sz.same(x[-1].stride, 0))
-        fixed = (n for n in batches if not sz.varies(row.extent))
-        return next((n for n in fixed if n > lanes and n % lanes), None)
-
-    @property
-    def instructions(self) -> int:
-        """About how many each element takes."""
-        return 1 + self.view.instructions_in(self.space)
 
     @property
     def is_busy(self) -> bool:
@@ -208,7 +162,7 @@ class _Strategy:
 
     def outer(self, layout: Layout, vectors: Vectors, size: int) -> Layout:
         target, pattern, row = self.target, self.pattern, self.space.row
-        most = MOST_SUMS // min(2, sum(len(work.rows) for work in self.passes))
+        most = MOST_SUMS // min(2, self.sums)
         if not target.has.serial and vectors.lanes > most:
             vectors = vectors._replace(lanes=most, reason="each lane keeps sums of its own")
         lanes = decide_vectors(self.chooser, pattern, target, row, vectors, peel=False).lanes
@@ -369,7 +323,8 @@ class _Strategy:
         unroll = min(max(2, floor_power(_in_flight(target, layout) // max(1, arrays))), vectors)
         reason = "that many loads in flight cover the latency of memory"
         if layout.adjacent:
-            unroll = floor_power(min(8, vectors, PAIR_CODE // (self.instructions * layout.lanes)))
+            most = pairs.elements_at_once(self.view, self.space) // layout.lanes
+            unroll = floor_power(min(8, vectors, most))
             reason = "neighbouring columns share their vectors, and the loop's overhead"
         unroll = self.decide("unroll", unroll, reason, powers(1, min(16, vectors)))
         threads = self.threads(target.threads, "several such blocks share an SM")
