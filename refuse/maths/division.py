@@ -90,7 +90,10 @@ def _by_shared_divisor(x: Value, y: Value) -> tuple[Value, Value]:
 
 
 def _by_newton(x: Value, y: Value) -> tuple[Value, Value]:
-    """The steps of the GPU's own division. They keep the sign of a zero if y is positive."""
+    """The steps of `div.rn`, as every GPU's assembler writes them, and so as exact.
+
+    They keep the sign of a zero only if y is positive.
+    """
     rough = floats.reciprocal(y)
     inverse = fma(fma(-y, rough, 1.0), rough, rough)  # NaN if y is 0, subnormal or infinite
     quotient, least = _corrected(x, y, inverse), 2.0**-100

@@ -14,6 +14,8 @@ from refuse.ops import APPROXIMATE, OPS, PREDICATES
 from tests.support import maths_cases as cases
 from tests.support.maths_harness import (
     F16CHost,
+    FlushingHost,
+    PackingHost,
     RoughHost,
     find_ptxas,
     host_features,
@@ -125,6 +127,24 @@ def test_integer_division_by_a_literal(op, dtype):
     x = cases.inputs(op, dtype, 300)[0]
     for y in np.array([0, 1, 7, 8, 10, -1, -8, np.iinfo(dtype).max // 2]).astype(dtype):
         assert np.array_equal(on_host(op, dtype, literal=(1, y))(x), cases.exact(op, x, y))
+
+
+@pytest.mark.parametrize("dtype", [I8, U8], ids=str)
+def test_bytes_in_words_do_not_spill_into_their_neighbours(dtype):
+    for op in ("add", "subtract"):
+        cases.check_exact(op, dtype, on_host(op, dtype, PackingHost()))
+    cases.check_cast(dtype, F32, on_host("cast", F32, PackingHost()))
+    x = np.arange(256).astype(dtype)
+    for op, count in itertools.product(("left_shift", "right_shift"), (0, 3, 7, 8)):
+        shift = on_host(op, dtype, PackingHost(), literal=(1, count))
+        assert np.array_equal(shift(x), getattr(np, op)(x, count))
+
+
+def test_a_vector_of_divisors_gives_numpys_quotients():
+    """The steps rely on a GPU's reciprocal being better than its bound at the hardest divisors."""
+    divide = on_host("divide", F32, FlushingHost())
+    cases.check_exact("divide", F32, divide)
+    cases.check_quotients(lambda x, y: divide(x.repeat(8), y.repeat(8))[::8])
 
 
 def test_a_shared_divisor_rounds_correctly():

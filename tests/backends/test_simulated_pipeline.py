@@ -6,7 +6,7 @@ import pytest
 from refuse.api import Jitted
 from refuse.dtypes import F16
 from refuse.errors import SimulationError
-from refuse.kernel import TINY, tensor
+from refuse.kernel import TINY, signals, tensor
 from refuse.kernel.builder import Builder
 from tests.support import forget_kernels
 from tests.support.chains import CHAINS, Sizes
@@ -56,4 +56,16 @@ def test_a_broken_pipeline_is_reported(name, monkeypatch):
     jitted = Jitted(case.function, "sim", TINY, {"tile": "128x64 overlapped", "stages": 2})
     with pytest.raises(SimulationError, match=message), np.errstate(all="ignore"):
         jitted(*case.arguments(Sizes(2, 128, 320, 32), F16))
+    forget_kernels()
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [(without(signals.Send), "no earlier block has sent"), (twice(signals.Send), "sent twice")],
+)
+def test_a_broken_look_back_is_reported(change, message, monkeypatch):
+    emit = Builder.emit
+    monkeypatch.setattr(Builder, "emit", lambda b, each: [emit(b, x) for x in change(each)])
+    with pytest.raises(SimulationError, match=message):
+        Jitted(np.cumsum, "sim", TINY)(np.ones(20000, np.float32))
     forget_kernels()

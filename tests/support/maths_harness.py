@@ -23,6 +23,17 @@ class F16CHost(Machine):
         return half == F16
 
 
+class PackingHost(Machine):
+    packs_bytes = True
+
+
+class FlushingHost(Machine):
+    divides_slowly = True
+
+    def reciprocal(self, x):
+        return _flush(1.0 / _flush(x))
+
+
 class RoughHost(Machine):
     """A GPU's approximate instructions, each as wrong as its documentation allows."""
 

@@ -26,6 +26,8 @@ STEPS = [
     "window(np.pad({a}, (({k}, 0), (0, 0))), {k} + 1, 0).max(-1)",
     "{a} - {b}.max({axis}, keepdims=True)",
     "{a}.cumsum({axis}, dtype={a}.dtype)",
+    "window(np.pad({a}, 1), (3, 3)).sum((2, 3), dtype={a}.dtype)",
+    "{a} + np.abs({a}[:, :1] - {b}[0]).min(1, keepdims=True)",
     "{a} * 2",
     "{a} + {b}",
 ]
@@ -47,6 +49,9 @@ RESULTS = [
     "window({a}, ({k}, 2)).sum((2, 3))",
     "{a}.T[::-2]",
     "{a}[:, :{k}].T @ {b}",
+    "({a} % 3 - 1).T @ ({b}[:, :5] + 1)",
+    "{a}[:, :3] @ {b}[:3, :3] - {a}[:, :3].max(1, keepdims=True)",
+    "np.stack([{a}, {b}, {a} + 1, {b} * 2, {a} - {b}], 2).reshape({a}.shape[0], -1)",
     "{a}[{b}[:, 0] % 3]",
 ]
 LAYOUTS = {
