@@ -29,7 +29,7 @@ from refuse.passes.writes import trim_writes
 from refuse.runtime.executable import Executable, KernelLaunch
 from refuse.sched import Tuner, check_topics, schedule_segment
 from refuse.sched.buckets import guard_index_width
-from refuse.sched.decisions import Choices
+from refuse.sched.decisions import PLAIN, Choices
 from refuse.sched.link import link
 from refuse.sched.view import ScheduledKernel, SegmentView
 from refuse.segment import Segmentation, segment
@@ -89,29 +89,29 @@ def schedule(
     if not (chained := forced.get("chain") is not False):
         del forced["chain"]
     try:
-        return _schedule(graph, target, forced, tuner, chained, unrolled=True)
+        return _schedule(graph, target, forced, tuner, chained)
     except ArgumentError:
-        # The choices may be meant for the kernels of a broken chain, or for a short loop.
-        for plainer in ((False, True), (chained, False), (False, False)) if forced else ():
+        if not forced:
+            raise
+        # The choices may be meant for the kernels of a broken chain, or of a plainer plan.
+        plain = {**forced, PLAIN: True}
+        attempts = [(forced, False), (plain, True)] if chained else []
+        for choices, with_chains in (*attempts, (plain, False)):
             with suppress(ArgumentError):
-                return _schedule(graph, target, forced, tuner, *plainer)
+                return _schedule(graph, target, choices, tuner, with_chains)
         raise
 
 
 def _schedule(
-    graph: ir.Graph,
-    target: Target,
-    forced: Choices,
-    tuner: Tuner | None,
-    chained: bool,
-    unrolled: bool,
+    graph: ir.Graph, target: Target, forced: Choices, tuner: Tuner | None, chained: bool
 ) -> Schedule:
-    forced = dict(forced)
-    graph = optimize(graph, target, forced.pop("cut", None), chained, unrolled)
+    forced, is_plain = dict(forced), PLAIN in forced
+    graph = optimize(graph, target, forced.pop("cut", None), chained, unrolled=not is_plain)
     chains = find_chains(graph, target)
     if not chained:
         chains = chains.without(dict.fromkeys(chains.makers, "what was forced rules out a chain"))
-    chosen, precision = choose_stages(graph, target, chains), decide_precision(graph)
+    chosen = choose_stages(graph, target, chains, store_operands=is_plain)
+    precision = decide_precision(graph)
     staged = make_stages(graph, chosen, precision)
     while cuts := cuts_for_buffers(staged, target.max_buffers):
         chosen |= cuts

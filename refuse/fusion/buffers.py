@@ -39,8 +39,9 @@ def bind_buffers(staged: StagedGraph) -> Bindings:
         name = given.name or f"in{k}"
         bindings[given] = _new(name, given.dtype, given.shape, given.strides, given.misalignment)
     for k, (output, node) in enumerate(zip(graph.outputs, staged.results, strict=True)):
-        is_dense = output.strides is None or not sz.same(node.shape, output.node.shape)
-        strides = ix.dense_strides(node.shape) if is_dense else output.strides or ()
+        strides = output.strides
+        if strides is None or not sz.same(node.shape, output.node.shape):  # or it is reshaped
+            strides = ix.dense_strides(node.shape)
         bindings[node] = _new(f"out{k}", node.dtype, node.shape, strides)
     products = [node for node in staged.stages if isinstance(node, ir.Matmul)]
     operands = {stored_base(x) for product in products for x in product.operands}

@@ -10,7 +10,7 @@ from refuse.fusion.operands import is_computed_on_the_way
 from refuse.fusion.stages import footprint, loop_reason, trace_reads
 from refuse.graph.backing import Backing
 from refuse.ir import LOOPS, Node
-from refuse.kernel.target import H100, Target
+from refuse.kernel.target import Target
 from refuse.ops import OPS
 from refuse.passes.chains.find import NO_CHAINS, Chains
 from refuse.passes.matmul_operands import stored_base
@@ -27,7 +27,7 @@ Nodes = frozenset[Node]
 
 
 def choose_stages(
-    graph: ir.Graph, target: Target = H100, chains: Chains = NO_CHAINS
+    graph: ir.Graph, target: Target, chains: Chains = NO_CHAINS, store_operands: bool = False
 ) -> dict[Node, str]:
     """The values that should be stages, each with its reason."""
     chosen: dict[Node, str] = {}
@@ -41,7 +41,7 @@ def choose_stages(
             chosen[node] = "a CPU would be slow to choose between its parts for every neighbour"
         if isinstance(node, ir.Matmul):
             is_chained = node in chains.makers or node in chains.folds
-            may_compute = not (is_chained or target.has.library_matmul)
+            may_compute = not (is_chained or target.has.library_matmul or store_operands)
             for side, base in enumerate(map(stored_base, node.operands)):
                 if isinstance(base, ir.Input) or base in chosen:
                     continue

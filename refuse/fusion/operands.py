@@ -15,12 +15,12 @@ from refuse.ir import LOOPS, Node
 from refuse.ops import OPS
 from refuse.passes.matmul_operands import stored_base, tensor_type
 
-FEW_ROWS = 64  # with more, tensor cores wait for an operand that TMA does not bring
+MOST_ROWS = 64  # with more, tensor cores wait for an operand that TMA does not bring
 TILE = 128  # the side of a tile without tensor cores
 MOST_TILES = 4
 MOST_INSTRUCTIONS = 64  # per element, in all tiles together: storing and rereading takes as long
 MOST_NODES = 96
-UNSTORABLE = 1 << 32  # bytes of a virtual value that are worth any amount of recomputation
+UNSTORABLE = 1 << 34  # bytes of a virtual value that are worth any amount of recomputation
 
 
 def is_computed_on_the_way(
@@ -28,7 +28,7 @@ def is_computed_on_the_way(
 ) -> bool:
     base = stored_base(product.operands[side])
     ops, leaves = _formula(base, stages)
-    if backing.is_virtual(base) and sz.estimate(base.nbytes) > UNSTORABLE:
+    if backing.is_virtual(base) and base.nbytes > UNSTORABLE:
         return True
     is_plain = len(ops) <= MOST_NODES and not any(isinstance(x, ir.Gather) for x in ops)
     is_epilogue = any(isinstance(x, ir.Matmul) and sz.same(x.size, base.size) for x in leaves)
@@ -43,7 +43,7 @@ def is_computed_on_the_way(
     stored = [stored_base(x).dtype for x in product.operands]
     across = product.shape[-1 - side]
     if tensor_type(product.dtype, stored, graph.tf32) is not None:
-        return tiles > 0 and across <= FEW_ROWS
+        return tiles > 0 and across <= MOST_ROWS
     return ceil_div(across, TILE) <= min(tiles, MOST_TILES)
 
 

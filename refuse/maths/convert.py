@@ -31,14 +31,9 @@ def _float_to_integer(x: Value, dtype: DType) -> Value:
     """As on x86: truncate to an i32 or i64, whose least value stands for all misfits, then wrap."""
     wide = I64 if dtype in (U32, I64, U64) else I32
     limit = 2 ** (8 * wide.itemsize - 1)
-    if (
-        x.dtype == F32
-        and dtype.itemsize < 4
-        and (clamped := x.code.machine.to_int32(x)) is not None
-    ):
-        return (
-            clamped.equals(limit - 1).select(0, clamped).convert(dtype)
-        )  # the low bits are the same
+    is_narrow = x.dtype == F32 and dtype.itemsize < 4  # so all misfits give 0
+    if is_narrow and (clamped := x.code.machine.to_int32(x)) is not None:
+        return clamped.equals(limit - 1).select(0, clamped).convert(dtype)
     result = (fabs(x) < limit).select(x.convert(wide), -limit)
     if dtype == U64:
         is_upper_half = (x >= limit) & (x < 2 * limit)

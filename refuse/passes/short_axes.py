@@ -22,7 +22,7 @@ from refuse.index import Var
 from refuse.ir import Element, Node
 from refuse.kernel import Target
 from refuse.ops import OPS, Trait, identity
-from refuse.passes.chains.find import find_chains
+from refuse.passes.chains.find import find_chains, fold_width
 from refuse.passes.matmul_operands import as_sum, stored_base, tensor_type
 from refuse.passes.simplify import simplify
 
@@ -30,7 +30,7 @@ FEW = 4  # so many terms are cheap even if each element of the row adds them up 
 SHORT = 8  # longer rows in memory are better read by threads side by side
 MOST_TERMS = 64  # of a virtual row, such as a window
 FEW_RESULTS = 400  # of a product, which would leave nine tenths of a tile idle
-MOST_OPS = 640  # in all terms together
+MOST_OPS, MOST_INSTRUCTIONS = 640, 1000  # in all terms together
 
 Rules = dict[Node, Callable[[Any], Node]]  # what each of some nodes becomes
 
@@ -52,9 +52,12 @@ def _rewritten(graph: ir.Graph, rules: Rules) -> ir.Graph:
 
 
 def _shallow_products(graph: ir.Graph, target: Target) -> Rules:
-    """Colours times a matrix of 3 x 3, or the inner products of points."""
+    """Colours times a matrix of 3 x 3, or inner products of points, unless a chain folds them."""
     rules: Rules = {}
-    for node in (x for x in graph.live if isinstance(x, ir.Matmul)):
+    chains = find_chains(graph, target)
+    folds = (x for x, side in chains.folds.items() if sz.most(fold_width(x, side)) > FEW)
+    chained = {maker for x in folds for maker in chains.frames[x.operands[chains.folds[x]]]}
+    for node in (x for x in graph.live if isinstance(x, ir.Matmul) and x not in chained):
         is_helped = target.has.library_matmul or _suits_tensor_cores(graph, node)
         if not sz.varies(node.depth) and node.depth <= (FEW if is_helped else SHORT):
             rules[node] = as_sum
@@ -93,8 +96,11 @@ def _short_reductions(graph: ir.Graph, target: Target) -> Rules:
             continue
         is_result_virtual = backing.is_virtual(source, VIRTUAL * length)
         is_in_place = any(sz.same(x.size, source.size) for x in overwritten)
-        if (length > FEW or is_in_place) and not is_result_virtual and _is_broadcast(graph, node):
+        is_shared = length <= FEW and not (is_in_place or target.has.serial)  # by a patch
+        if not (is_shared or is_result_virtual) and _is_broadcast(graph, node):
             continue
+        if target.has.serial and length > 2 * SHORT and not _has_windows(source):
+            continue  # a CPU would gather each term from rows that lie far apart
         rules[node] = partial(_as_arithmetic, is_only_user=len(graph.users[source]) == 1)
     return rules
 
@@ -133,6 +139,12 @@ def _elementwise_behind(node: Node) -> Iterator[Node]:
             seen |= fresh
 
 
+def _has_windows(node: Node) -> bool:
+    """Whether the value is more than operands that are broadcast against each other."""
+    leaves = (x for x in _elementwise_behind(node) if not isinstance(x, ir.Pointwise))
+    return not all(isinstance(x, ir.Expand) for x in leaves)
+
+
 def _is_broadcast(graph: ir.Graph, node: Node, size: int = 0) -> bool:
     """Whether pointwise work on the value leads to a larger array, of at least this `size`."""
     seen, stack = {node}, [node]
@@ -161,7 +173,9 @@ def _stays_small(node: ir.Reduce) -> bool:
             needs = dict.fromkeys(Element(x.node, x.index) for x in own.needs(at, ()))
             stack += (x for x in needs if x not in seen)
             seen.update(needs)
-    return not stack and length * max(times.values()) <= MOST_TERMS
+    cost = sum(OPS[x.op].cost * n for x, n in times.items() if isinstance(x, ir.Pointwise))
+    is_brief = length <= SHORT or length * cost <= MOST_INSTRUCTIONS
+    return not stack and is_brief and length * max(times.values()) <= MOST_TERMS
 
 
 def _pieces(x: Node, axes: tuple[int, ...], is_only_user: bool) -> list[Node]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from refuse import ir
 from refuse.errors import ArgumentError, located
-from refuse.sched.decisions import Choices, Chooser, Config, topic_of
+from refuse.sched.decisions import PLAIN, Choices, Chooser, Config, topic_of
 from refuse.sched.limits import Build, excess, fitted
 from refuse.sched.matmul.build import build_matmul
 from refuse.sched.matmul.choose import choose_matmul
@@ -76,7 +76,7 @@ def schedule_segment(
 
 def check_topics(forced: Choices, kernels: Sequence[ScheduledKernel]) -> None:
     decisions = [decision for kernel in kernels for decision in kernel.decisions]
-    for name in forced:
+    for name in (name for name in forced if name != PLAIN):
         if all(decision.topic != topic_of(name) for decision in decisions):
             topics = sorted({d.topic.replace(" ", "_") for d in decisions if d.others} | {"cut"})
             message = f"cannot force {name!r}: no kernel of this plan makes such a choice"

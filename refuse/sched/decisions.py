@@ -12,6 +12,9 @@ T = TypeVar("T")
 Choices = Mapping[str, Any]
 """Values to put in place of decisions, by topic."""
 
+# Among choices, it asks for none of the schedules that leave fewer topics to force.
+PLAIN = "a plain plan"
+
 # Older names of topics, which `force` takes too.
 ALIASES = {
     "team": "threads per row",
@@ -74,6 +77,10 @@ class Chooser:
             legal.sort(key=lambda other: max(other / value, value / (other or 1)))  # type: ignore[operator]
         self._made.append(Decision(topic, value, self.reasons.get(topic, reason), tuple(legal)))
         return value
+
+    def asked(self, topic: str) -> Any:
+        """The value that is forced, or None."""
+        return next((value for name, value in self.forced.items() if topic_of(name) == topic), None)
 
     def take(self) -> tuple[Decision, ...]:
         """The decisions that were made since the last configuration."""

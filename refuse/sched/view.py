@@ -187,7 +187,7 @@ class SegmentView:
                     if node is stage.node
                     else min(node.size, times * stage.size, key=sz.estimate)
                 )
-                costs[node] = max(costs.get(node, 0), each * sz.estimate(count))
+                costs[node] = max(costs.get(node, 0), each * count, key=sz.estimate)
         nodes = sorted(costs, key=lambda x: x.serial)
         b.kernel.name = kernel_name(nodes)
         b.kernel.scalars = [*b.parameters.values(), *b.sizes.values()]

@@ -48,3 +48,31 @@ def test_the_roofline_counts_arithmetic():
     x = refuse.Spec((10**5,), "float32")
     plan = refuse.jit(lambda x: np.exp(x[:, None] - x).sum(1)).plan(x, arch="sm_90a")
     assert re.search(r"[\d.]+ ms.* instructions", " ".join(plan.explain().split()))
+
+
+def test_a_plan_for_sizes_that_vary_has_the_roofline_of_its_call():
+    def fn(a, b, v):
+        return np.exp(-((a[:, None] - b) ** 2).sum(-1)) @ v
+
+    jitted = refuse.jit(fn, device="sim")
+    for n in (40, 41, 50, 57):
+        arguments = [np.ones(shape, np.float32) for shape in ((n, 8), (n + 9, 8), (n + 9, 600))]
+        jitted(*arguments)
+    varying, fixed = (f.plan(*arguments).explain() for f in (jitted, refuse.jit(fn, device="sim")))
+    assert "The figures are for" in " ".join(varying.split())
+    assert varying.splitlines()[1].startswith(fixed.splitlines()[1])
+
+
+@pytest.mark.parametrize(
+    "name, choice",
+    [
+        ("blur_5x5", {"unroll": 2}),
+        ("kmeans_assign", {"memory_space": "registers"}),
+        ("int8_linear_16", {"main_loop": "wgmma"}),
+        ("covariance", {"split_k": 7}),
+    ],
+)
+def test_a_choice_that_the_usual_plan_lacks_gets_a_plainer_one(name, choice):
+    case, ((topic, value),) = PROGRAMS[name]["full"], choice.items()
+    plan = refuse.jit(case.function).force(**choice).plan(*case.specs(), arch="sm_90a")
+    assert (topic.replace("_", " "), value) in [x[:2] for k in plan.kernels for x in k.decisions]

@@ -616,6 +616,18 @@ def inner_product_of_computed_halves():
 
 
 @case
+def einsum_whose_intermediate_would_overflow():
+    """Either pair's product is too large for a float16, and NumPy forms neither."""
+    small, large = np.full((30, 40), 2.0**-10, np.float16), np.full((40, 40), 64, np.float16)
+
+    def fn(small, large):
+        early = np.einsum("i,ij,jk->k", large[0], large, small.T)
+        return early, np.einsum("ij,jk,k->i", small, large, large[0])
+
+    return fn, [(small, large)]
+
+
+@case
 def nan_constants_of_both_signs():
     """Constants are merged by their text, or by it share a kernel, and -nan prints as nan."""
 

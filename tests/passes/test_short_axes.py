@@ -87,6 +87,8 @@ def test_no_loop_is_left(fn, arguments):
         (lambda x: x.sum(1), [(50, 9)]),
         (lambda x: x - x.sum(1, keepdims=True), [(50, 8)]),
         (lambda x: sliding_window_view(x, 65).sum(1), [(500,)]),
+        (lambda t, w: np.sin(t[:, None] * w).sum(1), [(500,), (64,)]),
+        (lambda x, a, b: np.tanh(x @ a) @ b, [(500, 3), (3, 128), (128, 64)]),
         (np.matmul, [Spec((50, 8), "float16"), Spec((8, 40), "float16")]),
     ],
 )

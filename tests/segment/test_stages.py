@@ -183,19 +183,19 @@ def test_a_concatenation_of_many_parts_is_stored_by_them():
     """
     graph = traced(lambda x, y: np.concatenate([x, y, x, -y, x]) * 2, (2,), (3,))
     check_stages(graph, golden)
-    assert [*choose_stages(graph).values()] == [
+    assert [*choose_stages(graph, H100).values()] == [
         "each of its 5 parts is stored straight into its slice"
     ]
 
 
 def test_a_returned_concatenation_of_other_stages_is_stored_by_its_parts():
     graph = traced(lambda x: np.concatenate([x, x.sum(1, keepdims=True)], 1), ROWS)
-    reason = choose_stages(graph)[graph.outputs[0].node]
+    reason = choose_stages(graph, H100)[graph.outputs[0].node]
     assert reason == "each of its parts is stored straight into its slice"
 
 
 def test_other_concatenations_are_inlined():
-    assert not choose_stages(traced(lambda x: np.concatenate([x, -x, x, x]), ROWS))
+    assert not choose_stages(traced(lambda x: np.concatenate([x, -x, x, x]), ROWS), H100)
     assert list(reasons(lambda x: -np.concatenate([x[0], x.sum(1)]), ROWS)) == ["sum"]
 
 

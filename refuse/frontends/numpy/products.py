@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from refuse.dtypes import F16
 from refuse.errors import ShapeError
 from refuse.frontends.numpy import operands
 from refuse.frontends.numpy.aliasing import ReadOnly
@@ -102,5 +103,7 @@ def einsum(
     if len(terms) == 1 and labels and set(terms[0].labels) == set(labels) and out is None:
         view = ReadOnly("a view by einsum", lambda x: contract([Term(x, terms[0].labels)], labels))
         return as_tracer(arrays[0]).through(view)
-    result = contract(terms, labels, optimize)
+    if common == F16 and len(terms) > 2 and not optimize:  # NumPy has no intermediate to overflow
+        terms = [Term(build.widen(node), own) for node, own in terms]
+    result = build.cast(contract(terms, labels, optimize), common)
     return fresh(result, None) if result.shape and out is None else result

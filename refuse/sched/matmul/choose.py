@@ -165,7 +165,7 @@ def _choose_mma(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType)
     is_computed = len(problem.products) == 1 and problem.rights[0].formula is not None
     count = hint.tiles(large.rows, large.cols)
     tiles = [large, SMALL, *(COMPUTING if is_computed else [SKINNY])]
-    if is_computed and hint.m <= 64:
+    if is_computed and hint.m <= COMPUTING[-1].rows:
         tile = next(tile for tile in COMPUTING if tile.rows >= hint.m)
         reason = "each element of the right operand is then computed once"
     elif problem.m.extent <= 32:
@@ -203,8 +203,9 @@ def _split_to_fill(
 
 def _decide_split_k(chooser: Chooser, splits: int, steps: int, reason: str) -> int:
     near = [splits // 2, splits * 3 // 4, splits * 3 // 2, 2 * splits, 1, 2, 3, 4, 8]
+    near += [asked] if type(asked := chooser.asked("split k")) is int else []
     options = (even_parts(steps, n) for n in near)
-    limit = f"other numbers would not share out {steps:,} steps evenly, or are far off"
+    limit = f"other numbers would not share out {steps:,} steps evenly"
     return chooser.decide("split k", even_parts(steps, splits), reason, options, limit)
 
 

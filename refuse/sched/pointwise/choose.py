@@ -26,6 +26,7 @@ CPU_SIDE = 64
 SIDES = {1: 128, 2: 64, 4: 64, 8: 32}  # by item size: a tile's side is one or two cache lines
 MOST_STEPS = 8  # vectors of a tile per thread: with more, they are not all in flight at once
 LEAST_ELEMENTS = 4  # of a busy thread, whose arithmetic then overlaps
+LONG, MANY_LOADS = 300, 40  # instructions and loaded words of an element
 MOST_CODE = 1200  # instructions of a thread, beyond which unrolling only costs compile time
 SHORTEST = 16  # below this most of a tile would be idle, and the cache copes
 
@@ -48,11 +49,22 @@ def choose_pointwise(view: SegmentView, chooser: Chooser) -> PointwiseConfig:
         sweeps = isinstance(part, Rows) and part.layout.max_groups == 1
         key = (part.space.col, part.grid) if sweeps else number
         groups[key] = (*groups.get(key, ()), part)
-    patches = (part for group in groups.values() for part in group if isinstance(part, Patches))
-    registers = max((part.registers for part in patches), default=64)
+    registers = max(_registers(view, part) for group in groups.values() for part in group)
     min_blocks = choose.decide_occupancy(chooser, target, threads, registers)
     decisions += chooser.take()
     return PointwiseConfig(threads, min_blocks, tuple(groups.values()), decisions=decisions)
+
+
+def _registers(view: SegmentView, part: Part) -> int:
+    if isinstance(part, Patches):
+        return part.registers
+    return 128 if isinstance(part, Rows) and _is_long(view, part.space, part.pattern) else 64
+
+
+def _is_long(view: SegmentView, space: IterationSpace, pattern: AccessPattern) -> bool:
+    """Whether one element keeps so many values alive that a thread should take few."""
+    words = sum(max(1, access.buffer.dtype.itemsize // 4) for access in pattern.loads)
+    return words > MANY_LOADS or view.instructions_in(space) > LONG
 
 
 def _choose_part(view: SegmentView, chooser: Chooser, space: IterationSpace, threads: int) -> Part:
@@ -78,6 +90,9 @@ def _choose_part(view: SegmentView, chooser: Chooser, space: IterationSpace, thr
     width, sweep = chosen, bool(swept) and sz.same(chosen, width)
     if not sz.same(width, size):
         space, pattern, vectors = _cut(view, space, width)
+    if not target.has.serial and view.instructions_in(space) > LONG and vectors.lanes > 1:
+        reason = "one element has work enough, and more would take too many registers"
+        vectors = vectors._replace(lanes=1, head=None, reason=reason)
     _, lanes, head, _ = choose.decide_vectors(chooser, pattern, target, space.col, vectors)
     layout = Layout(space.row, space.col, lanes, head=head, max_groups=1 if sweep else None)
 
@@ -88,7 +103,7 @@ def _choose_part(view: SegmentView, chooser: Chooser, space: IterationSpace, thr
     unroll = chooser.decide("unroll", 1 if sweep else unroll, reason, ix.powers(1, 16))
     per_row = threads if sweep else _threads_per_row(target, layout, unroll, threads)
     splits = enough_splits(layout.vectors, per_row * unroll)
-    if not sz.varies(layout.vectors) and "unroll" not in chooser.forced:
+    if not sz.varies(layout.vectors) and not chooser.asked("unroll"):
         unroll = min(unroll, max(1, ceil_div(layout.vectors, per_row * splits)))  # none wholly idle
     layout = replace(layout, fast=per_row, thread_rows=threads // per_row)
     layout = replace(layout, splits=splits, unroll=unroll)
@@ -108,6 +123,8 @@ def _unroll(
         wanted *= 2  # a thread that computes for so long has loads in flight less often
     unroll = floor_power(min(ceil_div(wanted, each or wanted), 2 * target.loads_in_flight))
     unroll = max(unroll, LEAST_ELEMENTS // layout.lanes) if is_busy else unroll
+    if _is_long(view, space, pattern):
+        return 1, "more would take too many registers"
     unroll = min(unroll, floor_power(MOST_CODE // max(1, code)))
     most = min(floor_power(sz.most(size) // layout.lanes // target.wave), sz.most(layout.vectors))
     if most < unroll:

@@ -17,7 +17,7 @@ from refuse.sched.common import choose
 from refuse.sched.common.accesses import AccessPattern
 from refuse.sched.common.choose import Vectors
 from refuse.sched.common.memory import Access
-from refuse.sched.decisions import Chooser
+from refuse.sched.decisions import PLAIN, Chooser
 from refuse.sched.pointwise.patches import Patches, are_records
 from refuse.sched.view import SegmentView
 
@@ -32,6 +32,7 @@ HEIGHTS = (8, 4, 2)
 MOST_RESULTS = 64  # of a thread
 RECORD_BYTES = 32  # of a thread's records: with more, a warp's accesses are too far apart
 CROWDED = 64  # elements that a thread loads, beyond which it needs more registers
+MOST_LOADED = 100  # elements of one row, in all lanes
 MOST_ELEMENTS = 800  # that a thread loads or computes: more take too long to compile
 
 Work = dict[tuple[Indices, Mask], list[Node]]  # what is loaded or computed at each index
@@ -48,7 +49,8 @@ def choose_patches(
     """`plain_cost` is that of the vectors that would run otherwise."""
     target, size = view.target, sz.estimate(space.col.extent)
     is_forced = "rows per thread" in chooser.forced
-    if target.has.serial or not (is_forced or size >= 2 * target.wave):
+    is_large = size >= 2 * target.wave and not chooser.asked(PLAIN)
+    if target.has.serial or not (is_forced or is_large):
         return None
     work: Work = defaultdict(list)
     for node, index, mask in view.elements(space, (m.result for m in view.written(space))):
@@ -204,8 +206,18 @@ class _Option:
     def vectors(self) -> Vectors:
         best = choose.cheapest_vectors(self.rows, self.view.target, self.axes[2], peel=False)
         if self.most_lanes < best.lanes:
-            return best._replace(lanes=self.most_lanes, reason="more would lie too far apart")
+            best = best._replace(lanes=self.most_lanes, reason="more would lie too far apart")
+        if (most := self._lanes_in_registers) < best.lanes:
+            best = best._replace(lanes=most, reason="more would take too many registers")
         return best
+
+    @property
+    def _lanes_in_registers(self) -> int:
+        """Neighbouring lanes of an aligned stencil keep one copy of what they both load."""
+        x = self.axes[2]
+        own = [a for a in AccessPattern.of(self.view, self.space).loads if a.address.uses(x)]
+        is_aligned = sz.is_multiple(x.extent, 2) and all(ix.step_of(a.address, x) == 1 for a in own)
+        return ix.floor_power(MOST_LOADED * (2 if is_aligned else 1) // max(1, len(own)))
 
     @property
     def streams_well(self) -> bool:

@@ -21,7 +21,7 @@ from refuse.sched.common.accesses import AccessPattern, in_memory_order
 from refuse.sched.common.choose import Vectors, decide_occupancy, decide_vectors
 from refuse.sched.common.layout import Layout
 from refuse.sched.common.memory import Access
-from refuse.sched.decisions import Chooser
+from refuse.sched.decisions import PLAIN, Chooser
 from refuse.sched.reduction import pairs
 from refuse.sched.reduction.build import ReductionConfig
 from refuse.sched.reduction.final import choose_final, choose_merge
@@ -61,7 +61,8 @@ class _Strategy:
         writes = [m for work in self.passes for m in work.writes if m.col == space.col]
         self.pattern = AccessPattern.of(view, space, writes, terms)
         self.sums = sum(len(work.rows) for work in self.passes)
-        self.is_all_pairs = pairs.is_all_pairs(space, self.pattern, self.passes)
+        are_pairs = pairs.is_all_pairs(space, self.pattern, self.passes)
+        self.is_all_pairs = are_pairs and not chooser.asked(PLAIN)
 
     def choose(self) -> ReductionConfig:
         chooser, space, target = self.chooser, self.space, self.target

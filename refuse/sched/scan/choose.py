@@ -66,7 +66,8 @@ def choose_scan(view: SegmentView, chooser: Chooser) -> ScanConfig | ReductionCo
     reason = "a block can wait for earlier ones, so the row is read once"
     looks_back = is_split and may_look_back and chooser.decide("look back", True, reason, [False])
     if looks_back:
-        held = 2 * target.loads_in_flight // max(1, len(pattern.streamed(space.col)))
+        room = target.loads_in_flight * (1 if view.instructions_in(space) > 4 else 2)
+        held = room // max(1, len(pattern.streamed(space.col)))
         reason = "a thread keeps so many vectors while it waits"
         unroll = chooser.decide("unroll", max(1, held), reason, powers(1, 16))
         layout = replace(layout, unroll=unroll, col=space.col)
