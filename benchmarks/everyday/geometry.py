@@ -85,3 +85,14 @@ def haversine(a: Array, b: Array) -> Array:
     h = np.sin((lat2 - lat1) / 2) ** 2
     h = h + np.cos(lat1) * np.cos(lat2) * np.sin((lon2 - lon1) / 2) ** 2
     return 2 * EARTH_RADIUS * np.arcsin(np.sqrt(h))
+
+
+@program(lambda m, n, d: [f32(m, d), f32(n, d)], (4000, 3000, 64), (5001, 3333, 40), (37, 50, 12))
+def manhattan_distance(a: Array, b: Array) -> Array:
+    return np.abs(a[:, None] - b).sum(-1)
+
+
+@program(lambda n, k: [f32(n, 3), f32(k)], (1_000_000, 10), (1_300_001, 6), (50, 5))
+def fourier_features(points: Array, frequencies: Array) -> Array:
+    angle = points[:, :, None] * frequencies
+    return np.concatenate([np.sin(angle), np.cos(angle)], -1).reshape(len(points), -1)

@@ -100,3 +100,8 @@ def separable_blur(x: Array) -> Any:
     p = np.pad(x, ((0, 0), (3, 3), (3, 3)), mode="reflect")
     across: Any = sum(tap * p[:, :, i : i + w] for i, tap in enumerate(BINOMIAL))
     return sum(tap * across[:, i : i + h] for i, tap in enumerate(BINOMIAL))
+
+
+@program(one_f32, (48, 1000, 1000), (25, 1081, 1919), (2, 11, 21))
+def total_variation(x: Array) -> Array:
+    return np.abs(np.diff(x, axis=1)).sum() + np.abs(np.diff(x, axis=2)).sum()

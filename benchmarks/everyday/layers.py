@@ -89,3 +89,9 @@ def layer_norm_gradients(
 )
 def unaligned_projections(x: Array, a: Array, b: Array) -> tuple[Array, Array]:
     return (x @ a).astype(x.dtype), (x @ b).astype(x.dtype)
+
+
+@program(one_f32, (4_000_000, 10), (2_000_001, 21), (70, 10))
+def class_probabilities(logits: Array) -> Array:
+    weights = np.exp(logits - logits.max(1, keepdims=True))
+    return weights / weights.sum(1, keepdims=True)

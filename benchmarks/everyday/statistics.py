@@ -111,3 +111,14 @@ def rolling_mean(x: Array) -> Array:
 )
 def kmeans_assign(x: Array, centres: Array) -> Array:
     return ((x[:, None] - centres) ** 2).sum(-1).argmin(1)
+
+
+@program(one_f32, (4_000_000, 12), (3_000_001, 15), (300, 12))
+def normal_equations(x: Array) -> Array:
+    return x.T @ x
+
+
+@program(one_f32, (1_000_000, 30), (700_001, 43), (150, 13))
+def min_max_scale(x: Array) -> Array:
+    low = x.min(0)
+    return (x - low) / (x.max(0) - low)

@@ -1,7 +1,7 @@
 """Legalising products for a target.
 
 A thin product becomes a sum. An operand that TMA, the engine that copies tiles for tensor cores,
-cannot address is copied first.
+cannot address is copied first, and so is a large one that every tile of float32 would transpose.
 """
 
 from collections.abc import Callable, Sequence
@@ -40,6 +40,10 @@ def legalize_matmuls(graph: ir.Graph, target: Target, chains: Chains = NO_CHAINS
             return as_sum(node)
         if is_thin(node, target) and side is None and old not in chains.makers:
             return as_sum(node)
+        is_plain_f32 = {stored_base(x).dtype for x in node.operands} == {node.dtype} == {F32}
+        if is_plain_f32 and not graph.tf32:
+            is_alone = side is None and old not in chains.makers
+            return _with_operands_across_k(node) if is_alone and target.has.async_copy else node
         return _with_aligned_operands(node, graph.tf32) if target.has.mma else node
 
     return simplify(ir.rewrite(graph, rule))
@@ -120,10 +124,8 @@ def _with_aligned_operands(product: ir.Matmul, tf32: bool) -> Node:
     stored = [stored_base(operand).dtype for operand in product.operands]
     dtype = tensor_type(product.dtype, stored, tf32)
     terms = product.size * product.depth
-    if stored[0] != stored[1] or sz.most(terms) < WORTHWHILE_TERMS:
+    if dtype is None or stored[0] != stored[1] or sz.most(terms) < WORTHWHILE_TERMS:
         return product
-    if dtype is None:
-        return _with_operands_across_k(product) if product.dtype == stored[0] == F32 else product
     operands = list(product.operands)
 
     def orders(alignment: int) -> list[bool | None]:
@@ -142,6 +144,8 @@ def _with_aligned_operands(product: ir.Matmul, tf32: bool) -> Node:
 
 def _with_operands_across_k(product: ir.Matmul) -> Node:
     """Without tensor cores, every tile would transpose an operand that runs along k."""
+    if sz.least(product.size * product.depth) < WORTHWHILE_TERMS:
+        return product
     operands = list(product.operands)
     for which, x in enumerate(operands):
         is_reused = sz.least(product.shape[-1 - which]) >= REUSE_OF_TRANSPOSED

@@ -477,7 +477,7 @@ def test_each_step_leaves_its_arguments_as_they_are():
         return joined.cumsum(0), w[:3] * 2, w[3:] * 2
 
     graph = purely(optimize, traced(fn, SQUARE, ROWS, SQUARE), H100)
-    chosen, precision = purely(choose_stages, graph), purely(decide_precision, graph)
+    chosen, precision = purely(choose_stages, graph, H100), purely(decide_precision, graph)
     found = purely(make_stages, graph, chosen, precision)
     bindings = purely(bind_buffers, found)
     first = purely(segment, found, bindings, H100, dict.fromkeys(found.stages, 8))

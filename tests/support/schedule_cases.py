@@ -292,13 +292,13 @@ POINTWISE = {
 PATCHES = {
     name: Case(fn, recipes, decisions, scheduler="pointwise")
     for name, fn, recipes, decisions in [
-        ("padded stencil", box_blur, [array(2, 32, 64)], {"rows per thread": 8, "lanes": 4}),
-        ("ragged stencil", box_blur, [array(2, 37, 48, dtype=F16)], {"rows per thread": 8}),
+        ("padded stencil", box_blur, [array(2, 32, 64)], {"rows per thread": 4, "lanes": 4}),
+        ("ragged stencil", box_blur, [array(2, 37, 48, dtype=F16)], {"rows per thread": 4}),
         ("mirrored stencil", lambda x: box_blur(x, "reflect"), [array(2, 35, 33)], {"lanes": 1}),
         ("periodic stencil", rolled, [array(40, 64, dtype=BF16)], {"patch axis": "0 of 2"}),
         ("records", unit, [array(1002, 3)], {"patch axis": "last 3", "lanes": 2}),
         ("small matrices", np.matmul, [array(301, 3, 3)] * 2, {"patch axis": "last 9"}),
-        ("all distances", squared_distances, [array(45, 3), array(68, 3)], {"rows per thread": 8}),
+        ("all distances", squared_distances, [array(45, 3), array(68, 3)], {"rows per thread": 4}),
         ("pool", lambda x: x.reshape(9, 2, 24, 2).max((1, 3)), [array(18, 48)], {"lanes": "near"}),
     ]
 }

@@ -53,3 +53,12 @@ def haversine(a: Tensor, b: Tensor) -> Tensor:
     h = torch.sin((lat2 - lat1) / 2) ** 2
     h = h + torch.cos(lat1) * torch.cos(lat2) * torch.sin((lon2 - lon1) / 2) ** 2
     return 2 * EARTH_RADIUS * torch.asin(torch.sqrt(h))
+
+
+def manhattan_distance(a: Tensor, b: Tensor) -> Tensor:
+    return (a[:, None] - b).abs().sum(-1)
+
+
+def fourier_features(points: Tensor, frequencies: Tensor) -> Tensor:
+    angle = points[:, :, None] * frequencies
+    return torch.cat([angle.sin(), angle.cos()], -1).flatten(1)

@@ -61,3 +61,7 @@ def separable_blur(x: Tensor) -> Tensor:
     p = F.pad(x, (3, 3, 3, 3), mode="reflect")
     across: Tensor = sum(tap * p[:, :, i : i + w] for i, tap in enumerate(BINOMIAL))
     return sum(tap * across[:, i : i + h] for i, tap in enumerate(BINOMIAL))
+
+
+def total_variation(x: Tensor) -> Tensor:
+    return x.diff(dim=1).abs().sum() + x.diff(dim=2).abs().sum()

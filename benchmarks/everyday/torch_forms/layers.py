@@ -40,3 +40,7 @@ def layer_norm_gradients(
 
 def unaligned_projections(x: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return x @ a, x @ b
+
+
+def class_probabilities(logits: Tensor) -> Tensor:
+    return logits.softmax(1)

@@ -77,3 +77,12 @@ def rolling_mean(x: Tensor) -> Tensor:
 
 def kmeans_assign(x: Tensor, centres: Tensor) -> Tensor:
     return ((x[:, None] - centres) ** 2).sum(-1).argmin(1)
+
+
+def normal_equations(x: Tensor) -> Tensor:
+    return x.T @ x
+
+
+def min_max_scale(x: Tensor) -> Tensor:
+    low = x.amin(0)
+    return (x - low) / (x.amax(0) - low)

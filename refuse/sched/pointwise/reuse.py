@@ -214,8 +214,9 @@ class _Option:
     @property
     def _lanes_in_registers(self) -> int:
         """Neighbouring lanes of an aligned stencil keep one copy of what they both load."""
-        x = self.axes[2]
-        own = [a for a in AccessPattern.of(self.view, self.space).loads if a.address.uses(x)]
+        x, middle = self.axes[2], {var: sz.estimate(var.extent) // 2 for var in self.axes}
+        loads = (a for a in AccessPattern.of(self.view, self.space).loads if a.address.uses(x))
+        own = [a for a in loads if all(c.at(middle, sz.estimate) >= 0 for c in a.mask)]
         is_aligned = sz.is_multiple(x.extent, 2) and all(ix.step_of(a.address, x) == 1 for a in own)
         return ix.floor_power(MOST_LOADED * (2 if is_aligned else 1) // max(1, len(own)))
 
