@@ -18,6 +18,7 @@ from refuse.kernel.tensor import ROW_BYTES
 from refuse.passes.chains.find import NO_CHAINS, Chains, fold_width, is_thin
 from refuse.passes.simplify import simplify
 
+DEEP = 2048  # terms of each sum, from which even a small tile has work for a whole block
 # A copy pays once each element is used this often, in a product large enough to hide a launch.
 WORTHWHILE_REUSE = 128
 WORTHWHILE_TERMS = 1 << 28

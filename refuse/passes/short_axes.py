@@ -23,7 +23,7 @@ from refuse.ir import Element, Node
 from refuse.kernel import Target
 from refuse.ops import OPS, Trait, identity
 from refuse.passes.chains.find import find_chains, fold_width
-from refuse.passes.matmul_operands import as_sum, stored_base, tensor_type
+from refuse.passes.matmul_operands import DEEP, as_sum, stored_base, tensor_type
 from refuse.passes.simplify import simplify
 
 FEW = 4  # so many terms are cheap even if each element of the row adds them up again
@@ -73,7 +73,9 @@ def _narrow_products(graph: ir.Graph, target: Target) -> Rules:
         is_helped = target.has.library_matmul or _suits_tensor_cores(graph, node)
         is_virtual = backing.is_virtual(max(node.operands, key=lambda x: sz.estimate(x.size)))
         is_narrow = any(not sz.varies(n) and n <= FEW for n in node.shape[-2:])
-        is_tiny = sz.most(node.shape[-2] * node.shape[-1]) <= FEW_RESULTS
+        is_tiny = (
+            sz.most(node.shape[-2] * node.shape[-1]) <= FEW_RESULTS and sz.most(node.depth) < DEEP
+        )
         if (is_narrow and is_virtual) or ((is_narrow or is_tiny) and not is_helped):
             rules[node] = as_sum
     return rules

@@ -10,7 +10,7 @@ from refuse.api import Jitted
 from refuse.dtypes import BF16, F16, F32, F64, I8, I32, U8
 from refuse.kernel import TINY
 from refuse.kernel.target import GPUS
-from refuse.sched.matmul.choose import FMA_TILES
+from refuse.sched.matmul.choose import FMA_TILES, TEAM_TILES
 from tests.support import assert_same, examples
 
 GPU_LIKE = ["sim", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -134,16 +134,31 @@ def test_results_leave_through_shared_memory(device, tile, dtype, columns, store
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("tile", FMA_TILES, ids=str)
+@pytest.mark.parametrize("tile", FMA_TILES + TEAM_TILES, ids=str)
 @pytest.mark.parametrize("layouts", ["rows rows", "columns shifted", "shifted columns"])
 @pytest.mark.parametrize("device", GPU_LIKE)
 def test_every_fma_tile(device, layouts, tile):
     rng = np.random.default_rng(1)
     shapes = [(260, 70), (70, 264)]
     a, b = (matrix(rng, s, F32, x) for s, x in zip(shapes, layouts.split(), strict=True))
-    slices = "2 of depth 32" if layouts == "rows rows" else "2 of depth 16"
-    forced = {"tile": tile[0], "tile columns": tile[1], "slices": slices}
+    forced = {"tile": tile[0], "tile columns": tile[1]}
+    if layouts == "rows rows" and tile in FMA_TILES:
+        forced["slices"] = "2 of depth 32"
     assert_same(Jitted(np.matmul, device, forced=forced)(a, b), a @ b, rtol=0)
+
+
+@pytest.mark.parametrize("width", [12, 15, 30])
+@pytest.mark.parametrize("dtype", [F32, F64, I32], ids=str)
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_teams_share_a_deep_product_with_few_results(device, dtype, width):
+    x = matrix(np.random.default_rng(9), (2, 9001, width), dtype)
+
+    def fn(x):
+        return x.mT @ x + 1, (x[0] - 1).T @ x[1]
+
+    jitted = refuse.jit(fn, device)
+    assert set(decisions(jitted.plan(x), "tile columns")) == {16 if width < 17 else 32}
+    assert_same(jitted(x), fn(x), rtol=0)
 
 
 def scaled(q, scale):

@@ -24,7 +24,7 @@ def build_matmul(view: SegmentView, config: Config) -> list[ScheduledKernel]:
     if not isinstance(config, MatmulConfig):
         return [_library_call(view, config)]
     problem = config.problem
-    epilogue = Epilogue(problem, config.split_k)
+    epilogue = Epilogue(problem, config.parts)
     b = MAIN_LOOPS[config.main_loop](config, epilogue)
     moved = traffic(access for operand in problem.operands for access in operand.loads)
     moved += sum(x.nbytes for x in epilogue.workspaces.values()) or problem.pattern.traffic

@@ -9,11 +9,11 @@ from refuse.dtypes import DType, is_half
 from refuse.index import ceil_div
 from refuse.kernel.target import KB, Target
 from refuse.kernel.tensor import ROW_BYTES
-from refuse.passes.matmul_operands import tensor_type
+from refuse.passes.matmul_operands import DEEP, tensor_type
 from refuse.sched.buckets import at_least, at_most, guard_alignment
 from refuse.sched.common.choose import decide_occupancy, even_parts
 from refuse.sched.decisions import Chooser, Config
-from refuse.sched.matmul.fma import SLICES, THREADS, slice_bytes
+from refuse.sched.matmul.fma import SLICES, SQUARE, THREADS, slice_bytes
 from refuse.sched.matmul.mma import mma_threads
 from refuse.sched.matmul.problem import Extents, MatmulConfig, Operand, Problem, Tile
 from refuse.sched.matmul.stores import slab_bytes, staged_stores
@@ -37,6 +37,8 @@ COMPUTING = [replace(SKINNY, rows=rows, warp_rows=min(rows, 32)) for rows in (16
 # Rows and columns, for `fma`. Of those with so many rows, the first is the usual one.
 FMA_TILES = [(128, 128), (64, 64), (16, 256), (256, 16), (32, 256), (32, 128), (256, 32)]
 FMA_TILES += [(128, 256), (128, 64), (128, 32), (64, 128)]
+TEAM_TILES = [(16, 16), (32, 32)]
+MOST_DEPTH = 128  # of a slice that teams share
 
 WGMMA_SHARED_BYTES = 227 * KB  # that its tiles are made for
 MAX_STAGES = 8
@@ -69,10 +71,10 @@ def choose_matmul(view: SegmentView, chooser: Chooser) -> Config:
     else:
         config = (_choose_wgmma if loop == "wgmma" else _choose_mma)(chooser, problem, hint, dtype)
     config = replace(config, decisions=chooser.take())
-    if config.split_k == 1:
+    if config.parts == 1:
         return config
     at = space.row.index * space.col.extent + space.col.index
-    return replace(config, final=choose_final(target, chooser, space, at, config.split_k))
+    return replace(config, final=choose_final(target, chooser, space, at, config.parts))
 
 
 def _hint(problem: Problem) -> Extents:
@@ -125,25 +127,30 @@ def _choose_fma(chooser: Chooser, problem: Problem, hint: Extents) -> MatmulConf
         sides = [rows] * len(problem.lefts) + [cols] * len(problem.rights)
         return stages * sum(slice_bytes(x, depth, dtype) for x in sides) <= target.max_shared_bytes
 
-    options = {f"{n} of depth {k}": (k, n) for k, n in SLICES if fits(k, n) or k == SLICES[-1][0]}
+    teams = max(1, THREADS * SQUARE**2 // (rows * cols))
+    slices = [(k * teams, n) for k, n in SLICES if k * teams <= MOST_DEPTH]
+    options = {f"{n} of depth {k}": (k, n) for k, n in slices if fits(k, n) or k == slices[-1][0]}
     are_copied = target.has.async_copy and not any(x.formula for x in problem.operands)
     is_long = min(hint.k, hint.k * hint.tiles(rows, cols) // target.processors) >= 2048
     deepest = 32 if are_copied and is_long and dtype.itemsize == 4 else 16
-    best = next(name for name, (k, _) in options.items() if k <= deepest)
+    best = next(name for name, (k, _) in options.items() if k <= deepest * teams)
     reason = f"deep ones wait less often, but start late; a block has {target.max_shared_bytes:,} B"
     depth, stages = options[chooser.decide("slices", best, reason, options)]
     tile = Tile(rows, cols, depth * dtype.itemsize)
     blocks = 1 if rows * cols > 128 * 128 else 2
     split_k = _split_to_fill(chooser, problem, hint, tile, depth, blocks * target.processors)
     min_blocks = decide_occupancy(chooser, target, THREADS, 128 if blocks == 2 else 255)
-    return MatmulConfig(problem, "fma", dtype, tile, split_k, min_blocks, stages)
+    return MatmulConfig(problem, "fma", dtype, tile, split_k, min_blocks, stages, teams=teams)
 
 
 def _fma_tile(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -> tuple[int, int]:
     sms, large = problem.view.target.processors, hint.tiles(128, 128)
     is_crowded = dtype.itemsize > 4 or len(problem.products) > 1
     tiles = [tile for tile in FMA_TILES if tile[0] * tile[1] <= 64 * 64 or not is_crowded]
-    if min(hint.m, hint.n) <= 32 < max(hint.m, hint.n) // 2:
+    if max(hint.m, hint.n) <= 32 and hint.k >= DEEP:
+        best = next(tile for tile in TEAM_TILES if tile[0] >= max(hint.m, hint.n))
+        reason = "there are so few results that teams of threads share out k"
+    elif min(hint.m, hint.n) <= 32 < max(hint.m, hint.n) // 2:
         best = min(tiles, key=lambda tile: (hint.tiles(*tile) * math.prod(tile), sum(tile)))
         reason = "a square tile would be mostly idle"
     elif is_crowded:
@@ -154,6 +161,7 @@ def _fma_tile(chooser: Chooser, problem: Problem, hint: Extents, dtype: DType) -
         verdict = "load least, and make" if wide else "would be partly idle, or too few:"
         best = (128, 128) if wide else (64, 64)
         reason = f"tiles of 128 {verdict} {large:,} blocks for {sms} SMs"
+    tiles += TEAM_TILES
     rows = chooser.decide("tile", best[0], reason, (rows for rows, _ in tiles))
     widths = [cols for height, cols in tiles if height == rows]
     cols, reason = best[1] if rows == best[0] else widths[0], f"{THREADS} threads share the tile"

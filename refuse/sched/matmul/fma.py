@@ -2,7 +2,8 @@
 
 A block of 256 threads makes a tile. Slices of both operands, a few k deep, pass through shared
 memory, and each thread sums squares of 4 x 4 outputs in registers. The next slice is loaded while
-this one is multiplied.
+this one is multiplied. A tile with fewer squares than threads is made by several teams, which
+take the k in turn, and whose sums are added up as those of split-K are.
 """
 
 import itertools
@@ -37,13 +38,14 @@ def build_fma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
     corner = problem.locate(b, b.let("block", dtype=I32), tile.rows, tile.cols, splits)
     split, z, top, start = corner
     down = min(tile.rows // SQUARE, max(16, THREADS * SQUARE // tile.cols))  # threads
-    across = THREADS // down
+    across = THREADS // (down * config.teams)
     # A warp is 4 x 8 threads, so that its reads of either slice take one turn of shared memory.
     wide = min(8, across)
-    grid = (down * wide // 32, across // wide, 32 // wide, wide)
-    warp_y, warp_x, y, x = ix.unflatten(b.thread, grid)
-    ys = [(warp_y * grid[2] + y) * SQUARE + k for k in range(0, tile.rows, down * SQUARE)]
-    xs = [(warp_x * grid[3] + x) * SQUARE + k for k in range(0, tile.cols, across * SQUARE)]
+    tall = min(32 // wide, down)
+    grid = (config.teams, down // tall, across // wide, tall, wide)
+    team, warp_y, warp_x, y, x = ix.unflatten(b.thread, grid)
+    ys = [(warp_y * tall + y) * SQUARE + k for k in range(0, tile.rows, down * SQUARE)]
+    xs = [(warp_x * wide + x) * SQUARE + k for k in range(0, tile.cols, across * SQUARE)]
     lefts = [_Slices(b, config, each, Place(z, top, ZERO), tile.rows) for each in problem.lefts]
     rights = [_Slices(b, config, each, Place(z, start, ZERO), tile.cols) for each in problem.rights]
     sums = [Registers(dtype, SQUARE, len(ys) * SQUARE * len(xs)) for _ in problem.products]
@@ -69,9 +71,9 @@ def build_fma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
             b.emit(st.AwaitCopies(pending=0))
         b.emit(st.Barrier("block"))
         fetch(step + 1)
-        run = min(config.depth, UNROLLED)
-        with b.loop("loop", config.depth // run) as part, b.loop("k", run, unrolled=True) as k:
-            k += part * run
+        run = min(own := config.depth // config.teams, UNROLLED)
+        with b.loop("loop", own // run) as part, b.loop("k", run, unrolled=True) as turn:
+            k = (part * run + turn) * config.teams + team
             rows = [[each.read(step, k, at) for at in ys] for each in lefts]
             cols = [[each.read(step, k, at) for at in xs] for each in rights]
             for registers, pair in zip(sums, itertools.product(rows, cols), strict=True):
@@ -85,7 +87,7 @@ def build_fma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
         n = start + xs[0] + square_x * (across * SQUARE) + LANE.index
         evaluator = Evaluator(b, view, problem.space, problem.frame.coords(LANE, z, m, n))
         finished = [b.cast(b.get(each, slot), problem.sum_type) for each in sums]
-        epilogue.run(evaluator, finished, split)
+        epilogue.run(evaluator, finished, split * config.teams + team)
     return b
 
 

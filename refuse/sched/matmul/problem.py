@@ -242,6 +242,11 @@ class MatmulConfig(Config):
     stages: int = 2  # of the pipeline that brings operands to shared memory
     stores: StagedStores = StagedStores()
     final: FinalConfig | None = None  # which adds up the parts of split-K
+    teams: int = 1  # of a block's threads, each of which makes the whole tile for its share of k
+
+    @property
+    def parts(self) -> int:
+        return self.split_k * self.teams
 
     @property
     def blocks(self) -> int:
