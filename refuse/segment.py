@@ -17,12 +17,11 @@ from refuse import ir, sizes as sz
 from refuse.fusion import placement, products
 from refuse.fusion.buffers import Bindings, memory_order, overwritten_buffers, reuse_arguments
 from refuse.fusion.choose import MAX_INLINED_OPS
+from refuse.fusion.last_pass import check_last_pass
 from refuse.fusion.placement import IterationSpace, Refusal, Role
 from refuse.fusion.stages import LOOP_NAMES, Stage, StagedGraph, footprint
-from refuse.index import step_of
 from refuse.ir import LOOPS, Element, Node
 from refuse.kernel import Target
-from refuse.kernel.target import LINE, SECTOR
 from refuse.passes.chains.find import NO_CHAINS, Chains
 
 MAX_OPS = 2 * MAX_INLINED_OPS
@@ -204,8 +203,8 @@ class _Segmenter:
         loops = [m.node for m in members if isinstance(m.node, LOOPS)]
         if len(loops) > 1 and any(isinstance(node, ir.Scan) for node in loops):
             self.check_whole_rows(space, columns)
-        if isinstance(space.root.node, ir.Reduce) and not self.target.has.serial:
-            self.check_strips(space)
+        if isinstance(space.root.node, ir.Reduce):
+            check_last_pass(space, self.staged.results, self.bindings, self.target)
         if columns and not self.runs_along_memory(space.root):
             raise Refusal("neither reduction runs along memory")
         held, room = max(columns, 2) * space.col.extent, self.target.column_results
@@ -223,20 +222,6 @@ class _Segmenter:
         )
         if cols > target.serial_terms * (target.threads if is_parallel else 1):
             raise Refusal(f"a scan's rows of {cols:,} are better split between blocks")
-
-    def check_strips(self, space: IterationSpace) -> None:
-        """Blocks that stream down columns drift apart, so they should not share what they store."""
-        if sz.estimate(space.col.extent) * LINE <= self.target.on_chip_bytes:
-            return
-        for member in space.members.values():
-            makers = (space.members.get(read.node) for read in member.stage.reads)
-            is_last_pass = {each.role for each in makers if each} == {Role.ROW}
-            if not (is_last_pass and member.node in self.staged.results):
-                continue
-            address = self.bindings[member.node].address(member.result.index)
-            pitch = step_of(address, space.col) * member.node.dtype.itemsize
-            if step_of(address, space.row) == 1 and pitch % SECTOR:
-                raise Refusal(f"strips of rows of {pitch:,} B would be stored in parts of sectors")
 
     def rank(self, space: IterationSpace) -> tuple[int, ...]:
         """The space with the highest rank becomes the kernel's."""

@@ -22,7 +22,7 @@ def n_body(position: Array, mass: Array) -> Array:
 
 
 @program(
-    lambda b, m, n: [f32(b, m, 3), f32(b, n, 3)], (32, 2048, 2048), (21, 2501, 2333), (2, 37, 50)
+    lambda b, m, n: [f32(b, m, 3), f32(b, n, 3)], (21, 2501, 2333), (30, 2200, 1900), (2, 37, 50)
 )
 def chamfer_distance(a: Array, b: Array) -> Array:
     squared = ((a[:, :, None] - b[:, None]) ** 2).sum(-1)

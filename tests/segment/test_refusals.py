@@ -535,6 +535,17 @@ REFUSALS = {
         cut sum -> out0: ...
         """,
     ),
+    "a long row of several operands": Case(
+        "a last pass would read 12,000,000 B again, and a kernel 4,000,008 B",
+        lambda x, y, z: (total := x + y + z, centred(total, 0)),
+        [(1_000_000,)] * 3,
+        """
+        segment 0: add, sum
+        segment 1: out1
+        cut add -> out1: ...
+        cut sum -> out1: ...
+        """,
+    ),
     "too many columns": Case(
         "131,074 running column sums exceed the 131,072 that fit",
         weighted_columns,

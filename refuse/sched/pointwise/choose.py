@@ -26,7 +26,7 @@ CPU_SIDE = 64
 SIDES = {1: 128, 2: 64, 4: 64, 8: 32}  # by item size: a tile's side is one or two cache lines
 MOST_STEPS = 8  # vectors of a tile per thread: with more, they are not all in flight at once
 LEAST_ELEMENTS = 4  # of a busy thread, whose arithmetic then overlaps
-LONG, MANY_LOADS = 300, 40  # instructions and loaded words of an element
+LONG, MANY_LOADS = 300, 48  # instructions and words of large arrays of an element
 MOST_CODE = 1200  # instructions of a thread, beyond which unrolling only costs compile time
 SHORTEST = 16  # below this most of a tile would be idle, and the cache copes
 
@@ -63,7 +63,7 @@ def _registers(view: SegmentView, part: Part) -> int:
 
 def _is_long(view: SegmentView, space: IterationSpace, pattern: AccessPattern) -> bool:
     """Whether one element keeps so many values alive that a thread should take few."""
-    words = sum(max(1, access.buffer.dtype.itemsize // 4) for access in pattern.loads)
+    words = sum(max(1, access.buffer.dtype.itemsize // 4) for access in pattern.major)
     return words > MANY_LOADS or view.instructions_in(space) > LONG
 
 
