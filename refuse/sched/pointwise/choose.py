@@ -100,11 +100,13 @@ def _choose_part(view: SegmentView, chooser: Chooser, space: IterationSpace, thr
         layout = replace(layout, splits=enough_splits(layout.vectors, CPU_CHUNK))
         return Rows(space, pattern, layout, decisions=chooser.take())
     unroll, reason = _unroll(view, space, pattern, layout)
+    if not sz.varies(layout.vectors):
+        each = ceil_div(layout.vectors, _threads_per_row(target, layout, unroll, threads))
+        if 0 < each < unroll:
+            unroll, reason = each, "a row has no more for each of its threads"
     unroll = chooser.decide("unroll", 1 if sweep else unroll, reason, ix.powers(1, 16))
     per_row = threads if sweep else _threads_per_row(target, layout, unroll, threads)
     splits = enough_splits(layout.vectors, per_row * unroll)
-    if not sz.varies(layout.vectors) and not chooser.asked("unroll"):
-        unroll = min(unroll, max(1, ceil_div(layout.vectors, per_row * splits)))  # none wholly idle
     layout = replace(layout, fast=per_row, thread_rows=threads // per_row)
     layout = replace(layout, splits=splits, unroll=unroll)
     return Rows(space, pattern, layout, decisions=chooser.take())
@@ -113,6 +115,8 @@ def _choose_part(view: SegmentView, chooser: Chooser, space: IterationSpace, thr
 def _unroll(
     view: SegmentView, space: IterationSpace, pattern: AccessPattern, layout: Layout
 ) -> tuple[int, str]:
+    if _is_long(view, space, pattern):
+        return 1, "more would take too many registers"
     target, wanted = view.target, view.target.bytes_in_flight
     size = layout.row.extent * layout.col.extent
     each = layout.lanes * pattern.fresh_bytes(layout.col, size)
@@ -123,8 +127,6 @@ def _unroll(
         wanted *= 2  # a thread that computes for so long has loads in flight less often
     unroll = floor_power(min(ceil_div(wanted, each or wanted), 2 * target.loads_in_flight))
     unroll = max(unroll, LEAST_ELEMENTS // layout.lanes) if is_busy else unroll
-    if _is_long(view, space, pattern):
-        return 1, "more would take too many registers"
     unroll = min(unroll, floor_power(MOST_CODE // max(1, code)))
     most = min(floor_power(sz.most(size) // layout.lanes // target.wave), sz.most(layout.vectors))
     if most < unroll:

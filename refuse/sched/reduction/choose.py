@@ -163,7 +163,7 @@ class _Strategy:
 
     def outer(self, layout: Layout, vectors: Vectors, size: int) -> Layout:
         target, pattern, row = self.target, self.pattern, self.space.row
-        most = MOST_SUMS // min(2, self.sums)
+        most = MOST_SUMS // 2 if self.sums > 1 else MOST_SUMS
         if not target.has.serial and vectors.lanes > most:
             vectors = vectors._replace(lanes=most, reason="each lane keeps sums of its own")
         lanes = decide_vectors(self.chooser, pattern, target, row, vectors, peel=False).lanes
