@@ -32,7 +32,9 @@ def check_last_pass(
         # Blocks that stream down columns drift apart, so they should not share what they store.
         if roles == {Role.ROW} and step_of(address, space.row) == 1 and pitch % SECTOR:
             raise Refusal(f"strips of rows of {pitch:,} B would be stored in parts of sectors")
-        if Role.ELEMENT in roles and sz.least(space.col.extent) * size > target.on_chip_bytes:
+        # What has columns of its own, such as a chain's sums, makes no pass over the row.
+        is_pass = Role.ELEMENT in roles and member.col == space.col
+        if is_pass and sz.least(space.col.extent) * size > target.on_chip_bytes:
             again, apart = _bytes_read_again(space, member), _bytes_apart(space, member, results)
             if 8 * apart < 7 * again:
                 raise Refusal(f"a last pass would read {again:,} B again, and a kernel {apart:,} B")

@@ -335,6 +335,11 @@ def test_float32_is_fused_everywhere(name, arch):
     assert decisions(plan) and plan.bytes_moved < 1.1 * plan.min_bytes
 
 
+def test_the_division_stays_in_a_chain_however_many_keys_it_has():
+    arguments = specs("causal", LARGE._replace(n=1 << 20))
+    assert len(refuse.jit(CHAINS["causal"].function).plan(*arguments, arch="sm_90a").kernels) == 1
+
+
 @pytest.mark.parametrize("size", ["full", "other"])
 @pytest.mark.parametrize("name", CHAINED)
 def test_a_workload_stores_no_scores(name, size):
