@@ -14,7 +14,7 @@ from tests.webgpu.errors import FUNCTIONS, SMALLEST, as_function, is_subnormal, 
 pytestmark = pytest.mark.webgpu
 
 # Where the manual promises other than 4 ulp
-MAX_ULP = {"divide": 0.51, "sqrt": 0.51, "erfc": 8}
+MAX_ULP = {"divide": 0.51, "sqrt": 0.51}
 DTYPES = [dtype for dtype in maths_cases.DTYPES if dtype != F64]
 EXACT = [
     (op, dtype)
