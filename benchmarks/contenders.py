@@ -14,8 +14,8 @@ from benchmarks.clock import Call
 
 
 def with_refuse(case: Case, tensors: Sequence[torch.Tensor]) -> Call:
-    options: dict[str, Any] = {"keep_bfloat16": True} if case.keep_bfloat16 else {}
-    return _bind(refuse.jit(case.function, tf32=case.tf32, **options), tensors)
+    jitted = refuse.jit(case.function, tf32=case.tf32, keep_bfloat16=case.keep_bfloat16)
+    return _bind(jitted, tensors)
 
 
 def with_eager(case: Case, tensors: Sequence[torch.Tensor]) -> Call:

@@ -24,10 +24,8 @@ def check_last_pass(
         roles = {each.role for each in _makers(space, member)}
         if member.role is not Role.ELEMENT or Role.ROW not in roles or member.node not in results:
             continue
-        size, address = (
-            member.node.dtype.itemsize,
-            bindings[member.node].address(member.result.index),
-        )
+        size = member.node.dtype.itemsize
+        address = bindings[member.node].address(member.result.index)
         pitch = step_of(address, space.col) * size
         # Blocks that stream down columns drift apart, so they should not share what they store.
         if roles == {Role.ROW} and step_of(address, space.row) == 1 and pitch % SECTOR:

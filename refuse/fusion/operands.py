@@ -13,7 +13,7 @@ from refuse.graph.backing import Backing
 from refuse.index import ceil_div
 from refuse.ir import LOOPS, Node
 from refuse.ops import OPS
-from refuse.passes.matmul_operands import stored_base, tensor_type
+from refuse.passes.matmul_operands import stored_base, suits_tensor_cores
 
 MOST_ROWS = 64  # with more, tensor cores wait for an operand that TMA does not bring
 TILE = 128  # the side of a tile without tensor cores
@@ -40,9 +40,8 @@ def is_computed_on_the_way(
         return False
     cost = sum(OPS[x.op].cost for x in ops if isinstance(x, ir.Pointwise))
     tiles = MOST_INSTRUCTIONS // max(1, cost)
-    stored = [stored_base(x).dtype for x in product.operands]
     across = product.shape[-1 - side]
-    if tensor_type(product.dtype, stored, graph.tf32) is not None:
+    if suits_tensor_cores(product, graph.tf32):
         return tiles > 0 and across <= MOST_ROWS
     return ceil_div(across, TILE) <= min(tiles, MOST_TILES)
 

@@ -85,6 +85,11 @@ def tensor_type(result: DType, stored: Sequence[DType], tf32: bool) -> DType | N
     return F32 if tf32 and kinds == {F32} else None
 
 
+def suits_tensor_cores(product: Node, tf32: bool) -> bool:
+    stored = [stored_base(x).dtype for x in product.operands]
+    return tensor_type(product.dtype, stored, tf32) is not None
+
+
 class Axis(NamedTuple):
     """One axis of a tensor map: a digit of one of the loop variables."""
 

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from refuse import ir, sizes as sz
 from refuse.dtypes import I64, is_float
@@ -22,8 +22,8 @@ from refuse.index import Var
 from refuse.ir import Element, Node
 from refuse.kernel import Target
 from refuse.ops import OPS, Trait, identity
-from refuse.passes.chains.find import find_chains, fold_width
-from refuse.passes.matmul_operands import DEEP, as_sum, stored_base, tensor_type
+from refuse.passes.chains.find import Chains, find_chains, fold_width
+from refuse.passes.matmul_operands import DEEP, as_sum, suits_tensor_cores
 from refuse.passes.simplify import simplify
 
 FEW = 4  # so many terms are cheap even if each element of the row adds them up again
@@ -35,12 +35,38 @@ MOST_OPS, MOST_INSTRUCTIONS = 640, 1000  # in all terms together
 Rules = dict[Node, Callable[[Any], Node]]  # what each of some nodes becomes
 
 
+class _Survey(NamedTuple):
+    """What the rules ask of a graph. It holds until one of them changes that."""
+
+    graph: ir.Graph
+    target: Target
+    chains: Chains
+    backing: Backing
+
+    @property
+    def products(self) -> list[ir.Matmul]:
+        return [x for x in self.graph.live if isinstance(x, ir.Matmul)]
+
+    @property
+    def reductions(self) -> list[ir.Reduce]:
+        """Those of a chain already share the kernel that makes their terms."""
+        chained = self.chains.frames
+        return [x for x in self.graph.live if isinstance(x, ir.Reduce) and x.source not in chained]
+
+    def has_fast_multiplier(self, product: Node) -> bool:
+        return self.target.has.library_matmul or suits_tensor_cores(product, self.graph.tf32)
+
+
 def unroll_short_axes(graph: ir.Graph, target: Target) -> ir.Graph:
     """A product may become a sum, which may be short, and leave a virtual operand to the next."""
     products = _shallow_products, _short_reductions, _narrow_products
+    survey = None
     for find in (*products, _short_reductions, _few_components):
-        if any(isinstance(node, ir.Reduce | ir.Matmul) for node in graph.live):
-            graph = _rewritten(graph, find(graph, target))
+        if not any(isinstance(node, ir.Reduce | ir.Matmul) for node in graph.live):
+            break
+        survey = survey or _Survey(graph, target, find_chains(graph, target), Backing(graph.live))
+        if rules := find(survey):
+            graph, survey = _rewritten(graph, rules), None
     return graph
 
 
@@ -48,29 +74,28 @@ def _rewritten(graph: ir.Graph, rules: Rules) -> ir.Graph:
     def rule(old: Node, new: Callable[[Node], Node]) -> Node:
         return rules[old](ir.rebuilt(old, new)) if old in rules else ir.rebuilt(old, new)
 
-    return simplify(ir.rewrite(graph, rule)) if rules else graph
+    return simplify(ir.rewrite(graph, rule))
 
 
-def _shallow_products(graph: ir.Graph, target: Target) -> Rules:
+def _shallow_products(survey: _Survey) -> Rules:
     """Colours times a matrix of 3 x 3, or inner products of points, unless a chain folds them."""
     rules: Rules = {}
-    chains = find_chains(graph, target)
+    chains = survey.chains
     folds = (x for x, side in chains.folds.items() if sz.most(fold_width(x, side)) > FEW)
     chained = {maker for x in folds for maker in chains.frames[x.operands[chains.folds[x]]]}
-    for node in (x for x in graph.live if isinstance(x, ir.Matmul) and x not in chained):
-        is_helped = target.has.library_matmul or _suits_tensor_cores(graph, node)
+    for node in (x for x in survey.products if x not in chained):
+        is_helped = survey.has_fast_multiplier(node)
         if not sz.varies(node.depth) and node.depth <= (FEW if is_helped else SHORT):
             rules[node] = as_sum
     return rules
 
 
-def _narrow_products(graph: ir.Graph, target: Target) -> Rules:
+def _narrow_products(survey: _Survey) -> Rules:
     """A few vectors times a matrix, or few results, unless a faster multiplier suits them."""
     rules: Rules = {}
-    products = [x for x in graph.live if isinstance(x, ir.Matmul)]
-    backing, chains = Backing(graph.live if products else ()), find_chains(graph, target)
-    for node in (x for x in products if x not in chains.makers and x not in chains.folds):
-        is_helped = target.has.library_matmul or _suits_tensor_cores(graph, node)
+    _, _, chains, backing = survey
+    for node in (x for x in survey.products if x not in chains.makers and x not in chains.folds):
+        is_helped = survey.has_fast_multiplier(node)
         is_virtual = backing.is_virtual(max(node.operands, key=lambda x: sz.estimate(x.size)))
         is_narrow = any(not sz.varies(n) and n <= FEW for n in node.shape[-2:])
         is_tiny = (
@@ -81,18 +106,11 @@ def _narrow_products(graph: ir.Graph, target: Target) -> Rules:
     return rules
 
 
-def _suits_tensor_cores(graph: ir.Graph, node: Node) -> bool:
-    stored = [stored_base(x).dtype for x in node.operands]
-    return tensor_type(node.dtype, stored, graph.tf32) is not None
-
-
-def _short_reductions(graph: ir.Graph, target: Target) -> Rules:
+def _short_reductions(survey: _Survey) -> Rules:
     rules: Rules = {}
-    backing, overwritten = (
-        Backing(graph.live),
-        [x.overwrites for x in graph.outputs if x.overwrites],
-    )
-    for node in _reductions(graph, target):
+    graph, target, _, backing = survey
+    overwritten = [x.overwrites for x in graph.outputs if x.overwrites]
+    for node in survey.reductions:
         source, length = node.source, node.length
         if sz.varies(length) or length > (MOST_TERMS if backing.is_virtual(source) else SHORT):
             continue
@@ -107,11 +125,11 @@ def _short_reductions(graph: ir.Graph, target: Target) -> Rules:
     return rules
 
 
-def _few_components(graph: ir.Graph, target: Target) -> Rules:
+def _few_components(survey: _Survey) -> Rules:
     """Reductions that keep a short axis, along which alone some operand is broadcast."""
     rules: Rules = {}
-    backing = Backing(graph.live)
-    for node in _reductions(graph, target):
+    graph, _, _, backing = survey
+    for node in survey.reductions:
         source = node.source
         for axis, n in enumerate(node.shape):
             if sz.varies(n) or not (1 < n <= FEW and backing.is_virtual(source, n)):
@@ -123,12 +141,6 @@ def _few_components(graph: ir.Graph, target: Target) -> Rules:
                 is_only_user = len(graph.users[source]) == 1
                 rules[node] = partial(_by_component, axis=axis, is_only_user=is_only_user)
     return rules
-
-
-def _reductions(graph: ir.Graph, target: Target) -> list[ir.Reduce]:
-    """Those of a chain already share the kernel that makes their terms."""
-    chained = find_chains(graph, target).frames
-    return [x for x in graph.live if isinstance(x, ir.Reduce) and x.source not in chained]
 
 
 def _elementwise_behind(node: Node) -> Iterator[Node]:

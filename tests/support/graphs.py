@@ -54,7 +54,7 @@ def traced(fn, *args):
 
 def staged(graph, target=H100, cut=None):
     graph = optimize(graph, target, cut)
-    return make_stages(graph, choose_stages(graph, H100), decide_precision(graph))
+    return make_stages(graph, choose_stages(graph, target), decide_precision(graph))
 
 
 def segmented(staged, target=H100):

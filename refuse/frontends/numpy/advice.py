@@ -3,7 +3,7 @@
 from refuse import ir, sizes as sz
 from refuse.compile import Schedule
 from refuse.errors import Origin, warn
-from refuse.passes.matmul_operands import stored_base, tensor_type
+from refuse.passes.matmul_operands import suits_tensor_cores
 
 LARGE_PRODUCT = 2**30  # multiply-adds: as in a product of two 1024 by 1024 matrices
 
@@ -27,7 +27,7 @@ def warn_of_promoted_products(plan: Schedule, told: set[Origin]) -> None:
 def _is_large_and_slow(node: ir.Node) -> bool:
     if not isinstance(node, ir.Matmul) or _in_this_call(node.size * node.depth) < LARGE_PRODUCT:
         return False
-    return tensor_type(node.dtype, [stored_base(x).dtype for x in node.operands], False) is None
+    return not suits_tensor_cores(node, tf32=False)
 
 
 def _in_this_call(n: int) -> int:

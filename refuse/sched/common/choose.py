@@ -108,11 +108,8 @@ def _priced(
     for access in pattern.bytes:
         if not access.address.uses(var):
             continue
-        buffer, address, stored = (
-            access.buffer,
-            access.address.substitute(trial),
-            access in pattern.stores,
-        )
+        buffer, address = access.buffer, access.address.substitute(trial)
+        stored = access in pattern.stores
         form = classify(buffer, address, lane, target)
         may_pick = not stored and form is not Form.VECTOR
         pieces = pieces_of(buffer, address, lane, target) if may_pick else None

@@ -48,7 +48,7 @@ def choose_patches(
 ) -> Patches | None:
     """`plain_cost` is that of the vectors that would run otherwise."""
     target, size = view.target, sz.estimate(space.col.extent)
-    is_forced = "rows per thread" in chooser.forced
+    is_forced = chooser.asked("rows per thread") is not None
     is_large = size >= 2 * target.wave and not chooser.asked(PLAIN)
     if target.has.serial or not (is_forced or is_large):
         return None
@@ -96,11 +96,9 @@ def choose_patches(
     )
     x = best.axes[2]
     lanes = choose.decide_vectors(chooser, best.rows, target, x, best.vectors, peel=False).lanes
-    pattern = AccessPattern.of(view, best.space)
     registers = 128 if best.loads * height * lanes > CROWDED else 64
-    return Patches(
-        best.space, pattern, best.axes, height, lanes, threads, registers, decisions=chooser.take()
-    )
+    patches = Patches(best.space, best.pattern, best.axes, height, lanes, threads, registers)
+    return replace(patches, decisions=chooser.take())
 
 
 @dataclass(frozen=True)
@@ -129,6 +127,10 @@ class _Option:
     @cached_property
     def space(self) -> IterationSpace:
         return self.flat.substitute({self.flat.col: self.position}, *self.axes[1:])
+
+    @cached_property
+    def pattern(self) -> AccessPattern:
+        return AccessPattern.of(self.view, self.space)
 
     @cached_property
     def _sample(self) -> list[Index]:
@@ -180,7 +182,7 @@ class _Option:
     @cached_property
     def rows(self) -> AccessPattern:
         """The accesses of the sampled rows. Records are stored as if they were rows."""
-        (_, y, x), pattern = self.axes, AccessPattern.of(self.view, self.space)
+        (_, y, x), pattern = self.axes, self.pattern
 
         def spread(access: Access) -> Iterator[Access]:
             for _, (address,), mask in self._in_each_row((access.address,), access.mask):
@@ -196,7 +198,7 @@ class _Option:
     @cached_property
     def most_lanes(self) -> int:
         """Where neighbouring columns lie far apart, more would scatter a warp's accesses."""
-        pattern, x = AccessPattern.of(self.view, self.space), self.axes[2]
+        pattern, x = self.pattern, self.axes[2]
         steps = {a: abs(ix.step_of(a.address, x)) * a.buffer.dtype.itemsize for a in pattern.bytes}
         far = (step for access, step in steps.items() if access in pattern.major or step >= LINE)
         room = RECORD_BYTES if sz.is_multiple(x.extent, 2) else RECORD_BYTES // 2  # masks cost too
@@ -215,7 +217,7 @@ class _Option:
     def _lanes_in_registers(self) -> int:
         """Neighbouring lanes of an aligned stencil keep one copy of what they both load."""
         x, middle = self.axes[2], {var: sz.estimate(var.extent) // 2 for var in self.axes}
-        loads = (a for a in AccessPattern.of(self.view, self.space).loads if a.address.uses(x))
+        loads = (a for a in self.pattern.loads if a.address.uses(x))
         own = [a for a in loads if all(c.at(middle, sz.estimate) >= 0 for c in a.mask)]
         is_aligned = sz.is_multiple(x.extent, 2) and all(ix.step_of(a.address, x) == 1 for a in own)
         return ix.floor_power(MOST_LOADED * (2 if is_aligned else 1) // max(1, len(own)))

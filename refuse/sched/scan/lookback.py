@@ -26,10 +26,8 @@ class Lookback:
 
     def __init__(self, accumulator: Accumulator, layout: Layout) -> None:
         self.accumulator, self.layout = accumulator, layout
-        self.groups, self.words = (
-            ceil_div(layout.splits, layout.block),
-            accumulator.dtype.itemsize // 4,
-        )
+        self.groups = ceil_div(layout.splits, layout.block)
+        self.words = accumulator.dtype.itemsize // 4
         self.count = layout.row.extent * (layout.splits + self.groups) * self.words
         self.buffer = Buffer("signals", U64, sz.span(0, self.count))
 
