@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 import types
@@ -190,7 +191,10 @@ class Jitted:
         device = self._device_of(call)
         assert device is not None
         plan, captured, convention = self._preview(call, device)
-        inputs, scalars = [*given.arrays, *captured], convention.scalars(given.floats)
+        inputs, scalars = (
+            [*given.arrays, *captured],
+            convention.scalars(copy.deepcopy(given.floats)),
+        )
         return profile(self._name, plan, device, inputs, scalars, self._plans.options.dynamic)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -13,6 +13,8 @@ is also the result's, except that a predicate gives bool. The other ops of a gra
     erf, erfc        the error function and its complement
     rsqrt(x)         1 / sqrt(x)
     ldexp(x, n)      NumPy's, with an int32 n
+    philox(i, s, o)  word i % 4 of Philox's block i // 4, for the seed s and the offset o: a uint32
+                     from three uint64. Kernels spell it out in simpler ops.
 """
 
 import math
@@ -22,7 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refuse.dtypes import BOOL, F64, DType, is_float, limits
+from refuse.dtypes import BOOL, F64, U32, U64, DType, is_float, limits
 
 
 class Trait(Flag):
@@ -58,6 +60,31 @@ def _power(x: Any, y: Any) -> Any:
     return np.where(y < 0, below_one, np.power(x, np.maximum(y, 0)))
 
 
+def philox_rounds(counter: list[Any], key: list[Any], apply: Callable[..., Any]) -> list[Any]:
+    """Philox4x32-10, of Salmon and others: four random words, from four of counter, two of key."""
+
+    def mixed(x: Any, multiplier: int, y: Any, key: Any) -> list[Any]:
+        high = apply("bitwise_xor", apply("high_product", x, multiplier), y)
+        return [apply("bitwise_xor", high, key), apply("multiply", x, multiplier)]
+
+    for _ in range(10):
+        w, x, y, z = counter
+        counter = mixed(y, 0xCD9E8D57, x, key[0]) + mixed(w, 0xD2511F53, z, key[1])
+        key = [apply("add", key[0], 0x9E3779B9), apply("add", key[1], 0xBB67AE85)]
+    return counter
+
+
+def _philox(position: Any, seed: Any, offset: Any) -> Any:
+    def halves(x: Any) -> list[Any]:
+        return [x.astype(U32), (x >> 32).astype(U32)]
+
+    def apply(op: str, x: Any, y: Any) -> Any:
+        return halves(x.astype(U64) * y)[1] if op == "high_product" else getattr(np, op)(x, y)
+
+    words = philox_rounds(halves(offset) + halves(position >> 2), halves(seed), apply)
+    return np.choose((position & 3).astype(int), words)
+
+
 def _each(names: str, op: Op) -> dict[str, Op]:
     return dict.fromkeys(names.split(), op)
 
@@ -87,6 +114,7 @@ OPS: dict[str, Op] = {
     "invert": Op(1, "bi", 1),
     **_each("left_shift right_shift", Op(2, "i", 2)),
     "bitwise_count": Op(1, "i", 2),
+    "philox": Op(3, "i", 12, reference=_philox),  # where four lanes share a block
     "gcd": Op(2, "i", 100, Trait.DROPS_SIGN, identity=0),
     **_each("rint floor ceil trunc", Op(1, "f", 1, _DISCONTINUOUS)),
     **_each("fmax fmin", Op(2, "f", 1, identity=math.nan)),

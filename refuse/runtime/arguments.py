@@ -1,6 +1,7 @@
 """Sorting a call's arguments: what its plan depends on, and what is passed to the kernels."""
 
 import struct
+import sys
 from collections.abc import Hashable, Iterable, Sequence
 from enum import Enum
 from functools import lru_cache
@@ -20,6 +21,12 @@ FLOATS = frozenset({float, np.float16, np.float32, np.float64})
 SIMPLE = frozenset({int, bool, str, bytes, type(None)})
 """Values of one of these types are the same if they are equal."""
 _NUMBERS = (float, complex, np.generic)
+
+
+def is_host_value(value: Any) -> bool:
+    """Whether it is a float or a generator: the host makes a kernel's scalars from those."""
+    kind = type(value)
+    return kind in FLOATS or kind is getattr(sys.modules.get("numpy.random"), "Generator", None)
 
 
 def exact_key(value: Any) -> Any:
@@ -78,7 +85,7 @@ class Arguments:
         self.arrays: list[Any] = []
         self.addresses: list[int] = []
         self.places: list[tuple[int, Library]] = []  # where the key has each array's own
-        self.floats: list[float] = []
+        self.floats: list[Any] = []  # and generators
         self.objects: list[Any] = []  # the constants that may hold state
         try:
             self._add(args)
@@ -116,6 +123,9 @@ class Arguments:
                     self._add_subclass(value, value.values())
             elif kind in SIMPLE:
                 key += kind, value
+            elif is_host_value(value):
+                key.append(kind)
+                self.floats.append(value)
             else:
                 key.append(exact_key(value))
                 self.objects.append(value)
@@ -147,4 +157,5 @@ class Arguments:
         self.floats = [self.floats[k] for k in floats]
 
     def bits(self, positions: Sequence[int]) -> tuple[bytes, ...]:
-        return tuple(struct.pack("d", self.floats[k]) for k in positions)
+        numbers = (self.floats[k] for k in positions)
+        return tuple(struct.pack("d", x) for x in numbers if type(x) in FLOATS)

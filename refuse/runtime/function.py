@@ -23,6 +23,10 @@ def real_power(base: Any, exponent: Any) -> Any:
     return result
 
 
+def draw_key(generator: Any) -> int:
+    return int(generator.integers(1 << 64, dtype=np.uint64))
+
+
 class HostStep(NamedTuple):
     """slots[result] = function(*(slots[k] for k in operands)), for an operator or a ufunc."""
 
@@ -32,7 +36,7 @@ class HostStep(NamedTuple):
 
 
 class HostProgram(NamedTuple):
-    """Arithmetic on a call's float arguments, which fill the first slots."""
+    """Arithmetic on a call's floats and generators, which fill the first slots."""
 
     rest: tuple[Any, ...]
     steps: tuple[HostStep, ...]

@@ -13,7 +13,7 @@ from refuse.frontends import as_input, with_numbers
 from refuse.frontends.numpy.tracing import trace
 from refuse.jitting.kernels import COUNTERS
 from refuse.runtime import arrays, trees
-from refuse.runtime.arguments import FLOATS
+from refuse.runtime.arguments import is_host_value
 from refuse.runtime.arrays import NUMPY, Spec
 from refuse.runtime.arrays.host import addressable_copy, is_addressable
 from refuse.runtime.function import Convention
@@ -84,7 +84,7 @@ class Invocation:
         """Given a region, the arrays' shapes and strides are these `numbers`."""
         inputs = iter(with_numbers(self.inputs, numbers) if region else self.inputs)
         values = (value for _, value in self.leaves if _is_traced(value))
-        leaves = [value if type(value) in FLOATS else next(inputs) for value in values]
+        leaves = [value if is_host_value(value) else next(inputs) for value in values]
         is_swapped = any(_must_be_copied(x) and not x.dtype.isnative for _, x in self.arrays)
         structures = []
 
@@ -112,7 +112,7 @@ class Invocation:
 
 
 def _is_traced(value: Any) -> bool:
-    return type(value) in FLOATS or is_array_or_spec(value)
+    return is_host_value(value) or is_array_or_spec(value)
 
 
 def _must_be_copied(array: Any) -> bool:

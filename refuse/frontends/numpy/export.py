@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from refuse import ir, sizes as sz
 from refuse.compile import assemble
-from refuse.errors import warn
+from refuse.errors import UnsupportedError, warn
 from refuse.frontends import geometry_of
 from refuse.frontends.numpy.calls import (
     Invocation,
@@ -26,7 +26,7 @@ from refuse.jitting import backends
 from refuse.jitting.kernels import translate_all
 from refuse.jitting.plans import PlanCache
 from refuse.jitting.variants import Variant, all_variants, in_a_line
-from refuse.runtime.arguments import FLOATS
+from refuse.runtime.arguments import FLOATS, is_host_value
 from refuse.runtime.call import content_key
 from refuse.runtime.executable import Code, Executable
 from refuse.runtime.exported import archive, hardware, records
@@ -85,6 +85,9 @@ def _parameters(call: Invocation, template: Template) -> dict[str, Any]:
     def leaf(value: Any, path: str) -> dict[str, Any]:
         if is_array_or_spec(value):
             return {"array": next(numbers)}
+        if is_host_value(value) and type(value) not in FLOATS:
+            hint = "draw the numbers outside the function, and pass them as an array"
+            raise UnsupportedError(f"{path} is a Generator, which a file cannot take", hint=hint)
         if type(value) not in FLOATS:
             return {"constant": literal(value, path)}
         floats.append(path)

@@ -12,10 +12,12 @@ from refuse import ir, sizes as sz
 from refuse.errors import UnsupportedError
 from refuse.frontends.numpy.aliasing import Storage, may_overlap_itself
 from refuse.frontends.numpy.bfloat16 import mark_promoted_products
+from refuse.frontends.numpy.generator import TracedGenerator
 from refuse.frontends.numpy.operands import as_node, is_foreign
 from refuse.frontends.numpy.recording import ACTIVE, Recording
 from refuse.frontends.numpy.scalars import HostScalar, from_size, number_or_tracer
 from refuse.frontends.numpy.tracer import Tracer
+from refuse.runtime.arguments import FLOATS
 from refuse.runtime.function import HostProgram, Result
 from refuse.sizes.region import Region
 
@@ -39,12 +41,12 @@ class Trace:
 
 
 def is_traced(value: Any) -> bool:
-    return isinstance(value, Tracer | HostScalar)
+    return isinstance(value, Tracer | HostScalar | TracedGenerator)
 
 
 def trace(
     fn: Callable[..., Any],
-    leaves: Sequence[ir.Input | float],
+    leaves: Sequence[Any],  # inputs, floats and generators
     has_swapped_bytes: bool = False,
     region: Region | None = None,  # of the leaves' sizes, if some vary
     keep_bfloat16: bool = False,
@@ -59,7 +61,7 @@ def trace(
     try:
         inputs = [leaf for leaf in leaves if isinstance(leaf, ir.Input)]
         arrays = {leaf: _argument(leaf) for leaf in inputs}
-        floats = (HostScalar(k, frozenset({k})) for k in range(recording.float_count))
+        floats = (_host_value(k, value) for k, value in enumerate(numbers))
         tracers = [arrays[x] if isinstance(x, ir.Input) else next(floats) for x in leaves]
         return _gather(recording, arrays, fn(tracers))
     except ValueError as error:
@@ -70,6 +72,10 @@ def trace(
         ACTIVE.reset(token)
         if region:
             region.as_scalar = None
+
+
+def _host_value(slot: int, value: Any) -> HostScalar | TracedGenerator:
+    return HostScalar(slot, frozenset({slot})) if type(value) in FLOATS else TracedGenerator(slot)
 
 
 def _argument(leaf: ir.Input) -> Tracer:
@@ -88,6 +94,8 @@ def _gather(recording: Recording, arrays: dict[ir.Input, Tracer], returned: list
             results.append(Result("argument", positions[id(value)]))
         elif isinstance(value, HostScalar):
             value.recording.check_active()
+            results.append(Result("host", recording.host_program([value.slot])))
+        elif isinstance(value, TracedGenerator):
             results.append(Result("host", recording.host_program([value.slot])))
         elif _is_array(value):
             results.append(Result("output", len(outputs)))

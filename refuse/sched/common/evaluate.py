@@ -18,7 +18,7 @@ from refuse.kernel import Buffer, statements as st
 from refuse.kernel.builder import SCALAR, Builder
 from refuse.kernel.statements import Value
 from refuse.ops import APPROXIMATE, COMPARISONS, DISCONTINUOUS
-from refuse.sched.common import memory
+from refuse.sched.common import memory, philox
 from refuse.sched.common.memory import Access
 from refuse.sched.common.positions import fits
 from refuse.sched.view import SegmentView
@@ -170,6 +170,8 @@ class Evaluator:
         staged = self.view.staged
         if (op in COMPARISONS or op == "cast") and (value := self._of_positions(element)):
             return value
+        if op == "philox":
+            return (yield from self._random_word(*needs))
         for side, needed in enumerate(needs):
             if needed.node in staged.precision.contracted and needed.node not in staged.stages:
                 return (yield from self._fused(op, side, needs))
@@ -192,6 +194,13 @@ class Evaluator:
             busy = b.mask(self.coords.guards[self.space.col])
             args = [b.select(busy, arg, b.const(1, arg.dtype)) for arg in args]
         return b.let(op, *args, dtype=widened(node.dtype))
+
+    def _random_word(self, position: Element, seed: Element, offset: Element) -> Computation:
+        state = (yield seed), (yield offset)
+        if (index := self.view.position(position)) is None:
+            return philox.at_values(self.b, (yield position), *state)
+        index = index.substitute(self.coords.values)
+        return philox.at_positions(self.b, index, self.coords.lane, *state)
 
     def _may_idle(self, element: Element) -> bool:
         """Whether threads past the end of every row compute this element too."""

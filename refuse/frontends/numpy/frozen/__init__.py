@@ -54,7 +54,7 @@ class Watch:
         self._tell(
             chance.drawn(reach),
             "{function} draws from {names} only when it is traced, so later calls repeat the draw",
-            "draw outside the function, and pass the numbers as an argument",
+            "pass a np.random.Generator as an argument, and draw from that",
         )
         self._tell(
             changed,
