@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from refuse.api import cache_info, jit
     from refuse.errors import RefuseError, RefuseWarning
     from refuse.explain import Plan
+    from refuse.gradients import grad, stop_gradient, value_and_grad, vjp
     from refuse.jitting.backends import register_emitter
     from refuse.runtime.arrays import DeviceArray, Spec
     from refuse.runtime.device_array import to_device
@@ -23,11 +24,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["DeviceArray", "Plan", "RefuseError", "RefuseWarning", "Spec", "cache_info", "jit", "nn"]
 __all__ += ["Dim", "load", "register_emitter", "to_device"]
+__all__ += ["grad", "stop_gradient", "value_and_grad", "vjp"]
 
 _MODULES = {
     "api": ("cache_info", "jit"),
     "errors": ("RefuseError", "RefuseWarning"),
     "explain": ("Plan",),
+    "gradients": ("grad", "stop_gradient", "value_and_grad", "vjp"),
     "jitting.backends": ("register_emitter",),
     "runtime.arrays": ("DeviceArray", "Spec"),
     "runtime.device_array": ("to_device",),

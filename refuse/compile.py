@@ -17,12 +17,14 @@ from refuse.kernel import Target
 from refuse.passes.chains.factors import move_row_factors, move_scales
 from refuse.passes.chains.find import find_chains
 from refuse.passes.chains.powers import move_peak_scales
+from refuse.passes.chains.recompute import made_again, recompute_frames
 from refuse.passes.chains.reductions import as_row_reductions
 from refuse.passes.cuts import cut_after
 from refuse.passes.float64 import without_float64
 from refuse.passes.matmul_operands import legalize_matmuls
 from refuse.passes.precision import decide_precision, undo_accidental_float64
 from refuse.passes.product_parts import distribute_over_parts, split_products, trim_products
+from refuse.passes.scatters import legalize_scatters
 from refuse.passes.short_axes import unroll_short_axes
 from refuse.passes.simplify import simplify
 from refuse.passes.writes import trim_writes
@@ -64,7 +66,7 @@ def optimize(
     graph = undo_accidental_float64(graph)
     if cut is not None:
         graph = cut_after(graph, cut)
-    graph = simplify(graph)
+    graph = simplify(legalize_scatters(graph, target))
     graph = unroll_short_axes(graph, target) if unrolled else graph
     if any(isinstance(node, ir.Matmul) for node in graph.nodes):
         graph = _prepare_products(graph, target) if chained else legalize_matmuls(graph, target)
@@ -105,12 +107,25 @@ def schedule(
 def _schedule(
     graph: ir.Graph, target: Target, forced: Choices, tuner: Tuner | None, chained: bool
 ) -> Schedule:
-    forced, is_plain = dict(forced), PLAIN in forced
-    graph = optimize(graph, target, forced.pop("cut", None), chained, unrolled=not is_plain)
+    forced = dict(forced)
+    graph = optimize(graph, target, forced.pop("cut", None), chained, unrolled=PLAIN not in forced)
+    if chained and (again := recompute_frames(graph, target)) is not graph:
+        with suppress(_StoredAfterAllError):
+            return _planned(again, target, forced, tuner, chained)
+    return _planned(graph, target, forced, tuner, chained)
+
+
+class _StoredAfterAllError(Exception):
+    """A product was to be made again in several chains, and one of those does not pay."""
+
+
+def _planned(
+    graph: ir.Graph, target: Target, forced: Choices, tuner: Tuner | None, chained: bool
+) -> Schedule:
     chains = find_chains(graph, target)
     if not chained:
         chains = chains.without(dict.fromkeys(chains.makers, "what was forced rules out a chain"))
-    chosen = choose_stages(graph, target, chains, store_operands=is_plain)
+    chosen = choose_stages(graph, target, chains, store_operands=PLAIN in forced)
     precision = decide_precision(graph)
     staged = make_stages(graph, chosen, precision)
     while cuts := cuts_for_buffers(staged, target.max_buffers):
@@ -132,6 +147,8 @@ def _schedule(
             from refuse.sched.chain.choose import unprofitable
 
             if reasons := unprofitable(chained_views, forced):
+                if made_again(graph).intersection(reasons):
+                    raise _StoredAfterAllError
                 chains = chains.without(reasons)
                 continue
         built = [schedule_segment(view, forced, tuner) for view in views]

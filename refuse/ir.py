@@ -431,7 +431,39 @@ class Matmul(Node):
         return self.a.shape[-1]
 
 
-LOOPS = (Reduce, Scan, Matmul)
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(Node):
+    """`target`, after out.flat[positions[i]] = op(that element, updates[i]) for each i in turn.
+
+    The op may be "assign". The positions are views and gathers of `Iota(target.size)`, and an
+    update whose index is out of range is reported and left out. Given `runs`, update i and the
+    next `runs[i] - 1` along axis 0 go to positions[i], where no other run goes.
+    """
+
+    op: str
+    target: Node
+    positions: Node
+    updates: Node
+    runs: Node | None = None
+
+    def __post_init__(self) -> None:
+        target, positions, updates = self.target, self.positions, self.updates
+        assert (updates.shape, updates.dtype) == (positions.shape, target.dtype), self.op
+        runs = [self.runs] if self.runs else []
+        self._is(target.shape, target.dtype, target, positions, updates, *runs)
+
+    def destination(self, index: Indices) -> tuple[Index, dict[ix.Lookup, Element]]:
+        """Where one update goes, and the index entries that must be looked up for that."""
+        node, entries = self.positions, {}
+        while not isinstance(node, Iota):
+            *needed, source = node.needs(index, ())
+            found = node.lookups(index, ()) if isinstance(node, Gather) else []
+            entries.update(zip((i for i in found if isinstance(i, ix.Lookup)), needed, strict=True))
+            node, index = source.node, source.index
+        return index[0], entries
+
+
+LOOPS = (Reduce, Scan, Matmul, Scatter)
 
 
 def op_name(node: Node) -> str:
@@ -439,6 +471,8 @@ def op_name(node: Node) -> str:
     if isinstance(node, Reduce | Scan) and node.op in OPS:
         name = OPS[node.op].reduction or node.op
         return f"cum{name}" if isinstance(node, Scan) else name
+    if isinstance(node, Scatter):
+        return "scatter" if node.op == "assign" else f"scatter_{node.op}"
     return getattr(node, "op", None) or type(node).__name__.lower()
 
 

@@ -126,6 +126,8 @@ class _Segmenter:
         producers = self.producers([stage])
         for producer in producers:
             producer.readers.add(own)
+        for user in self.users.get(self.staged.initials.get(stage.node, stage.node), ()):
+            self.owner[user.node].readers.add(own)  # so that it is not delayed past the scatter
         operands = dict.fromkeys(read.node for read in stage.reads)
         large = [value for value in operands if 4 * footprint(value) >= sz.estimate(stage.size)]
         readers = (reversed(self.users[value][-RECENT_READERS:]) for value in large or operands)
@@ -250,6 +252,10 @@ class _Segmenter:
     def check_loops(self, stages: Sequence[Stage]) -> None:
         loops = [stage.node for stage in stages if isinstance(stage.node, LOOPS)]
         kinds = sorted({LOOP_NAMES[type(node)] for node in loops})
+        if "scatter" in kinds:
+            raise Refusal(
+                "a scatter's threads learn only from its indices which elements they have"
+            )
         if "scan" in kinds and "matmul" in kinds:
             raise Refusal("a matmul and a scan spread their threads in different ways")
         if len(loops) > MAX_PASSES and (passes := _passes(stages, self.staged)) > MAX_PASSES:
@@ -258,7 +264,9 @@ class _Segmenter:
     def finish(self, value: Node, output: ir.Output) -> Node:
         """Store over an argument in place, if no thread can still want it; else copy last."""
         old = output.overwrites
-        if old is None or not value.size or self.is_last_use(old, value, output.corner):
+        if old is None or value not in self.staged.write_backs:
+            return value
+        if self.is_last_use(old, value, output.corner):
             return value
         stage = self.staged.stages[self.staged.write_backs[value]]
         self.users[value].append(stage)

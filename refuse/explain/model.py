@@ -15,6 +15,7 @@ from refuse.explain import words
 from refuse.explain.words import amount, duration, listed, printable
 from refuse.fusion.buffers import overwritten_buffers
 from refuse.fusion.stages import footprint, loop_reason
+from refuse.graph.scatters import into_argument
 from refuse.ir import LOOPS, Node
 from refuse.kernel import Buffer, Kernel, Target
 from refuse.phrases import counted
@@ -138,15 +139,17 @@ class Report:
 
     @cached_property
     def min_bytes(self) -> int:
-        """What is used of each input, and each output, once."""
+        """What is used of each input, and what is written of each output, once."""
         staged, graph = self.schedule.staged, self.schedule.graph
         reads: dict[Node, list[Access]] = {node: [] for node in graph.inputs}
-        for read in (read for stage in staged.stages.values() for read in stage.reads):
-            if read.node in reads:
-                binding = self.schedule.bindings[read.node]
-                reads[read.node].append(Access(binding.buffer, binding.address(read.index)))
+        for node, stage in staged.stages.items():
+            for read in stage.reads:
+                is_replaced = ir.op_name(node) == "scatter" and read.node is staged.initials[node]
+                if read.node in reads and not is_replaced:
+                    binding = self.schedule.bindings[read.node]
+                    reads[read.node].append(Access(binding.buffer, binding.address(read.index)))
         inputs = (min(footprint(node), traffic(accesses)) for node, accesses in reads.items())
-        return sum(inputs) + sum(output.node.nbytes for output in graph.outputs)
+        return sum(inputs) + sum(map(_written_bytes, graph.outputs))
 
     @cached_property
     def values(self) -> dict[Buffer, Node]:
@@ -227,6 +230,11 @@ class Report:
         if stage is None or (isinstance(value, LOOPS) and stage.reason == loop_reason(value)):
             return ""
         return f" This value is the one stored, because {stage.reason}."
+
+
+def _written_bytes(output: ir.Output) -> int:
+    updates = [node.updates.nbytes for node in into_argument(output)]
+    return min(sum(updates), output.node.nbytes) if updates else output.node.nbytes
 
 
 def source_line(origin: Origin) -> str:

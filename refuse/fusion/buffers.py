@@ -57,6 +57,11 @@ def bind_buffers(staged: StagedGraph) -> Bindings:
             bindings[node] = _new(f"tmp{len(bindings)}", dtype, node.shape, strides)
         return bindings[node]
 
+    for output, node in zip(graph.outputs, staged.results, strict=True):
+        if output.overwrites and node in staged.initials:
+            bindings[node] = bindings[output.overwrites]
+    for node, initial in reversed(staged.initials.items()):
+        bindings[initial] = bind(node, None)
     for whole, parts in staged.parts.items():
         assert isinstance(whole, ir.Concat)
         binding = bind(whole, None)

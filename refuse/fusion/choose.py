@@ -9,6 +9,7 @@ from refuse.fusion.index_maps import is_extension
 from refuse.fusion.operands import is_computed_on_the_way
 from refuse.fusion.stages import footprint, loop_reason, trace_reads
 from refuse.graph.backing import Backing
+from refuse.graph.scatters import path
 from refuse.ir import LOOPS, Node
 from refuse.kernel.target import Target
 from refuse.ops import OPS
@@ -132,6 +133,7 @@ def _pieces(nodes: Sequence[Node], *cuts: Collection[Node]) -> Iterator[tuple[No
     """
     ops: dict[Node, Nodes] = {}
     leaves: dict[Node, Nodes] = {}
+    addresses = {step for x in nodes if isinstance(x, ir.Scatter) for step in path(x.positions)}
 
     def is_leaf(node: Node) -> bool:
         return isinstance(node, ir.Input | ir.Scalar) or any(node in each for each in cuts)
@@ -142,7 +144,7 @@ def _pieces(nodes: Sequence[Node], *cuts: Collection[Node]) -> Iterator[tuple[No
         else:
             ops[node] = frozenset({node}).union(*(ops[x] for x in node.operands))
             leaves[node] = frozenset().union(*(leaves[x] for x in node.operands))
-            if node.operands and not is_leaf(node):
+            if node.operands and not (is_leaf(node) or node in addresses):
                 yield node, ops[node], leaves[node]
         if is_leaf(node):
             ops[node], leaves[node] = frozenset(), frozenset({node})
@@ -187,6 +189,8 @@ def _why_not_inline(
     is_table = size <= LARGE // 16 and cost * expanded > 32 * HUGE
     if cost > COSTLY or (is_table and cost >= 8 and any(map(backing.is_virtual, pairs))):
         return f"it is used several times, and takes about {cost} instructions per element"
+    if shared and node in outputs and any(ir.is_op(x, "philox") for x in ops):
+        return "it is a result, and its users need not draw it again"
     # Two users read the operands twice, or read them once and then write and read the value.
     reread = sum(min(footprint(leaf), size * leaf.dtype.itemsize) for leaf in leaves)
     if shared and reread > (1.25 if node in outputs else 2.5) * nbytes:

@@ -27,7 +27,7 @@ def cuts_for_buffers(staged: StagedGraph, most: int) -> dict[Node, str]:
         return frozenset({node}) if node in stored or node in cuts else reads[node]
 
     for node in staged.graph.live:
-        own = frozenset({_ERROR_FLAG} if isinstance(node, ir.Gather) else ())
+        own = frozenset({_ERROR_FLAG} if isinstance(node, ir.Gather | ir.Scatter) else ())
         room = most - (2 if isinstance(node, LOOPS) else 1)  # for its result, or its workspaces
         operands = list(map(base, node.operands))
         while len(needed := own.union(*map(arrays, operands))) > room:

@@ -12,16 +12,19 @@ from dataclasses import dataclass, field
 from refuse import index as ix, ir, sizes as sz
 from refuse.concurrency import cached_property
 from refuse.dtypes import is_half
+from refuse.fusion.in_place import scatters_in_place
 from refuse.fusion.index_maps import why_too_many
+from refuse.graph.scatters import into_argument
 from refuse.index import Index, Var
 from refuse.ir import Element, Node
 from refuse.passes.precision import Precision
 
 LOOP_NAMES: dict[type, str] = {ir.Reduce: "reduction", ir.Scan: "scan", ir.Matmul: "matmul"}
+LOOP_NAMES[ir.Scatter] = "scatter"
 
 
 def loop_reason(node: Node) -> str:
-    """Why a reduction, scan or matmul is a stage, unless there is more to say."""
+    """Why a node with a loop is a stage, unless there is more to say."""
     return f"it is a {LOOP_NAMES[type(node)]}"
 
 
@@ -36,11 +39,15 @@ class Stage:
 
     def __post_init__(self) -> None:
         node = self.node
-        self.shape = node.source.shape if isinstance(node, ir.Reduce) else node.shape
+        looped = node.source if isinstance(node, ir.Reduce) else getattr(node, "updates", node)
+        self.shape = looped.shape
         self.size = math.prod(self.shape)
         self.axes = tuple(Var(f"i{axis}", n) for axis, n in enumerate(self.shape))
         self.index = tuple(var.index for var in self.axes)
-        self.result = Element(node, ir.without_units(self.index, node.shape))
+        if isinstance(node, ir.Scatter):
+            self.result = Element(node, ix.unflatten(node.destination(self.index)[0], node.shape))
+        else:
+            self.result = Element(node, ir.without_units(self.index, node.shape))
         self.k = Var("k", node.depth if isinstance(node, ir.Matmul) else 1)
 
     def operands(self) -> list[Element]:
@@ -51,6 +58,9 @@ class Stage:
             case ir.Matmul(a=a, b=b):
                 (*batch, m, n), k = self.index, self.k.index
                 return [Element(a, (*batch, m, k)), Element(b, (*batch, k, n))]
+            case ir.Scatter(operands=(_, _, *values)) as node:  # and see `initials`
+                own = (Element(x, self.index if x.shape else ()) for x in values)
+                return [*own, *node.destination(self.index)[1].values()]
         return self.node.needs(self.index, ())
 
     def read_of(self, side: int) -> Element:
@@ -72,6 +82,7 @@ class StagedGraph:
     # For a result that overwrites an argument, a last copy. It runs only if the result cannot be
     # stored there at once.
     write_backs: dict[Node, Node]
+    initials: dict[Node, Node]  # what each scatter writes into: its target, or a copy of that
 
     @cached_property
     def order(self) -> dict[Node, int]:
@@ -80,7 +91,8 @@ class StagedGraph:
 
 def make_stages(graph: ir.Graph, chosen: Mapping[Node, str], precision: Precision) -> StagedGraph:
     """Stages for the `chosen` values, each with its reason, and the copies that storing needs."""
-    reasons = dict(chosen)
+    in_place, early_reads = scatters_in_place(graph, chosen)
+    reasons = early_reads | dict(chosen)
     copies: dict[Node, list[Node]] = defaultdict(list)
 
     def copy_of(node: Node, reason: str) -> Node:
@@ -90,11 +102,20 @@ def make_stages(graph: ir.Graph, chosen: Mapping[Node, str], precision: Precisio
             reasons[copy] = reason
         return copy
 
+    initials: dict[Node, Node] = {
+        node: node.target if node in in_place else copy_of(node.target, "a scatter starts from it")
+        for node in graph.live
+        if isinstance(node, ir.Scatter)
+    }
+    updated = {
+        x.node: x for x in graph.outputs if (own := into_argument(x)) and own[-1] in in_place
+    }
     results: dict[Node, ir.Output] = {}
     for output in graph.outputs:
         node = _past_reshape(graph, output, chosen)
         keeps_f32 = node in precision.kept_in_f32 and is_half(node.dtype)
-        if node not in chosen or node in results or keeps_f32 or output.overwrites:
+        is_taken = node in results or node in updated or output.overwrites
+        if (node not in chosen or is_taken or keeps_f32) and updated.get(node) is not output:
             node = copy_of(output.node, "it is a result")
         results[node] = output
     joined = (node for node in graph.live if isinstance(node, ir.Concat) and node in chosen)
@@ -102,12 +123,14 @@ def make_stages(graph: ir.Graph, chosen: Mapping[Node, str], precision: Precisio
         whole: [copy_of(part, "it is part of a concatenation") for part in whole.parts]
         for whole in joined
     }
-    overwriting = (node for node, output in results.items() if output.overwrites and node.size)
+    overwriting = (x for x in results if results[x].overwrites and x.size and x not in updated)
     write_backs = {node: copy_of(node, "it overwrites an argument") for node in overwriting}
 
     nodes = [each for node in graph.live for each in (node, *copies[node])]
     stages = trace_reads([*nodes, *write_backs.values()], reasons, parts)
-    return StagedGraph(graph, precision, stages, tuple(results), parts, write_backs)
+    for node, initial in initials.items():
+        stages[node].reads.append(Element(initial, stages[node].result.index))
+    return StagedGraph(graph, precision, stages, tuple(results), parts, write_backs, initials)
 
 
 def _past_reshape(graph: ir.Graph, output: ir.Output, chosen: Collection[Node]) -> Node:

@@ -172,20 +172,20 @@ def reduce(op: str, x: Node, axes: Axes) -> Node:
         raise ShapeError(f"attempt to get {op} of an empty sequence")
     if not axes:
         return full(x.shape, 0, I64) if op in ir.ARG_REDUCTIONS else x
-    return ir.Reduce(_combiner(op, x.dtype), x, tuple(sorted(axes)))
+    return ir.Reduce(combiner(op, x.dtype), x, tuple(sorted(axes)))
 
 
 def scan(op: str, x: Node, axis: int) -> Node:
     """out[0] = x[0], and out[i] = op(out[i - 1], x[i]) along `axis`."""
     if sz.most(x.shape[axis]) <= 1:
         return x
-    result = ir.Scan(_combiner(op, x.dtype), x, axis)
+    result = ir.Scan(combiner(op, x.dtype), x, axis)
     if Trait.DROPS_SIGN in OPS[op].traits and op != "add":  # a scan's sum starts from -0.0
         return where(equal(iota(x.shape, axis), 0), x, result)
     return result
 
 
-def _combiner(op: str, dtype: DType) -> str:
+def combiner(op: str, dtype: DType) -> str:
     """The op that reduces this dtype. Bools add by `or` and multiply by `and`."""
     if dtype == BOOL and op in ("add", "multiply"):
         return "maximum" if op == "add" else "minimum"

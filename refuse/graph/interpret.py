@@ -49,12 +49,32 @@ def _compute(node: Node, args: list[np.ndarray]) -> Any:
             return np.concatenate(args, node.axis)
         case ir.Gather():
             return args[0][tuple(args[1:])]
+        case ir.Scatter():
+            return _scatter(node.op, args[0], *(_in_runs(*args[1:]) if node.runs else args[1:]))
         case ir.Reduce():
             return _reduce(node, _exact(args[0]))
         case ir.Scan():
             return getattr(np, node.op).accumulate(_exact(args[0]), node.axis)
     assert isinstance(node, ir.Matmul), node
     return _exact(args[0]) @ _exact(args[1])
+
+
+def _in_runs(positions: np.ndarray, updates: np.ndarray, runs: np.ndarray) -> Sequence[Any]:
+    if not runs.shape:
+        return positions, updates
+    lengths = runs.reshape(len(runs), -1)[:, 0]
+    firsts = np.repeat(np.arange(len(runs)), lengths)
+    later = np.arange(len(firsts)) - np.repeat(lengths.cumsum() - lengths, lengths)
+    return positions[firsts], updates[firsts + later]
+
+
+def _scatter(op: str, target: np.ndarray, positions: np.ndarray, updates: np.ndarray) -> Any:
+    flat = _exact(target).flatten()
+    if op == "assign":
+        flat[positions.ravel()] = updates.ravel()
+    else:
+        getattr(np, op).at(flat, positions.ravel(), _exact(updates).ravel())
+    return flat.reshape(target.shape)
 
 
 def _exact(terms: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from refuse import ir, sizes as sz
-from refuse.dtypes import BOOL
+from refuse.dtypes import BOOL, I64, U64
 from refuse.errors import ArgumentError, BoundsError, ShapeError
 from refuse.graph import build
 from refuse.graph.build import Axes, expand, iota, replaced, reshape, where
@@ -228,8 +228,7 @@ def update_slice(old: Node, ranges: Sequence[range], new: Node) -> Node:
     """`old`, with `new` in place of `sliced(old, ranges)`."""
     if new.size == 0:
         return old
-    new = flip(new, tuple(axis for axis, r in enumerate(ranges) if r.step < 0))
-    ranges = [sz.part_of(r, slice(None, None, -1)) if r.step < 0 else r for r in ranges]
+    new, ranges = _rising(new, ranges)
     partial = [axis for axis, n in enumerate(old.shape) if not sz.same(new.shape[axis], n)]
     if not partial:
         return new
@@ -241,12 +240,18 @@ def update_slice(old: Node, ranges: Sequence[range], new: Node) -> Node:
         if sz.same(ranges[axis].start, rest):
             return concat([slice_axis(old, axis, slice(rest)), new], axis)
     # Reading `old` at one index only keeps a long run of updates from growing exponentially.
-    inside = _spread(build.full(new.shape, True, BOOL), ranges, old.shape)
-    return where(inside, _spread(new, ranges, old.shape), old)
+    inside = spread(build.full(new.shape, True, BOOL), ranges, old.shape)
+    return where(inside, spread(new, ranges, old.shape), old)
 
 
-def _spread(x: Node, ranges: Sequence[range], shape: Shape) -> Node:
-    """Zeros of `shape`, with `x` at the positions of the rising `ranges`."""
+def _rising(x: Node, ranges: Sequence[range]) -> tuple[Node, Sequence[range]]:
+    x = flip(x, tuple(axis for axis, r in enumerate(ranges) if r.step < 0))
+    return x, [sz.part_of(r, slice(None, None, -1)) if r.step < 0 else r for r in ranges]
+
+
+def spread(x: Node, ranges: Sequence[range], shape: Shape) -> Node:
+    """Zeros of `shape`, with `x` at the positions of the `ranges`."""
+    x, ranges = _rising(x, ranges)
     for axis, r in enumerate(ranges):
         count = sz.length(r)
         if sz.most(count) > 1 and r.step > 1:
@@ -292,6 +297,17 @@ def index_axes(x: Node, indices: Mapping[int, Node], position: int) -> Node:
 
 def take(x: Node, index: Node, axis: int) -> Node:
     return index_axes(x, {axis: index}, axis)
+
+
+def slice_at(x: Node, axis: int, start: Node, length: int) -> Node:
+    """`start : start + length` of an axis. If NumPy would cut that short, all of it is reported."""
+    n, first = x.shape[axis], build.cast(start, I64)
+    if length > n:
+        raise BoundsError(f"a slice of {length} elements does not fit in an axis of size {n}")
+    fits = pointwise("less_equal", build.cast(first, U64), n - length)
+    if start.dtype.kind == "i":
+        fits |= pointwise("greater_equal", first, -n) & build.less(first, -length)
+    return take(x, where(fits, first, n) + ir.Iota(length), axis)
 
 
 def take_along_axis(x: Node, index: Node, axis: int) -> Node:

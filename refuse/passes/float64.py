@@ -111,7 +111,7 @@ def _in_f32(node: Node, twin: Callable[[Node], Node]) -> Node:
 def _only_moves(node: Node) -> bool:
     if isinstance(node, ir.Pointwise):
         return node.op in ("where", "bitcast") or (node.op == "cast" and node.dtype == F32)
-    return not isinstance(node, ir.LOOPS)
+    return not isinstance(node, ir.LOOPS) or ir.op_name(node) == "scatter"
 
 
 def _refusal(node: Node, cause: Node, device: str) -> DTypeError:

@@ -26,7 +26,9 @@ def decide_precision(graph: ir.Graph) -> Precision:
     kept_in_f32: set[Node] = set()
     for node in nodes:
         derived = any(x in kept_in_f32 and sz.least(x.size - node.size) >= 0 for x in node.operands)
-        if isinstance(node, ir.Reduce) or (derived and not isinstance(node, ir.Matmul)):
+        if isinstance(node, ir.Reduce) or (
+            derived and not isinstance(node, ir.Matmul | ir.Scatter)
+        ):
             kept_in_f32.add(node)
 
     approximate: set[Node] = set()

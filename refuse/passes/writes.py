@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from refuse import ir, sizes as sz
+from refuse.graph import scatters, views
 from refuse.ir import Node
 
 Box = tuple[range, ...]
@@ -10,17 +11,40 @@ Box = tuple[range, ...]
 
 def trim_writes(graph: ir.Graph) -> ir.Graph:
     """Each write into an argument becomes a write of the smallest box that holds all changes."""
+    writes = [_writes(output) for output in graph.outputs]
+    mixed = (chain for chain in writes if any(isinstance(x, ir.Scatter) for x in chain))
+    if slices := {x for chain in mixed for x in chain if not isinstance(x, ir.Scatter)}:
+        graph = ir.rewrite(graph, lambda x, new: _as_scatter(ir.rebuilt(x, new), x in slices))
     return replace(graph, outputs=tuple(map(_trimmed, graph.outputs)))
 
 
-def _trimmed(output: ir.Output) -> ir.Output:
-    boxes, node = [], output.node
+def _writes(output: ir.Output) -> list[Node]:
+    """The scatters and the assignments to slices that lead to it from the argument, if any do."""
+    chain, node = [], output.node
     while output.overwrites and node is not output.overwrites:
-        if not (update := _as_update(node)):
-            return output
-        node, box = update
-        boxes.append(box)
-    if not boxes:
+        chain.append(node)
+        if isinstance(node, ir.Scatter):
+            node = node.target
+        elif update := _as_update(node):
+            node = update[0]
+        else:
+            return []
+    return chain
+
+
+def _as_scatter(node: Node, applies: bool) -> Node:
+    """Beside a scatter no box holds all changes, so each slice is written by itself."""
+    if not (applies and (update := _as_update(node))):
+        return node
+    old, box = update
+    positions = views.sliced(scatters.flat_positions(node.shape), box)
+    return scatters.scatter("assign", old, positions, views.sliced(node, box), distinct=True)
+
+
+def _trimmed(output: ir.Output) -> ir.Output:
+    updates = list(map(_as_update, _writes(output)))
+    boxes = [update[1] for update in updates if update]
+    if not boxes or len(boxes) < len(updates):
         return output
     corner = tuple(min(r.start for r in axis) for axis in zip(*boxes, strict=True))
     ends = (max(r.stop for r in axis) for axis in zip(*boxes, strict=True))

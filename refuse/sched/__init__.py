@@ -15,6 +15,8 @@ from refuse.sched.reduction.build import build_reduction
 from refuse.sched.reduction.choose import choose_reduction
 from refuse.sched.scan.build import build_scan
 from refuse.sched.scan.choose import choose_scan
+from refuse.sched.scatter.build import build_scatter
+from refuse.sched.scatter.choose import choose_scatter
 from refuse.sched.view import ScheduledKernel, SegmentView
 
 Tuner = Callable[[Build], list[ScheduledKernel]]
@@ -31,6 +33,7 @@ SCHEDULERS: dict[type, Scheduler] = {  # by the kind of the segment's root
     ir.Reduce: Scheduler(choose_reduction, build_reduction),
     ir.Scan: Scheduler(choose_scan, build_scan),
     ir.Matmul: Scheduler(choose_matmul, build_matmul),
+    ir.Scatter: Scheduler(choose_scatter, build_scatter),
 }
 
 

@@ -124,7 +124,8 @@ def one_of_each_kind():
     padded = ir.Pad(ir.Copy(views, aligned=True), (0, 1), (0, 0), ir.constant(7, F32))
     joined = ir.Concat((padded, ir.Reduce("maximum", x, (1,))), 1)
     product = ir.Matmul(ir.Scan("add", joined, 0), x * scale)
-    return ir.Expand(ir.Gather(product, (positions, positions)), (2, 4))
+    picked = ir.Gather(product, (positions, positions))
+    return ir.Expand(ir.Scatter("add", picked, positions, picked), (2, 4))
 
 
 def test_a_rewrite_that_rebuilds_each_node_gives_an_equal_graph():

@@ -7,6 +7,7 @@ from refuse import ir
 from refuse.dtypes import BF16, F32, F64, I32, U32, U64, widened
 from refuse.errors import DTypeError, ShapeError
 from refuse.graph import interpret, random
+from refuse.ops import compute
 
 
 def drawn(distribution, first, second, shape=(20_000,), seed=7, offset=0, dtype=F32):
@@ -18,10 +19,9 @@ def drawn(distribution, first, second, shape=(20_000,), seed=7, offset=0, dtype=
 
 
 def test_philox_gives_its_published_answer():
-    counter = [ir.constant(n, U32) for n in (0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344)]
-    key = [ir.constant(n, U32) for n in (0xA4093822, 0x299F31D0)]
-    words = interpret.evaluate(random.philox(counter, key), {})
-    assert words == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
+    positions = np.arange(4, dtype=U64) + 4 * 0x0370734413198A2E
+    seed, offset = np.array([[0x299F31D0A4093822], [0x85A308D3243F6A88]], U64)
+    assert compute("philox", [positions, seed, offset], U32).tolist() == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32, F64], ids=str)

@@ -33,7 +33,7 @@ INTERVALS = {
     "erfc": (-6, 28),
 }
 CONVERSIONS = ("cast", "coerce", "bitcast", "demote", "promote")
-EXACT = [op for op in OPS if op not in {*INTERVALS, *CONVERSIONS}]
+EXACT = [op for op in OPS if op not in {*INTERVALS, *CONVERSIONS, "philox"}]
 
 
 def dtypes_of(op):

@@ -10,6 +10,7 @@ from refuse.frontends.numpy import (  # noqa: F401
     reductions,
     ufuncs,
     views,
+    writing,
 )
 from refuse.frontends.numpy.tracer import Tracer
 from refuse.frontends.numpy.tracing import Trace, is_traced, trace

@@ -17,7 +17,7 @@ import numpy as np
 from refuse import ir, sizes as sz
 from refuse.dtypes import U8, DType
 from refuse.errors import ArgumentError, UnsupportedError, user_line
-from refuse.graph import build, views
+from refuse.graph import build, scatters, views
 from refuse.index import Var, dense_strides, dot
 from refuse.ir import Node, Shape
 
@@ -27,10 +27,10 @@ Strides = tuple[int, ...]
 class Storage:
     """One block of memory, as NumPy would have allocated it."""
 
-    __slots__ = ("node", "read_only", "twins", "stale", "follows")
+    __slots__ = ("node", "read_only", "twins", "stale", "follows", "is_argument")
 
-    def __init__(self, node: Node, read_only: str = "") -> None:
-        self.node = node
+    def __init__(self, node: Node, read_only: str = "", is_argument: bool = False) -> None:
+        self.node, self.is_argument = node, is_argument
         self.read_only = read_only  # why, if it is
         self.twins: list[Storage] = []  # a shared list of those that may be the same memory
         self.stale = False  # whether a twin was written to
@@ -65,15 +65,41 @@ class Storage:
 
     def write(self, view_ops: Sequence[ViewOp], new: Node) -> None:
         """Replaces the elements that `view_ops` lead to."""
-        self.check_fresh()
-        if reason := self.why_read_only(view_ops):
-            message = f"assignment destination is read-only: it is {reason}"
-            raise ArgumentError(message, hint="write to a .copy() of it", where=user_line())
+        if any(isinstance(op, Picked) for op in view_ops):
+            self.scatter(view_ops, "assign", lambda positions: positions, new, distinct=True)
+            return
+        self._check_writable(view_ops)
         olds = [self.node]
         for op in view_ops[:-1]:
             olds.append(op.read(olds[-1]))
         for op in reversed(view_ops):
             new = op.write(olds.pop(), new)
+        self._become(new)
+
+    def scatter(
+        self,
+        view_ops: Sequence[ViewOp],
+        op: str,
+        pick: Callable[[Node], Node],
+        updates: Node,
+        distinct: bool = False,
+    ) -> None:
+        """Updates the elements that `pick` gathers from a view."""
+        self._check_writable(view_ops)
+        positions = scatters.flat_positions(self.node.shape)
+        for each in view_ops:
+            positions = positions if isinstance(each, Reinterpreted) else each.read(positions)
+        target = build.bitcast(self.node, updates.dtype)
+        new = scatters.scatter(op, target, pick(positions), updates, distinct)
+        self._become(build.bitcast(new, self.node.dtype))
+
+    def _check_writable(self, view_ops: Sequence[ViewOp]) -> None:
+        self.check_fresh()
+        if reason := self.why_read_only(view_ops):
+            message = f"assignment destination is read-only: it is {reason}"
+            raise ArgumentError(message, hint="write to a .copy() of it", where=user_line())
+
+    def _become(self, new: Node) -> None:
         self.node = new
         for twin in self.twins:
             twin.stale = twin is not self
@@ -210,18 +236,16 @@ class Reinterpreted(ViewOp):
 
 @dataclass(frozen=True)
 class Picked(ViewOp):
-    """One position of an axis, known only at run time. The axis stays, at size 1."""
+    """Part of an axis, whose start is known only at run time. Writing through it is a scatter."""
 
     axis: int
-    index: Node
+    start: Node
+    length: int | None = None  # of a slice; an integer leaves the axis at size 1
 
     def read(self, source: Node) -> Node:
-        return views.take(source, build.flatten(self.index), self.axis)
-
-    def write(self, source: Node, new: Node) -> Node:
-        position = views.checked_index(self.index, source.shape[self.axis])
-        hit = build.equal(build.iota(source.shape, self.axis), position)
-        return build.where(hit, new, source)
+        if self.length is None:
+            return views.take(source, build.flatten(self.start), self.axis)
+        return views.slice_at(source, self.axis, self.start, self.length)
 
 
 @dataclass(frozen=True)

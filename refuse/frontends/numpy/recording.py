@@ -39,6 +39,7 @@ class Recording:
         self.captured: dict[ir.Input, np.ndarray] = {}
         self.promoted: set[ir.Node] = set()  # bfloat16 values as float32, because NumPy says so
         self.deliberate: set[ir.Node] = set()  # values that are float32 because the user says so
+        self.stopped: set[ir.Node] = set()  # values through which no gradient passes
         self._by_content: dict[tuple[DType, ir.Shape, bytes], ir.Input] = {}
 
     def check_active(self) -> None:

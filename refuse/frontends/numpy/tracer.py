@@ -90,7 +90,7 @@ def _run(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def dispatch_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Any) -> Any:
     """An operand that overrides ufuncs gets its turn, and may call them again on its parts."""
     operands = (*inputs, *kwargs.get("out", ()), kwargs.get("where"))
-    if any(yields_to(type(x), "__array_ufunc__") for x in operands):
+    if any(_goes_first(type(x), "__array_ufunc__") for x in operands):
         return NotImplemented
     return dispatch(getattr(np.ufunc, method), (ufunc, *inputs), kwargs)
 
@@ -129,6 +129,10 @@ def yields_to(kind: type, hook: str) -> bool:
     """One that we can read as an array gets no turn: it would ask for the tracer's values."""
     is_readable = hasattr(kind, "__dlpack__") or hasattr(kind, "__array__")
     return overrides(kind, hook) and (issubclass(kind, np.ndarray) or not is_readable)
+
+
+def _goes_first(kind: type, hook: str) -> bool:
+    return hasattr(kind, "goes_before_tracers") or yields_to(kind, hook)
 
 
 def destination(out: Any) -> Tracer:
@@ -232,7 +236,7 @@ class Tracer(NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         self.recording.check_active()
-        if any(yields_to(kind, "__array_function__") for kind in types):
+        if any(_goes_first(kind, "__array_function__") for kind in types):
             return NotImplemented
         return dispatch(function, args, kwargs)
 
@@ -348,7 +352,7 @@ class Tracer(NDArrayOperatorsMixin):
     )
 
 
-_OF_NDARRAY = "astype copy fill flatten reshape transpose view"
+_OF_NDARRAY = "astype copy fill flatten put reshape transpose view"
 _OF_NUMPY = """all any argmax argmin clip cumprod cumsum diagonal dot max mean min prod ravel repeat
 round squeeze std sum swapaxes take trace var"""
 

@@ -80,7 +80,8 @@ def _host_value(slot: int, value: Any) -> HostScalar | TracedGenerator:
 
 def _argument(leaf: ir.Input) -> Tracer:
     overlaps = may_overlap_itself(leaf.shape, leaf.strides)
-    storage = Storage(leaf, read_only="an argument whose elements overlap" if overlaps else "")
+    why = "an argument whose elements overlap" if overlaps else ""
+    storage = Storage(leaf, read_only=why, is_argument=True)
     return Tracer(storage, leaf.strides)
 
 

@@ -239,14 +239,12 @@ class Evaluator:
         *entries, source = self.view.needs(element)
         lookups = [i for i in node.lookups(element.index, element.mask) if isinstance(i, ix.Lookup)]
         for entry, lookup in zip(entries, lookups, strict=True):
-            checked = self._checked((yield entry), lookup.high + 1, element.mask)
-            values = {**self.coords.values, lookup: self.b.bind("entry", lookup.high + 1, checked)}
-            self.coords = Coordinates(values, self.coords.guards, self.coords.lane)
+            self.look_up(lookup, (yield entry), element.mask)
         return (yield source)
 
-    def _checked(self, entry: Value, extent: int, mask: Mask) -> Value:
-        """An index entry counted from the start. One out of range is reported, and becomes 0."""
-        b = self.b
+    def look_up(self, lookup: ix.Lookup, entry: Value, mask: Mask) -> Value:
+        """Take an entry as an index. Returns whether it is out of range, and so reported and 0."""
+        b, extent = self.b, lookup.high + 1
         wide, size, zero = b.cast(entry, I64), b.const(extent, I64, size=True), b.const(0, I64)
         if entry.dtype.kind == "i":
             wide = b.let("where", b.let("less", wide, zero), b.let("add", wide, size), wide)
@@ -258,7 +256,10 @@ class Evaluator:
         if report not in self._reported:
             b.emit(st.Store(b.use(INDEX_ERROR, write=True), first, one, report))
             self._reported.add(report)
-        return b.cast(b.let("where", outside, zero, wide), I32 if sz.most(extent) < 2**31 else I64)
+        safe = b.cast(b.let("where", outside, zero, wide), I32 if sz.most(extent) < 2**31 else I64)
+        values = {**self.coords.values, lookup: b.bind("entry", extent, safe)}
+        self.coords = Coordinates(values, self.coords.guards, self.coords.lane)
+        return outside
 
 
 def _at_least_one(node: Node) -> bool:

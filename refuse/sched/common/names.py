@@ -16,7 +16,7 @@ def kernel_name(nodes: Sequence[Node]) -> str:
 
 
 def _rank(node: Node) -> int:
-    if isinstance(node, ir.Matmul | ir.Reduce | ir.Scan):
+    if isinstance(node, ir.LOOPS):
         return 0
     return 1 if isinstance(node, ir.Pointwise) else 2
 
@@ -28,6 +28,8 @@ def _word(node: Node) -> str | None:
         case ir.Pointwise(op="cast" | "demote"):
             return None
         case ir.Pointwise() | ir.Reduce() | ir.Scan() | ir.Gather() | ir.Pad() | ir.Concat():
+            word = ir.op_name(node)
+        case ir.Scatter():
             word = ir.op_name(node)
         case _:
             return None

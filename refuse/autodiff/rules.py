@@ -1,0 +1,179 @@
+"""The table of rules: how each kind of node hands its cotangent `g` on to its operands."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from refuse import ir, sizes as sz
+from refuse.autodiff.derivatives import DERIVATIVES, nonzero
+from refuse.autodiff.quotients import divide, product_operand
+from refuse.autodiff.tape import Tape
+from refuse.dtypes import BOOL, I32, I64, is_float
+from refuse.errors import UnsupportedError
+from refuse.graph import build, scatters, views
+from refuse.graph.build import cast, equal, less, where, widen
+from refuse.graph.formulas import exp, log, maximum
+from refuse.ir import Node, pointwise
+
+_EXTREMES = ("maximum", "minimum", "fmax", "fmin")
+_MOVES = ("where", "add", "subtract", "negative", "cast", "coerce", "demote", "promote")
+
+
+def _pointwise(node: ir.Pointwise, g: Node, tape: Tape) -> None:
+    if node.op == "divide" and divide(node, widen(g), tape):
+        return
+    values = [g, node, *node.args]
+    if node.op not in (*_MOVES, *_EXTREMES):  # a literal in a derivative needs more than 16 bits
+        values = [widen(x) if is_float(x.dtype) else x for x in values]
+    parts = DERIVATIVES[node.op](*values)
+    for arg, part in zip(node.args, parts if isinstance(parts, tuple) else [parts], strict=True):
+        tape.add(arg, part)
+
+
+# Moves
+
+
+def _pad(node: ir.Pad, g: Node, tape: Tape) -> None:
+    inside = [sz.span(*each) for each in zip(node.before, node.source.shape, strict=True)]
+    tape.add(node.source, views.sliced(g, inside))
+    if node.fill in tape.wanted:
+        is_inside = views.pad(build.full(node.source.shape, True, BOOL), node.before, node.after)
+        tape.add(node.fill, where(is_inside, 0, g))
+
+
+def _concat(node: ir.Concat, g: Node, tape: Tape) -> None:
+    for part, start in zip(node.parts, node.starts, strict=True):
+        ranges = [sz.span(start * (axis == node.axis), n) for axis, n in enumerate(part.shape)]
+        tape.add(part, views.sliced(g, ranges))
+
+
+def _gather(node: ir.Gather, g: Node, tape: Tape) -> None:
+    tape.add_at(node.source, ir.Gather(scatters.flat_positions(node.source.shape), node.indices), g)
+
+
+def _scatter(node: ir.Scatter, g: Node, tape: Tape) -> None:
+    op, target, positions, updates = node.op, node.target, node.positions, node.updates
+    assert node.runs is None or not node.runs.shape, "only passes sort updates"
+
+    def at(x: Node) -> Node:
+        return scatters.read_at(x, positions)
+
+    def scattered(op: str, x: Node, values: Node) -> Node:
+        return ir.Scatter(op, x, positions, build.expand(values, positions.shape), node.runs)
+
+    if op == "add":
+        parts = g, at(g)
+    elif op == "assign":
+        number = scatters.flat_positions(positions.shape)
+        is_last = equal(at(scattered("assign", build.full(node.shape, -1, I64), number)), number)
+        own = at(g) if node.runs else where(is_last, at(g), 0)
+        parts = scattered("assign", g, ir.constant(0, g.dtype)), own
+    elif op in _EXTREMES:
+        stays, wins = equal(target, node), equal(updates, at(node))
+        ties = scattered("add", cast(stays, I32), cast(wins, I32))
+        share = widen(g) / cast(ties, widen(g).dtype)
+        parts = where(stays, share, 0), where(wins, at(share), 0)
+    elif op == "multiply":
+        is_zero = equal(updates, 0)
+        zeros = scattered("add", build.full(node.shape, 0, I32), cast(is_zero, I32))
+        others = at(g * scattered(op, target, where(is_zero, 1, updates)))
+        alone = where(is_zero, where(equal(at(zeros), 1), others, 0), at(g * node))
+        parts = scattered(op, g, updates), alone / where(is_zero, 1, updates)
+    elif op == "divide":
+        parts = scattered(op, g, updates), -at(g * node) / updates
+    elif op in _BY_TERM:
+        parts = _BY_TERM[op](g, node, target), _BY_TERM[op](at(g), at(node), updates)
+    else:
+        raise UnsupportedError(f"{op}.at has no gradient", hint="wrap its result in stop_gradient")
+    tape.add(target, parts[0])
+    tape.add(updates, parts[1])
+
+
+# Loops
+
+_BY_TERM: dict[str, Callable[[Node, Node, Node], Node]] = {  # from g, the total y, and one term x
+    "hypot": lambda g, y, x: widen(g) * (widen(x) / nonzero(widen(y))),
+    "logaddexp": lambda g, y, x: widen(g) * exp(widen(x) - widen(y)),
+    "logaddexp2": lambda g, y, x: widen(g) * pointwise("exp2", widen(x) - widen(y)),
+}
+
+
+def _reduce(node: ir.Reduce, g: Node, tape: Tape) -> None:
+    x = node.source
+    if node.op in _EXTREMES:
+        wins = equal(x, node)
+        ties = build.reduce("add", cast(wins, widen(g).dtype), node.axes)
+        g = where(wins, widen(g) / ties, 0)
+    elif node.op == "multiply":
+        g = widen(g) * _product_of_the_others(widen(x), node.axes)
+    elif node.op != "add":
+        g = _BY_TERM[node.op](g, node, x)
+    tape.add(x, build.expand(g, x.shape))
+
+
+def _product_of_the_others(x: Node, axes: build.Axes) -> Node:
+    """Of those before it and those after it, since it may be 0."""
+    order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
+    moved, last = views.permute(x, order), x.ndim - len(axes)
+    rows = build.reshape(moved, (*moved.shape[:last], build.count(x, axes)))
+
+    def before(rows: Node) -> Node:
+        shifted = views.slice_axis(views.pad_axis(rows, last, 1, 0, 1), last, slice(-1))
+        return build.scan("multiply", shifted, last)
+
+    others = before(rows) * views.flip(before(views.flip(rows, (last,))), (last,))
+    return views.unpermute(build.reshape(others, moved.shape), order)
+
+
+def _scan(node: ir.Scan, g: Node, tape: Tape) -> None:
+    op, axis, g, x, y = node.op, node.axis, widen(g), widen(node.source), widen(node)
+
+    def from_here_on(terms: Node, op: str = "add") -> Node:
+        return views.flip(build.scan(op, views.flip(terms, (axis,)), axis), (axis,))
+
+    if op in _EXTREMES:  # the latest element that equals the extreme
+        here = where(equal(node.source, node), build.iota(x.shape, axis), 0)
+        winners = build.scan("maximum", here, axis)
+        positions = views.take_along_axis(scatters.flat_positions(x.shape), winners, axis)
+        return tape.add_at(node.source, positions, g)
+    if op == "multiply":  # only the first zero has a gradient: later ones meet that one
+        is_zero = equal(x, 0)
+        is_first = is_zero & equal(build.scan("add", cast(is_zero, I64), axis), 1)
+        without = build.scan(op, where(is_first, 1, x), axis)
+        g = where(is_first, from_here_on(g * without), from_here_on(g * y) / where(is_zero, 1, x))
+    elif op == "hypot":
+        g = x * from_here_on(g / nonzero(y))
+    elif op != "add":  # sums of exp(x - y) would overflow, so each sign is summed as logarithms
+        x, y = (v if op == "logaddexp" else v * math.log(2) for v in (x, y))
+
+        def positive(g: Node) -> Node:
+            terms = where(less(0, g), log(maximum(g, 1e-37)) - y, -1e30)
+            return exp(x + from_here_on(terms, "logaddexp"))
+
+        g = positive(g) - positive(-g)
+    else:
+        g = from_here_on(g)
+    return tape.add(node.source, g)
+
+
+def _matmul(node: ir.Matmul, g: Node, tape: Tape) -> None:
+    swap, g = (*range(node.ndim - 2), node.ndim - 1, node.ndim - 2), product_operand(g, node)
+    tape.add(node.b, ir.Matmul(ir.Permute(node.a, swap), g))
+    tape.add(node.a, ir.Matmul(g, ir.Permute(node.b, swap)))
+
+
+RULES: dict[type, Callable[[Any, Node, Tape], None]] = {
+    ir.Pointwise: _pointwise,
+    ir.Expand: lambda node, g, tape: tape.add(node.source, g),
+    ir.Copy: lambda node, g, tape: tape.add(node.source, g),
+    ir.Reshape: lambda node, g, tape: tape.add(node.source, build.reshape(g, node.source.shape)),
+    ir.Permute: lambda node, g, tape: tape.add(node.source, views.unpermute(g, node.axes)),
+    ir.Slice: lambda node, g, tape: tape.add_slice(node, g),
+    ir.Pad: _pad,
+    ir.Concat: _concat,
+    ir.Gather: _gather,
+    ir.Scatter: _scatter,
+    ir.Reduce: _reduce,
+    ir.Scan: _scan,
+    ir.Matmul: _matmul,
+}

@@ -1,0 +1,181 @@
+"""A frame that several kernels want is made again in each, so that it is never stored.
+
+A chain reduces its frame in one direction, at one time. The gradient of attention wants the scores
+three times: along the rows for the result, along them again once that result's cotangent is known,
+and along the columns. Each such *group* of reductions gets products of its own.
+
+The copies equal their originals, so nothing may simplify the graph after this.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from refuse import ir, sizes as sz
+from refuse.dtypes import is_float, is_half
+from refuse.graph import build
+from refuse.index import Var
+from refuse.ir import Element, Node, is_op
+from refuse.kernel import Target
+from refuse.passes.chains.find import MOST_PRODUCTS, WIDEST_FOLD, Chains, find_chains, fold_width
+from refuse.passes.chains.rows import New, number_of
+from refuse.passes.matmul_operands import stored_base
+from refuse.passes.simplify import simplify
+
+DEEPEST_PRODUCT = 256  # a deeper one takes longer to make again than to store and reread
+
+
+@dataclass(eq=False)
+class _Group:
+    """Reductions and folds that could share a kernel."""
+
+    along: int  # the axis of the first maker that they run along
+    members: list[Node] = field(default_factory=list)
+    widths: list[int] = field(default_factory=list)  # of the folds
+    later: set[Node] = field(default_factory=set)  # the values that depend on a member
+    is_closed: bool = False  # whether another kernel must run before any further member
+
+    def has_room(self, widths: list[int]) -> bool:
+        own = self.widths + widths
+        is_narrow = len(own) < 2 or sum(map(sz.most, own)) <= WIDEST_FOLD
+        return not self.is_closed and len(own) <= MOST_PRODUCTS and len(set(own)) <= 1 and is_narrow
+
+
+def recompute_frames(graph: ir.Graph, target: Target) -> ir.Graph:
+    if not _groups(graph, chains := find_chains(graph, target)):
+        return graph
+    graph = simplify(_with_row_values_stored(graph, chains))
+    chains = find_chains(graph, target)
+    groups, copies = _groups(graph, chains), defaultdict[_Group, dict[Node, Node]](dict)
+
+    def rule(old: Node, new: New) -> Node:
+        if old not in groups:
+            return ir.rebuilt(old, new)
+        own, frame = copies[groups[old]], _frame_of(old, chains)
+        assert frame
+        for node in _made_with(frame, chains):
+            if node not in own:
+                is_maker = isinstance(node, ir.Matmul)  # whose operands stay in memory
+                own[node] = ir.rebuilt(node, new if is_maker else lambda x: own.get(x) or new(x))
+        return ir.rebuilt(old, lambda x: own[x] if x is frame else new(x))
+
+    return ir.rewrite(graph, rule)
+
+
+def made_again(graph: ir.Graph) -> set[Node]:
+    """The products that have an equal elsewhere in the graph."""
+    alike = defaultdict(list)
+    for node in graph.live:
+        if isinstance(node, ir.Matmul):
+            alike[node.operands].append(node)
+    return {node for nodes in alike.values() if len(nodes) > 1 for node in nodes}
+
+
+def _frame_of(node: Node, chains: Chains) -> Node | None:
+    """The frame that it reduces or folds, if it does."""
+    side = 0 if isinstance(node, ir.Reduce) else chains.folds.get(node)
+    return (
+        node.operands[side] if side is not None and node.operands[side] in chains.frames else None
+    )
+
+
+def _made_with(frame: Node, chains: Chains) -> list[Node]:
+    """The makers behind a frame, and all the work of its size, operands first."""
+    found, stack = {frame}, [frame]
+    while stack:
+        node = stack.pop()
+        for x in () if isinstance(node, ir.Matmul) else set(node.operands) - found:
+            is_elementwise = isinstance(x, ir.Pointwise | ir.View) and sz.same(x.size, frame.size)
+            if x in chains.frames or is_elementwise:
+                found.add(x)
+                stack.append(x)
+    return sorted(found, key=lambda node: node.serial)
+
+
+def _groups(graph: ir.Graph, chains: Chains) -> dict[Node, _Group]:
+    """The reductions and folds of the frames that several groups want, each with its group."""
+    stored = _stored_anyway(graph, chains)
+    groups: dict[Node, list[_Group]] = defaultdict(list)  # by their first maker
+    growing: list[_Group] = []
+    for node in graph.live:
+        own = None
+        if (frame := _frame_of(node, chains)) and not stored.intersection(chains.frames[frame]):
+            first = chains.frames[frame][0]
+            widths = [fold_width(node, chains.folds[node])] if node in chains.folds else []
+            along = _direction(node, chains)
+            assert along is not None
+            own = next((x for x in groups[first] if x.along == along and x.has_room(widths)), None)
+            if own is None:
+                groups[first].append(own := _Group(along))
+                growing.append(own)
+            own.members.append(node)
+            own.widths += widths
+            own.later.add(node)
+        for group in growing:
+            if group is not own and group.later.intersection(node.operands):
+                group.later.add(node)
+                group.is_closed |= isinstance(node, ir.LOOPS)
+        growing = [group for group in growing if not group.is_closed]
+    shared = {group for each in groups.values() if len(each) > 1 for group in each}
+    return {member: group for group in shared for member in group.members}
+
+
+def _stored_anyway(graph: ir.Graph, chains: Chains) -> set[Node]:
+    """The makers of the frames that something wants whole, or that are too dear to make again."""
+    found = {x for x in chains.makers if sz.estimate(x.operands[0].shape[-1]) > DEEPEST_PRODUCT}
+    for node, makers in chains.frames.items():
+        others = (x for x in graph.users[node] if x not in chains.frames or x in chains.makers)
+        is_reduced = all(
+            _frame_of(x, chains) is node and _direction(x, chains) is not None for x in others
+        )
+        # Another kernel may add in another order, and then finds nothing equal to a maximum.
+        is_searched = is_op(node, "equal") and all(number_of(x) is None for x in node.operands)
+        if (
+            node in graph.results
+            or not is_reduced
+            or (is_searched and is_float(node.operands[0].dtype))
+        ):
+            found.update(makers)
+    for makers in chains.frames.values():
+        found.update(makers if found.intersection(makers) else ())
+    return found
+
+
+def _direction(node: Node, chains: Chains) -> int | None:
+    """Which one of the first maker's last two axes it runs along."""
+    frame = _frame_of(node, chains)
+    assert frame
+    axes = [Var(f"i{axis}", n) for axis, n in enumerate(frame.shape)]
+    reduced = node.axes if isinstance(node, ir.Reduce) else (frame.ndim - 1 - chains.folds[node],)
+    element, first = Element(frame, tuple(var.index for var in axes)), chains.frames[frame][0]
+    while element.node is not first:
+        needs = element.node.needs(element.index, ())
+        element = next(x for x in needs if first in chains.frames.get(x.node, ()))
+    used = [k for k, i in enumerate(element.index) if any(i.uses(axes[axis]) for axis in reduced)]
+    return used[0] if len(used) == 1 and used[0] >= first.ndim - 2 else None
+
+
+def _with_row_values_stored(graph: ir.Graph, chains: Chains) -> ir.Graph:
+    """What is constant along a row would otherwise be worked out for each element of a column."""
+    work = {x for node in _groups(graph, chains) for x in _work_of(node, chains)}
+    frames = (_frame_of(node, chains) for node in chains.folds)
+    rounded = {m for x in frames if x and is_half(stored_base(x).dtype) for m in chains.frames[x]}
+
+    def stored(row: Node) -> Node:
+        is_computed = isinstance(stored_base(row), ir.Pointwise) and is_float(row.dtype)
+        return ir.Copy(row) if is_computed and row.shape else row
+
+    def rule(old: Node, new: New) -> Node:
+        if old in work and isinstance(old, ir.Expand):
+            return ir.Expand(stored(new(old.source)), old.shape)
+        is_rough = old in work and bool(rounded.intersection(chains.frames.get(old, ())))
+        if is_rough and is_op(old, "divide") and isinstance(row := old.operands[1], ir.Expand):
+            inverse = stored(1 / build.widen(new(row.source)))
+            return build.narrow(build.widen(new(old.operands[0])) * inverse, old.dtype)
+        return ir.rebuilt(old, new)
+
+    return ir.rewrite(graph, rule)
+
+
+def _work_of(node: Node, chains: Chains) -> list[Node]:
+    frame = _frame_of(node, chains)
+    return _made_with(frame, chains) if frame else []

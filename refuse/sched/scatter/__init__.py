@@ -1,0 +1,1 @@
+"""Scatters: each thread owns some elements, and applies their updates in order."""
