@@ -157,9 +157,23 @@ def _scan(node: ir.Scan, g: Node, tape: Tape) -> None:
 
 
 def _matmul(node: ir.Matmul, g: Node, tape: Tape) -> None:
-    swap, g = (*range(node.ndim - 2), node.ndim - 1, node.ndim - 2), product_operand(g, node)
-    tape.add(node.b, ir.Matmul(ir.Permute(node.a, swap), g))
-    tape.add(node.a, ir.Matmul(g, ir.Permute(node.b, swap)))
+    g = product_operand(g, node)
+    for operand, left, right in (node.b, _swapped(node.a), g), (node.a, g, _swapped(node.b)):
+        if _is_transposed(operand):  # so that its source's cotangent comes out in C order
+            tape.add(operand, _swapped(ir.Matmul(_swapped(right), _swapped(left))))
+        else:
+            tape.add(operand, ir.Matmul(left, right))
+
+
+def _swapped(x: Node) -> Node:
+    axes = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+    return x.source if isinstance(x, ir.Permute) and x.axes == axes else ir.Permute(x, axes)
+
+
+def _is_transposed(x: Node) -> bool:
+    while ir.is_widening(x) or isinstance(x, ir.Expand | ir.Reshape):
+        x = x.operands[0]
+    return isinstance(x, ir.Permute) and x.axes[-2] == x.ndim - 1
 
 
 RULES: dict[type, Callable[[Any, Node, Tape], None]] = {

@@ -15,6 +15,8 @@ def converted(x: Node, dtype: DType) -> Node:
     """A cotangent in another float type. It is rounded to 16 bits only where it must be."""
     if ir.is_same_register(x) and x.operands[0].dtype == dtype:
         return x.operands[0]
+    if isinstance(x, ir.Permute) and x.dtype != dtype:  # which a later one may undo
+        return ir.Permute(converted(x.source, dtype), x.axes)
     if dtype == F64 and x.dtype != F64:  # which is the user's wish only if the values' was
         return ir.Pointwise("promote" if is_half(x.dtype) else "coerce", (x,), F64)
     if is_half(x.dtype) and x.dtype != dtype:

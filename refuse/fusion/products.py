@@ -33,6 +33,8 @@ def check_products(stages: Sequence[Stage], folds: Folds, chains: Chains, target
     products = [stage.node for stage in stages if isinstance(stage.node, ir.Matmul)]
     if not products:
         return
+    if len({node.operands for node in products}) < len(products):
+        raise Refusal("the product is made again for another kernel, so that it is not stored")
     if not (folds or any(isinstance(stage.node, ir.Reduce) for stage in stages)):
         _check_one_tile(stages, products, target)
         return

@@ -73,6 +73,10 @@ def _simpler(node: Node, make: Make) -> Node | None:
             return make(ir.Concat, tuple(part for part in node.parts if part.size), node.axis)
         case ir.Reshape(source=ir.Reshape() as inner):
             return make(ir.Reshape, inner.source, node.shape)
+        case ir.Permute(source=ir.Permute() as inner):
+            axes = tuple(inner.axes[axis] for axis in node.axes)
+            is_undone = axes == tuple(range(node.ndim))
+            return inner.source if is_undone else make(ir.Permute, inner.source, axes)
         case ir.Reshape() | ir.Expand() if sz.same(node.shape, node.source.shape):
             return node.source
         case ir.Pointwise(op="cast" | "demote", args=(ir.Concat() as whole,)) if not any(

@@ -25,7 +25,7 @@ from refuse.sched.matmul.tma import Feed, Stack, stack_bytes
 def spare_registers(chain: Chain, tiling: Tiling) -> int:
     """Of a consumer's thread. A fold's weights take the scores' place, unless it overlaps."""
     columns = tiling.cols * tiling.pack * len(chain.makers) + chain.fold_width(8) * len(chain.folds)
-    apart = len(chain.folds) if tiling.overlaps else max(len(chain.folds) - 1, 0)
+    apart = len(chain.folds) if tiling.overlaps else max(len(chain.folds) - len(chain.makers), 0)
     weights = tiling.cols // 4 * apart
     return wgmma.REGISTERS[tiling.rows // 64][1] - WORKING_REGISTERS - columns // 2 - weights
 
