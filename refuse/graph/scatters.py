@@ -94,7 +94,7 @@ class Footprint(NamedTuple):
 
 def footprint(node: ir.Scatter) -> Footprint:
     variables = _variables(node.positions)
-    position, _ = node.destination(tuple(var.index for var in variables))
+    position, entries = node.destination(tuple(var.index for var in variables))
     atoms = [atom for atom, _ in position.terms]
     axes = [axis for axis, var in enumerate(variables) if var.index != ix.ZERO]
 
@@ -106,7 +106,8 @@ def footprint(node: ir.Scatter) -> Footprint:
         colliding = those(lambda var: var not in apart)
     else:
         colliding = (0,) if node.runs.shape else ()
-    carried = those(lambda var: bool(position.stride(var)) or not position.uses(var))
+    looked_up = frozenset[Var]().union(*(lookup.variables for lookup in entries))
+    carried = those(lambda var: bool(position.stride(var)) and var not in looked_up)
     carried = tuple(axis for axis in carried if axis not in colliding)
     indexed = tuple(sorted({*axes, *colliding} - set(carried)))
     return Footprint(colliding, indexed, carried, variables, position)

@@ -14,7 +14,7 @@ from refuse.dtypes import I32, is_float
 from refuse.graph import build, scatters, sorting, views
 from refuse.graph.build import cast, equal, iota, reshape, unsqueeze, where
 from refuse.graph.scatters import Footprint
-from refuse.index import dense_strides
+from refuse.index import dense_strides, unflatten
 from refuse.ir import Node, pointwise
 from refuse.kernel import Target
 from refuse.ops import OPS, identity
@@ -44,20 +44,18 @@ def legalize_scatters(graph: ir.Graph, target: Target) -> ir.Graph:
 
 def _as_selection(node: ir.Scatter, found: Footprint) -> Node | None:
     """If each axis of the updates is a whole axis of the target, as in `x[arange(n), labels]`."""
-    own = list(zip(node.shape, dense_strides(node.shape), strict=True))
-    terms, places = dict(found.position.terms), {}
+    own, places = list(zip(unflatten(found.position, node.shape), node.shape, strict=True)), {}
     for axis in found.indexed + found.carried:
         var = found.variables[axis]
-        same = (k for k, each in enumerate(own) if sz.same(each, (var.extent, terms.get(var, 0))))
-        if axis in found.colliding or (place := next(same, None)) is None:
+        same = (k for k, (i, n) in enumerate(own) if i == var.index and sz.same(n, var.extent))
+        if (place := next(same, None)) is None:
             return None
         places[axis] = place
-    if len(set(places.values())) < len(places):
-        return None
-    shape = tuple(n if axis in places.values() else 1 for axis, n in enumerate(node.shape))
 
     def spread(x: Node) -> Node:
-        return reshape(views.move_to_end(x, tuple(sorted(places, key=places.__getitem__))), shape)
+        sizes = {place: x.shape[axis] for axis, place in places.items()}
+        ordered = views.move_to_end(x, tuple(sorted(places, key=places.__getitem__)))
+        return reshape(ordered, tuple(sizes.get(axis, 1) for axis in range(node.ndim)))
 
     is_hit = equal(*_offsets(node, found, places, spread))
     updates = spread(node.updates)
@@ -96,8 +94,7 @@ def _should_sort(node: ir.Scatter, found: Footprint, target: Target) -> bool:
         return False
     steps = build.count(node.updates, found.colliding)
     is_parallel = sz.estimate(node.updates.size) >= sz.estimate(steps) * target.wave // 8
-    has_rows = all(found.position.stride(found.variables[axis]) for axis in found.carried)
-    return has_rows and not is_parallel and steps > FEW_STEPS
+    return not is_parallel and steps > FEW_STEPS
 
 
 def _sorted(node: ir.Scatter, found: Footprint) -> Node:
