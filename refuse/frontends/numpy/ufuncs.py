@@ -10,7 +10,7 @@ import numpy as np
 from refuse import ir, sizes as sz
 from refuse.dtypes import BF16, BOOL, F16, I64, U8, U64, DType, is_float, limits
 from refuse.errors import ArgumentError
-from refuse.frontends.numpy import operands, tracer
+from refuse.frontends.numpy import operands, scipy_special, tracer
 from refuse.frontends.numpy.bfloat16 import deliberate, promotion
 from refuse.frontends.numpy.operands import Kind, as_node, example, kind_of, operand
 from refuse.frontends.numpy.scalars import specialize
@@ -87,8 +87,8 @@ def _results(
     out_dtypes: Sequence[DType | None],
     core_axes: dict[str, Any],
 ) -> list[Node]:
-    name = ufunc.__name__
-    if name not in LOWERINGS and name not in OPS:
+    name, of_scipy = ufunc.__name__, scipy_special.formula_of(ufunc)
+    if not (of_scipy or name in LOWERINGS or name in OPS):
         raise unsupported(f"the ufunc {name}")
     if extra := core_axes.keys() - ({"axis"} if name == "vecdot" else set()):
         raise unsupported(f"{name} with {', '.join(sorted(extra))}=", "use astype and moveaxis")
@@ -105,7 +105,7 @@ def _results(
         args = [deliberate(as_node(x, wanted)) for x, wanted in zip(given, loop, strict=False)]
     if name == "power" and not is_float(loop[0]):
         _check_exponent(inputs[1])
-    return _lower(name, args, core_axes)
+    return [of_scipy(*args)] if of_scipy else _lower(name, args, core_axes)
 
 
 def _lower(name: str, args: Sequence[Node], core_axes: dict[str, Any]) -> list[Node]:
