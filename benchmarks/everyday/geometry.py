@@ -9,7 +9,7 @@ EARTH_RADIUS = 6371.0  # km
 
 
 def _cross(a: Array, b: Array) -> Array:
-    """`np.cross`, which refuse does not trace."""
+    """`np.cross`, written out by components."""
     (ax, ay, az), (bx, by, bz) = a.T, b.T
     return np.stack([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx], -1)
 

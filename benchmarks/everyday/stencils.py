@@ -58,7 +58,7 @@ def lattice_boltzmann(f: Array) -> Array:
 
 
 def _gradient(f: Array, spacing: float, axis: int) -> Array:
-    """`np.gradient`, which refuse does not trace."""
+    """`np.gradient` along one axis, written out in slices."""
 
     def part(start: int | None, stop: int | None) -> Array:
         return f[(slice(None),) * axis + (slice(start, stop),)]

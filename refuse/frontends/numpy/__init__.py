@@ -2,10 +2,14 @@
 
 # Importing a module of operations registers them with the tracer.
 from refuse.frontends.numpy import (  # noqa: F401
+    covariance,
     creation,
     elementwise,
     indexing,
     joining,
+    linalg,
+    namespace,
+    numerical,
     products,
     reductions,
     ufuncs,

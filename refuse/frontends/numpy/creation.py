@@ -27,6 +27,10 @@ def _laid_out(node: Node, order: str | None, prototype: Any = None) -> Tracer:
     return fresh(node, [] if order == "C" else [prototype])
 
 
+def _check_device(device: Any) -> None:
+    np.empty(0, device=device)  # which takes only "cpu"
+
+
 # One value everywhere
 
 
@@ -34,6 +38,7 @@ def _laid_out(node: Node, order: str | None, prototype: Any = None) -> Tracer:
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None
 ) -> Tracer:
+    _check_device(device)
     value = as_node(fill_value, operands.optional_dtype(dtype))
     return _laid_out(build.expand(value, as_shape(shape)), order)
 
@@ -49,7 +54,7 @@ def full_like(
     *,
     device: Any = None,
 ) -> Tracer:
-    filled = full(a.shape if shape is None else shape, fill_value, dtype or a.dtype)
+    filled = full(a.shape if shape is None else shape, fill_value, dtype or a.dtype, device=device)
     return _laid_out(filled.node, order, a)
 
 
@@ -75,6 +80,7 @@ implements(np.ones_like)(_filled_like(1))
 
 @implements(np.arange)
 def arange(*args: Any, dtype: Any = None, device: Any = None, **bounds: Any) -> Node:
+    _check_device(device)
     if not bounds and 0 < len(args) <= 3 and all(map(_is_modest_integer, args)):
         start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
         (length,) = as_shape(max(0, -((start - stop) // step)))
@@ -97,10 +103,57 @@ def _is_modest_integer(value: Any) -> bool:
     return (type(value) is int or sz.varies(value)) and -(2**62) < value < 2**62
 
 
+@implements(np.linspace)
+def linspace(
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    device: Any = None,
+) -> Any:
+    _check_device(device)
+    wanted = operands.optional_dtype(dtype)
+    is_rounded = wanted is not None and wanted.kind in "iu"  # so the last bit of a step matters
+    varies = any(isinstance(x, HostScalar) or sz.varies(x) for x in (start, stop, num))
+    if operands.holds_tracer([start, stop]) or (varies and not is_rounded):
+        node, step = _spaced(start, stop, sz.integer(num), endpoint)
+        node = build.elementwise("floor", node) if is_rounded else node
+    else:
+        start, stop, num = specialize([start, stop, num])
+        values, step = np.linspace(start, stop, num, endpoint, retstep=True, dtype=wanted)
+        node = as_node(values)
+    points: Any = fresh(build.cast(node, wanted or node.dtype))
+    points = np.moveaxis(points, 0, axis)
+    return (points, step) if retstep else points
+
+
+def _spaced(start: Any, stop: Any, count: int, endpoint: bool) -> tuple[Node, Any]:
+    """Points along a new first axis, and the step between them."""
+    if count < 0:
+        raise ValueError(f"the number of points cannot be negative, and is {count}")
+    ends = [operands.operand(x) for x in (start, stop)]
+    dtype = operands.result_dtype(np.linspace, *map(operands.kind_of, ends))
+    first, last = ir.broadcast([operands.coerced(x, dtype) for x in ends])
+    wide, gaps = build.widen(first), count - 1 if endpoint else count
+    step = (build.widen(last) - wide) / max(gaps, 1)
+    position = build.iota((count, *first.shape), 0)
+    points = build.narrow(build.cast(position, wide.dtype) * step + wide, dtype)
+    if gaps <= 0:
+        return points, math.nan
+    if endpoint:
+        points = build.where(build.equal(position, gaps), last, points)
+    return points, fresh(build.narrow(step, dtype), is_scalar=not step.shape)
+
+
 def _banded(comparison: str) -> Callable[..., Tracer]:
     def implementation(
         N: int, M: Any = None, k: int = 0, dtype: Any = None, order: str = "C", device: Any = None
     ) -> Tracer:
+        _check_device(device)
         rows, columns = as_shape((N, N if M is None else M))
         if rows < 0 or columns < 0:
             raise ValueError("negative dimensions are not allowed")
@@ -139,6 +192,7 @@ def astype(
     *,
     device: Any = None,
 ) -> Tracer:
+    _check_device(device)
     wanted = checked_dtype(dtype)
     operands.check_cast(a.dtype, wanted, casting)
     result = _converted(a, wanted, order, copy)
@@ -177,14 +231,26 @@ def array(
     else:
         node = as_node(object, operands.optional_dtype(dtype))
         result = _laid_out(node, order, object)
+    if copy is False and not (is_array and result.dtype == a.dtype):
+        raise ValueError("this array cannot be made without a copy, and copy=False forbids one")
     if dtype is not None:
         deliberate(result.node)
     return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
 
 
 @implements(np.asarray, np.asanyarray)
-def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Tracer:
+def asarray(
+    a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: Any = None
+) -> Tracer:
+    _check_device(device)
     return array(a, dtype, copy=copy, order=order)
+
+
+@implements(np.from_dlpack)
+def from_dlpack(x: Any, *, device: Any = None, copy: Any = None) -> Tracer:
+    if not (isinstance(x, Tracer) or hasattr(x, "__dlpack__")):
+        raise TypeError(f"from_dlpack takes an array, not a {type(x).__name__}")
+    return asarray(x, device=device, copy=copy)
 
 
 @implements(np.ascontiguousarray)

@@ -275,9 +275,20 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> N
     if len(axes) not in (1, 2) and (axis is not None or ord is not None):
         raise ShapeError(f"a norm takes one or two axes, not {len(axes)}")
     if len(axes) == 2 and ord not in (None, "fro", "f"):
-        raise unsupported(f"the matrix norm of order {ord}")
+        return with_keepdims(_norm_by_sums(node, axes, specialize(ord)), axes, keepdims)
     order = specialize(ord) if len(axes) == 1 and ord is not None else 2
     return vector_norm(node, axis=axes, keepdims=keepdims, ord=order)
+
+
+def _norm_by_sums(x: Node, axes: Axes, order: Any) -> Node:
+    """The largest or the least sum of magnitudes, over a matrix's columns or its rows."""
+    if order in (2, -2, "nuc"):
+        raise unsupported(f"the matrix norm of order {order}")
+    if order not in (1, -1, math.inf, -math.inf):
+        raise ArgumentError(f"invalid norm order {order!r} for matrices")
+    summed, compared = axes if abs(order) == 1 else axes[::-1]
+    sums = vector_norm(x, axis=summed, keepdims=True, ord=1)
+    return vector_norm(sums, axis=compared, keepdims=True, ord=order * math.inf)
 
 
 @implements(np.linalg.vector_norm)

@@ -275,6 +275,7 @@ class Tracer(NDArrayOperatorsMixin):
     def nbytes(self) -> int:
         return self._node.nbytes
 
+    device = "cpu"  # as NumPy says, wherever the function runs
     T = property(_method(np.transpose))
     mT = property(_method(np.matrix_transpose))
     real = property(_method(np.real))
@@ -352,7 +353,7 @@ class Tracer(NDArrayOperatorsMixin):
     )
 
 
-_OF_NDARRAY = "astype copy fill flatten put reshape transpose view"
+_OF_NDARRAY = "__array_namespace__ astype copy fill flatten put reshape to_device transpose view"
 _OF_NUMPY = """all any argmax argmin clip cumprod cumsum diagonal dot max mean min prod ravel repeat
 round squeeze std sum swapaxes take trace var"""
 
