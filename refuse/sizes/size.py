@@ -125,15 +125,18 @@ class Size:
     def __class__(self) -> type:
         return int
 
-    def _is_shown_to_user(self) -> bool:
+    def _is_shown_to_user(self, others: tuple[str, ...] = ()) -> bool:
         """Whether the caller of one of our methods is code that takes this for an `int`."""
         if not (self.region.as_scalar or self.region.is_closed):
             return False
-        return not sys._getframe(2).f_globals.get("__name__", "").startswith("refuse.")
+        return not sys._getframe(2).f_globals.get("__name__", "").startswith(("refuse.", *others))
 
     def __hash__(self) -> int:
-        """As the number, for a user: or `n in {4, 8}` would be false, under no guard."""
-        if self._is_shown_to_user():
+        """As the number, for a user: or `n in {4, 8}` would be false, under no guard.
+
+        einops hashes a shape only to cache what it works out from it, which holds for a size too.
+        """
+        if self._is_shown_to_user(others=("einops.",)):
             return hash(int(self))
         if not self._hash:  # -1 hashes as -2 does, which would lead to comparing two sizes
             minus_ones = frozenset([monomial for monomial, k in self.terms.items() if k == -1])
