@@ -132,12 +132,12 @@ def test_errors_derive_from_numpys(source):
     assert not isinstance(ours.value, UnsupportedError)
 
 
-def several(points, taps, step):
+def several(points, taps, step, dtype=F32):
     signal = points[:, 0]
     return (
         np.cross(points, points[::-1]),
         np.kron(points, taps),
-        np.corrcoef(points, rowvar=False, dtype=F32),
+        np.corrcoef(points, rowvar=False, dtype=dtype),
         np.gradient(points, step, axis=0, edge_order=2),
         np.polyval(taps, signal),
         np.convolve(signal, taps, "same"),
@@ -160,3 +160,14 @@ def test_float32_needs_no_float64():
     support.check(
         several, rng.random((9, 3), F32), rng.random(4, F32), 0.5, device="webgpu", atol=1e-5
     )
+
+
+def test_gradients_match_finite_differences():
+    def loss(points, taps):
+        return sum(np.sin(each).sum() for each in several(points, taps, 0.5, F64))
+
+    rng = np.random.default_rng(0)
+    args, nudges = ([rng.random((6, 3)), rng.random(4)] for _ in range(2))
+    up, down = (loss(*map(lambda x, dx, h=h: x + h * dx, args, nudges)) for h in (1e-6, -1e-6))
+    slope = sum(map(np.vdot, run(refuse.grad(loss, (0, 1)), *args), nudges))
+    assert slope == pytest.approx((up - down) / 2e-6, rel=1e-6)

@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 import refuse
-from refuse import ir
 from refuse.dtypes import F32, F64, SHORT_NAMES
 from refuse.errors import UnsupportedError
-from refuse.graph import interpret
 from tests.frontends.numpy.test_ufuncs import edge_values
 from tests.support import DEVICES
 from tests.support.interpreter import Interpreted, assert_same, check, run
@@ -111,19 +109,47 @@ def test_dtypes_and_special_values(name):
             check(lambda x: (ufunc(x[:, None], x), ufunc(x, 2.0), ufunc(0, x)), values, note=dtype)
 
 
-@pytest.mark.parametrize("name", UNARY + BINARY)
-def test_a_branch_that_is_not_taken_stays_finite(name):
-    """Or else a gradient, which multiplies it by zero, would be NaN."""
-    for dtype in (F32, F64):
-        given = operands(name, dtype)
-        with np.errstate(all="ignore"):
-            inside = np.isfinite(getattr(special, name)(*given))
-        given = [x[inside] for x in given]
-        traced = Interpreted(getattr(special, name), *given)
-        inputs = dict(zip(traced.trace.graph.inputs, given, strict=True))
-        computed = [node for node in traced.nodes if node.shape and not isinstance(node, ir.Expand)]
-        for node, value in zip(computed, interpret.evaluate(computed, inputs), strict=True):
-            assert ir.is_op(node, "where") or np.isfinite(value).all(), (dtype, node)
+def density(x):
+    return np.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+
+
+# In the first operand, and then in the second.
+SLOPES = {
+    "entr": lambda x: [-np.log(x) - 1],
+    "erfcinv": lambda q: [-np.sqrt(np.pi) / 2 * np.exp(special.erfcinv(q) ** 2)],
+    "erfinv": lambda y: [np.sqrt(np.pi) / 2 * np.exp(special.erfinv(y) ** 2)],
+    "expit": lambda x: [special.expit(x) * special.expit(-x)],
+    "gammaln": lambda x: [np.where(x < 0, np.vectorize(digamma)(x), special.psi(x))],
+    "kl_div": lambda x, y: [np.log(x) - np.log(y), 1 - x / y],
+    "log_expit": lambda x: [special.expit(-x)],
+    "log_ndtr": lambda x: [np.sqrt(2 / np.pi) / special.erfcx(-x / np.sqrt(2))],
+    "logit": lambda p: [1 / p / (1 - p)],
+    "ndtr": lambda x: [density(x)],
+    "ndtri": lambda p: [1 / density(special.ndtri(p))],
+    "rel_entr": lambda x, y: [np.log(x) - np.log(y) + 1, -x / y],
+    "xlog1py": lambda x, y: [np.log1p(y), x / (1 + y)],
+    "xlogy": lambda x, y: [np.log(y), x / y],
+}
+SEAMS = np.array([-1e4, -16, -10, -3.3, -1, -0.5, 0, 0.25, 0.3, 0.5, 1, 2, 3, 10, 1e4])
+
+
+def digamma(x):
+    """SciPy's loses its digits near the poles."""
+    return float(mpmath.digamma(x)) if x < 0 and x % 1 else np.nan
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize("name", SLOPES)
+def test_gradient(name, dtype):
+    ufunc = getattr(special, name)
+    pairs = zip(operands(name, dtype), np.meshgrid(*[SEAMS] * ufunc.nin), strict=True)
+    given = [np.append(x, seams).astype(dtype) for x, seams in pairs]
+    with np.errstate(all="ignore"):
+        got = run(refuse.grad(lambda *x: ufunc(*x).sum(), tuple(range(ufunc.nin))), *given)
+        wanted = np.array(SLOPES[name](*(x.astype(F64) for x in given)))
+        inside = np.isfinite([ufunc(*given), *wanted.astype(dtype)]).all(0)
+    rtol = 2e-5 if dtype == F32 else 1e-11
+    np.testing.assert_allclose(np.array(got)[:, inside], wanted[:, inside], rtol, rtol / 10)
 
 
 def test_scipy_finds_its_ufuncs_in_the_namespace():
