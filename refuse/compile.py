@@ -17,7 +17,7 @@ from refuse.kernel import Target
 from refuse.passes.chains.factors import move_row_factors, move_scales
 from refuse.passes.chains.find import find_chains
 from refuse.passes.chains.powers import move_peak_scales
-from refuse.passes.chains.recompute import made_again, recompute_frames
+from refuse.passes.chains.recompute import recompute_frames
 from refuse.passes.chains.reductions import as_row_reductions
 from refuse.passes.cuts import cut_after
 from refuse.passes.float64 import without_float64
@@ -147,7 +147,7 @@ def _planned(
             from refuse.sched.chain.choose import unprofitable
 
             if reasons := unprofitable(chained_views, forced):
-                if made_again(graph).intersection(reasons):
+                if chains.made_again.intersection(reasons):
                     raise _StoredAfterAllError
                 chains = chains.without(reasons)
                 continue

@@ -590,11 +590,13 @@ class Graph:
         return users_of(self.live)
 
 
-def rewrite(graph: Graph, rule: Callable[[Node, Callable[[Node], Node]], Node]) -> Graph:
+def rewrite(
+    graph: Graph, rule: Callable[[Node, Callable[[Node], Node]], Node], order: Sequence[Node] = ()
+) -> Graph:
     """The graph with `rule(node, new)` for each node. `new` gives what an operand has become."""
     done: dict[Node, Node] = {}
     with located(None):  # which resets it at the end: a block for each node would be slow
-        for node in graph.nodes:
+        for node in order or graph.nodes:
             ORIGIN.set(node.origin)
             done[node] = rule(node, done.__getitem__)
     return replace(graph, outputs=tuple(replace(o, node=done[o.node]) for o in graph.outputs))

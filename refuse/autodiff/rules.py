@@ -7,7 +7,7 @@ from typing import Any
 from refuse import ir, sizes as sz
 from refuse.autodiff.derivatives import DERIVATIVES, nonzero
 from refuse.autodiff.quotients import divide, product_operand
-from refuse.autodiff.tape import Tape
+from refuse.autodiff.tape import Tape, converted
 from refuse.dtypes import BOOL, I32, I64, is_float
 from refuse.errors import UnsupportedError
 from refuse.graph import build, scatters, views
@@ -22,15 +22,41 @@ _MOVES = ("where", "add", "subtract", "negative", "cast", "coerce", "demote", "p
 def _pointwise(node: ir.Pointwise, g: Node, tape: Tape) -> None:
     if node.op == "divide" and divide(node, widen(g), tape):
         return
+    for arg, part in _parts(node, g):
+        tape.add(arg, part)
+
+
+def _parts(node: ir.Pointwise, g: Node) -> list[tuple[Node, Node]]:
     values = [g, node, *node.args]
     if node.op not in (*_MOVES, *_EXTREMES):  # a literal in a derivative needs more than 16 bits
         values = [widen(x) if is_float(x.dtype) else x for x in values]
     parts = DERIVATIVES[node.op](*values)
-    for arg, part in zip(node.args, parts if isinstance(parts, tuple) else [parts], strict=True):
-        tape.add(arg, part)
+    pairs = zip(node.args, parts if isinstance(parts, tuple) else [parts], strict=True)
+    return [(arg, part) for arg, part in pairs if part]
 
 
 # Moves
+
+
+def _expand(node: Node, g: Node, tape: Tape) -> None:
+    """Sums wait until the last broadcast, so `slope * distance` stores no array of distances."""
+    if isinstance(node, ir.Expand):
+        _expand(node.source, g, tape)
+    elif isinstance(node, ir.Pointwise) and node.shape and _is_of_broadcasts(node, tape):
+        for arg, part in _parts(node, converted(g, node.dtype)):
+            if arg in tape.wanted:
+                _expand(arg, part, tape)
+    else:
+        tape.add(node, g)
+
+
+def _is_of_broadcasts(node: Node, tape: Tape, depth: int = 6) -> bool:
+    if isinstance(node, ir.Expand) or not node.shape or node not in tape.wanted:
+        return True
+    is_plain = isinstance(node, ir.Pointwise) and depth > 0
+    if not is_plain or (ir.is_op(node, "divide") and node.operands[1] in tape.wanted):
+        return False
+    return all(_is_of_broadcasts(x, tape, depth - 1) for x in node.operands)
 
 
 def _pad(node: ir.Pad, g: Node, tape: Tape) -> None:
@@ -178,7 +204,7 @@ def _is_transposed(x: Node) -> bool:
 
 RULES: dict[type, Callable[[Any, Node, Tape], None]] = {
     ir.Pointwise: _pointwise,
-    ir.Expand: lambda node, g, tape: tape.add(node.source, g),
+    ir.Expand: _expand,
     ir.Copy: lambda node, g, tape: tape.add(node.source, g),
     ir.Reshape: lambda node, g, tape: tape.add(node.source, build.reshape(g, node.source.shape)),
     ir.Permute: lambda node, g, tape: tape.add(node.source, views.unpermute(g, node.axes)),

@@ -32,7 +32,8 @@ class _UnknownEffectError(Exception):
 
 
 def cancels(peak: Node, tape: Tape) -> bool:
-    if not (isinstance(peak, ir.Reduce) and peak.op in ("maximum", "minimum")):
+    is_bounded = ir.is_op(peak, "maximum", "minimum", "where")  # as against a row of -inf
+    if not any(map(_is_extreme, peak.operands if is_bounded else [peak])):
         return False
     effects = {peak: _Effect(False, 1, ix.flatten([x.index for x in _axes(peak)], peak.shape))}
     waiting, seen = [(peak.serial, peak)], {peak}
@@ -51,6 +52,12 @@ def cancels(peak: Node, tape: Tape) -> bool:
     except _UnknownEffectError:
         return False
     return True
+
+
+def _is_extreme(node: Node) -> bool:
+    while isinstance(node, ir.Reshape) or ir.is_same_register(node):
+        node = node.operands[0]
+    return isinstance(node, ir.Reduce) and node.op in ("maximum", "minimum")
 
 
 def _axes(node: Node) -> list[Var]:

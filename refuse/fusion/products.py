@@ -31,10 +31,12 @@ def folds_among(stages: Sequence[Stage], chains: Chains) -> Folds:
 def check_products(stages: Sequence[Stage], folds: Folds, chains: Chains, target: Target) -> None:
     """What can be told before any stage is placed."""
     products = [stage.node for stage in stages if isinstance(stage.node, ir.Matmul)]
+    again = {x for stage in stages for x in chains.frames.get(stage.node, ())} & chains.made_again
+    is_astray = any(isinstance(x.node, ir.Reduce) for x in stages) and not again <= set(products)
+    if is_astray or len({node.operands for node in again}) < len(again):
+        raise Refusal("the matrix is made again for another kernel, so that it is not stored")
     if not products:
         return
-    if len({node.operands for node in products}) < len(products):
-        raise Refusal("the product is made again for another kernel, so that it is not stored")
     if not (folds or any(isinstance(stage.node, ir.Reduce) for stage in stages)):
         _check_one_tile(stages, products, target)
         return

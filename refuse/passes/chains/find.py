@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -26,6 +26,7 @@ class Chains:
     # For each value, the makers whose elements it is made from, one for one.
     frames: Mapping[Node, tuple[Node, ...]] = field(default_factory=dict)
     declined: Mapping[Node, str] = field(default_factory=dict)  # makers no more, and why
+    made_again: frozenset[Node] = frozenset()  # the makers that have an equal: see `recompute`
 
     def without(self, reasons: Mapping[Node, str]) -> Chains:
         return replace(
@@ -91,7 +92,9 @@ def find_chains(graph: ir.Graph, target: Target) -> Chains:
             folds = own | folds
     made = {node: tuple(x for x in products if x in makers) for node, products in behind.items()}
     frames = {node: products for node, products in made.items() if products}
-    return Chains(frozenset(makers), folds, frames)
+    times = Counter(x.operands for x in makers)
+    again = frozenset(x for x in makers if times[x.operands] > 1)
+    return Chains(frozenset(makers), folds, frames, made_again=again)
 
 
 def fold_width(fold: Node, side: int) -> int:

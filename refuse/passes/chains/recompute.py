@@ -28,16 +28,15 @@ DEEPEST_PRODUCT = 256  # a deeper one takes longer to make again than to store a
 class _Group:
     """Reductions and folds that could share a kernel."""
 
-    along: int  # the axis of the first maker that they run along
+    along: int | None  # the axis of the first maker that they run along
+    bit: int
     members: list[Node] = field(default_factory=list)
     widths: list[int] = field(default_factory=list)  # of the folds
-    later: set[Node] = field(default_factory=set)  # the values that depend on a member
-    is_closed: bool = False  # whether another kernel must run before any further member
 
     def has_room(self, widths: list[int]) -> bool:
         own = self.widths + widths
         is_narrow = len(own) < 2 or sum(map(sz.most, own)) <= WIDEST_FOLD
-        return not self.is_closed and len(own) <= MOST_PRODUCTS and len(set(own)) <= 1 and is_narrow
+        return len(own) <= MOST_PRODUCTS and len(set(own)) <= 1 and is_narrow
 
 
 def recompute_frames(graph: ir.Graph, target: Target) -> ir.Graph:
@@ -58,16 +57,20 @@ def recompute_frames(graph: ir.Graph, target: Target) -> ir.Graph:
                 own[node] = ir.rebuilt(node, new if is_maker else lambda x: own.get(x) or new(x))
         return ir.rebuilt(old, lambda x: own[x] if x is frame else new(x))
 
-    return ir.rewrite(graph, rule)
+    return ir.rewrite(graph, rule, _together(graph, groups))
 
 
-def made_again(graph: ir.Graph) -> set[Node]:
-    """The products that have an equal elsewhere in the graph."""
-    alike = defaultdict(list)
-    for node in graph.live:
-        if isinstance(node, ir.Matmul):
-            alike[node.operands].append(node)
-    return {node for nodes in alike.values() if len(nodes) > 1 for node in nodes}
+def _together(graph: ir.Graph, groups: dict[Node, _Group]) -> list[Node]:
+    """The nodes, with all members of a group before anything that reads one of them."""
+    order: dict[Node, None] = {}
+    for node in graph.nodes:
+        stack = groups[node].members[::-1] if node in groups else [node]
+        while stack:
+            if missing := [x for x in stack[-1].operands if x not in order]:
+                stack += missing
+            else:
+                order[stack.pop()] = None
+    return list(order)
 
 
 def _frame_of(node: Node, chains: Chains) -> Node | None:
@@ -93,28 +96,27 @@ def _made_with(frame: Node, chains: Chains) -> list[Node]:
 
 def _groups(graph: ir.Graph, chains: Chains) -> dict[Node, _Group]:
     """The reductions and folds of the frames that several groups want, each with its group."""
-    stored = _stored_anyway(graph, chains)
+    stored, count = _stored_anyway(graph, chains), 0
     groups: dict[Node, list[_Group]] = defaultdict(list)  # by their first maker
-    growing: list[_Group] = []
+    # As bits: the groups that a value depends on, and those that another kernel has read since.
+    behind, finished = defaultdict[Node, int](int), defaultdict[Node, int](int)
     for node in graph.live:
-        own = None
+        for x in node.operands:
+            behind[node] |= behind[x]
+            finished[node] |= finished[x]
+        own = 0
         if (frame := _frame_of(node, chains)) and not stored.intersection(chains.frames[frame]):
-            first = chains.frames[frame][0]
+            known, along = groups[chains.frames[frame][0]], _direction(node, chains)
             widths = [fold_width(node, chains.folds[node])] if node in chains.folds else []
-            along = _direction(node, chains)
-            assert along is not None
-            own = next((x for x in groups[first] if x.along == along and x.has_room(widths)), None)
-            if own is None:
-                groups[first].append(own := _Group(along))
-                growing.append(own)
-            own.members.append(node)
-            own.widths += widths
-            own.later.add(node)
-        for group in growing:
-            if group is not own and group.later.intersection(node.operands):
-                group.later.add(node)
-                group.is_closed |= isinstance(node, ir.LOOPS)
-        growing = [group for group in growing if not group.is_closed]
+            open_ = (x for x in known if x.along == along and not x.bit & finished[node])
+            if not (group := next((x for x in open_ if x.has_room(widths)), None)):
+                known.append(group := _Group(along, 1 << count))
+                count += 1
+            group.members.append(node)
+            group.widths += widths
+            behind[node] |= (own := group.bit)
+        if isinstance(node, ir.LOOPS):
+            finished[node] |= behind[node] & (-1 if node in chains.folds else ~own)
     shared = {group for each in groups.values() if len(each) > 1 for group in each}
     return {member: group for group in shared for member in group.members}
 
@@ -162,7 +164,8 @@ def _with_row_values_stored(graph: ir.Graph, chains: Chains) -> ir.Graph:
 
     def stored(row: Node) -> Node:
         is_computed = isinstance(stored_base(row), ir.Pointwise) and is_float(row.dtype)
-        return ir.Copy(row) if is_computed and row.shape else row
+        is_row = sum(sz.most(n) > 1 for n in row.shape[-2:]) < 2
+        return ir.Copy(row) if is_computed and row.shape and is_row else row
 
     def rule(old: Node, new: New) -> Node:
         if old in work and isinstance(old, ir.Expand):

@@ -4,8 +4,10 @@ The warpgroups take turns at the tensor cores, so that one reduces while another
 `overlaps`, each also starts the fold of one step together with the making of the next.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from refuse import sizes as sz
 from refuse.index import ZERO
@@ -30,6 +32,19 @@ def spare_registers(chain: Chain, tiling: Tiling) -> int:
     return wgmma.REGISTERS[tiling.rows // 64][1] - WORKING_REGISTERS - columns // 2 - weights
 
 
+def borrowed_slices(chain: Chain, tiling: Tiling) -> dict[Product, Product]:
+    """Each fold whose right operand a maker's ring already holds, transposed, and that maker."""
+    found: dict[Product, Product] = {}
+    for fold, (maker, depth) in itertools.product(chain.folds, tiling.depths):
+        own, other = fold.right, maker.right
+        is_alike = other.along_k and not own.along_k and sz.same(other.k.extent, own.side.extent)
+        is_whole = tiling.keeps_left(maker) and depth == chain.fold_width(8)
+        if is_alike and is_whole and not tiling.overlaps and maker not in found.values():
+            address = other.access.address.substitute({other.k: own.side.index})
+            found |= {fold: maker} if other.access._replace(address=address) == own.access else {}
+    return found
+
+
 def ring_bytes(chain: Chain, tiling: Tiling) -> int:
     total, barriers = 0, 2 * (tiling.stages + tiling.left_stages) * wgmma.BARRIER_BYTES
     for maker, depth in tiling.depths:
@@ -39,7 +54,7 @@ def ring_bytes(chain: Chain, tiling: Tiling) -> int:
         total += stack_bytes(maker.right, tiling.cols, depth) * tiling.pack * tiling.stages
     for operand in tiling.fed:
         total += stack_bytes(operand, tiling.rows, tiling.cols) * tiling.stages + barriers
-    for fold in chain.folds:
+    for fold in set(chain.folds) - set(borrowed_slices(chain, tiling)):
         total += stack_bytes(fold.right, chain.fold_width(8), tiling.cols) * tiling.stages
     return total
 
@@ -61,7 +76,8 @@ class WarpgroupLoop(MainLoop):
                 self.lefts[maker] = Feed(b, [stacks.pop()], tiling.left_stages)
             stacks.append(Stack(b, [maker.right] * tiling.pack, cols, depth))
             self.feeds[maker] = Feed(b, stacks, stages)
-        for fold in chain.folds:
+        self.borrowed = borrowed_slices(chain, tiling)
+        for fold in (x for x in chain.folds if x not in self.borrowed):
             self.feeds[fold] = Feed(b, [Stack(b, [fold.right], chain.fold_width(8), cols)], stages)
         self.fed = {x.access: Feed(b, [Stack(b, [x], rows, cols)], stages) for x in tiling.fed}
         self.has_slices = len(self.lefts) < len(chain.makers)
@@ -83,7 +99,7 @@ class WarpgroupLoop(MainLoop):
                         wgmma.fetch_slices(self.feeds[maker], config.tiling.slices(maker), places)
                 for feed in self.fed.values():
                     feed.fill([Place(tile.z, tile.m, step.column)])
-                for fold in self.chain.folds_of(passes):
+                for fold in (x for x in self.chain.folds_of(passes) if x in self.feeds):
                     self.feeds[fold].fill([Place(tile.z, ZERO, step.column)])
 
     @contextmanager
@@ -105,6 +121,7 @@ class WarpgroupLoop(MainLoop):
         """Without overlap, a turn lasts from one step's fold to the next one's making."""
         config = self.config
         self.behind = folds if config.tiling.overlaps else ()  # the folds that lag by a step
+        self.lending = {self.borrowed[fold] for fold in folds if fold in self.borrowed}
         is_quick = not (self.has_slices or config.holds_rows)
         self.turns_to_make = config.takes_turns and is_quick
         self.turns_to_reduce = config.takes_turns and not (is_quick or self.chain.folds)
@@ -139,7 +156,7 @@ class WarpgroupLoop(MainLoop):
             sweep.load_ahead(step, spare_registers(self.chain, config.tiling))
         scores = tuple(x.registers for x in self.scores.values())
         b.emit(tensor.AwaitProducts(len(behind), scores, not sweep or sweep.narrows_at_once))
-        for maker in self.chain.makers:
+        for maker in (x for x in self.chain.makers if x not in self.lending):
             self.feeds[maker].release()
         for feed in self.fed.values():
             feed.acquire()
@@ -164,19 +181,24 @@ class WarpgroupLoop(MainLoop):
             self._await_folds(folds, fenced=self.config.holds_rows)
 
     def _start_folds(self, folds: Sequence[Product], takes_turn: bool) -> None:
-        for fold in folds:
+        for fold in (x for x in folds if x in self.feeds):
             self.feeds[fold].acquire()
         self._turn(takes_turn, take=True)  # only now, or ptxas would move it before the reductions
         for fold in folds:
-            feed, sums = self.feeds[fold], self.folded[fold.node].registers
-            operands = self.weights[fold].registers, feed.matrices[0]
-            self.b.emit(tensor.Wgmma(sums, *operands, feed.depth_bytes, feed.dtype, True))
+            feed, sums = self._feed_of(fold), self.folded[fold.node].registers
+            matrix = replace(feed.matrices[0], along_k=fold.right.along_k)
+            depth_bytes = self.config.tiling.cols * feed.dtype.itemsize
+            weights = self.weights[fold].registers
+            self.b.emit(tensor.Wgmma(sums, weights, matrix, depth_bytes, feed.dtype, True))
+
+    def _feed_of(self, fold: Product) -> Feed:
+        return self.feeds[self.borrowed.get(fold, fold)]
 
     def _await_folds(self, folds: Sequence[Product], fenced: bool) -> None:
         sums = tuple(self.folded[x.node].registers for x in folds)
         self.b.emit(tensor.AwaitProducts(0, sums, fenced))
         for fold in folds:
-            self.feeds[fold].release()
+            self._feed_of(fold).release()
 
     def _turn(self, applies: bool, take: bool) -> None:
         if applies:
