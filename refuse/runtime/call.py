@@ -4,6 +4,7 @@ import hashlib
 import sys
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from refuse.runtime import arrays
 from refuse.runtime.arrays import CUPY, NUMPY, OURS, Library, library_of, resident
 from refuse.runtime.arrays.base import UNKNOWN, BorrowedPointer, on_host
 from refuse.runtime.arrays.device import dense_copy, kept_for_a_graph, upload
+from refuse.runtime.arrays.mirror import Mirror
 from refuse.runtime.arrays.overlap import Overlaps
 from refuse.runtime.devices import memory_of
 from refuse.runtime.executable import Executable
@@ -44,6 +46,7 @@ def choose_device(asked: str | None, given: Arrays, names: Sequence[str]) -> str
 
 
 _constants: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_in_graphs: dict[int, Any] = {}  # mirrors that a CUDA graph points at, which we cannot see go
 
 
 def content_key(array: NDArray[Any]) -> Any:
@@ -66,10 +69,18 @@ def as_constant(array: NDArray[Any], device: str) -> Any:
 
 
 class Call:
-    """A program, for arrays of the same libraries and devices as the `examples`."""
+    """A program, for arrays of the same libraries and devices as the `examples`.
+
+    The last `held` of those are no arguments, but attributes of the user's objects.
+    """
 
     def __init__(
-        self, executable: Executable, device: str, examples: Arrays, constants: Arrays = ()
+        self,
+        executable: Executable,
+        device: str,
+        examples: Arrays,
+        constants: Arrays = (),
+        held: int = 0,
     ) -> None:
         self.device, inputs, on_cuda = device, executable.inputs, device.startswith("cuda")
         on_gpu = on_cuda or memory_of(device) is not None
@@ -83,8 +94,12 @@ class Call:
         self.uploaded = {k for k, x in enumerate(self.info) if on_gpu and x.device == "cpu"}
         there = [lib for k, lib in enumerate(libraries) if k not in self.uploaded]
         # Results are of the first array's kind, unless some arrays are on the GPU and it is not.
-        self.kind = (there + libraries + [NUMPY])[0]
-        self.downloads = on_gpu and not there
+        arguments = len(examples) - held
+        leading = [
+            x for k, x in enumerate(libraries[: arguments or None]) if k not in self.uploaded
+        ]
+        self.kind = (leading + libraries + [NUMPY])[0]
+        self.downloads = on_gpu and not leading
         owner = self.ours if self.downloads else self.kind
         self.program = Program(executable, device, owner, constants)
         self.gpu, self.stream = self.program.gpu, owner.stream
@@ -93,6 +108,7 @@ class Call:
         self.others = ({*there, self.ours} if self.uploaded else set(there)) - {owner}
 
         self.mutated = {k for k, x in enumerate(inputs) if x.kind == "updated"}
+        self.mirrored = {k for k in self.uploaded - self.mutated if k >= arguments}
         self.overlaps = Overlaps(self.info, self.mutated)
         self.is_mixed = bool(self.others or self.uploaded or self.downloads or self.kind.lends)
         self.is_plain = not (self.is_mixed or self.mutated)
@@ -119,11 +135,11 @@ class Call:
             self._check_mutation(given, addresses)
         if capturing:
             with kept_for_a_graph():
-                results = self._capture(addresses, scalars, capturing)
+                results = self._capture(given, addresses, scalars, capturing)
         elif gpu and self.is_mixed and stream and gpu.is_capturing(stream):
-            results = self._capture(addresses, scalars, stream)
+            results = self._capture(given, addresses, scalars, stream)
         elif self.is_mixed:
-            results = self._run_with_copies(addresses, scalars, stream)
+            results = self._run_with_copies(given, addresses, scalars, stream)
         else:
             results = self.program.run(addresses, scalars, stream)
         for k in self.mutated:
@@ -132,21 +148,37 @@ class Call:
             results = list(map(self.ours.host_copy, results))
         return list(map(self.kind.adopt, results)) if self.downloads or self.kind.lends else results
 
-    def _capture(self, addresses: list[int], scalars: Sequence[Any], stream: int) -> list[Any]:
+    def _capture(
+        self, given: Arrays, addresses: list[int], scalars: Sequence[Any], stream: int
+    ) -> list[Any]:
         """Launch into a CUDA graph. Whoever replays it must order it with other streams."""
-        if self.uploaded or self.downloads:
-            name = self.names[min(self.uploaded)] if self.uploaded else "the result"
+        copies = {k: self._mirror(k, given).current(addresses[k]) for k in self.mirrored}
+        on_cpu = [k for k in sorted(self.uploaded) if copies.get(k) is None]
+        if on_cpu or self.downloads:
+            name = self.names[on_cpu[0]] if on_cpu else "the result"
             message = f"{name} is on the CPU, and a CUDA graph would not see it change"
             raise ArgumentError(message, hint="move it to the GPU before the capture")
-        return self.program.run(addresses, scalars, stream)
+        places = list(addresses)
+        for k, copy in copies.items():
+            places[k] = _in_graphs.setdefault(id(copy), copy)._address
+        return self.program.run(places, scalars, stream)
 
-    def _run_with_copies(self, addresses: list[int], scalars: Sequence[Any], stream: int) -> Any:
+    def _mirror(self, k: int, given: Arrays) -> Mirror:
+        return Mirror.of(given[k], self.info[k], self.device)
+
+    def _run_with_copies(
+        self, given: Arrays, addresses: list[int], scalars: Sequence[Any], stream: int
+    ) -> Any:
         """Arrays on the host go to the device, and back if they are written into."""
         places, copies = list(addresses), {}
         for k in self.uploaded:
             planned = self.program.executable.buffers[k]
             misalignment = planned.misalignment * planned.dtype.itemsize
-            copies[k] = self.upload(self.info[k], addresses[k], self.device, misalignment)
+            send = partial(self.upload, self.info[k], addresses[k], self.device, misalignment)
+            is_mirrored = k in self.mirrored
+            copies[k] = (
+                self._mirror(k, given).updated(addresses[k], send) if is_mirrored else send()
+            )
             places[k] = copies[k]._address
         if self.gpu:
             results = self._run_between_streams(self.gpu, places, scalars, stream)

@@ -60,6 +60,15 @@ def is_addressable(array: NDArray[Any]) -> bool:
     return array.flags.aligned and array.dtype.isnative
 
 
+def is_read_only(array: Any) -> bool:
+    """Whether it is a NumPy array that cannot be written, nor can any that it is a view of."""
+    if not isinstance(array, np.ndarray):
+        return False
+    while array is not None and not (isinstance(array, np.ndarray) and array.flags.writeable):
+        array = getattr(array, "base", None)
+    return array is None
+
+
 def addressable_copy(array: NDArray[Any]) -> NDArray[Any]:
     """Read-only, so that a function that would write into the original is refused."""
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
