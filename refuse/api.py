@@ -7,10 +7,11 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 from refuse import ir, sizes as sz
 from refuse.compile import Schedule
@@ -18,9 +19,11 @@ from refuse.errors import ArgumentError, DTypeError, UnsupportedError
 from refuse.explain import Plan
 from refuse.explain.profile import Profile, profile
 from refuse.frontends import geometry_of, numpy as tracing
+from refuse.frontends.numpy import held
 from refuse.frontends.numpy.advice import warn_of_promoted_products
-from refuse.frontends.numpy.calls import Invocation, Traced
-from refuse.frontends.numpy.frozen import Snapshot, Watch
+from refuse.frontends.numpy.attempts import Attempts, Trace
+from refuse.frontends.numpy.calls import Invocation
+from refuse.frontends.numpy.frozen import LENDING, Snapshot, Watch
 from refuse.frontends.numpy.recording import ACTIVE
 from refuse.jitting.backends import target_named
 from refuse.jitting.kernels import COUNTERS
@@ -28,8 +31,8 @@ from refuse.jitting.plans import Entry, Options, PlanCache, Source
 from refuse.jitting.variants import Load, largest_variant
 from refuse.kernel import Target
 from refuse.kernel.target import H100
-from refuse.runtime import arrays, devices
-from refuse.runtime.arguments import FLOATS, Arguments
+from refuse.runtime import arrays, devices, trees
+from refuse.runtime.arguments import Arguments, is_hashable, is_settings
 from refuse.runtime.arrays.spec import Spec
 from refuse.runtime.call import Call, as_constant, choose_device
 from refuse.runtime.executable import Executable
@@ -38,6 +41,8 @@ from refuse.sched.decisions import topic_of
 from refuse.sizes.formulas import Values
 from refuse.sizes.region import Region
 from refuse.sizes.template import Geometry, Template
+
+T = TypeVar("T")
 
 
 class CacheInfo(NamedTuple):
@@ -103,6 +108,14 @@ class _Loaded(NamedTuple):
     specialized: tuple[int, ...]  # the float arguments whose values it has read
 
 
+class _Preview(NamedTuple):
+    plan: Schedule
+    device: str
+    given: Arguments
+    constants: Sequence[Any]
+    convention: Convention
+
+
 class Jitted:
     """A function under `jit`."""
 
@@ -128,15 +141,24 @@ class Jitted:
         # As a method it has a copy for each object, whose plans leave that object out of their key.
         self._by_object: dict[int, Jitted] = {}
         self._unkeyed = 0
+        self._readers = held.Readers()
+        self._is_constant: Callable[[Any], bool] = is_settings  # of a dataclass
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if ACTIVE.get():  # called by a function that is being traced, so it joins that one's graph
             return self._fn(*args, **kwargs)
-        given = Arguments(args[self._unkeyed :], kwargs)
-        entry = self._find(given)
+        try:
+            given = Arguments(args[self._unkeyed :], kwargs, self._is_constant)
+            entry = self._find(given) or self._find_held(given, args)
+        except (ArgumentError, DTypeError):  # which comes again, unless a dataclass is to blame
+            entry = None
+        else:
+            if not (entry or self._readers.known) and (resized := self._resize(given, args)):
+                return resized.loaded.function.run(given)
         if entry is None:
-            entry = self._resize(given, args) or self._compile(given, args, kwargs)
-            return entry.loaded.function.run(given)
+            given, entry, is_warm = self._nested_or_whole(self._prepare, args, kwargs)
+            if not is_warm:
+                return entry.loaded.function.run(given)
         function, state, _ = entry.loaded
         self._watch.check(state, self._roots(given, args))
         return function.run(given)
@@ -147,17 +169,7 @@ class Jitted:
         With `arch`, it is what a first call would launch there, and needs no GPU. With Dims, it is
         the variant that `export` would make for their largest sizes.
         """
-        call = self._invocation(args, kwargs)
-        device = None if arch else self._device_of(call)
-        target = self._plans.emitter(device).target if device else target_named(arch or H100.arch)
-        _, ranks, numbers = geometry_of(call.inputs)
-        template = Template.of(ranks, numbers)
-        if device and not template.dims:
-            return Plan(self._name, self._preview(call, device)[0])
-        plan = partial(self._plans.schedule_for, target=target)
-        if not template.dims:
-            return Plan(self._name, plan(call.trace().graph))
-        return Plan(self._name, largest_variant(template, partial(self._unwatched, call), plan))
+        return self._nested_or_whole(partial(self._plan, arch), args, kwargs)
 
     def export(self, path: Any, /, *args: Any, arch: str | None = None, **kwargs: Any) -> None:
         """Compile for these arrays or Specs, and all sizes of their Dims, into a file for `load`.
@@ -172,10 +184,10 @@ class Jitted:
             device = self._device_of(call)
             arch = self._plans.emitter(device).target.arch if device else H100.arch
 
-        def trace(numbers: list[int], region: Region | None) -> Traced:
-            return self._watched(call, [self._fn], numbers, region)[0]
+        def write(trace: Trace) -> None:
+            export(as_path(path), call, lambda *sizes: trace(*sizes)[0], arch, self._plans)
 
-        export(as_path(path), call, trace, arch, self._plans)
+        Attempts(call, self._watch, is_watched=True).with_constants(write)
 
     def force(self, /, **choices: Any) -> Jitted:
         """The same function with some of the scheduler's decisions fixed, as in `lanes=2`."""
@@ -185,17 +197,7 @@ class Jitted:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Measure each kernel of a call. It runs on copies, so no argument changes."""
-        given = Arguments(args[self._unkeyed :], kwargs)
-        _check_has_data(given)
-        call = self._invocation(args, kwargs)
-        device = self._device_of(call)
-        assert device is not None
-        plan, captured, convention = self._preview(call, device)
-        inputs, scalars = (
-            [*given.arrays, *captured],
-            convention.scalars(copy.deepcopy(given.floats)),
-        )
-        return profile(self._name, plan, device, inputs, scalars, self._plans.options.dynamic)
+        return self._nested_or_whole(self._profile, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
@@ -265,84 +267,185 @@ class Jitted:
             return None
         return self._keep(given, entry)
 
-    def _compile(
-        self, given: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Entry[_Loaded]:
-        _check_has_data(given)
+    def _find_held(self, given: Arguments, args: tuple[Any, ...]) -> Entry[_Loaded] | None:
+        """The plan that read attributes when these arguments last came. It adds them to `given`."""
+        reader = self._readers.last.get(tuple(given.key))
+        is_read = reader and reader.extend(given, self._roots(given, args))
+        return self._find(given) if is_read else None
+
+    def _readings(self, call: Invocation) -> Iterator[tuple[held.Reader | None, Arguments]]:
+        """The arguments alone, and then with the attributes that each earlier trace has read."""
+        yield None, call.arguments()
+        for reader in self._readers.known:
+            given = call.arguments()
+            with LENDING:
+                is_read = reader.extend(given, call.roots(given))
+            if is_read:
+                yield reader, given
+
+    def _nested_or_whole(
+        self, work: Callable[[Invocation], T], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> T:
+        """If hashable dataclasses of arrays fail as nests, they may still work as plain objects."""
         call = self._invocation(args, kwargs)
-        names = [name for name, _ in call.arrays]
-        device = choose_device(self._device, given.arrays, names)
+        try:
+            return work(call)
+        except Exception as error:
+            whole = replace(call, is_constant=is_hashable)
+            with suppress(Exception):
+                records = (x for _, x in whole.leaves[self._unkeyed :] if trees.is_record(x))
+                if not isinstance(error, Warning) and not all(map(call.is_constant, records)):
+                    found = work(whole)
+                    self._is_constant = is_hashable
+                    return found
+            raise
+
+    def _prepare(self, call: Invocation) -> tuple[Arguments, Entry[_Loaded], bool]:
+        """Also says whether the plan was there before, so that its state is yet to be checked."""
+        if found := self._recall(call):
+            return found
+        _check_has_data(call.arguments())
+        device = choose_device(self._device, *_arrays_and_names(call))
+        with self._plans.lock:
+            return self._recall(call) or self._settled(call, device, self._compile, is_watched=True)
+
+    def _recall(self, call: Invocation) -> tuple[Arguments, Entry[_Loaded], bool] | None:
+        for reader, given in self._readings(call):
+            warm = self._find(given)
+            if entry := warm or self._resize(given, call.args):
+                self._note(call, reader)
+                return given, entry, warm is not None
+        return None
+
+    def _note(self, call: Invocation, reader: held.Reader | None) -> None:
+        if reader:
+            self._readers.add(reader)
+            self._readers.last.put(tuple(call.arguments().key), reader)
+
+    def _compile(
+        self, call: Invocation, device: str | None, trace: Trace
+    ) -> tuple[Arguments, Entry[_Loaded], bool]:
+        assert device is not None
+        reader, given = self._reading(call)
+        attributes = len(given.arrays) - len(call.arguments().arrays)
 
         def translate(numbers: list[int], region: Region | None) -> tuple[ir.Graph, Load]:
-            traced, state = self._watched(call, self._roots(given, args), numbers, region)
+            traced, state = trace(numbers, region)
             if traced.specialized and traced.specialized not in self._guards:
                 self._guards = [*self._guards, traced.specialized]
 
             def load(executable: Executable, ref: Callable[[Any], Any]) -> _Loaded:
                 constants = [as_constant(array, device) for array in traced.captured]
                 convention = traced.convention.with_slots(partial(map, ref))
-                function = Function(Call(executable, device, given.arrays, constants), convention)
-                return _Loaded(function, state, traced.specialized)
+                run = Call(executable, device, given.arrays, constants, attributes)
+                return _Loaded(Function(run, convention), state, traced.specialized)
 
             return traced.graph, load
 
-        with self._plans.lock:
-            if found := self._find(given) or self._resize(given, args):  # by another thread
-                return found
-            source = Source(self._geometry(given), names, device, translate)
-            entry = self._plans.compile(source, partial(_resized, given))
-            return self._keep(given, entry)
+        source = Source(self._geometry(given), [name for name, _ in call.arrays], device, translate)
+        entry = self._keep(given, self._plans.compile(source, partial(_resized, given)))
+        self._note(call, reader)
+        return given, entry, False
 
-    def _watched(
-        self, call: Invocation, roots: list[Any], numbers: list[int], region: Region | None
-    ) -> tuple[Traced, Snapshot]:
-        name_of = {id(x): name for name, x in call.leaves[::-1]}
-        return self._watch.trace(
-            lambda: call.trace(numbers, region),
-            [self._name, *(name_of.get(id(root), "self") for root in roots[1:])],
-            roots,
-            has_floats=any(type(x) in FLOATS for _, x in call.leaves),
-            has_sizes=bool(region and region.dims),
-        )
+    def _reading(self, call: Invocation) -> tuple[held.Reader | None, Arguments]:
+        """The arguments, with the attributes that the call's loan passes."""
+        given = call.arguments()
+        if not (call.loan and (call.loan.roles or self._readers.known)):
+            return None, given
+        reader = self._readers.like(held.Reader(call.loan, given))
+        reader.add(given, call.loan)
+        return reader, given
 
-    def _unwatched(
-        self, call: Invocation, numbers: list[int], region: Region | None
-    ) -> tuple[ir.Graph, Any]:
-        if region:
-            self._watch.allow_sizes([self._fn, *(x for _, x in call.leaves if callable(x))])
-        traced = call.trace(numbers, region)
-        return traced.graph, traced
+    def _settled(
+        self,
+        call: Invocation,
+        device: str | None,
+        work: Callable[[Invocation, str | None, Trace], T],
+        is_watched: bool = False,
+    ) -> T:
+        may_move = self._device is None and device in (None, "cpu")
+        return Attempts(call, self._watch, is_watched).with_arguments(device, may_move, work)
 
     def _roots(self, given: Arguments, args: tuple[Any, ...]) -> list[Any]:
-        """All that the function's state can be reached from."""
+        """As `Invocation.roots`, for a warm call, which makes no invocation."""
         return [self._fn, *args[: self._unkeyed], *given.objects]
 
     def _invocation(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
-        return Invocation(self._fn, self._name, args, kwargs, self._tf32, self._keep_bfloat16)
+        options = self._tf32, self._keep_bfloat16, self._is_constant, self._unkeyed
+        return Invocation(self._fn, self._name, args, kwargs, *options)
 
     def _device_of(self, call: Invocation) -> str | None:
         """Where a call would run: nowhere, if only Specs could say."""
-        real = [(name, x) for name, x in call.arrays if not isinstance(x, Spec)]
-        arrays = Arguments([x for _, x in real], {}).arrays
-        device = choose_device(self._device, arrays, [name for name, _ in real])
-        return device if self._device or device != "cpu" or len(real) == len(call.arrays) else None
+        arrays, names = _arrays_and_names(call)
+        device = choose_device(self._device, arrays, names)
+        is_known = self._device or device != "cpu" or len(arrays) == len(call.arrays)
+        return device if is_known else None
 
-    def _preview(self, call: Invocation, device: str) -> tuple[Schedule, Sequence[Any], Convention]:
-        """The plan that a call would run, with its constants and its convention."""
-        geometry, entry = geometry_of(call.inputs), None
+    def _plan(self, arch: str | None, call: Invocation) -> Plan:
+        def planner(device: str | None) -> Callable[[ir.Graph], Schedule]:
+            emitter = self._plans.emitter(device) if device and not arch else None
+            target = emitter.target if emitter else target_named(arch or H100.arch)
+            return partial(self._plans.schedule_for, target=target)
+
+        def fixed(call: Invocation, device: str | None, trace: Trace) -> Schedule:
+            if device and not arch:
+                return self._foresee(call, device, trace).plan
+            return planner(device)(trace([], None)[0].graph)
+
+        def largest(trace: Trace) -> Schedule:
+            return largest_variant(template, partial(_graph_of, trace), planner(device))
+
+        device = None if arch else self._device_of(call)
+        _, ranks, numbers = geometry_of(call.inputs)
+        if (template := Template.of(ranks, numbers)).dims:
+            return Plan(self._name, Attempts(call, self._watch, False).with_constants(largest))
+        known = self._review(call) if device else None
+        plan = known.plan if known else self._settled(call, device, fixed)
+        return Plan(self._name, plan)
+
+    def _profile(self, call: Invocation) -> Profile:
+        _check_has_data(call.arguments())
+        device = self._device_of(call)
+        found = self._review(call) or self._settled(call, device, self._foresee)
+        plan, device, given, captured, convention = found
+        inputs, floats = [*given.arrays, *captured], copy.deepcopy(given.floats)
+        scalars, dynamic = convention.scalars(floats), self._plans.options.dynamic
+        return profile(self._name, plan, device, inputs, scalars, dynamic)
+
+    def _review(self, call: Invocation) -> _Preview | None:
+        """What a call would run, if that has been compiled."""
         with suppress(DTypeError):  # a constant that is no key can still be planned for
-            given = Arguments(call.args[self._unkeyed :], call.kwargs)
-            if len(given.arrays) == len(call.arrays):  # none is a Spec
-                entry, geometry = self._find(given), self._geometry(given)
-                entry = entry or self._plans.find(geometry, partial(_resized, given))
-        if entry:
-            function = entry.loaded.function
-            return self._plans.review(entry), function.call.program.constants, function.convention
+            for _, given in self._readings(call):
+                entry = self._find(given)
+                entry = entry or self._plans.find(self._geometry(given), partial(_resized, given))
+                if entry:
+                    function, plan = entry.loaded.function, self._plans.review(entry)
+                    constants = function.call.program.constants
+                    return _Preview(plan, entry.device, given, constants, function.convention)
+        return None
+
+    def _foresee(self, call: Invocation, device: str | None, trace: Trace) -> _Preview:
+        """What a call would compile."""
+        assert device is not None
+        (_, given), geometry = self._reading(call), geometry_of(call.inputs)
+        if len(given.arrays) == len(call.arrays) and is_hashable(tuple(given.key)):  # so no Spec
+            geometry = self._geometry(given)
         names = [name for name, _ in call.arrays]
-        source = Source(geometry, names, device, partial(self._unwatched, call))
-        plan, traced = self._plans.preview(source)
+        plan, traced = self._plans.preview(
+            Source(geometry, names, device, partial(_graph_of, trace))
+        )
         numbers = partial(map, lambda slot: int(slot) if sz.varies(slot) else slot)
-        return plan, traced.captured, traced.convention.with_slots(numbers)
+        return _Preview(plan, device, given, traced.captured, traced.convention.with_slots(numbers))
+
+
+def _arrays_and_names(call: Invocation) -> tuple[list[Any], list[str]]:
+    real = [(name, x) for name, x in call.arrays if not isinstance(x, Spec)]
+    return Arguments([x for _, x in real], {}).arrays, [name for name, _ in real]
+
+
+def _graph_of(trace: Trace, numbers: list[int], region: Region | None) -> tuple[ir.Graph, Any]:
+    traced, _ = trace(numbers, region)
+    return traced.graph, traced
 
 
 def _resized(given: Arguments, variant: _Loaded, values: Values) -> _Loaded:

@@ -198,10 +198,8 @@ def _paired(
     value: Any, results: list[Node | None], cotangent: Any
 ) -> tuple[list[Node], list[Node]]:
     """The results that have gradients, and their cotangents. One that is None stands for zeros."""
-    wanted = [path for path, _ in trees.outline(value)]
-    given = dict(
-        zip((x for x, _ in trees.outline(cotangent)), trees.leaves(cotangent), strict=True)
-    )
+    wanted = [path for path, _ in trees.named_leaves(value)]
+    given = dict(trees.named_leaves(cotangent))
     if given.keys() != set(wanted):
         raise ArgumentError("a cotangent must nest as the function's result does")
     nodes, cotangents = [], []

@@ -2,7 +2,7 @@
 
 import struct
 import sys
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import Enum
 from functools import lru_cache
 from inspect import ismemberdescriptor
@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from refuse.errors import ArgumentError
-from refuse.runtime.arrays import Library, by_type, find_library
+from refuse.runtime import trees
+from refuse.runtime.arrays import Library, Spec, by_type, find_library
 from refuse.runtime.arrays.host import NUMPY, addressable_copy, is_addressable
 from refuse.sizes.template import Geometry
 
@@ -20,6 +21,8 @@ FLOATS = frozenset({float, np.float16, np.float32, np.float64})
 """Arguments of these types may change from call to call, under one plan."""
 SIMPLE = frozenset({int, bool, str, bytes, type(None)})
 """Values of one of these types are the same if they are equal."""
+_PLAIN = SIMPLE | FLOATS
+_SEQUENCES = (tuple, list)
 _NUMBERS = (float, complex, np.generic)
 
 
@@ -60,13 +63,13 @@ def _bits(number: Any) -> tuple[Any, bytes]:
 
 
 def _fields(value: Any) -> Iterable[Any]:
-    if isinstance(value, tuple | frozenset):
-        return value
-    if isinstance(value, Enum):
-        return ()
     kind: Any = type(value)
-    slots = [getattr(value, name, None) for name in _slots(kind)]
-    return *getattr(value, "__dict__", {}).values(), *slots
+    if issubclass(kind, (tuple, frozenset)):
+        return value
+    if type(kind) is not type and isinstance(value, Enum):
+        return ()
+    own = getattr(value, "__dict__", {}).values()
+    return (*own, *(getattr(value, name, None) for name in _slots(kind))) if _slots(kind) else own
 
 
 @lru_cache(1024)
@@ -75,12 +78,71 @@ def _slots(kind: Any) -> list[str]:
     return [name for name, member in members if ismemberdescriptor(member)]
 
 
+def is_data(value: Any) -> bool:
+    """Whether it is an array, a Spec or a generator."""
+    if type(value) in _PLAIN:
+        return False
+    return isinstance(value, Spec) or is_host_value(value) or find_library(value) is not None
+
+
+def is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def is_settings(record: Any, is_data: Callable[[Any], bool] = is_data) -> bool:
+    """Whether a dataclass is one constant: it is hashable, and holds no data."""
+    kind: Any = type(record)
+    if kind.__hash__ is None:
+        return False
+    fields = (
+        trees.attributes(record) if _slots(kind) else getattr(record, "__dict__", {})
+    ).values()
+    if _PLAIN.issuperset(map(type, fields)):
+        return True
+    try:
+        return not _holds(fields, is_data) and is_hashable(record)
+    except RecursionError:  # it contains itself, so it cannot nest
+        return True
+
+
+def _holds(values: Iterable[Any], is_data: Callable[[Any], bool]) -> bool:
+    for value in values:
+        if type(value) in _PLAIN:
+            continue
+        if isinstance(value, tuple | list | dict):
+            found = _holds(value.values() if isinstance(value, dict) else value, is_data)
+        elif trees.is_record(value):
+            found = _holds(trees.attributes(value).values(), is_data)
+        else:
+            found = is_data(value)
+        if found:
+            return True
+    return False
+
+
+class Extras(SimpleNamespace):
+    """A copy of those attributes of a tuple, list or dict that are not its items."""
+
+
 class Arguments:
-    """A plan depends only on `key`, and on the floats to whose values it is specialised."""
+    """A plan depends only on `key`, and on the floats to whose values it is specialised.
 
-    __slots__ = ("addresses", "arrays", "floats", "key", "objects", "places")
+    A dataclass nests, unless it `is_constant`.
+    """
 
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    __slots__ = ("addresses", "arrays", "floats", "is_constant", "key", "objects", "places")
+
+    def __init__(
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        is_constant: Callable[[Any], bool] = is_settings,
+    ) -> None:
+        self.is_constant = is_constant
         self.key: list[Any] = []
         self.arrays: list[Any] = []
         self.addresses: list[int] = []
@@ -88,14 +150,14 @@ class Arguments:
         self.floats: list[Any] = []  # and generators
         self.objects: list[Any] = []  # the constants that may hold state
         try:
-            self._add(args)
+            self.add(args)
             if kwargs:
                 self.key.append(tuple(kwargs))
-                self._add(kwargs.values())
+                self.add(kwargs.values())
         except RecursionError:
             raise ArgumentError("an argument contains itself, or is nested too deeply") from None
 
-    def _add(self, values: Iterable[Any]) -> None:
+    def add(self, values: Iterable[Any]) -> None:
         key = self.key
         for value in values:
             kind = type(value)
@@ -111,14 +173,14 @@ class Arguments:
                 key += own_key, address & 15
                 self.arrays.append(value)
                 self.addresses.append(address)
-            elif isinstance(value, tuple | list):
+            elif isinstance(value, _SEQUENCES):
                 key += kind, len(value)
-                self._add(value)
+                self.add(value)
                 if kind is not tuple and kind is not list:
                     self._add_subclass(value, value)
             elif isinstance(value, dict):
                 key += kind, tuple(map(exact_key, value))
-                self._add(value.values())
+                self.add(value.values())
                 if kind is not dict:
                     self._add_subclass(value, value.values())
             elif kind in SIMPLE:
@@ -126,6 +188,11 @@ class Arguments:
             elif is_host_value(value):
                 key.append(kind)
                 self.floats.append(value)
+            elif trees.is_record(value) and not self.is_constant(value):
+                fields = trees.fields_of(value)
+                key += kind, tuple(fields)
+                self.objects.append(kind)  # which has methods
+                self.add(fields.values())
             else:
                 key.append(exact_key(value))
                 self.objects.append(value)
@@ -137,7 +204,7 @@ class Arguments:
             passed = {id(x) for x in items if type(x) not in SIMPLE}
             own = {k: x for k, x in attributes.items() if type(k) is str and id(x) not in passed}
             self.key.append(SimpleNamespace)
-            self.objects.append(SimpleNamespace(**own))
+            self.objects.append(Extras(**own))
 
     def geometry(self, more: Hashable = None) -> Geometry:
         """The key, with its shapes and strides set apart, and `more` in its family."""

@@ -4,7 +4,7 @@ import gc
 import sys
 import threading
 import weakref
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ import pytest
 import refuse
 from refuse import driver, nn
 from refuse.dtypes import BF16, F32
-from refuse.runtime import program
+from refuse.runtime import call, program
 from refuse.runtime.arrays import device as device_array, foreign
 from tests.support import assert_same, forget_kernels
 
@@ -225,6 +225,7 @@ def test_interfaces_that_cannot_be_used(cu):
 def capture(cu, monkeypatch):
     """Runs a function as a library would whose current stream is capturing a graph."""
     monkeypatch.setattr(program, "_in_graphs", set())
+    monkeypatch.setattr(call, "_in_graphs", {})
 
     def capture(action):
         stream = cu.new_stream(0)
@@ -315,3 +316,20 @@ def test_a_graph_cannot_take_a_host_array(cu, capture):
     x = refuse.to_device(X)
     with pytest.raises(ValueError, match="b is on the CPU, and a CUDA graph"):
         capture(lambda: refuse.jit(lambda a, b: a + b, device="cuda")(x, X))
+
+
+def test_a_graph_keeps_the_copy_of_an_attribute_on_the_host(cu, capture):
+    x, model, stream = refuse.to_device(X), SimpleNamespace(w=X.copy()), cu.new_stream(0)
+    fused = refuse.jit(lambda x: x * model.w)
+    fused(ByInterface(x, stream=stream))
+    graph = cu.capturing[stream] = []
+    y = fused(ByInterface(x, stream=stream))
+    model.w += 1
+    with pytest.raises(ValueError, match=r"model\.w is on the CPU"):
+        fused(ByInterface(x, stream=stream))
+    del cu.capturing[stream]
+    fused(ByInterface(x, stream=stream))
+    gc.collect()
+    cu.replay(graph)
+    assert len(graph) == 1
+    assert_same(y.numpy(), X * X)

@@ -3,20 +3,24 @@
 import inspect
 import types
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from refuse import ir
+from refuse import ir, sizes as sz
 from refuse.concurrency import cached_property
 from refuse.errors import UnsupportedError
 from refuse.frontends import as_input, with_numbers
-from refuse.frontends.numpy.tracing import trace
+from refuse.frontends.numpy.held.loan import Loan, LostWriteError, Role
+from refuse.frontends.numpy.held.places import Held
+from refuse.frontends.numpy.tracing import is_traced, trace
+from refuse.index import dense_strides
 from refuse.jitting.kernels import COUNTERS
 from refuse.runtime import arrays, trees
-from refuse.runtime.arguments import is_host_value
+from refuse.runtime.arguments import Arguments, is_data, is_host_value, is_settings
 from refuse.runtime.arrays import NUMPY, Spec
 from refuse.runtime.arrays.host import addressable_copy, is_addressable
-from refuse.runtime.function import Convention
+from refuse.runtime.function import Convention, Result
 from refuse.sizes.region import Region
 
 
@@ -25,6 +29,7 @@ class Traced(NamedTuple):
     captured: Sequence[Any]
     convention: Convention
     specialized: tuple[int, ...]  # the float arguments whose values it has read
+    woken: Sequence[Held] = ()  # the idle arrays that it uses, which follow its other inputs
 
 
 def is_array_or_spec(value: Any) -> bool:
@@ -47,7 +52,7 @@ def named_parameters(fn: Callable[..., Any]) -> list[str]:
 
 @dataclass
 class Invocation:
-    """A function, with arguments that may be Specs."""
+    """A function, with arguments that may be Specs, and the arrays that its objects lend it."""
 
     fn: Callable[..., Any]
     name: str
@@ -55,6 +60,9 @@ class Invocation:
     kwargs: dict[str, Any]
     tf32: bool
     keep_bfloat16: bool
+    is_constant: Callable[[Any], bool] = is_settings  # of a dataclass among the arguments
+    unkeyed: int = 0  # 1 if the first argument is the object of a method, which never nests
+    loan: Loan | None = None
 
     @cached_property
     def named(self) -> list[tuple[str, Any]]:
@@ -64,14 +72,22 @@ class Invocation:
     @cached_property
     def leaves(self) -> list[tuple[str, Any]]:
         """Each leaf of the arguments, with the name by which the function knows it."""
-        found: list[tuple[str, Any]] = []
-        for name, value in self.named:
-            trees.map_leaves(lambda leaf, path: found.append((path, leaf)), value, name)
+        found = self.named[: self.unkeyed]
+        for name, value in self.named[self.unkeyed :]:
+            found += trees.named_leaves(value, name, self.is_constant)
         return found
+
+    def arguments(self) -> Arguments:
+        return Arguments(self.args[self.unkeyed :], self.kwargs, self.is_constant)
+
+    def roots(self, given: Arguments) -> list[Any]:
+        """All that the function's state can be reached from."""
+        return [self.fn, *self.args[: self.unkeyed], *given.objects]
 
     @cached_property
     def arrays(self) -> list[tuple[str, Any]]:
-        return [(name, value) for name, value in self.leaves if is_array_or_spec(value)]
+        passed = [(held.name, held.value) for held in self._held("passed")]
+        return [(name, x) for name, x in (*self.leaves, *passed) if is_array_or_spec(x)]
 
     @cached_property
     def inputs(self) -> list[ir.Input]:
@@ -80,35 +96,86 @@ class Invocation:
             for name, x in self.arrays
         ]
 
+    def _held(self, *roles: Role) -> list[Held]:
+        return self.loan.of(*roles) if self.loan else []
+
     def trace(self, numbers: Sequence[int] = (), region: Region | None = None) -> Traced:
         """Given a region, the arrays' shapes and strides are these `numbers`."""
-        inputs = iter(with_numbers(self.inputs, numbers) if region else self.inputs)
-        values = (value for _, value in self.leaves if _is_traced(value))
+        beside = {as_input(held.value, held.name): held for held in self._held("idle")}
+        beside |= {_dense_input(held): held for held in self._held("stored")}
+        inputs = iter([*(with_numbers(self.inputs, numbers) if region else self.inputs), *beside])
+        values = [value for _, value in self.leaves if _is_traced(value)]
+        values += [held.value for held in self._held("passed", "idle", "stored")]
         leaves = [value if is_host_value(value) else next(inputs) for value in values]
         is_swapped = any(_must_be_copied(x) and not x.dtype.isnative for _, x in self.arrays)
         structures = []
 
         def run(tracers: list[Any]) -> list[Any]:
-            remaining = iter(tracers)
-            positional, keywords = trees.map_leaves(
-                lambda value, _: next(remaining) if _is_traced(value) else value,
-                (self.args, self.kwargs),
-            )
-            before = trees.outline((positional, keywords))
-            returned = self.fn(*positional, **keywords)
-            if trees.outline((positional, keywords)) != before:
-                raise UnsupportedError(
-                    f"{self.name} changes a list or dict that it is given, which would be lost",
-                    hint="return the new value, or write into the array: x[key][...] = value",
-                )
-            structures.append(trees.Structure.of(returned))
-            return trees.leaves(returned)
+            by_id = dict(zip(map(id, values), tracers, strict=True))
+            with self.loan.lending(by_id) if self.loan else nullcontext():
+                returned = self._call(tracers)
+                structures.append(trees.Structure.of(returned, self._is_fixed))
+                return trees.leaves(returned, self._is_fixed)
 
         COUNTERS.traces += 1
         found = trace(run, leaves, is_swapped, region, self.keep_bfloat16)
         convention = Convention(found.scalars, found.results, *structures)
         graph = replace(found.graph, tf32=self.tf32)
-        return Traced(graph, found.captured, convention, tuple(sorted(found.specialized)))
+        traced = Traced(graph, found.captured, convention, tuple(sorted(found.specialized)))
+        return self._pruned(traced, beside) if beside else traced
+
+    def _call(self, tracers: list[Any]) -> Any:
+        remaining, whole = iter(tracers), {id(x) for _, x in self.leaves}
+
+        def is_leaf(record: Any) -> bool:
+            return id(record) in whole
+
+        first = self.args[: self.unkeyed]
+        positional, keywords = given = trees.map_leaves(
+            lambda value, _: next(remaining) if _is_traced(value) else value,
+            (self.args[len(first) :], self.kwargs),
+            is_leaf=lambda x: is_leaf(x) and self.is_constant(x),
+        )
+        before = trees.outline(given, is_leaf)
+        returned = self.fn(*first, *positional, **keywords)
+        if trees.outline(given, is_leaf) != before:
+            raise UnsupportedError(
+                f"{self.name} changes a list or dict that it is given, or a field of a dataclass, "
+                "which would be lost",
+                hint="return the new value, or write into the array: x[key][...] = value",
+            )
+        return returned
+
+    def _is_fixed(self, record: Any) -> bool:
+        """Whether a dataclass among the results is returned as the object that it is."""
+        owner = self.fn.__self__ if isinstance(self.fn, types.MethodType) else self.fn
+        is_given = record is owner or any(record is x for _, x in self.leaves)
+        return is_given or is_settings(record, lambda x: is_traced(x) or sz.varies(x) or is_data(x))
+
+    def _pruned(self, traced: Traced, beside: dict[ir.Input, Held]) -> Traced:
+        """Without the idle and stored arrays that it does not use."""
+        graph, convention = traced.graph, traced.convention
+        written = {x.overwrites for x in graph.outputs if x.overwrites}
+        used = {*written, *graph.nodes}
+        inputs = tuple(x for x in graph.inputs if x in used or x not in beside)
+        results = tuple(
+            Result("argument", inputs.index(graph.inputs[x.value])) if x.source == "argument" else x
+            for x in convention.results
+        )
+        graph, convention = replace(graph, inputs=inputs), convention._replace(results=results)
+        woken = [held for x, held in beside.items() if x in used]
+        if not self._held("stored"):
+            return Traced(graph, traced.captured, convention, traced.specialized, woken)
+        for x in written & beside.keys():
+            message = f"{self.name} writes into {x.name}, which a file would hold as a constant"
+            raise LostWriteError(message, hint="pass that array as an argument")
+        captured = [*(arrays.to_numpy(held.value) for held in woken), *traced.captured]
+        return Traced(graph, captured, convention, traced.specialized)
+
+
+def _dense_input(held: Held) -> ir.Input:
+    shape, dtype, *_ = arrays.info_of(held.value)
+    return ir.Input(shape, dtype, dense_strides(shape), 0, held.name)
 
 
 def _is_traced(value: Any) -> bool:

@@ -142,7 +142,7 @@ class _Contents:
     def trace(
         self, trace: Trace, numbers: list[int], region: Region | None
     ) -> tuple[ir.Graph, Any]:
-        graph, captured, convention, specialized = trace(numbers, region)
+        graph, captured, convention, specialized, _ = trace(numbers, region)
         constants = list(map(self._constant, captured))
 
         def store(executable: Executable, ref: Callable[[Any], Any]) -> str:

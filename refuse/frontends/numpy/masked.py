@@ -37,6 +37,7 @@ class Masked(NDArrayOperatorsMixin):
     def __init__(self, values: Tracer, mask: Node, trailing: int) -> None:
         self.values, self.mask, self.trailing = values, mask, trailing
         self.error = unknown_shape()
+        values.recording.masks.append(mask)
 
     @classmethod
     def of(cls, x: Node, mask: Node, first: int) -> Masked:

@@ -40,6 +40,9 @@ class Recording:
         self.promoted: set[ir.Node] = set()  # bfloat16 values as float32, because NumPy says so
         self.deliberate: set[ir.Node] = set()  # values that are float32 because the user says so
         self.stopped: set[ir.Node] = set()  # values through which no gradient passes
+        self.wanted: list[Any] = []  # tracers whose values were asked for, in vain
+        self.masks: list[ir.Node] = []  # those that were read through
+        self.methods: list[tuple[Any, ir.Node]] = []  # each method called, and on what
         self._by_content: dict[tuple[DType, ir.Shape, bytes], ir.Input] = {}
 
     def check_active(self) -> None:

@@ -65,6 +65,7 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _run(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     implementation = IMPLEMENTATIONS.get(function)
     if implementation is None:
+        active().wanted += args
         raise unsupported(_name(function))
     try:
         result = implementation(*args, **kwargs)
@@ -167,6 +168,7 @@ def _in_c_order(value: Any) -> bool:
 def _method(function: Any) -> Callable[..., Any]:
     def method(self: Tracer, *args: Any, **kwargs: Any) -> Any:
         self.recording.check_active()
+        self.recording.methods.append((function, self.storage.node))
         return dispatch(function, (self, *args), kwargs)
 
     return method
@@ -182,6 +184,7 @@ def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
 def _needs_values(what: str, hint: str) -> Callable[..., NoReturn]:
     def method(self: Tracer, *args: Any, **kwargs: Any) -> NoReturn:
         self.recording.check_active()
+        self.recording.wanted.append(self)
         message = f"{what} needs the values of a traced array, which are not known yet"
         raise UnsupportedError(message, hint=hint, where=user_line())
 
@@ -284,6 +287,7 @@ class Tracer(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
+        self.recording.wanted.append(self)
         if not callable(getattr(np.ndarray, name)):
             hint = "use x.reshape(-1)" if name == "flat" else "read it outside the jitted function"
             message = f"ndarray.{name} is not supported inside jit"
@@ -296,6 +300,10 @@ class Tracer(NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"Tracer({self.dtype}{list(self.shape)})"
+
+    def __str__(self) -> str:
+        self.recording.methods.append((str, self.storage.node))
+        return repr(self)
 
     def __len__(self) -> int:
         if not self.shape:

@@ -103,7 +103,7 @@ def _gather(recording: Recording, arrays: dict[ir.Input, Tracer], returned: list
             outputs.append(ir.Output(as_node(value)))
         elif _holds_traced(value):
             message = f"a {type(value).__name__} that holds traced values cannot be returned"
-            hint = "return them in tuples, named tuples, lists or dicts"
+            hint = "return them in tuples, named tuples, lists, dicts or dataclasses"
             raise UnsupportedError(message, hint=hint)
         else:
             results.append(Result("fixed", value))

@@ -8,6 +8,7 @@ import numpy as np
 
 from refuse.dtypes import SHORT_NAMES, DType
 from refuse.errors import UnsupportedError
+from refuse.runtime.trees import Hollow, is_record
 from refuse.sizes.formulas import Ref
 
 DTYPES: dict[str, DType] = {dtype.name: dtype for dtype in SHORT_NAMES}
@@ -60,6 +61,12 @@ def nest(tree: Any, leaf: Callable[[Any, str], Any], path: str = "") -> Any:
     if isinstance(tree, dict):
         pairs = ((key, nest(item, leaf, f"{path}[{key!r}]")) for key, item in tree.items())
         return {"dict": [[literal(key, f"a key of {path}"), item] for key, item in pairs]}
+    if is_record(tree) or type(tree) is Hollow:
+        kind = tree.kind if type(tree) is Hollow else type(tree)
+        raise UnsupportedError(
+            f"{path} is a {kind.__name__}, which a file cannot hold",
+            hint="use a named tuple or a dict in place of a dataclass, or capture it",
+        )
     if not isinstance(tree, tuple | list):
         return leaf(tree, path)
     items = [nest(item, leaf, f"{path}[{k}]") for k, item in enumerate(tree)]

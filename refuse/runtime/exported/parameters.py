@@ -57,7 +57,7 @@ class Parameters:
             is_counted = type(value) in FLOATS or arrays.is_array(value)
             return _Numbered(value, next(counters[type(value) in FLOATS]) if is_counted else -1)
 
-        given = {name: trees.map_leaves(numbered, value) for name, value in named}
+        given = {name: trees.map_leaves(numbered, x, is_leaf=trees.is_record) for name, x in named}
         order = Order([], [])
         for name, wanted in self.arguments.items():
             for path, record, leaf in _leaves(wanted, given[name], name):

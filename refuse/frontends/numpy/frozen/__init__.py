@@ -1,7 +1,9 @@
 """Telling the user when state that tracing froze does not stay still."""
 
+import os
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,13 +14,22 @@ from refuse.frontends.numpy.frozen.reach import CONTAINERS, Reach
 from refuse.frontends.numpy.frozen.snapshot import Snapshot
 from refuse.runtime.arguments import FLOATS
 
-__all__ = ["Snapshot", "Watch"]
+__all__ = ["LENDING", "Snapshot", "Watch"]
 
 T = TypeVar("T")
 
 # Every call compares a state that costs little. Comparing a larger one may take one part in SHARE
 # of the time that passes, and can save up for BURST, so only a busy loop has calls that skip it.
 LITTLE, SHARE, BURST = 32_000, 32, 4_000_000_000  # nanoseconds, a ratio, and nanoseconds
+
+_CHANGED = "{function} does not see that {names} changed after it was traced"
+
+LENDING = threading.RLock()
+"""Taken while tracers may lie in the user's objects, and by a thread that has met one there."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LENDING.acquire, after_in_parent=LENDING.release, after_in_child=LENDING.release
+    )
 
 
 class Watch:
@@ -33,33 +44,32 @@ class Watch:
         self._told: set[tuple[str, str]] = set()
         self._due = -BURST
 
+    def reach(self, names: Sequence[str], roots: Sequence[Any]) -> Reach:
+        return Reach(names, roots, self._package, with_assigned=True)
+
     def trace(
-        self,
-        run: Callable[[], T],
-        names: Sequence[str],
-        roots: Sequence[Any],
-        has_floats: bool,
-        has_sizes: bool = False,
+        self, run: Callable[[], T], reach: Reach, followed: Collection[int], has_floats: bool
     ) -> tuple[T, Snapshot]:
-        """Call `run`, and tell of what the function did that its plan will not do again."""
-        reach = Reach(names, roots, self._package, with_assigned=True)
-        if has_sizes:
-            self._refuse_type_checks(reach)
-        before, chance = Snapshot(reach), Chance(reach)
+        """Call `run`, and tell of what the function did that its plan will not do again.
+
+        The objects with the ids `followed` are not frozen.
+        """
+        names, roots = reach.names, reach.roots
+        before, chance = Snapshot(reach, followed), Chance(reach)
         with chance.listening():
             traced = run()
         changed = before.changes(roots)
         reach = Reach(names, roots, self._package, with_assigned=False)
-        after = Snapshot(reach)
+        after = Snapshot(reach, followed)
         self._tell(
             chance.drawn(reach),
             "{function} draws from {names} only when it is traced, so later calls repeat the draw",
-            "pass a np.random.Generator as an argument, and draw from that",
+            "draw from a np.random.Generator that is an argument or an attribute",
         )
         self._tell(
             changed,
             "{function} changes {names} only when it is traced, and later calls will not",
-            "return the new value, or write into an array that is an argument",
+            "return the new value, or write into an array that is an argument or an attribute",
         )
         self._tell(
             after.unwatched,
@@ -73,24 +83,25 @@ class Watch:
         )
         return traced, after
 
-    def allow_sizes(self, roots: Sequence[Any]) -> None:
-        """As `trace` does before sizes vary, for a trace that nothing will run."""
-        names = [self._name] * len(roots)
-        self._refuse_type_checks(Reach(names, roots, self._package, with_assigned=True))
+    def tell_of_dropped(self, names: Sequence[str]) -> None:
+        self._tell(
+            names,
+            "{function} changes {names} only when it is traced, and a traced value cannot be kept",
+            "return the value, or write into an array that is already there",
+        )
 
-    def _refuse_type_checks(self, reach: Reach) -> None:
+    def allow_sizes(self, reach: Reach) -> None:
+        """Raise if the function could tell a size that varies from an int."""
         if lines := reach.mentions.type_checks:
             message = f"{self._name} uses type(), which does not give int for a size that varies"
             raise UnsupportedError(message, hint="use isinstance, or x.__class__", where=min(lines))
 
     def check(self, state: Snapshot, roots: Sequence[Any]) -> None:
         """Tell of what has changed since `state` was taken."""
-        if changed := self._changes(state, roots):
-            self._tell(
-                changed,
-                "{function} does not see that {names} changed after it was traced",
-                "pass what changes as an argument",
-            )
+        if (changed := self._changes(state, roots)) and self._untold(changed, _CHANGED):
+            with LENDING:
+                changed = state.changes(roots)
+            self._tell(changed, _CHANGED, "pass what changes as an argument")
 
     def _changes(self, state: Snapshot, roots: Sequence[Any]) -> Sequence[str]:
         if state.cost <= LITTLE:
@@ -101,8 +112,11 @@ class Watch:
         self._due = max(self._due, time.monotonic_ns() - BURST) + SHARE * state.cost
         return changed
 
+    def _untold(self, names: Sequence[str], message: str) -> list[str]:
+        return [name for name in dict.fromkeys(names) if (message, name) not in self._told]
+
     def _tell(self, names: Sequence[str], message: str, hint: str) -> None:
-        if new := [name for name in dict.fromkeys(names) if (message, name) not in self._told]:
+        if new := self._untold(names, message):
             listed = ", ".join(new[:4]) + (f" and {len(new) - 4:,} more" if len(new) > 4 else "")
             warn(message.format(function=self._name, names=listed), hint=hint)
             self._told.update((message, name) for name in new)

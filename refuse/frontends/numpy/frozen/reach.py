@@ -58,6 +58,15 @@ class Part(NamedTuple):
     holder: int
     read: Read
 
+    @property
+    def is_attribute(self) -> bool:
+        readers = stored, _own_attribute, _item_of_attribute, _member
+        return getattr(self.read, "func", None) in readers
+
+    @property
+    def is_item(self) -> bool:
+        return getattr(self.read, "func", None) is _item
+
 
 def is_plain(value: Any) -> bool:
     """Whether this is a number, a string or the like, which has no parts that could change."""
@@ -74,6 +83,7 @@ class Reach:
     def __init__(
         self, names: Sequence[str], roots: Sequence[Any], package: str, with_assigned: bool
     ) -> None:
+        self.names, self.roots = names, roots
         self.package, self.with_assigned = package, with_assigned
         self.mentions = Mentions(attributes={"__wrapped__"})
         self.unexplored: list[str] = []
@@ -161,12 +171,12 @@ class Reach:
     def _attributes(self, value: Any, name: str) -> Found:
         kind, own = type(value), _own(value)
         is_users = self.is_users(kind.__module__)
-        if not (is_users or own or kind is SimpleNamespace):
+        if not (is_users or own or issubclass(kind, SimpleNamespace)):
             return
         members = {k: x for base in kind.__mro__[-2::-1] for k, x in vars(base).items()}
         keys = self._named(own, name, is_users)
         keys |= self.mentions.probed if is_users or not callable(value) else set()
-        if is_users or kind is SimpleNamespace:  # it may be given these later
+        if is_users or issubclass(kind, SimpleNamespace):  # it may be given these later
             keys |= self._named(members, name)
             keys |= self.mentions.assigned if self.with_assigned else set()
         for key in sorted(keys):
@@ -204,7 +214,7 @@ class Reach:
         names = keys & found.attributes | keys & found.probed
         if self.with_assigned:
             names |= keys & found.assigned
-        if found.opened & {EVERY, name.partition(".")[0]}:
+        if found.opened & {EVERY, name.partition(".")[0].partition("[")[0]}:
             private = "__" if is_users else "_"
             names |= {key for key in keys if type(key) is str and not key.startswith(private)}
         return names

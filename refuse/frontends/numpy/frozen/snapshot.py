@@ -8,7 +8,7 @@ import io
 import math
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import is_
 from types import FunctionType, ModuleType
 from typing import Any
@@ -29,6 +29,7 @@ from refuse.frontends.numpy.tracing import is_traced
 from refuse.runtime import arrays
 from refuse.runtime.arguments import exact_key
 from refuse.runtime.arrays.base import on_host
+from refuse.runtime.arrays.host import is_read_only
 
 # Costs are in bytes of an array, each of which takes about a nanosecond.
 MOST_COST, PART_COST, ITEM_COST = 64 << 20, 256, 64
@@ -41,7 +42,8 @@ class _CannotWatchError(Exception):
 
 
 class Snapshot:
-    def __init__(self, reach: Reach) -> None:
+    def __init__(self, reach: Reach, followed: Collection[int] = ()) -> None:
+        """It leaves out the objects with the ids `followed`, which each call reads anew."""
         self.cost, self.unwatched = 0, list(reach.unexplored)
         # A part is tested by a function, or must be the same object as an earlier one.
         self._steps: list[tuple[str, int, Callable[[Any], Any], Test | int]] = []
@@ -50,7 +52,7 @@ class Snapshot:
         for number, (name, value, holder, read) in enumerate(reach.parts[1:], 1):
             is_idle = type(value) is ModuleType and number not in holders
             earlier = reach.aliases.get(number, 0)
-            if holder not in places or earlier not in places or is_idle:
+            if holder not in places or earlier not in places or is_idle or id(value) in followed:
                 continue
             try:
                 test = places[earlier] or self._test(value, reach)
@@ -129,7 +131,7 @@ class Snapshot:
         return test
 
     def _test_of_array(self, array: Any) -> Test:
-        if _is_read_only(array):
+        if is_read_only(array):
             same = weakref.ref(array)
             return lambda now: now is same()
         if not _is_on_gpu(array):
@@ -174,15 +176,6 @@ def _is_buffer(value: Any) -> bool:
             return True
     except TypeError:
         return False
-
-
-def _is_read_only(array: Any) -> bool:
-    """Whether it is a NumPy array that cannot be written, nor can any that it is a view of."""
-    if not isinstance(array, np.ndarray):
-        return False
-    while array is not None and not (isinstance(array, np.ndarray) and array.flags.writeable):
-        array = getattr(array, "base", None)
-    return array is None
 
 
 def _is_on_gpu(array: Any) -> bool:
