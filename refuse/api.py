@@ -334,18 +334,28 @@ class Jitted:
             if traced.specialized and traced.specialized not in self._guards:
                 self._guards = [*self._guards, traced.specialized]
 
+            recorded = None
+            if _is_recorded(given):
+                from refuse.frontends.numpy.autograd import Recorded
+
+                recorded = Recorded(traced.graph, given.arrays, self._plans)
+
             def load(executable: Executable, ref: Callable[[Any], Any]) -> _Loaded:
                 constants = [as_constant(array, device) for array in traced.captured]
                 convention = traced.convention.with_slots(partial(map, ref))
-                run = Call(executable, device, given.arrays, constants, attributes)
+                make = partial(Call, executable, device, given.arrays, constants, attributes)
+                run: Any = recorded.load(make) if recorded else make()
                 return _Loaded(Function(run, convention), state, traced.specialized)
 
-            return traced.graph, load
+            return (recorded or traced).graph, load
 
         source = Source(self._geometry(given), [name for name, _ in call.arrays], device, translate)
-        entry = self._keep(given, self._plans.compile(source, partial(_resized, given)))
+        if _is_recorded(given):  # its backward pass will be made for these sizes alone
+            entry = self._plans.fixed(*translate([], None), device)
+        else:
+            entry = self._plans.compile(source, partial(_resized, given))
         self._note(call, reader)
-        return given, entry, False
+        return given, self._keep(given, entry), False
 
     def _reading(self, call: Invocation) -> tuple[held.Reader | None, Arguments]:
         """The arguments, with the attributes that the call's loan passes."""
@@ -446,6 +456,12 @@ def _arrays_and_names(call: Invocation) -> tuple[list[Any], list[str]]:
 def _graph_of(trace: Trace, numbers: list[int], region: Region | None) -> tuple[ir.Graph, Any]:
     traced, _ = trace(numbers, region)
     return traced.graph, traced
+
+
+def _is_recorded(given: Arguments) -> bool:
+    """Whether PyTorch's autograd wants a gradient from this call."""
+    torch = sys.modules.get("refuse.runtime.arrays.pytorch")
+    return torch is not None and any(map(torch.is_recorded, given.arrays))
 
 
 def _resized(given: Arguments, variant: _Loaded, values: Values) -> _Loaded:

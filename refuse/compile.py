@@ -21,6 +21,7 @@ from refuse.passes.chains.recompute import recompute_frames
 from refuse.passes.chains.reductions import as_row_reductions
 from refuse.passes.cuts import cut_after
 from refuse.passes.float64 import without_float64
+from refuse.passes.markers import drop_markers
 from refuse.passes.matmul_operands import legalize_matmuls
 from refuse.passes.precision import decide_precision, undo_accidental_float64
 from refuse.passes.product_parts import distribute_over_parts, split_products, trim_products
@@ -60,7 +61,7 @@ def optimize(
     graph: ir.Graph, target: Target, cut: object = None, chained: bool = True, unrolled: bool = True
 ) -> ir.Graph:
     """The passes from graph to graph."""
-    graph = trim_writes(graph)
+    graph = trim_writes(drop_markers(graph))
     if not target.has.float64:
         graph = without_float64(graph, target.arch)
     graph = undo_accidental_float64(graph)

@@ -14,10 +14,11 @@ from refuse.dtypes import F32, is_float
 from refuse.errors import ORIGIN, ArgumentError, DTypeError, ShapeError, located, user_line
 from refuse.frontends.numpy.calls import is_array_or_spec
 from refuse.frontends.numpy.operands import as_node
-from refuse.frontends.numpy.recording import ACTIVE, active
+from refuse.frontends.numpy.recording import ACTIVE
 from refuse.frontends.numpy.tracer import Tracer, fresh
 from refuse.graph import build
 from refuse.ir import Node
+from refuse.passes import markers
 from refuse.runtime import arrays, trees
 
 Function = Callable[..., Any]
@@ -41,9 +42,9 @@ def grad(fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) 
 def value_and_grad(
     fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Function:
-    """As `grad`, but it gives `(value, gradient)`, or with `has_aux`, `((value, aux), gradient)`."""
+    """As `grad`, giving `(value, gradient)`, or with `has_aux`, `((value, aux), gradient)`."""
     _check_callable(fn)
-    numbers = list(argnums) if isinstance(argnums, tuple | list | range) else [argnums]
+    numbers: list[Any] = list(argnums) if isinstance(argnums, tuple | list | range) else [argnums]
     if not all(type(k) is int for k in numbers):
         raise DTypeError(f"argnums must be an integer or a tuple of them, not {argnums!r}")
 
@@ -51,7 +52,7 @@ def value_and_grad(
         if not all(-len(args) <= k < len(args) for k in numbers):
             message = f"argnums is {argnums}, and the call has {len(args)} positional arguments"
             raise ArgumentError(message, where=user_line())
-        places = [k % len(args) for k in numbers]  # type: ignore[operator]
+        places = [k % len(args) for k in numbers]
         if len(set(places)) < len(places):
             raise ArgumentError(f"argnums names an argument twice: {argnums}", where=user_line())
 
@@ -94,13 +95,12 @@ def vjp(fn: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 def stop_gradient(x: Any) -> Any:
     """The same values, as constants to any gradient. They may be nested."""
 
-    def stopped(leaf: Any, _: str) -> Any:
+    def constant(leaf: Any, _: str) -> Any:
         if not isinstance(leaf, Tracer):
             return leaf.detach() if hasattr(leaf, "detach") else leaf
-        active().stopped.add(node := _distinct(leaf.node))
-        return fresh(node, [leaf], leaf.is_scalar)
+        return fresh(markers.stopped(leaf.node), [leaf], leaf.is_scalar)
 
-    return trees.map_leaves(stopped, x)
+    return trees.map_leaves(constant, x)
 
 
 def _check_callable(fn: Any) -> None:
@@ -119,11 +119,6 @@ def _traced(function: Function, of: Function, kind: str) -> Function:
     return call
 
 
-def _distinct(node: Node) -> Node:
-    """A node of its own for the same value, until the graph is simplified."""
-    return ir.Reshape(node, node.shape)
-
-
 def _vjp(fn: Function, primals: dict[str, Any], has_aux: bool) -> tuple[Any, Function, Any]:
     originals: list[tuple[Any, Tracer, Node]] = []
 
@@ -131,7 +126,7 @@ def _vjp(fn: Function, primals: dict[str, Any], has_aux: bool) -> tuple[Any, Fun
         if leaf is None:
             return None
         node = _as_float(leaf, path)
-        own = fresh(_distinct(node), [leaf], isinstance(leaf, np.generic | float))
+        own = fresh(markers.distinct(node), [leaf], isinstance(leaf, np.generic | float))
         own.storage.is_argument = isinstance(leaf, Tracer) and leaf.storage.is_argument
         originals.append((leaf, own, own.node))
         return own
@@ -151,7 +146,7 @@ def _vjp(fn: Function, primals: dict[str, Any], has_aux: bool) -> tuple[Any, Fun
         with located(ORIGIN.get() or user_line()):
             pairs = _paired(value, results, cotangent)
             nodes = [node for *_, node in originals]
-            found = iter(pull_back(*pairs, nodes, active().stopped))
+            found = iter(pull_back(*pairs, nodes))
         return trees.map_leaves(
             lambda leaf, _: None if leaf is None else fresh(next(found), None, leaf.is_scalar),
             shape,

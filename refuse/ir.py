@@ -454,7 +454,7 @@ class Scatter(Node):
 
     def destination(self, index: Indices) -> tuple[Index, dict[ix.Lookup, Element]]:
         """Where one update goes, and the index entries that must be looked up for that."""
-        node, entries = self.positions, {}
+        node, entries = self.positions, dict[ix.Lookup, Element]()
         while not isinstance(node, Iota):
             *needed, source = node.needs(index, ())
             found = node.lookups(index, ()) if isinstance(node, Gather) else []

@@ -6,9 +6,8 @@ cotangent on to its operands. Rules build ordinary nodes, so a gradient can be d
 and it is the fuser that decides what is stored for it and what is computed again.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from refuse import ir
 from refuse.autodiff.rules import RULES
 from refuse.autodiff.shifts import cancels
 from refuse.autodiff.tape import Tape
@@ -18,18 +17,15 @@ from refuse.ir import Node
 
 
 def pull_back(
-    results: Sequence[Node],
-    cotangents: Sequence[Node],
-    arguments: Sequence[Node],
-    stopped: Collection[Node] = (),
+    results: Sequence[Node], cotangents: Sequence[Node], arguments: Sequence[Node]
 ) -> list[Node]:
-    """The cotangents of the `arguments`. None passes through a value that is `stopped`."""
-    tape = Tape(results, arguments, stopped)
+    """The cotangents of the `arguments`, given those of the `results`."""
+    tape = Tape(results, arguments)
     for result, cotangent in zip(results, cotangents, strict=True):
         tape.add(result, cotangent)
     for node in reversed(tape.nodes):
         with located(node.origin or ORIGIN.get()):  # a gradient is blamed on the line it is of
-            cotangent = tape.total(node)
-            if cotangent and node not in tape.arguments and not cancels(node, tape):
-                RULES[type(node)](node, cotangent, tape)
+            total = tape.total(node)
+            if total and node not in tape.arguments and not cancels(node, tape):
+                RULES[type(node)](node, total, tape)
     return [tape.cotangents.get(x) or build.full(x.shape, 0, x.dtype) for x in arguments]

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from refuse import ir, sizes as sz
 from refuse.dtypes import F32, F64, DType, is_float, is_half
@@ -35,13 +35,12 @@ def summed_to(x: Node, shape: Shape) -> Node:
 class Tape:
     """Its `nodes` are the floats that depend on an argument, and that a result depends on."""
 
-    def __init__(
-        self, results: Sequence[Node], arguments: Sequence[Node], stopped: Collection[Node]
-    ) -> None:
+    def __init__(self, results: Sequence[Node], arguments: Sequence[Node]) -> None:
         self.results, self.arguments = set(results), set(arguments)
         varying = set(arguments)
         for node in ir.ancestors(results):
-            if is_float(node.dtype) and node not in stopped and varying.intersection(node.operands):
+            is_smooth = is_float(node.dtype) and not ir.is_op(node, "bitcast")
+            if is_smooth and varying.intersection(node.operands):
                 varying.add(node)
         self.wanted = self.results & varying
         for node in sorted(varying - self.arguments, key=lambda node: -node.serial):

@@ -45,7 +45,8 @@ def into_argument(output: ir.Output) -> list[ir.Scatter]:
 
 
 def _repeated(step: Node, source: Node) -> Node:
-    return type(step)(source, *ir.arguments(step, lambda operand: operand)[1:])
+    _, *others = ir.arguments(step, lambda operand: operand)
+    return type(step)(*[source, *others])
 
 
 def read_at(x: Node, positions: Node) -> Node:

@@ -150,5 +150,5 @@ def _by_runs(op: str, target: Node, keys: Node, positions: Node, updates: Node) 
         where(goes_on, lengths, 0),
     )
     started = applied(target, positions, where(is_first, lengths, 0))
-    starts = (views.slice_axis(x, 0, slice(None, None, PIECE)) for x in (keys, positions))
-    return _by_runs(op, started, *starts, rests)
+    keys, positions = (views.slice_axis(x, 0, slice(None, None, PIECE)) for x in (keys, positions))
+    return _by_runs(op, started, keys, positions, rests)

@@ -54,7 +54,7 @@ def both(function):
     return function, function
 
 
-# Each takes two matrices of 4 x 5 in (0.1, 0.9): as NumPy code, and as PyTorch code if there is any.
+# Each takes two matrices of 4 x 5 in (0.1, 0.9): in NumPy, and in PyTorch if that can say it.
 CASES = {
     **{op: of_ufunc(op) for op in UFUNCS},
     "literal powers": both(lambda x, y: x**3 + x**-1.5 + 2**y + y**0),
@@ -82,7 +82,10 @@ CASES = {
     "cumprod": both(lambda x, y: x.cumprod(0)),
     "cummax": (lambda x, y: np.maximum.accumulate(x, 1), lambda x, y: x.cummax(1).values),
     "hypot.accumulate": (lambda x, y: np.hypot.accumulate(x), None),
-    "logaddexp.accumulate": (lambda x, y: np.logaddexp.accumulate(x), lambda x, y: x.logcumsumexp(0)),
+    "logaddexp.accumulate": (
+        lambda x, y: np.logaddexp.accumulate(x),
+        lambda x, y: x.logcumsumexp(0),
+    ),
     "logaddexp2.accumulate": (lambda x, y: np.logaddexp2.accumulate(x), None),
     "products": both(lambda x, y: (x @ y.T @ x)[None].mT @ y[:, 0]),
     "softmax": (lambda x, y: nn.softmax(x * 3, 0), lambda x, y: F.softmax(x * 3, 0)),
@@ -139,7 +142,10 @@ def test_every_node_and_every_op_on_floats_has_a_rule():
 def test_two_derivatives_match_finite_differences(name):
     function, (x, y), (dx, dy) = scalar(CASES[name][0]), arguments(), arguments(1)
     for _ in range(2):
-        values, function = Interpreted(function, x, y), along(refuse.grad(function, (0, 1)), (dx, dy))
+        values, function = (
+            Interpreted(function, x, y),
+            along(refuse.grad(function, (0, 1)), (dx, dy)),
+        )
         ahead, behind = (values(x + step * dx, y + step * dy) for step in (1e-6, -1e-6))
         assert run(function, x, y) == pytest.approx((ahead - behind) / 2e-6, rel=1e-6, abs=1e-7)
 
@@ -157,7 +163,9 @@ def test_it_matches_pytorch(name):
     assert_same(found, in_torch(scalar(theirs, torch), *arguments()), rtol=1e-11, atol=1e-13)
 
 
-EXTREME = np.array([[-1e4, -200, -90, 0, 90, 200, 1e4], [3] * 7, [0] * 7, [0, 2, 0, 1, 2, 1, 2]], "f4")
+EXTREME = np.array(
+    [[-1e4, -200, -90, 0, 90, 200, 1e4], [3] * 7, [0] * 7, [0, 2, 0, 1, 2, 1, 2]], "f4"
+)
 EDGES = {
     "sigmoid": (nn.sigmoid, torch.sigmoid),
     "sigmoid by hand": (lambda x: 1 / (1 + np.exp(-x)), torch.sigmoid),

@@ -21,7 +21,12 @@ def drawn(distribution, first, second, shape=(20_000,), seed=7, offset=0, dtype=
 def test_philox_gives_its_published_answer():
     positions = np.arange(4, dtype=U64) + 4 * 0x0370734413198A2E
     seed, offset = np.array([[0x299F31D0A4093822], [0x85A308D3243F6A88]], U64)
-    assert compute("philox", [positions, seed, offset], U32).tolist() == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
+    assert compute("philox", [positions, seed, offset], U32).tolist() == [
+        0xD16CFE09,
+        0x94FDCCEB,
+        0x5001E420,
+        0x24126EA1,
+    ]
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32, F64], ids=str)

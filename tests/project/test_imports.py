@@ -17,6 +17,7 @@ LAYERS = {
     "graph": ("ir graph", "leaves"),
     "kernel": ("kernel", "leaves"),
     "passes": ("passes", "leaves graph kernel"),
+    "gradients": ("autodiff", "leaves graph passes"),
     "fusion": ("fusion segment", "leaves graph kernel passes"),
     "maths": ("maths", "leaves"),
     "llvm": ("llvm", "leaves kernel maths"),
@@ -27,10 +28,13 @@ LAYERS = {
     "pipeline": ("compile", "leaves graph kernel passes fusion schedulers runtime"),
     "jit": ("jitting", "leaves graph kernel schedulers pipeline llvm emitters driver runtime"),
     "reports": ("explain", "leaves graph kernel fusion schedulers pipeline emitters runtime jit"),
-    "front ends": ("frontends", "leaves graph kernel passes pipeline runtime jit reports"),
+    "front ends": (
+        "frontends",
+        "leaves graph kernel passes gradients pipeline runtime jit reports",
+    ),
 }
 # The public surface may import anything, and nothing else may import it.
-SURFACE = "__init__ __main__ api cli nn nvfuser pytorch"
+SURFACE = "__init__ __main__ api cli gradients nn nvfuser pytorch"
 
 LAYER_OF = {name: layer for layer, (names, _) in LAYERS.items() for name in names.split()}
 LAYER_OF |= dict.fromkeys(SURFACE.split(), "surface")

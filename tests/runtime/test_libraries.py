@@ -47,12 +47,12 @@ def test_a_gradient_is_never_lost_silently(torch):
     for _ in range(2):  # neither call may borrow the other's plan
         with torch.no_grad():
             assert torch.equal(fused(x, w), x)
+        assert torch.allclose(torch.autograd.grad(fused(x, w).sum(), w)[0], x.sum(0), atol=1e-5)
+        assert not fused(x, w.detach()).requires_grad
         with pytest.raises(refuse.RefuseError, match="w requires grad"):
-            fused(x, w)
-        assert torch.equal(fused(x, w.detach()), x)
+            fused(X, w)
     assert fused.plan(x, w).kernels
-    with pytest.raises(refuse.RefuseError, match="requires grad"):
-        nn.softmax(w)
+    assert nn.softmax(w).requires_grad
     with torch.no_grad(), pytest.raises(refuse.RefuseError, match="pass it as an argument"):
         refuse.jit(lambda x: x * w)(x)
 

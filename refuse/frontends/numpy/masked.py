@@ -60,7 +60,7 @@ class Masked(NDArrayOperatorsMixin):
         return is_same and trailing == self.trailing
 
     def astype(self, *args: Any, **kwargs: Any) -> Masked:
-        return Masked(self.values.astype(*args, **kwargs), self.mask, self.trailing)  # type: ignore[attr-defined]
+        return Masked(self.values.astype(*args, **kwargs), self.mask, self.trailing)
 
     def _whole(self, operand: Any) -> Any:
         if isinstance(operand, Masked) and operand.is_by(self.mask, self.trailing):

@@ -39,7 +39,6 @@ class Recording:
         self.captured: dict[ir.Input, np.ndarray] = {}
         self.promoted: set[ir.Node] = set()  # bfloat16 values as float32, because NumPy says so
         self.deliberate: set[ir.Node] = set()  # values that are float32 because the user says so
-        self.stopped: set[ir.Node] = set()  # values through which no gradient passes
         self.wanted: list[Any] = []  # tracers whose values were asked for, in vain
         self.masks: list[ir.Node] = []  # those that were read through
         self.methods: list[tuple[Any, ir.Node]] = []  # each method called, and on what

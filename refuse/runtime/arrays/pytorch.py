@@ -31,8 +31,8 @@ class PyTorch(Library):
         try:
             strides, address, kind = array.stride(), array.data_ptr(), type(array)
             may_be_tracked = array.requires_grad or forward_ad._current_level >= 0
-            is_unusable = array.is_neg() or (may_be_tracked and _is_tracked(array))
-            return (array.shape, strides, array.dtype, array.device, is_unusable, kind), address
+            use = "negated" if array.is_neg() else may_be_tracked and _is_tracked(array)
+            return (array.shape, strides, array.dtype, array.device, use, kind), address
         except RuntimeError as error:
             raise _no_memory() from error
 
@@ -74,8 +74,8 @@ class PyTorch(Library):
 
     def check_argument(self, array: Any, name: str) -> None:
         if _is_tracked(array):
-            message = f"{name} requires grad, and refuse.jit would lose its gradient"
-            hint = 'use torch.no_grad() or detach(), or train by torch.compile(backend="refuse")'
+            message = f"{name} requires grad, and this call would lose its gradient"
+            hint = "use torch.no_grad() or detach(): only refuse.jit has gradients, in reverse mode"
             raise UnsupportedError(message, hint=hint)
         check_subclass(type(array), (torch.Tensor, torch.nn.Parameter), name)
 
@@ -98,9 +98,14 @@ def _place(device: str) -> tuple[Any, int | None]:
     return where, where.index
 
 
+def is_recorded(array: Any) -> bool:
+    """Whether autograd is now recording what is done with it, for a backward pass."""
+    return isinstance(array, torch.Tensor) and array.requires_grad and torch.is_grad_enabled()
+
+
 def _is_tracked(tensor: Any) -> bool:
-    """Whether autograd is now recording what is done with the tensor, in either direction."""
-    if tensor.requires_grad and torch.is_grad_enabled():
+    """In either direction."""
+    if is_recorded(tensor):
         return True
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 

@@ -1,0 +1,29 @@
+"""Nodes that change no value, and only tell a gradient where to start and where to stop."""
+
+from collections.abc import Callable
+
+from refuse import ir, sizes as sz
+from refuse.ir import Node
+
+
+def distinct(x: Node) -> Node:
+    """The same value as a node of its own, whose uses can be told from the other uses of `x`."""
+    return ir.Reshape(x, x.shape)
+
+
+def stopped(x: Node) -> Node:
+    """The same bits. No gradient passes through a bitcast."""
+    return ir.Pointwise("bitcast", (x,), x.dtype)
+
+
+def drop_markers(graph: ir.Graph) -> ir.Graph:
+    def rule(old: Node, new: Callable[[Node], Node]) -> Node:
+        return new(old.operands[0]) if _is_marker(old) else ir.rebuilt(old, new)
+
+    return ir.rewrite(graph, rule) if any(map(_is_marker, graph.nodes)) else graph
+
+
+def _is_marker(node: Node) -> bool:
+    if isinstance(node, ir.Reshape):
+        return sz.same(node.shape, node.source.shape)
+    return ir.is_op(node, "bitcast") and node.dtype == node.operands[0].dtype
