@@ -30,6 +30,7 @@ nav:
   - The manual:
       - api.md
       - operations.md
+      - training.md
       - export.md
       - webgpu.md
       - pytorch.md

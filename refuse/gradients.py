@@ -1,6 +1,7 @@
 """`grad`, `value_and_grad`, `vjp` and `stop_gradient`. Outside `jit`, each call is jitted."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -123,8 +124,8 @@ def _vjp(fn: Function, primals: dict[str, Any], has_aux: bool) -> tuple[Any, Fun
     originals: list[tuple[Any, Tracer, Node]] = []
 
     def watched(leaf: Any, path: str) -> Any:
-        if leaf is None:
-            return None
+        if leaf is None or _is_setting(leaf, path):
+            return leaf
         node = _as_float(leaf, path)
         own = fresh(markers.distinct(node), [leaf], isinstance(leaf, np.generic | float))
         own.storage.is_argument = isinstance(leaf, Tracer) and leaf.storage.is_argument
@@ -132,7 +133,8 @@ def _vjp(fn: Function, primals: dict[str, Any], has_aux: bool) -> tuple[Any, Fun
         return own
 
     given = tuple(trees.map_leaves(watched, x, name) for name, x in primals.items())
-    shape, before = trees.map_leaves(lambda leaf, _: leaf, given), trees.outline(given)
+    shape = trees.map_leaves(lambda leaf, _: leaf if isinstance(leaf, Tracer) else None, given)
+    before = trees.outline(given)
     value, aux = _with_aux(fn(*given), has_aux)
     if trees.outline(given) != before:
         message = "a function changes a list or dict that it is differentiated by"
@@ -153,6 +155,12 @@ def _vjp(fn: Function, primals: dict[str, Any], has_aux: bool) -> tuple[Any, Fun
         )
 
     return value, pull, aux
+
+
+def _is_setting(leaf: Any, path: str) -> bool:
+    """Whether it is a dataclass's field, or a part of one, that is no float and no array."""
+    is_data = isinstance(leaf, Tracer | float | np.floating) or is_array_or_spec(leaf)
+    return not is_data and "." in re.sub(r"\[.*?]", "", path)
 
 
 def _as_float(leaf: Any, path: str) -> Node:

@@ -32,13 +32,13 @@ def test_a_gradient_nests_as_its_argument_does():
     class Layer:
         w: np.ndarray
         unused: list
-        absent: None = None
+        heads: int = 4
 
     found = grad(lambda p: (p["layer"].w * p["scale"]).sum())(
         {"layer": Layer(X, [Y]), "scale": 2.0}
     )
     assert_same((found["layer"].w, *found["layer"].unused), (X * 0 + 2, Y * 0))
-    assert (found["scale"], found["layer"].absent) == (21, None)
+    assert (found["scale"], found["layer"].heads) == (21, None)
 
 
 def test_gradients_nest_and_do_not_confuse_their_arguments(device):
