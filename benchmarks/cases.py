@@ -92,8 +92,10 @@ class Case:
     operands: tuple[Operand, ...]
     tf32: bool = False
     # Attention: it is checked a head at a time, and each row has a size of its own. It rounds its
-    # weights to 16 bits, as well as its results.
+    # weights to 16 bits, as well as its results. Any results after the first are gradients.
     has_heads: bool = False
+    by_row: bool = False  # whether each row of a result has a size of its own, even without heads
+    left_out: tuple[str, ...] = ()  # peers
     keep_bfloat16: bool = False  # the option of `refuse.jit`
     jumps: Jumps | None = None  # of the first result
     forms: str = "benchmarks"  # the package that holds `torch_forms` and `jax_forms`

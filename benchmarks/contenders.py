@@ -74,7 +74,8 @@ def reference(case: Case, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Ten
         return with_eager(case, wide)()
     heads = wide[0].shape[-3]
     split = (x.expand(*x.shape[:-3], heads, -1, -1).split(1, -3) for x in wide)
-    return [torch.cat([with_eager(case, own)()[0] for own in zip(*split, strict=True)], -3)]
+    by_head = [with_eager(case, own)() for own in zip(*split, strict=True)]
+    return [torch.cat(parts, -3) for parts in zip(*by_head, strict=True)]
 
 
 def _form(case: Case, module: str) -> Callable[..., Any]:

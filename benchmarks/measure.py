@@ -132,6 +132,7 @@ def _measure_apart(case: Case, names: list[str], child: _Child, failure: str) ->
         result.launches = alone.launches | result.launches
         result.kernels = alone.kernels | result.kernels
         result.failures |= alone.failures
+        result.errors |= alone.errors
     return result
 
 

@@ -30,6 +30,7 @@ class Result:
     launches: dict[str, int] = field(default_factory=dict)
     kernels: dict[str, dict[str, float]] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)  # the largest, over refuse's tolerance
 
     @classmethod
     def of(cls, case: Case) -> Result:
