@@ -1,0 +1,1 @@
+"""Gradients, and other parts of training and decoding."""
