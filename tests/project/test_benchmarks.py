@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import measure
 from benchmarks.cases import Case, Jumps, Operand
+from benchmarks.gradients.workloads import cases_of, zipf_case
 from benchmarks.results import Result
 
 
@@ -51,3 +52,42 @@ def test_a_peer_that_ends_its_process_costs_only_its_cell(monkeypatch):
     results = measure.measure(cases, Namespace(peers=["eager", "xla"], device="cpu", json=None))
     expected = {"refuse": 1, "eager": 1}, {"xla": "died"}
     assert [(result.microseconds, result.failures) for result in results] == [expected] * 2
+
+
+@pytest.mark.parametrize("case", [*cases_of("small"), zipf_case("small")], ids=lambda x: x.name)
+def test_gradients_match_float64(case):
+    pytest.importorskip("torch").manual_seed(0)
+    from benchmarks import contest
+
+    (result,) = contest.run_batch([replace(case, left_out=("xla",))], ["refuse", "xla"], "cpu")
+    assert not result.failures
+    assert set(result.microseconds) == {"refuse", "copy"}
+
+
+def test_one_wrong_row_of_an_attention_gradient_is_caught():
+    pytest.importorskip("torch").manual_seed(0)
+    from benchmarks import contenders, contest
+
+    case = cases_of("small")[0]
+    expected = contenders.reference(case, case.tensors("cpu"))
+    results = [x.bfloat16() for x in expected]
+    results[2][0, 0, -1] = 0  # the last key's, which is the smallest
+    with pytest.raises(contest.WrongResult, match="result 2"):
+        contest._check(lambda: [x.clone() for x in results], expected, case, 1)
+
+
+def test_dropout_and_the_cache_pass_their_checks():
+    pytest.importorskip("torch").manual_seed(0)
+    from benchmarks.gradients import beside_a_copy
+
+    assert [result.failures for result in beside_a_copy.measure("small", "cpu")] == [{}, {}]
+
+
+def test_gpt_has_the_same_loss_and_gradients_in_jax():
+    pytest.importorskip("jax")
+    from benchmarks.gpt import contest
+    from benchmarks.gpt.__main__ import CONFIGS
+
+    ours, theirs = contest.trainers_for(CONFIGS["small"], "cpu")
+    assert max(contest.differences(ours, theirs).values()) < contest.TF32_TOLERANCE
+    assert min(contest.seconds_per_step([ours, theirs], steps=1)) > 0
