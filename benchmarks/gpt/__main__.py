@@ -40,7 +40,8 @@ def run(name: str, options: argparse.Namespace) -> bool:
     config, start = CONFIGS[name], time.perf_counter()
     ours, theirs = contest.trainers_for(config, options.device)
     set_up = time.perf_counter() - start
-    where, difference = max(contest.differences(ours, theirs).items(), key=lambda x: x[1])
+    found = contest.differences(ours.first_loss_and_gradients(), theirs.first_loss_and_gradients())
+    where, difference = max(found.items(), key=lambda x: x[1])
     if difference > (contest.BF16_TOLERANCE if config.bf16 else contest.TF32_TOLERANCE):
         print(f"FAILED {name}: {where} differs by {difference:.2g} of its norm", flush=True)
         return False

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.gpt.trainers import WithJax, WithRefuse
 from examples import train_gpt
-from examples.train_gpt import Array, Config
+from examples.train_gpt import Array, Config, Model
 
 BATCHES, ROUNDS, WARM_UP = 8, 5, 3
 # Of the loss and of each gradient, as a share of its norm. Both sides round their products.
@@ -28,10 +28,9 @@ def trainers_for(config: Config, device: str) -> tuple[WithRefuse, WithJax]:
         return WithRefuse(model, batches, config, device), theirs.result()
 
 
-def differences(ours: WithRefuse, theirs: WithJax) -> dict[str, float]:
+def differences(ours: tuple[Array, Model], theirs: tuple[Array, Model]) -> dict[str, float]:
     """Of the loss and each gradient, as shares of their norms."""
-    loss, gradients = ours.first_loss_and_gradients()
-    their_loss, their_gradients = theirs.first_loss_and_gradients()
+    (loss, gradients), (their_loss, their_gradients) = ours, theirs
     pairs = {"the loss": (loss, their_loss)}
     for n, (layer, their_layer) in enumerate(zip(gradients, their_gradients, strict=True)):
         pairs |= {f"{name} of layer {n}": (layer[name], their_layer[name]) for name in layer}
@@ -39,7 +38,7 @@ def differences(ours: WithRefuse, theirs: WithJax) -> dict[str, float]:
 
 
 def _difference(got: Array, want: Array) -> float:
-    share = float(np.linalg.norm(got - want) / np.linalg.norm(want))
+    share = float(np.linalg.norm(got - np.asarray(want)) / np.linalg.norm(want))
     return math.inf if math.isnan(share) else share
 
 

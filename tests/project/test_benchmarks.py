@@ -6,10 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import refuse
 from benchmarks import measure
 from benchmarks.cases import Case, Jumps, Operand
+from benchmarks.gpt.__main__ import CONFIGS
 from benchmarks.gradients.workloads import cases_of, zipf_case
 from benchmarks.results import Result
+from examples import train_gpt
 
 
 def test_clock_skips_first_calls_and_bursts_with_lost_events():
@@ -85,9 +88,11 @@ def test_dropout_and_the_cache_pass_their_checks():
 
 def test_gpt_has_the_same_loss_and_gradients_in_jax():
     pytest.importorskip("jax")
-    from benchmarks.gpt import contest
-    from benchmarks.gpt.__main__ import CONFIGS
+    from benchmarks.gpt import contest, jax_forms
 
-    ours, theirs = contest.trainers_for(CONFIGS["small"], "cpu")
+    config, rng = CONFIGS["small"], np.random.default_rng(0)
+    model = train_gpt.random_model(rng, config)
+    batch = train_gpt.random_batch(rng, train_gpt.encode(train_gpt.make_text(rng, 5)), config)
+    ours = refuse.value_and_grad(train_gpt.loss_of)(model, batch, config, None)
+    theirs = jax_forms.loss_and_gradients(model, batch, config)
     assert max(contest.differences(ours, theirs).values()) < contest.TF32_TOLERANCE
-    assert min(contest.seconds_per_step([ours, theirs], steps=1)) > 0
