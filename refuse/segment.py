@@ -91,6 +91,7 @@ class _Segmenter:
         self.owner: dict[Node, Segment] = {}
         self.users: dict[Node, list[Stage]] = defaultdict(list)
         self.reasons: dict[tuple[Node, Node], str] = {}
+        self.copies: list[Segment] = []  # into arguments: they come last, and share launches
 
     def run(self) -> Segmentation:
         staged, write_backs = self.staged, set(self.staged.write_backs.values())
@@ -271,8 +272,17 @@ class _Segmenter:
         stage = self.staged.stages[self.staged.write_backs[value]]
         self.users[value].append(stage)
         self.reasons[value, stage.node] = "the argument it overwrites is still being read"
-        self.owner[stage.node] = Segment([placement.start(stage)], next(self.clock))
+        if not self.copies or not self.has_room(self.copies[-1], stage):
+            self.copies.append(Segment([], next(self.clock)))
+        self.copies[-1].spaces.append(placement.start(stage))
+        self.owner[stage.node] = self.copies[-1]
         return stage.node
+
+    def has_room(self, segment: Segment, stage: Stage) -> bool:
+        with suppress(Refusal):
+            self.check_size([*segment.stages, stage])
+            return len(segment.spaces) < MAX_SPACES
+        return False
 
     def is_last_use(self, old: Node, new: Node, corner: tuple[int, ...]) -> bool:
         writer = self.owner[new]

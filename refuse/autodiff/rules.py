@@ -183,12 +183,20 @@ def _scan(node: ir.Scan, g: Node, tape: Tape) -> None:
 
 
 def _matmul(node: ir.Matmul, g: Node, tape: Tape) -> None:
+    """A weight's product comes second, so that its kernel may go on to update that weight."""
     g = product_operand(g, node)
-    for operand, left, right in (node.b, _swapped(node.a), g), (node.a, g, _swapped(node.b)):
+    sides = [(node.a, g, _swapped(node.b)), (node.b, _swapped(node.a), g)]
+    for operand, left, right in sorted(sides, key=lambda side: _is_weight(side[0])):
         if _is_transposed(operand):  # so that its source's cotangent comes out in C order
             tape.add(operand, _swapped(ir.Matmul(_swapped(right), _swapped(left))))
         else:
             tape.add(operand, ir.Matmul(left, right))
+
+
+def _is_weight(x: Node) -> bool:
+    while isinstance(x, ir.View) or ir.is_op(x, "cast"):
+        x = x.operands[0]
+    return isinstance(x, ir.Input)
 
 
 def _swapped(x: Node) -> Node:

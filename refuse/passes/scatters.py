@@ -4,6 +4,7 @@ A scatter's kernel gives each thread elements of its own, and the thread applies
 order. That is always right. Two rewrites are faster:
 
 - If at most one update can meet each element, `where` picks it, and fuses like any pointwise op.
+  If the elements are few, each can afford to look at every update, and to reduce its own.
 - If many may collide, a GPU sorts them first. Each run of equal positions then takes one thread.
 """
 
@@ -18,8 +19,10 @@ from refuse.index import dense_strides, unflatten
 from refuse.ir import Node, pointwise
 from refuse.kernel import Target
 from refuse.ops import OPS, identity
+from refuse.passes.chains.rows import number_of
 
 FEW_STEPS = 32  # that a thread takes sooner than a sort is launched
+CHEAP, FEW_TIMES = 1 << 28, 256  # comparisons that take as long as a sort: in all, and for each
 PIECE, LONGEST_RUN = 128, 512  # updates in a row: of a run that is cut, and of one that is not
 
 
@@ -35,17 +38,19 @@ def legalize_scatters(graph: ir.Graph, target: Target) -> ir.Graph:
         if node.updates.size == 0:
             return node.target
         found = scatters.footprint(node)
-        if old not in writes and (selection := _as_selection(node, found)):
+        is_crowded = _is_crowded(node, found, target)
+        may_select = not found.colliding or (is_crowded and _has_few_elements(node, found))
+        if old not in writes and may_select and (selection := _as_selection(node, found)):
             return selection
-        return _sorted(node, found) if _should_sort(node, found, target) else node
+        return _sorted(node, found) if is_crowded else node
 
     return ir.rewrite(graph, rule)
 
 
 def _as_selection(node: ir.Scatter, found: Footprint) -> Node | None:
-    """If each axis of the updates is a whole axis of the target, as in `x[arange(n), labels]`."""
+    """If each axis of the updates collides, or is a whole one of the target's, as a batch is."""
     own, places = list(zip(unflatten(found.position, node.shape), node.shape, strict=True)), {}
-    for axis in found.indexed + found.carried:
+    for axis in set(found.indexed + found.carried) - set(found.colliding):
         var = found.variables[axis]
         same = (k for k, (i, n) in enumerate(own) if i == var.index and sz.same(n, var.extent))
         if (place := next(same, None)) is None:
@@ -55,10 +60,14 @@ def _as_selection(node: ir.Scatter, found: Footprint) -> Node | None:
     def spread(x: Node) -> Node:
         sizes = {place: x.shape[axis] for axis, place in places.items()}
         ordered = views.move_to_end(x, tuple(sorted(places, key=places.__getitem__)))
-        return reshape(ordered, tuple(sizes.get(axis, 1) for axis in range(node.ndim)))
+        steps = (build.count(x, found.colliding),) if found.colliding else ()
+        return reshape(ordered, (*steps, *(sizes.get(axis, 1) for axis in range(node.ndim))))
 
     is_hit = equal(*_offsets(node, found, places, spread))
     updates = spread(node.updates)
+    if found.colliding:
+        terms = where(is_hit, build.widen(updates), identity(node.op, node.dtype))
+        return build.narrow(reshape(build.reduce(node.op, terms, (0,)), node.shape), node.dtype)
     value = updates if node.op == "assign" else pointwise(node.op, node.target, updates)
     return where(build.expand(is_hit, node.shape), value, node.target)
 
@@ -78,7 +87,7 @@ def _offsets(
         along = along if sz.same(strides[axis], 1) else along * strides[axis]
         if axis not in places.values():
             own = own + cast(along, dtype)
-        elif any(places[k] == axis for k in found.indexed):
+        elif any(places.get(k) == axis for k in found.indexed):
             wanted = wanted - along
     valid = spread(_at_start(scatters.are_in_range(node.positions), found.carried))
     return where(valid, cast(wanted, dtype), -1), own
@@ -88,7 +97,14 @@ def _at_start(x: Node, axes: tuple[int, ...]) -> Node:
     return views.sliced(x, views.ranges_of(x.shape, axes, slice(1)))
 
 
-def _should_sort(node: ir.Scatter, found: Footprint, target: Target) -> bool:
+def _has_few_elements(node: ir.Scatter, found: Footprint) -> bool:
+    """And whether they start from the op's identity, as counts and gradients do."""
+    is_blank = node.op != "assign" and number_of(node.target) == identity(node.op, node.dtype)
+    steps, size = map(sz.estimate, (build.count(node.updates, found.colliding), node.size))
+    return is_blank and steps * size <= max(CHEAP, FEW_TIMES * sz.estimate(node.updates.size))
+
+
+def _is_crowded(node: ir.Scatter, found: Footprint, target: Target) -> bool:
     is_associative = node.op == "assign" or OPS[node.op].identity is not None
     if target.has.serial or not is_associative or not found.colliding:
         return False
