@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from refuse.dtypes import BF16, F16, F32, I8, I64, U8, U32, DType
+from refuse.dtypes import BF16, F16, F32, I8, I32, I64, U8, U32, DType
 from refuse.emit_ptx.assembly import elect, operand_list, ptx, to_words
 from refuse.emit_ptx.lower import PtxLowering
 from refuse.emit_ptx.pipeline import Pipeline, receive
@@ -50,8 +50,10 @@ class TensorLowering(PtxLowering):
                 self.pipeline.acquire(ring)
             case tensor.Release(ring, age):
                 self.pipeline.release(ring, age)
-            case tensor.LoadStage(result, ring, offset):
-                address = self.pipeline.latest(ring) + value(offset)
+            case tensor.LoadStage(result, ring, offset, step):
+                terms = self.pipeline.latest(ring), value(offset)  # which LLVM must not regroup
+                (base,) = ptx(self.code, "add.s32 $0, $1, $2;", *terms, results=[I32], pure=True)
+                address = base + value(step)
                 self.values[result] = self.read("shared", address, result.dtype, result.lanes, None)
             case tensor.Turn(take):
                 self.pipeline.turn(take)

@@ -140,11 +140,15 @@ class Release(Statement):
 
 @dataclass(eq=False, slots=True)
 class LoadStage(Statement):
-    """result = the vector that lies so many bytes into the stage that was acquired last."""
+    """result = the vector that lies `offset + step` bytes into the stage that was acquired last.
+
+    The step is a literal once loops are unrolled. Added last, it needs no register of its own.
+    """
 
     result: Value
     ring: Ring
     offset: Value
+    step: Value
 
 
 @dataclass(eq=False, slots=True)

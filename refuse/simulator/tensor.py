@@ -162,7 +162,8 @@ class TensorBlocks(Blocks):
         return np.concatenate(parts).ravel()
 
     def load_stage(self, load: tensor.LoadStage) -> None:
-        dtype, lanes, offset = load.result.dtype, load.result.lanes, self.everyone(load.offset)
+        dtype, lanes = load.result.dtype, load.result.lanes
+        offset = self.everyone(load.offset) + self.value(load.step)
         unswizzled = offset ^ (offset // ROW_BYTES % 8 * 16)
         result = self.values[load.result] = poison((len(self.thread), lanes), dtype)
         for pipeline, threads in self.each_block():

@@ -7,12 +7,11 @@ from typing import Protocol
 from refuse.ir import Node
 from refuse.kernel.builder import Builder
 from refuse.sched.chain.problem import ChainConfig, Product
-from refuse.sched.chain.sweep import Sweep
+from refuse.sched.chain.sweep import Read, Sweep
 from refuse.sched.chain.walk import Step, Tile
 from refuse.sched.common.memory import Access
 from refuse.sched.matmul.stores import EpilogueStores
 from refuse.sched.matmul.sums import Sums
-from refuse.sched.matmul.tma import Feed
 
 
 class MainLoop(Protocol):
@@ -21,7 +20,7 @@ class MainLoop(Protocol):
     scores: dict[Node, Sums]
     folded: dict[Node, Sums]
     stores: Sequence[EpilogueStores]
-    fed: Mapping[Access, Feed] = {}  # loads that wait in shared memory
+    fed: Mapping[Access, Read] = {}  # loads that wait in shared memory
 
     def __init__(self, config: ChainConfig) -> None: ...
 

@@ -144,6 +144,15 @@ class Chain:
         return [Operand(access, z, m, n) for access in both]
 
     @cached_property
+    def column_loads(self) -> list[Operand]:
+        """The loads that all rows of a tile share, each as a matrix of one row."""
+        z, m, n = self.frame
+        own = (
+            x for x in self.pattern.loads if x.address.has_stride(n, 1) and not x.address.uses(m)
+        )
+        return [Operand(access, z, Var("only", 1), n) for access in own]
+
+    @cached_property
     def sharing_batches(self) -> int:
         """How many consecutive batches have the same left operands, as a projection's heads do."""
         z, counts = self.frame.z, []

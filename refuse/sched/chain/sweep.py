@@ -3,13 +3,13 @@
 The main loops differ only in how they multiply. This is the same for all of them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from refuse import ir
 from refuse.dtypes import BOOL, F32, is_half, widened
-from refuse.index import Index
+from refuse.index import Index, Var
 from refuse.ir import Element
 from refuse.kernel.builder import SCALAR
 from refuse.kernel.statements import Value
@@ -20,7 +20,6 @@ from refuse.sched.chain.walk import Step
 from refuse.sched.common.evaluate import Coordinates, Evaluator
 from refuse.sched.common.memory import Access
 from refuse.sched.matmul.sums import LoadsAhead, Sums
-from refuse.sched.matmul.tma import Feed
 from refuse.sched.reduction.accumulators import (
     Accumulator,
     ArgMax,
@@ -31,6 +30,8 @@ from refuse.sched.reduction.accumulators import (
 from refuse.sched.reduction.allreduce import butterfly
 from refuse.sched.reduction.online import Matcher, Reduction
 from refuse.sched.reduction.passes import Pass
+
+Read = Callable[[Index, Index, Index, Var], Value]  # from shared memory: see `Feed.read`
 
 
 class _Peak:
@@ -49,7 +50,7 @@ class _Peak:
 class Sweep:
     """One pass along a tile's rows."""
 
-    def __init__(self, rows: Rows, work: Pass, fed: Mapping[Access, Feed]) -> None:
+    def __init__(self, rows: Rows, work: Pass, fed: Mapping[Access, Read]) -> None:
         self.fed = fed
         self.rows, self.work, self.b, self.chain = rows, work, rows.b, rows.chain
         b, view, space = self.b, self.chain.view, self.chain.space
@@ -99,16 +100,19 @@ class Sweep:
         b, rows = self.b, self.rows
         scores = {node: sums.get(slot, row) for node, sums in rows.scores.items()}
         evaluator = rows.evaluator(self._at(step, slot, row), row, scores)
-        share, column = rows.share, rows.share.column + slot * rows.share.stride
-        fed = {
-            x: partial(feed.read, share.rows[row], column, share.lane)
-            for x, feed in self.fed.items()
-        }
+        if row == 0:
+            self.read = cache(partial(self._read, slot))  # so the rows share what is per column
+        m = self.chain.frame.m
+        fed = {x: partial(self.read, x, row if x.address.uses(m) else 0) for x in self.fed}
         evaluator.sources = self.ahead.sources(slot, row) | fed
         evaluator.assume(self.constants[row])
         if not step.is_masked:
             evaluator.assume({x: b.const(v, BOOL) for x, v in rows.config.masks.keeping.items()})
         return evaluator
+
+    def _read(self, slot: Index, access: Access, row: int) -> Value:
+        share = self.rows.share
+        return self.fed[access](share.rows[row], slot * share.stride, share.column, share.lane)
 
     def _or_else(self, evaluator: Evaluator, value: Value, number: float) -> Value:
         """The value, or past the end of the row the number."""

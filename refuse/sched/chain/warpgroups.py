@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from refuse import sizes as sz
 from refuse.index import ZERO
@@ -18,10 +19,12 @@ from refuse.sched.chain.problem import Chain, ChainConfig, Product, Tiling
 from refuse.sched.chain.sweep import Sweep
 from refuse.sched.chain.walk import Step, Tile, tiles
 from refuse.sched.matmul import wgmma
-from refuse.sched.matmul.problem import Place
+from refuse.sched.matmul.problem import Operand, Place
 from refuse.sched.matmul.stores import EpilogueStores
 from refuse.sched.matmul.sums import WORKING_REGISTERS, Sums, quads
-from refuse.sched.matmul.tma import Feed, Stack, stack_bytes
+from refuse.sched.matmul.tma import Feed, Stack, operand_axes, stack_bytes
+
+SWIZZLED_ROWS = 8  # the least that a box may have
 
 
 def spare_registers(chain: Chain, tiling: Tiling) -> int:
@@ -45,6 +48,13 @@ def borrowed_slices(chain: Chain, tiling: Tiling) -> dict[Product, Product]:
     return found
 
 
+def fed_vectors(chain: Chain, tiling: Tiling) -> list[Operand]:
+    """TMA brings a value for each column, if there are no registers to load those ahead into."""
+    vectors = [x for x in chain.column_loads if operand_axes(x)]
+    registers = sum(tiling.cols * max(2, x.stored.itemsize) // 16 for x in vectors)
+    return vectors if chain.folds and registers > spare_registers(chain, tiling) else []
+
+
 def ring_bytes(chain: Chain, tiling: Tiling) -> int:
     total, barriers = 0, 2 * (tiling.stages + tiling.left_stages) * wgmma.BARRIER_BYTES
     for maker, depth in tiling.depths:
@@ -54,6 +64,8 @@ def ring_bytes(chain: Chain, tiling: Tiling) -> int:
         total += stack_bytes(maker.right, tiling.cols, depth) * tiling.pack * tiling.stages
     for operand in tiling.fed:
         total += stack_bytes(operand, tiling.rows, tiling.cols) * tiling.stages + barriers
+    for operand in fed_vectors(chain, tiling):
+        total += stack_bytes(operand, SWIZZLED_ROWS, tiling.cols) * tiling.stages + barriers
     for fold in set(chain.folds) - set(borrowed_slices(chain, tiling)):
         total += stack_bytes(fold.right, chain.fold_width(8), tiling.cols) * tiling.stages
     return total
@@ -79,9 +91,16 @@ class WarpgroupLoop(MainLoop):
         self.borrowed = borrowed_slices(chain, tiling)
         for fold in (x for x in chain.folds if x not in self.borrowed):
             self.feeds[fold] = Feed(b, [Stack(b, [fold.right], chain.fold_width(8), cols)], stages)
-        self.fed = {x.access: Feed(b, [Stack(b, [x], rows, cols)], stages) for x in tiling.fed}
+        vectors = [Stack(b, [x], SWIZZLED_ROWS, cols) for x in fed_vectors(chain, tiling)]
+        groups = [*([Stack(b, [x], rows, cols)] for x in tiling.fed), vectors]
+        self.extras = [Feed(b, stacks, stages) for stacks in groups if stacks]
+        self.fed = {
+            stack.operands[0].access: partial(feed.read, number)
+            for feed in self.extras
+            for number, stack in enumerate(feed.stacks)
+        }
         self.has_slices = len(self.lefts) < len(chain.makers)
-        rings = [x.ring for feeds in (self.lefts, self.feeds, self.fed) for x in feeds.values()]
+        rings = [x.ring for x in (*self.lefts.values(), *self.feeds.values(), *self.extras)]
         with wgmma.producer(b, rings, True), tiles(b, config, self.slots) as tile:
             self._produce(tile)
 
@@ -97,8 +116,10 @@ class WarpgroupLoop(MainLoop):
                         self.feeds[maker].fill(places(ZERO)[1:])
                     else:
                         wgmma.fetch_slices(self.feeds[maker], config.tiling.slices(maker), places)
-                for feed in self.fed.values():
-                    feed.fill([Place(tile.z, tile.m, step.column)])
+                for feed in self.extras:
+                    feed.fill(
+                        [Place(tile.z, tile.m * int(x.has_rows), step.column) for x in feed.stacks]
+                    )
                 for fold in (x for x in self.chain.folds_of(passes) if x in self.feeds):
                     self.feeds[fold].fill([Place(tile.z, ZERO, step.column)])
 
@@ -121,6 +142,7 @@ class WarpgroupLoop(MainLoop):
         """Without overlap, a turn lasts from one step's fold to the next one's making."""
         config = self.config
         self.behind = folds if config.tiling.overlaps else ()  # the folds that lag by a step
+        self.folds_at_once = bool(folds) and not self.behind and not config.holds_rows
         self.lending = {self.borrowed[fold] for fold in folds if fold in self.borrowed}
         is_quick = not (self.has_slices or config.holds_rows)
         self.turns_to_make = config.takes_turns and is_quick
@@ -158,13 +180,12 @@ class WarpgroupLoop(MainLoop):
         b.emit(tensor.AwaitProducts(len(behind), scores, not sweep or sweep.narrows_at_once))
         for maker in (x for x in self.chain.makers if x not in self.lending):
             self.feeds[maker].release()
-        for feed in self.fed.values():
+        for feed in self.extras:
             feed.acquire()
         self._turn(self.turns_to_reduce, take=True)
         yield
-        for feed in self.fed.values():
-            b.emit(st.Barrier("warp"))
-            feed.release()
+        if not self.folds_at_once:
+            self._release_extras()
         self._turn(self.turns_to_reduce, take=False)
 
     def fold(self, step: Step, sweep: Sweep, folds: Sequence[Product]) -> None:
@@ -178,7 +199,14 @@ class WarpgroupLoop(MainLoop):
         sweep.rescale(step)
         if folds and not self.behind:
             self._start_folds(folds, self.holds_turn)
+            if self.folds_at_once:  # any sooner, and all their values would wait in registers
+                self._release_extras()
             self._await_folds(folds, fenced=self.config.holds_rows)
+
+    def _release_extras(self) -> None:
+        for feed in self.extras:
+            self.b.emit(st.Barrier("warp"))
+            feed.release()
 
     def _start_folds(self, folds: Sequence[Product], takes_turn: bool) -> None:
         for fold in (x for x in folds if x in self.feeds):

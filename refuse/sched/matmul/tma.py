@@ -70,7 +70,7 @@ class Stack:
         self.along_k, self.dtype, self.senders = operands[0].along_k, operands[0].stored, senders
         self.nbytes = len(operands) * stack_bytes(operands[0], side, depth)
         self.panel_bytes = (side * len(operands) if self.along_k else depth) * ROW_BYTES
-        self.maps = {}
+        self.has_rows, self.maps = sz.most(operands[0].side.extent) > 1, {}
         for operand in dict.fromkeys(operands):
             axes, one_run = operand_axes(operand), operand.access.address.stride(operand.side)
             assert axes is not None
@@ -108,16 +108,21 @@ class Feed:
         boxes = [x.boxes([next(waiting) for _ in x.operands]) for x in self.stacks]
         self.b.emit(tensor.Fill(self.ring, tuple(itertools.chain(*boxes))))
 
-    def read(self, side: Index, k: Index, lane: Var) -> Value:
-        """Elements of the stage that was acquired last. It is one stack, which runs along k."""
-        b, byte = self.b, (k - lane.index) * self.dtype.itemsize
-        panel, chunk, rest = byte // ROW_BYTES, byte // 16 % 8, byte % 16
-        start = panel * self.stacks[0].panel_bytes + side * ROW_BYTES
-        result, offset = (
-            b.fresh(self.dtype, lane.extent),
-            start + swizzled(b, side % 8, chunk) * 16 + rest,
-        )
-        b.emit(tensor.LoadStage(result, self.ring, b.index(offset, size=False)))
+    def read(self, number: int, side: Index, first: Index, k: Index, lane: Var) -> Value:
+        """Elements from `first + k` of a stack that runs along k, in the stage acquired last.
+
+        `first` is a literal once loops are unrolled, and `k` stays within its panel.
+        """
+        b, stack = self.b, self.stacks[number]
+        start, byte = (i * stack.dtype.itemsize for i in (first, k - lane.index))
+        step = self.matrices[number].offset + start // ROW_BYTES * stack.panel_bytes
+        if stack.has_rows:
+            chunk = swizzled(b, side % 8, (start + byte) // 16 % 8)
+            byte = side * ROW_BYTES + chunk * 16 + (start + byte) % 16
+        else:  # the first row is not swizzled
+            step += start % ROW_BYTES
+        result = b.fresh(stack.dtype, lane.extent)
+        b.emit(tensor.LoadStage(result, self.ring, *(b.index(i, size=False) for i in (byte, step))))
         return result
 
     def acquire(self) -> None:
