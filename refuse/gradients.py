@@ -1,7 +1,6 @@
 """`grad`, `value_and_grad`, `vjp` and `stop_gradient`. Outside `jit`, each call is jitted."""
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,16 +8,14 @@ import numpy as np
 
 from refuse import ir
 from refuse.api import jit
-from refuse.autodiff import pull_back
 from refuse.autodiff.tape import converted
 from refuse.dtypes import F32, is_float
-from refuse.errors import ORIGIN, ArgumentError, DTypeError, ShapeError, located, user_line
-from refuse.frontends.numpy.calls import is_array_or_spec
+from refuse.errors import ArgumentError, DTypeError, user_line
 from refuse.frontends.numpy.operands import as_node
+from refuse.frontends.numpy.pullback import Pullback, call_watched
 from refuse.frontends.numpy.recording import ACTIVE
 from refuse.frontends.numpy.tracer import Tracer, fresh
 from refuse.graph import build
-from refuse.ir import Node
 from refuse.passes import markers
 from refuse.runtime import arrays, trees
 
@@ -57,12 +54,12 @@ def value_and_grad(
         if len(set(places)) < len(places):
             raise ArgumentError(f"argnums names an argument twice: {argnums}", where=user_line())
 
-        def of_chosen(*chosen: Any) -> Any:
+        def of_chosen(*chosen: Any) -> tuple[Any, Any]:
             own = dict(zip(places, chosen, strict=True))
-            return fn(*(own.get(k, x) for k, x in enumerate(args)), **kwargs)
+            return _with_aux(fn(*(own.get(k, x) for k, x in enumerate(args)), **kwargs), has_aux)
 
         chosen = {f"argument {k}": args[k] for k in places}
-        value, pull, aux = _vjp(of_chosen, chosen, has_aux)
+        value, pull, aux = call_watched(of_chosen, chosen)
         found = pull(_seed(value))
         return (value, aux) if has_aux else value, found[0] if type(argnums) is int else found
 
@@ -72,25 +69,35 @@ def value_and_grad(
 def vjp(fn: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`fn(*primals)`, and a function from a cotangent of that to one for each of the primals.
 
-    With `has_aux`, the second part of what `fn` returns comes third. Outside `jit`, each call of
-    that function runs `fn` again, on copies of the primals.
+    With `has_aux`, the second part of what `fn` returns comes third.
     """
     _check_callable(fn)
-    if ACTIVE.get():
+
+    @functools.wraps(fn, updated=())
+    def watched(*primals: Any) -> tuple[Any, Pullback, Any]:
         named = {f"argument {k}": x for k, x in enumerate(primals)}
-        return _vjp(fn, named, has_aux)[: 2 + has_aux]
+        return call_watched(lambda *given: _with_aux(fn(*given), has_aux), named)
 
+    return (watched(*primals) if ACTIVE.get() else _in_two_calls(watched, primals))[: 2 + has_aux]
+
+
+def _in_two_calls(watched: Function, primals: Sequence[Any]) -> tuple[Any, Function, Any]:
+    """The first copies all that it reads, draws' keys too. The second has the same graph."""
+    pulls: list[Pullback] = []
+
+    @functools.wraps(watched, updated=())
     def forward(*primals: Any) -> Any:
-        kept = trees.map_leaves(lambda x, _: np.copy(x) if isinstance(x, Tracer) else x, primals)
-        value, _, *aux = vjp(fn, *primals, has_aux=has_aux)
-        return value, kept, aux
+        value, pull, aux = watched(*primals)
+        pulls.append(pull)
+        return value, [fresh(build.with_rank(leaf, 1)) for leaf in pull.leaves], aux
 
-    def backward(primals: Any, cotangent: Any) -> Any:
-        own = trees.map_leaves(lambda x, _: np.copy(x) if isinstance(x, Tracer) else x, primals)
-        return vjp(fn, *own, has_aux=has_aux)[1](cotangent)
+    def backward(kept: list[Tracer], cotangent: Any) -> Any:
+        pairs = zip(pulls[-1].leaves, kept, strict=True)
+        leaves = {leaf: build.reshape(copy.node, leaf.shape) for leaf, copy in pairs}
+        return pulls[-1].over(leaves)(cotangent)
 
     value, kept, aux = jit(forward)(*primals)
-    return value, functools.partial(jit(backward), kept), *aux
+    return value, functools.partial(jit(backward, dynamic=False), kept), aux
 
 
 def stop_gradient(x: Any) -> Any:
@@ -120,62 +127,6 @@ def _traced(function: Function, of: Function, kind: str) -> Function:
     return call
 
 
-def _vjp(fn: Function, primals: dict[str, Any], has_aux: bool) -> tuple[Any, Function, Any]:
-    originals: list[tuple[Any, Tracer, Node]] = []
-
-    def watched(leaf: Any, path: str) -> Any:
-        if leaf is None or _is_setting(leaf, path):
-            return leaf
-        node = _as_float(leaf, path)
-        own = fresh(markers.distinct(node), [leaf], isinstance(leaf, np.generic | float))
-        own.storage.is_argument = isinstance(leaf, Tracer) and leaf.storage.is_argument
-        originals.append((leaf, own, own.node))
-        return own
-
-    given = tuple(trees.map_leaves(watched, x, name) for name, x in primals.items())
-    shape = trees.map_leaves(lambda leaf, _: leaf if isinstance(leaf, Tracer) else None, given)
-    before = trees.outline(given)
-    value, aux = _with_aux(fn(*given), has_aux)
-    if trees.outline(given) != before:
-        message = "a function changes a list or dict that it is differentiated by"
-        raise ArgumentError(message, hint="change a copy of it", where=user_line())
-    for leaf, own, node in originals:
-        if own.node is not node and isinstance(leaf, Tracer):
-            leaf.write(own.node)
-    results = [leaf.node if isinstance(leaf, Tracer) else None for leaf in trees.leaves(value)]
-
-    def pull(cotangent: Any) -> tuple[Any, ...]:
-        with located(ORIGIN.get() or user_line()):
-            pairs = _paired(value, results, cotangent)
-            nodes = [node for *_, node in originals]
-            found = iter(pull_back(*pairs, nodes))
-        return trees.map_leaves(
-            lambda leaf, _: None if leaf is None else fresh(next(found), None, leaf.is_scalar),
-            shape,
-        )
-
-    return value, pull, aux
-
-
-def _is_setting(leaf: Any, path: str) -> bool:
-    """Whether it is a dataclass's field, or a part of one, that is no float and no array."""
-    is_data = isinstance(leaf, Tracer | float | np.floating) or is_array_or_spec(leaf)
-    return not is_data and "." in re.sub(r"\[.*?]", "", path)
-
-
-def _as_float(leaf: Any, path: str) -> Node:
-    is_number = isinstance(leaf, int | float | np.generic)
-    if is_number or isinstance(leaf, Tracer) or is_array_or_spec(leaf):
-        if is_float((node := as_node(leaf)).dtype):
-            return node
-        hint = "convert it to a float, or leave it out of argnums"
-        message = f"a gradient is taken by floats, and {path} is {node.dtype}"
-    else:
-        hint = "nest its arrays in tuples, lists, dicts or dataclasses, or leave it out of argnums"
-        message = f"a gradient is taken by arrays, and {path} is a {type(leaf).__name__}"
-    raise DTypeError(message, hint=hint, where=user_line())
-
-
 def _with_aux(returned: Any, has_aux: bool) -> tuple[Any, Any]:
     if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
         raise DTypeError("with has_aux, a function must return a pair", where=user_line())
@@ -195,24 +146,3 @@ def _seed(value: Any) -> Tracer:
         message = f"grad needs a float scalar, and the function returns {found}"
         raise DTypeError(message, hint=hint, where=user_line())
     return fresh(converted(ir.constant(1, F32), node.dtype))
-
-
-def _paired(
-    value: Any, results: list[Node | None], cotangent: Any
-) -> tuple[list[Node], list[Node]]:
-    """The results that have gradients, and their cotangents. One that is None stands for zeros."""
-    wanted = [path for path, _ in trees.named_leaves(value)]
-    given = dict(trees.named_leaves(cotangent))
-    if given.keys() != set(wanted):
-        raise ArgumentError("a cotangent must nest as the function's result does")
-    nodes, cotangents = [], []
-    for path, node in zip(wanted, results, strict=True):
-        if node is not None and is_float(node.dtype) and given[path] is not None:
-            own = as_node(given[path], node.dtype)
-            if own.shape != node.shape:
-                raise ShapeError(
-                    f"a cotangent of shape {own.shape} is for a result of {node.shape}"
-                )
-            nodes.append(node)
-            cotangents.append(build.expand(own, node.shape))
-    return nodes, cotangents

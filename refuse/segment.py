@@ -254,9 +254,7 @@ class _Segmenter:
         loops = [stage.node for stage in stages if isinstance(stage.node, LOOPS)]
         kinds = sorted({LOOP_NAMES[type(node)] for node in loops})
         if "scatter" in kinds:
-            raise Refusal(
-                "a scatter's threads learn only from its indices which elements they have"
-            )
+            raise Refusal("a scatter's threads learn from its indices which elements they have")
         if "scan" in kinds and "matmul" in kinds:
             raise Refusal("a matmul and a scan spread their threads in different ways")
         if len(loops) > MAX_PASSES and (passes := _passes(stages, self.staged)) > MAX_PASSES:

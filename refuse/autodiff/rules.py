@@ -14,6 +14,7 @@ from refuse.graph import build, scatters, views
 from refuse.graph.build import cast, equal, less, where, widen
 from refuse.graph.formulas import exp, log, maximum
 from refuse.ir import Node, pointwise
+from refuse.passes.chains.rows import DEEPEST
 
 _EXTREMES = ("maximum", "minimum", "fmax", "fmin")
 _MOVES = ("where", "add", "subtract", "negative", "cast", "coerce", "demote", "promote")
@@ -126,7 +127,11 @@ _BY_TERM: dict[str, Callable[[Node, Node, Node], Node]] = {  # from g, the total
 
 def _reduce(node: ir.Reduce, g: Node, tape: Tape) -> None:
     x = node.source
-    if node.op in _EXTREMES:
+    if node.op in ("maximum", "minimum") and len(node.axes) == 1 and _is_of_a_product(x):
+        # Made again, the product may round otherwise, and nothing would equal the extreme.
+        winner = build.reduce(f"arg{node.op[:3]}", x, node.axes)
+        g = where(equal(build.iota(x.shape, *node.axes), winner), g, 0)
+    elif node.op in _EXTREMES:
         wins = equal(x, node)
         ties = build.reduce("add", cast(wins, widen(g).dtype), node.axes)
         g = where(wins, widen(g) / ties, 0)
@@ -135,6 +140,16 @@ def _reduce(node: ir.Reduce, g: Node, tape: Tape) -> None:
     elif node.op != "add":
         g = _BY_TERM[node.op](g, node, x)
     tape.add(x, build.expand(g, x.shape))
+
+
+def _is_of_a_product(x: Node) -> bool:
+    level = {x}
+    for _ in range(DEEPEST):
+        moves = (node for node in level if isinstance(node, ir.Pointwise | ir.Reshape | ir.Permute))
+        if any(isinstance(node, ir.Matmul) for node in level):
+            return True
+        level = {operand for node in moves for operand in node.operands if operand.shape}
+    return False
 
 
 def _product_of_the_others(x: Node, axes: build.Axes) -> Node:
@@ -187,10 +202,28 @@ def _matmul(node: ir.Matmul, g: Node, tape: Tape) -> None:
     g = product_operand(g, node)
     sides = [(node.a, g, _swapped(node.b)), (node.b, _swapped(node.a), g)]
     for operand, left, right in sorted(sides, key=lambda side: _is_weight(side[0])):
-        if _is_transposed(operand):  # so that its source's cotangent comes out in C order
+        if source := _shared_by_batches(operand, node):
+            whole = ir.Matmul(_batches_along_k(left), _swapped(_batches_along_k(_swapped(right))))
+            tape.add(source, build.reshape(whole, source.shape))
+        elif _is_transposed(operand):  # so that its source's cotangent comes out in C order
             tape.add(operand, _swapped(ir.Matmul(_swapped(right), _swapped(left))))
         else:
             tape.add(operand, ir.Matmul(left, right))
+
+
+def _shared_by_batches(x: Node, product: ir.Matmul) -> Node | None:
+    """The one matrix that it repeats, if a cotangent for each batch would be the largest array."""
+    if not (isinstance(x, ir.Expand) and sz.same(x.source.size, math.prod(x.shape[-2:]))):
+        return None
+    others = sum(sz.estimate(each.size) for each in (product, *product.operands) if each is not x)
+    is_matrix = sz.same(x.source.shape[-2:], x.shape[-2:])
+    return x.source if is_matrix and sz.estimate(x.size) > others else None
+
+
+def _batches_along_k(x: Node) -> Node:
+    *batch, rows, depth = x.shape
+    rows_first = views.permute(x, (x.ndim - 2, *range(x.ndim - 2), x.ndim - 1))
+    return build.reshape(rows_first, (rows, math.prod(batch) * depth))
 
 
 def _is_weight(x: Node) -> bool:

@@ -41,7 +41,7 @@ def cancels(peak: Node, tape: Tape) -> bool:
         while waiting:
             _, node = heapq.heappop(waiting)
             effect = effects.get(node) or _effect_on(node, effects)
-            if effect.rate == 0:
+            if not effect.rate:
                 continue
             if node in tape.results or len(seen) > MOST_NODES:
                 return False
@@ -93,11 +93,13 @@ def _through(node: ir.Pointwise, effect: _Effect, rates: list[float]) -> _Effect
     op, is_scale = node.op, effect.is_scale
     if op in ("cast", "coerce", "demote", "promote") or (op == "negative" and is_scale):
         return effect
-    if op == ("log" if is_scale else "exp"):
-        return effect._replace(is_scale=not is_scale)
+    if op in (("log", "log2") if is_scale else ("exp", "exp2")):
+        unit = {"exp2": math.log(2), "log2": 1 / math.log(2)}.get(op, 1)
+        return effect._replace(is_scale=not is_scale, rate=effect.rate * unit)
     if op in (("multiply", "divide") if is_scale else ("add", "subtract", "negative")):
         sign = 1 if op in ("multiply", "add") else -1
-        return effect._replace(rate=sum(rates[:-1]) + sign * rates[-1])
+        rate = sum(rates[:-1]) + sign * rates[-1]
+        return effect._replace(rate=0 if abs(rate) < 1e-12 * abs(effect.rate) else rate)
     if op in ("add", "subtract", "where"):  # every term must have the effect, or be immune to it
         terms = zip(node.args[-2:], rates[-2:], strict=True)
         immune = (0,) if is_scale else (math.inf, -math.inf)

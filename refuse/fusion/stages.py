@@ -92,7 +92,7 @@ class StagedGraph:
 def make_stages(graph: ir.Graph, chosen: Mapping[Node, str], precision: Precision) -> StagedGraph:
     """Stages for the `chosen` values, each with its reason, and the copies that storing needs."""
     in_place, early_reads = scatters_in_place(graph, chosen)
-    reasons = early_reads | dict(chosen)
+    reasons = dict(chosen)
     copies: dict[Node, list[Node]] = defaultdict(list)
 
     def copy_of(node: Node, reason: str) -> Node:
@@ -127,7 +127,7 @@ def make_stages(graph: ir.Graph, chosen: Mapping[Node, str], precision: Precisio
     write_backs = {node: copy_of(node, "it overwrites an argument") for node in overwriting}
 
     nodes = [each for node in graph.live for each in (node, *copies[node])]
-    stages = trace_reads([*nodes, *write_backs.values()], reasons, parts)
+    stages = trace_reads([*nodes, *write_backs.values()], reasons, parts, early_reads)
     for node, initial in initials.items():
         stages[node].reads.append(Element(initial, stages[node].result.index))
     return StagedGraph(graph, precision, stages, tuple(results), parts, write_backs, initials)
@@ -153,13 +153,16 @@ def footprint(node: Node) -> int:
 
 
 def trace_reads(
-    nodes: Sequence[Node], chosen: dict[Node, str], assembled: Collection[Node]
+    nodes: Sequence[Node],
+    chosen: dict[Node, str],
+    assembled: Collection[Node],
+    if_read: Mapping[Node, str] = {},
 ) -> dict[Node, Stage]:
     """Push every stage's index back through what it inlines, until it meets a stage or an input.
 
     A value that one stage would need at too many indices, or at too intricate a one, becomes a
-    stage here. The `assembled` values are stored by their parts. `nodes` has operands before
-    users, and so has the result.
+    stage here, as do those `if_read`. The `assembled` values are stored by their parts. `nodes`
+    has operands before users, and so has the result.
     """
     stages: dict[Node, Stage] = {}
     wanted: dict[Node, dict[Stage, dict[Element, None]]] = defaultdict(lambda: defaultdict(dict))
@@ -168,7 +171,7 @@ def trace_reads(
         if not demands and node not in chosen:
             continue
         limits = (why_too_many(node, each, stage.size) for stage, each in demands.items())
-        reason = chosen.get(node) or next(filter(None, limits), None)
+        reason = chosen.get(node) or if_read.get(node) or next(filter(None, limits), None)
         if reason or isinstance(node, ir.Input | ir.Scalar):
             for stage, elements in demands.items():
                 stage.reads += elements

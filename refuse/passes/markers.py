@@ -18,12 +18,12 @@ def stopped(x: Node) -> Node:
 
 def drop_markers(graph: ir.Graph) -> ir.Graph:
     def rule(old: Node, new: Callable[[Node], Node]) -> Node:
-        return new(old.operands[0]) if _is_marker(old) else ir.rebuilt(old, new)
+        return new(old.operands[0]) if is_marker(old) else ir.rebuilt(old, new)
 
-    return ir.rewrite(graph, rule) if any(map(_is_marker, graph.nodes)) else graph
+    return ir.rewrite(graph, rule) if any(map(is_marker, graph.nodes)) else graph
 
 
-def _is_marker(node: Node) -> bool:
+def is_marker(node: Node) -> bool:
     if isinstance(node, ir.Reshape):
         return sz.same(node.shape, node.source.shape)
     return ir.is_op(node, "bitcast") and node.dtype == node.operands[0].dtype

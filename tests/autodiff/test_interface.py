@@ -129,3 +129,52 @@ def test_one_trace_serves_many_sizes_and_can_be_exported(tmp_path):
 def test_a_mistake_gets_a_clear_error(call, message):
     with pytest.raises(refuse.RefuseError, match=message):
         call()
+
+
+def test_a_constant_can_be_differentiated_by():
+    def slopes(x):
+        power, gate = (lambda n: (x**n).sum()), (lambda c: (1 / (c + np.exp(x))).sum())
+        return grad(power)(2.0), grad(gate)(np.ones_like(x)), grad(grad(power))(2.0)
+
+    x = X.astype(float)
+    expected = (x * x * np.log(x)).sum(), -((1 + np.exp(x)) ** -2), ((x * np.log(x)) ** 2).sum()
+    assert_same(refuse.jit(slopes)(x), expected)
+
+
+def test_a_pull_outside_jit_has_the_draws_and_the_attributes_of_its_call():
+    class Layer:
+        def __init__(self):
+            self.rng, self.gain, self.calls = (
+                np.random.default_rng(0),
+                np.full(64, 2.0),
+                np.zeros(1),
+            )
+
+        def __call__(self, x):
+            self.calls += 1
+            return x * self.gain * (self.rng.random(64) < 0.5)
+
+    layer, ones = Layer(), np.ones(64)
+    y, pull = vjp(layer, ones)
+    layer.gain[:] = 5
+    assert_same((*pull(ones), *pull(ones), layer.calls), (y, y, np.ones(1)))
+
+
+def test_a_write_by_another_name_is_refused():
+    def outer(x):
+        def function(own):
+            x[0] = 5
+            return own.sum()
+
+        return grad(function)(x)
+
+    with pytest.raises(refuse.RefuseError, match="by another name"):
+        refuse.jit(outer)(Y.copy())
+
+
+def test_what_is_left_out_makes_no_nan():
+    x = np.array([1, np.nan, 3])
+    assert_same(grad(np.nanvar)(x), np.array([-1.0, 0, 1]))
+    assert grad(np.sinc)(0.0) == 0
+    p = np.array([0.5, 1, 2])
+    assert_same(grad(lambda w, p: (w * np.log(1 - p[p < 1])).sum())(np.array(2.0), p), np.log(0.5))

@@ -48,6 +48,20 @@ def with_learned_slopes(q, k, v, rng):
     return fold(nn.softmax(causal(scores(q, k) + slopes * (i - i[:, None]).astype(np.float32))), v)
 
 
+def with_an_epsilon(q, k, v, rng):
+    s = causal(scores(q, k))
+    e = np.exp2(s - s.max(-1, keepdims=True))
+    return fold(e / (e.sum(-1, keepdims=True) + 0.5), v)
+
+
+def differential(q, k, v, rng):
+    first, second = (
+        nn.softmax(scores(*pair))
+        for pair in zip(*(np.split(x, 2, -1) for x in (q, k)), strict=True)
+    )
+    return fold(first - 0.5 * second, v)
+
+
 def by_einsum(q, k, v, rng):
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     p = nn.softmax(np.einsum("bihd,bjhd->bhij", q, k, dtype=np.float32) / 8)
@@ -64,6 +78,9 @@ VARIANTS = {
     "sink": with_a_sink,
     "learned_slopes": with_learned_slopes,
     "einsum": by_einsum,
+    "epsilon": with_an_epsilon,
+    "differential": differential,
+    "key_bias": lambda q, k, v, rng: fold(nn.softmax(scores(q, k) + v[:, :1, None, :, 0]), v),
     "sigmoid": lambda q, k, v, rng: fold(nn.sigmoid(causal(scores(q, k)) - 4), v),
     "squared_relu": lambda q, k, v, rng: fold(nn.relu(scores(q, k)) ** 2 / 64, v),
     "log_softmax": lambda q, k, v, rng: fold(np.exp(nn.log_softmax(scores(q, k))), v),
@@ -98,7 +115,7 @@ def test_the_gradient_of_attention_stores_no_scores(name, dtype, width, arch):
     assert "made again" in plan.explain()
 
 
-@pytest.mark.parametrize("name", ["attention_causal", "learned_slopes", "einsum"])
+@pytest.mark.parametrize("name", ["attention_causal", "learned_slopes", "epsilon"])
 def test_it_has_the_values_of_the_unfused_gradient(name, device, monkeypatch):
     monkeypatch.setattr("refuse.passes.chains.find.LIBRARY_BYTES", 0)
     monkeypatch.setattr("refuse.sched.chain.profit.Profit.pays", True)
@@ -119,6 +136,12 @@ def test_a_mask_is_drawn_again():
     plan = refuse.jit(refuse.grad(loss)).plan(x, Spec((1024, 1024), "f4"), np.random.default_rng(0))
     assert sum("philox" in kernel.name for kernel in plan.kernels) == 2
     assert "bool[4096,1024]" not in plan.explain()
+
+
+def test_a_matrix_that_all_batches_share_gets_one_product():
+    gradient = refuse.jit(refuse.grad(lambda w, x: np.sin(w @ x).sum()))
+    plan = gradient.plan(Spec((1024, 1024), "f4"), Spec((512, 1024, 16), "f4"))
+    assert plan.bytes_moved < 8 * plan.min_bytes
 
 
 def test_a_softmax_and_a_norm_are_one_pass_each():

@@ -88,6 +88,10 @@ CASES = {
     ),
     "logaddexp2.accumulate": (lambda x, y: np.logaddexp2.accumulate(x), None),
     "products": both(lambda x, y: (x @ y.T @ x)[None].mT @ y[:, 0]),
+    "a shared matrix": both(
+        lambda x, y: (x @ y.T[:, :3][None].reshape(3, 5, 1)).reshape(3, 1, 4) @ y
+    ),
+    "the best of a product": (lambda x, y: (x @ y.T).max(1), lambda x, y: (x @ y.T).amax(1)),
     "softmax": (lambda x, y: nn.softmax(x * 3, 0), lambda x, y: F.softmax(x * 3, 0)),
     "attention": (
         lambda x, y: nn.softmax(np.tile(x, (3, 1)) @ np.tile(y, (3, 1)).T) @ np.tile(x, (3, 1)),

@@ -32,9 +32,13 @@ class Case:
     golden: str  # with `...` for the reason
     target: Target = H100
     cut: str | None = None
+    recomputes: bool = False
 
     def plan(self):
-        return schedule(traced(self.fn, *self.args), self.target, {"cut": self.cut})
+        with pytest.MonkeyPatch.context() as patch:
+            if not self.recomputes:  # as for a deep product, which tiny arrays cannot show
+                patch.setattr("refuse.passes.chains.recompute.DEEPEST_PRODUCT", 0)
+            return schedule(traced(self.fn, *self.args), self.target, {"cut": self.cut})
 
 
 def outline(plan):
@@ -372,6 +376,29 @@ REFUSALS = {
         segment 1: sum2, out0
         cut matmul -> sum2: ...
         cut sum -> sum2: ...
+        """,
+    ),
+    "a product that is made again": Case(
+        "the matrix is made again for another kernel, so that it is not stored",
+        lambda x, w: weighted_columns(x @ w),
+        [SQUARE] * 2,
+        """
+        segment 0: matmul, sum
+        segment 1: matmul2, multiply, sum2, out0
+        cut sum -> multiply: ...
+        """,
+        recomputes=True,
+    ),
+    "a scatter": Case(
+        "a scatter's threads learn from its indices which elements they have",
+        lambda x: np.bincount(x.astype(int), x, 5) * 2,
+        [(8,)],
+        """
+        segment 0: copy
+        segment 1: scatter_add
+        segment 2: out0
+        cut copy -> scatter_add: ...
+        cut scatter_add -> out0: ...
         """,
     ),
     "other rows beside a product's": Case(

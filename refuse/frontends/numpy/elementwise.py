@@ -150,7 +150,8 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 @implements(np.sinc)
 def sinc(x: Any) -> Node:
     angle = apply(np.multiply, math.pi, x)
-    return build.where(cast(angle, BOOL), pointwise("sin", angle) / angle, 1)
+    safe = build.where(cast(angle, BOOL), angle, 1)  # so that the gradient meets no 0 / 0
+    return build.where(cast(angle, BOOL), pointwise("sin", safe) / safe, 1)
 
 
 @implements(np.diff)

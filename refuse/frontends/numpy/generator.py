@@ -61,6 +61,13 @@ def _shape(size: Any, *parameters: Node) -> Shape:
     return common if size is None else as_shape(size)
 
 
+def _drawn(node: Node, size: Any, out: Any = None) -> Node:
+    """With no size, NumPy gives a Python float, which takes the dtype of the arrays beside it."""
+    if size is None and out is None and not node.shape:
+        active().weak.add(node := build.cast(node, F64))
+    return node
+
+
 def _float_type(dtype: Any) -> DType:
     if (found := np.dtype(dtype)) not in (F32, F64):
         raise DTypeError(f"a Generator draws float32 or float64, not {found}", hint="use astype")
@@ -70,7 +77,7 @@ def _float_type(dtype: Any) -> DType:
 @_method
 def _random(rng: TracedGenerator, size: Any = None, dtype: Any = F64, out: Any = None) -> Node:
     shape = _shape(getattr(out, "shape", None) if size is None else size)
-    return random.fractions(shape, *rng.next_state(), _float_type(dtype))
+    return _drawn(random.fractions(shape, *rng.next_state(), _float_type(dtype)), size, out)
 
 
 @_method
@@ -78,7 +85,7 @@ def _standard_normal(
     rng: TracedGenerator, size: Any = None, dtype: Any = F64, out: Any = None
 ) -> Node:
     shape = _shape(getattr(out, "shape", None) if size is None else size)
-    return random.standard_normal(shape, *rng.next_state(), _float_type(dtype))
+    return _drawn(random.standard_normal(shape, *rng.next_state(), _float_type(dtype)), size, out)
 
 
 @_method
@@ -86,7 +93,8 @@ def _uniform(rng: TracedGenerator, low: Any = 0.0, high: Any = 1.0, size: Any = 
     start, stop = as_node(low, F64), as_node(high, F64)
     if _is_ever(np.less, high, low):
         raise ArgumentError("high - low < 0")
-    return random.uniform(start, stop, _shape(size, start, stop), *rng.next_state(), F64)
+    shape = _shape(size, start, stop)
+    return _drawn(random.uniform(start, stop, shape, *rng.next_state(), F64), size)
 
 
 @_method
@@ -94,7 +102,7 @@ def _normal(rng: TracedGenerator, loc: Any = 0.0, scale: Any = 1.0, size: Any = 
     mean, std = as_node(loc, F64), as_node(scale, F64)
     if _is_ever(np.less, scale, 0):
         raise ArgumentError("scale < 0")
-    return random.normal(mean, std, _shape(size, mean, std), *rng.next_state(), F64)
+    return _drawn(random.normal(mean, std, _shape(size, mean, std), *rng.next_state(), F64), size)
 
 
 @_method

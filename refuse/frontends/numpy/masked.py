@@ -12,6 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from refuse import ir
 from refuse.dtypes import DType
+from refuse.frontends.numpy.recording import active
 from refuse.frontends.numpy.tracer import Tracer, fresh, unsupported
 from refuse.graph import build
 from refuse.ir import Node
@@ -67,6 +68,8 @@ class Masked(NDArrayOperatorsMixin):
             return operand.values
         if isinstance(operand, Masked) or np.ndim(operand) > self.trailing:
             raise self.error
+        if isinstance(operand, Tracer) and operand.node not in active().weak:  # as in `of`
+            return fresh(build.where(self.spread, operand.node, 1), None)
         return operand
 
     def _elementwise(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Masked:

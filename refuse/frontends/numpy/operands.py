@@ -91,7 +91,7 @@ def operand(value: Any, is_multiplied: bool = False) -> Any:
 def kind_of(value: Any) -> Kind:
     """The kind of what `operand` returned."""
     if isinstance(value, Node):
-        return value.dtype
+        return float if value in active().weak else value.dtype
     return int if isinstance(value, int) else float
 
 

@@ -42,6 +42,7 @@ class Recording:
         self.wanted: list[Any] = []  # tracers whose values were asked for, in vain
         self.masks: list[ir.Node] = []  # those that were read through
         self.methods: list[tuple[Any, ir.Node]] = []  # each method called, and on what
+        self.weak: set[ir.Node] = set()  # traced values that NumPy would have as Python's floats
         self._by_content: dict[tuple[DType, ir.Shape, bytes], ir.Input] = {}
 
     def check_active(self) -> None:

@@ -13,6 +13,7 @@ from refuse.errors import ArgumentError
 from refuse.frontends.numpy import operands, scipy_special, tracer
 from refuse.frontends.numpy.bfloat16 import deliberate, promotion
 from refuse.frontends.numpy.operands import Kind, as_node, example, kind_of, operand
+from refuse.frontends.numpy.recording import active
 from refuse.frontends.numpy.scalars import specialize
 from refuse.frontends.numpy.tracer import Tracer, destination, fresh, implements, unsupported
 from refuse.graph import build, formulas, views
@@ -21,6 +22,7 @@ from refuse.ir import Node, pointwise
 from refuse.ops import OPS, PREDICATES
 
 COMPARISONS = {name for name in PREDICATES if OPS[name].arity == 2}
+_OPERATORS = {"add", "subtract", "multiply", "divide", "negative", "absolute", "power", "square"}
 
 
 @implements(np.ufunc.__call__)
@@ -105,7 +107,11 @@ def _results(
         args = [deliberate(as_node(x, wanted)) for x, wanted in zip(given, loop, strict=False)]
     if name == "power" and not is_float(loop[0]):
         _check_exponent(inputs[1])
-    return [of_scipy(*args)] if of_scipy else _lower(name, args, core_axes)
+    results = [of_scipy(*args)] if of_scipy else _lower(name, args, core_axes)
+    is_of_draws = any(isinstance(x, Node) for x in given) and dtype is None
+    if name in _OPERATORS and is_of_draws and all(type(kind_of(x)) is type for x in given):
+        active().weak.update(results)  # as arithmetic on Python's numbers gives another
+    return results
 
 
 def _lower(name: str, args: Sequence[Node], core_axes: dict[str, Any]) -> list[Node]:

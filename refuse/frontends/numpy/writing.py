@@ -57,7 +57,7 @@ def _assign_masked(selection: Selection, value: Any) -> None:
     view, (first, mask) = selection.view, selection.only_mask()
     trailing = view.ndim - first - mask.ndim
     if isinstance(value, Masked):
-        if not value.is_by(mask, trailing):
+        if selection.position != first or not value.is_by(mask, trailing):
             raise value.error
         new = _assigned(value.values, view.shape, view)
     else:

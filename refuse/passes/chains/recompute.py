@@ -33,10 +33,12 @@ class _Group:
     members: list[Node] = field(default_factory=list)
     widths: list[int] = field(default_factory=list)  # of the folds
 
-    def has_room(self, widths: list[int]) -> bool:
-        own = self.widths + widths
+    makers: set[Node] = field(default_factory=set)
+
+    def has_room(self, widths: list[int], makers: tuple[Node, ...]) -> bool:
+        own, count = self.widths + widths, len(self.makers.union(makers))
         is_narrow = len(own) < 2 or sum(map(sz.most, own)) <= WIDEST_FOLD
-        return len(own) <= MOST_PRODUCTS and len(set(own)) <= 1 and is_narrow
+        return max(len(own), count) <= MOST_PRODUCTS and len(set(own)) <= 1 and is_narrow
 
 
 def recompute_frames(graph: ir.Graph, target: Target) -> ir.Graph:
@@ -109,11 +111,14 @@ def _groups(graph: ir.Graph, chains: Chains) -> dict[Node, _Group]:
             known, along = groups[chains.frames[frame][0]], _direction(node, chains)
             widths = [fold_width(node, chains.folds[node])] if node in chains.folds else []
             open_ = (x for x in known if x.along == along and not x.bit & finished[node])
-            if not (group := next((x for x in open_ if x.has_room(widths)), None)):
+            if not (
+                group := next((x for x in open_ if x.has_room(widths, chains.frames[frame])), None)
+            ):
                 known.append(group := _Group(along, 1 << count))
                 count += 1
             group.members.append(node)
             group.widths += widths
+            group.makers.update(chains.frames[frame])
             behind[node] |= (own := group.bit)
         if isinstance(node, ir.LOOPS):
             finished[node] |= behind[node] & (-1 if node in chains.folds else ~own)

@@ -31,12 +31,19 @@ def as_row_reductions(graph: ir.Graph, chains: Chains) -> ir.Graph:
         makers = chains.frames.get(old.operands[0], ()) if old.operands else ()
         if makers and isinstance(old, ir.Gather | ir.Slice) and (pick := _as_pick(old)):
             return build.reshape(_picked(pick, new, waiting), old.shape)
-        if isinstance(old, ir.Reduce) and any(spans_rows(old, maker) for maker in makers):
+        if isinstance(old, ir.Reduce) and any(_spans_lines(old, maker) for maker in makers):
             rows = build.reduce(old.op, build.widen(new(old.source)), old.axes[-1:])
             return build.narrow(build.reduce(old.op, rows, old.axes[:-1]), old.dtype)
         return ir.rebuilt(old, new)
 
     return ir.rewrite(graph, rule)
+
+
+def _spans_lines(node: ir.Reduce, product: Node) -> bool:
+    """Whole rows, or else the whole columns of several batches, as a key's bias does."""
+    *batches, last = node.axes
+    is_alike = node.op == "add" and sz.same(node.source.shape, product.shape)
+    return spans_rows(node, product) or (is_alike and bool(batches) and last == product.ndim - 2)
 
 
 def _as_pick(node: ir.Gather | ir.Slice) -> _Pick | None:

@@ -8,6 +8,7 @@ from refuse import ir, sizes as sz
 from refuse.graph import build
 from refuse.ir import Node
 from refuse.passes.chains.find import Chains
+from refuse.passes.markers import is_marker
 
 New = Callable[[Node], Node]  # what an operand has become, in a rewrite
 
@@ -85,7 +86,7 @@ def row_constant(node: Node, axis: int, new: New, depth: int = DEEPEST // 3) -> 
 
 
 def number_of(node: Node) -> float | None:
-    """The literal that fills the node, if one does."""
-    while isinstance(node, ir.View) or ir.is_widening(node):
+    """The literal that fills the node, if one does. What is differentiated by is none."""
+    while (isinstance(node, ir.View) and not is_marker(node)) or ir.is_widening(node):
         node = node.operands[0]
     return node.value if isinstance(node, ir.Constant) and not sz.varies(node.value) else None

@@ -5,6 +5,7 @@ The warpgroups take turns at the tensor cores, so that one reduces while another
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -91,9 +92,11 @@ class WarpgroupLoop(MainLoop):
         self.borrowed = borrowed_slices(chain, tiling)
         for fold in (x for x in chain.folds if x not in self.borrowed):
             self.feeds[fold] = Feed(b, [Stack(b, [fold.right], chain.fold_width(8), cols)], stages)
-        vectors = [Stack(b, [x], SWIZZLED_ROWS, cols) for x in fed_vectors(chain, tiling)]
-        groups = [*([Stack(b, [x], rows, cols)] for x in tiling.fed), vectors]
-        self.extras = [Feed(b, stacks, stages) for stacks in groups if stacks]
+        vectors = defaultdict(list)  # a ring holds one dtype
+        for x in fed_vectors(chain, tiling):
+            vectors[x.stored].append(Stack(b, [x], SWIZZLED_ROWS, cols))
+        groups = [*([Stack(b, [x], rows, cols)] for x in tiling.fed), *vectors.values()]
+        self.extras = [Feed(b, stacks, stages) for stacks in groups]
         self.fed = {
             stack.operands[0].access: partial(feed.read, number)
             for feed in self.extras

@@ -125,3 +125,12 @@ def test_a_mistake_gets_a_clear_error(draw, message):
 def test_a_file_cannot_take_a_generator(tmp_path):
     with pytest.raises(refuse.RefuseError, match="rng is a Generator"):
         refuse.jit(lambda rng: rng.random(3)).export(tmp_path / "f", np.random.default_rng(0))
+
+
+def test_a_single_draw_is_weak_as_a_python_float_is():
+    def jitter(x, rng):
+        return x * rng.uniform(0.9, 1.1), x + (1 - rng.random()) * 2, x * rng.normal(size=())
+
+    x = np.ones(3, np.float32)
+    ours, theirs = (f(x, np.random.default_rng(0)) for f in (refuse.jit(jitter), jitter))
+    assert [y.dtype for y in ours] == [y.dtype for y in theirs]

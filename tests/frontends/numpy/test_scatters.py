@@ -117,6 +117,11 @@ def indexed_by_itself(x, i, v, p):
 
 
 @case
+def from_a_part_of_itself(x, i, v, p):
+    x[[4]] = np.concatenate([x[3:], x[:3]])[0]
+
+
+@case
 def after_other_writes(x, i, v, p):
     x *= 2
     np.minimum.at(x, i, v)
