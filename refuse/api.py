@@ -32,7 +32,7 @@ from refuse.jitting.variants import Load, largest_variant
 from refuse.kernel import Target
 from refuse.kernel.target import H100
 from refuse.runtime import arrays, devices, trees
-from refuse.runtime.arguments import Arguments, is_hashable, is_settings
+from refuse.runtime.arguments import Arguments, is_hashable, is_whole
 from refuse.runtime.arrays.spec import Spec
 from refuse.runtime.call import Call, as_constant, choose_device
 from refuse.runtime.executable import Executable
@@ -142,7 +142,7 @@ class Jitted:
         self._by_object: dict[int, Jitted] = {}
         self._unkeyed = 0
         self._readers = held.Readers()
-        self._is_constant: Callable[[Any], bool] = is_settings  # of a dataclass
+        self._is_constant: Callable[[Any], bool] = is_whole  # of a dataclass
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if ACTIVE.get():  # called by a function that is being traced, so it joins that one's graph

@@ -124,6 +124,11 @@ def _holds(values: Iterable[Any], is_data: Callable[[Any], bool]) -> bool:
     return False
 
 
+def is_whole(record: Any) -> bool:
+    """Whether a dataclass that is an argument stays the object that it is."""
+    return type(record).__hash__ is object.__hash__ or is_settings(record)
+
+
 class Extras(SimpleNamespace):
     """A copy of those attributes of a tuple, list or dict that are not its items."""
 
@@ -131,16 +136,16 @@ class Extras(SimpleNamespace):
 class Arguments:
     """A plan depends only on `key`, and on the floats to whose values it is specialised.
 
-    A dataclass nests, unless it `is_constant`.
+    A dataclass nests, unless it `is_constant`. One that comes again adds only its number.
     """
 
-    __slots__ = ("addresses", "arrays", "floats", "is_constant", "key", "objects", "places")
+    __slots__ = ("addresses", "arrays", "floats", "is_constant", "key", "objects", "places", "seen")
 
     def __init__(
         self,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        is_constant: Callable[[Any], bool] = is_settings,
+        is_constant: Callable[[Any], bool] = is_whole,
     ) -> None:
         self.is_constant = is_constant
         self.key: list[Any] = []
@@ -149,6 +154,7 @@ class Arguments:
         self.places: list[tuple[int, Library]] = []  # where the key has each array's own
         self.floats: list[Any] = []  # and generators
         self.objects: list[Any] = []  # the constants that may hold state
+        self.seen: dict[int, int] = {}  # the number of each dataclass that nests, by its id
         try:
             self.add(args)
             if kwargs:
@@ -189,13 +195,20 @@ class Arguments:
                 key.append(kind)
                 self.floats.append(value)
             elif trees.is_record(value) and not self.is_constant(value):
-                fields = trees.fields_of(value)
-                key += kind, tuple(fields)
-                self.objects.append(kind)  # which has methods
-                self.add(fields.values())
+                self._add_record(value)
             else:
                 key.append(exact_key(value))
                 self.objects.append(value)
+
+    def _add_record(self, record: Any) -> None:
+        if id(record) in self.seen:
+            self.key += trees.Hollow, self.seen[id(record)]
+            return
+        fields = trees.fields_of(record)
+        self.key += type(record), tuple(fields)
+        self.objects.append(type(record))  # which has methods
+        self.add(fields.values())
+        self.seen[id(record)] = len(self.seen)
 
     def _add_subclass(self, holder: Any, items: Iterable[Any]) -> None:
         """It has methods, and may have attributes that are not its items."""

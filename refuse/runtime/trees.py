@@ -11,6 +11,8 @@ from typing import Any
 
 IsLeaf = Callable[[Any], bool] | None
 """Asked of each dataclass, to leave some of them whole."""
+Seen = dict[int, Any] | None
+"""What each dataclass has become, by its id. With it, one that is met again is not visited."""
 
 
 @dataclass(frozen=True)
@@ -22,18 +24,23 @@ class Hollow:
 
 
 def map_leaves(
-    function: Callable[[Any, str], Any], tree: Any, path: str = "", is_leaf: IsLeaf = None
+    function: Callable[[Any, str], Any],
+    tree: Any,
+    path: str = "",
+    is_leaf: IsLeaf = None,
+    seen: Seen = None,
 ) -> Any:
     """The same nest with `function(leaf, path)` in place of each leaf, visited in order."""
-    return _map(function, tree, path, is_leaf, _instance)
+    return _map(function, tree, path, is_leaf, _instance, seen)
 
 
-def _map(function: Any, tree: Any, path: str, is_leaf: IsLeaf, make: Any) -> Any:
+def _map(function: Any, tree: Any, path: str, is_leaf: IsLeaf, make: Any, seen: Seen = None) -> Any:
+    rest = is_leaf, make, seen
     if isinstance(tree, dict):
-        items = {k: _map(function, x, f"{path}[{k!r}]", is_leaf, make) for k, x in tree.items()}
+        items = {k: _map(function, x, f"{path}[{k!r}]", *rest) for k, x in tree.items()}
         return items if type(tree) is dict else _refilled(tree, items)
     if isinstance(tree, tuple | list):
-        mapped = [_map(function, x, f"{path}[{k}]", is_leaf, make) for k, x in enumerate(tree)]
+        mapped = [_map(function, x, f"{path}[{k}]", *rest) for k, x in enumerate(tree)]
         return tree._make(mapped) if hasattr(tree, "_make") else type(tree)(mapped)
     if type(tree) is Hollow:
         kind, fields = tree.kind, tree.fields
@@ -41,8 +48,10 @@ def _map(function: Any, tree: Any, path: str, is_leaf: IsLeaf, make: Any) -> Any
         kind, fields = type(tree), fields_of(tree)
     else:
         return function(tree, path)
-    fields = {k: _map(function, x, f"{path}.{k}", is_leaf, make) for k, x in fields.items()}
-    return make(kind, fields)
+    if seen and id(tree) in seen:
+        return seen[id(tree)]
+    made = make(kind, {k: _map(function, x, f"{path}.{k}", *rest) for k, x in fields.items()})
+    return made if seen is None else seen.setdefault(id(tree), made)
 
 
 def _refilled(original: Any, items: dict[Any, Any]) -> Any:
@@ -121,9 +130,11 @@ def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
     return found
 
 
-def named_leaves(tree: Any, path: str = "", is_leaf: IsLeaf = None) -> list[tuple[str, Any]]:
+def named_leaves(
+    tree: Any, path: str = "", is_leaf: IsLeaf = None, seen: Seen = None
+) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
-    _map(lambda leaf, path: found.append((path, leaf)), tree, path, is_leaf, Hollow)
+    _map(lambda leaf, path: found.append((path, leaf)), tree, path, is_leaf, Hollow, seen)
     return found
 
 

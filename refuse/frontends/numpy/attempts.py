@@ -94,4 +94,5 @@ class Attempts:
                 has_floats=any(type(x) in FLOATS for _, x in call.leaves),
             )
         self.watch.tell_of_dropped(loan.dropped)
+        self.watch.tell_of_copies(reach, call.copied_classes())
         return found

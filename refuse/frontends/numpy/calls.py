@@ -17,7 +17,7 @@ from refuse.frontends.numpy.tracing import is_traced, trace
 from refuse.index import dense_strides
 from refuse.jitting.kernels import COUNTERS
 from refuse.runtime import arrays, trees
-from refuse.runtime.arguments import Arguments, is_data, is_host_value, is_settings
+from refuse.runtime.arguments import Arguments, is_data, is_host_value, is_settings, is_whole
 from refuse.runtime.arrays import NUMPY, Spec
 from refuse.runtime.arrays.host import addressable_copy, is_addressable
 from refuse.runtime.function import Convention, Result
@@ -60,7 +60,7 @@ class Invocation:
     kwargs: dict[str, Any]
     tf32: bool
     keep_bfloat16: bool
-    is_constant: Callable[[Any], bool] = is_settings  # of a dataclass among the arguments
+    is_constant: Callable[[Any], bool] = is_whole  # of a dataclass among the arguments
     unkeyed: int = 0  # 1 if the first argument is the object of a method, which never nests
     loan: Loan | None = None
 
@@ -73,12 +73,19 @@ class Invocation:
     def leaves(self) -> list[tuple[str, Any]]:
         """Each leaf of the arguments, with the name by which the function knows it."""
         found = self.named[: self.unkeyed]
+        seen: trees.Seen = {}
         for name, value in self.named[self.unkeyed :]:
-            found += trees.named_leaves(value, name, self.is_constant)
+            found += trees.named_leaves(value, name, self.is_constant, seen)
         return found
 
     def arguments(self) -> Arguments:
         return Arguments(self.args[self.unkeyed :], self.kwargs, self.is_constant)
+
+    def copied_classes(self) -> set[type]:
+        """Those of the dataclasses that nest."""
+        seen: dict[int, Any] = {}
+        trees.named_leaves((self.args[self.unkeyed :], self.kwargs), "", self.is_constant, seen)
+        return {hollow.kind for hollow in seen.values()}
 
     def roots(self, given: Arguments) -> list[Any]:
         """All that the function's state can be reached from."""
@@ -112,8 +119,9 @@ class Invocation:
 
         def run(tracers: list[Any]) -> list[Any]:
             by_id = dict(zip(map(id, values), tracers, strict=True))
+            given = self._copied(tracers)  # before the loan changes what the arguments hold
             with self.loan.lending(by_id) if self.loan else nullcontext():
-                returned = self._call(tracers)
+                returned = self._call(given)
                 structures.append(trees.Structure.of(returned, self._is_fixed))
                 return trees.leaves(returned, self._is_fixed)
 
@@ -124,20 +132,25 @@ class Invocation:
         traced = Traced(graph, found.captured, convention, tuple(sorted(found.specialized)))
         return self._pruned(traced, beside) if beside else traced
 
-    def _call(self, tracers: list[Any]) -> Any:
-        remaining, whole = iter(tracers), {id(x) for _, x in self.leaves}
+    def _copied(self, tracers: list[Any]) -> Any:
+        """The positional and the keyword arguments, with the first of these tracers in them."""
+        remaining = iter(tracers)
+        return trees.map_leaves(
+            lambda value, _: next(remaining) if _is_traced(value) else value,
+            (self.args[self.unkeyed :], self.kwargs),
+            is_leaf=self.is_constant,
+            seen={},
+        )
+
+    def _call(self, given: Any) -> Any:
+        whole = {id(x) for _, x in self.leaves}
 
         def is_leaf(record: Any) -> bool:
             return id(record) in whole
 
-        first = self.args[: self.unkeyed]
-        positional, keywords = given = trees.map_leaves(
-            lambda value, _: next(remaining) if _is_traced(value) else value,
-            (self.args[len(first) :], self.kwargs),
-            is_leaf=lambda x: is_leaf(x) and self.is_constant(x),
-        )
+        positional, keywords = given
         before = trees.outline(given, is_leaf)
-        returned = self.fn(*first, *positional, **keywords)
+        returned = self.fn(*self.args[: self.unkeyed], *positional, **keywords)
         if trees.outline(given, is_leaf) != before:
             raise UnsupportedError(
                 f"{self.name} changes a list or dict that it is given, or a field of a dataclass, "

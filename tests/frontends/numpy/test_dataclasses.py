@@ -20,7 +20,7 @@ def traces():
     return refuse.cache_info().traces
 
 
-OPTIONS = [{}, {"frozen": True}, {"slots": True}, {"kw_only": True}, {"frozen": True, "eq": False}]
+OPTIONS = [{}, {"frozen": True}, {"slots": True}, {"kw_only": True}]
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=repr)
@@ -76,7 +76,7 @@ class Settings:
     sizes: tuple = (1, 2)
 
 
-@dataclass(eq=False)
+@dataclass
 class Model:
     w: np.ndarray
     settings: Settings = Settings(4.0)
@@ -133,13 +133,62 @@ def test_writing_into_a_field():
     assert not given.w.any()
 
 
-def test_a_hashable_one_that_cannot_nest_is_an_object():
+@dataclass(unsafe_hash=True)
+class Hashed:
+    w: np.ndarray = field(compare=False)
+    settings: object = field(compare=False, default=None)
+
+
+@dataclass(eq=False)
+class Unique:
+    w: np.ndarray
+    settings: object = None
+
+
+@pytest.mark.parametrize("kind", [Mutable, Unique])
+def test_one_that_is_met_twice_is_one_object(kind):
+    def fn(layers, last):
+        for layer in layers:
+            layer.w += 1 if layer is last else 10
+
+    fused, a, b = refuse.jit(fn), kind(X.copy()), kind(X.copy())
+    fused([a, b, b], last=b)
+    fused([a, b, a], last=a)
+    assert_same((a.w, b.w), (X + 12, X + 12))
+
+
+def test_one_that_is_hashed_by_identity_is_not_copied():
+    known, other = Unique(X.copy(), Unique(X)), Unique(X.copy())
+    scales = {known: 5}
+    fused = refuse.jit(lambda p, x: p.w * scales.get(p, 1) + x * (p is known))
+    assert_same((fused(other, X), fused(known, X)), (X, X * 6))
+    assert_same(refuse.grad(lambda p: (p.w**2).sum())(other).w, X * 2)
+
+    @refuse.jit
+    def add(p):
+        p.w += 1
+        p.settings += 1
+
+    other.settings = other.w
+    add(other)
+    assert_same(other.w, X + 2)
+
+
+def test_comparing_a_copy_with_its_original_warns():
+    known = Mutable(X)
+    with pytest.warns(refuse.RefuseWarning, match="copy of an argument that may be known"):
+        refuse.jit(lambda p: p.w * (p is known))(known)
+    assert_same(refuse.jit(lambda p, x: p.w * x + known.w)(known, X + 1), X * (X + 2))
+
+
+@pytest.mark.parametrize("kind", [Hashed, Unique])
+def test_a_hashable_one_that_cannot_nest_is_an_object(kind):
     fused = refuse.jit(lambda x, model: x[: int(model.w[2])])
-    model, looped = Model(X), Model(X)
+    model, looped = kind(X), kind(X)
     looped.settings = looped
     for _ in range(2):
         assert_same(fused(X, model), X[:2])
-        assert_same(refuse.jit(lambda m: m.settings.w + 1)(looped), X + 1)
+        assert_same(refuse.jit(lambda m, x: m.settings.w + x)(looped, X * 2), X * 3)
 
 
 def test_the_object_of_a_method_does_not_nest():

@@ -90,6 +90,15 @@ class Watch:
             "return the value, or write into an array that is already there",
         )
 
+    def tell_of_copies(self, reach: Reach, copied: Collection[type]) -> None:
+        """The function gets copies of dataclasses of these classes, and may meet the originals."""
+        if reach.mentions.identity_checks:
+            self._tell(
+                [part.name for part in reach.parts if type(part.value) in copied],
+                "{function} uses `is` or id(), and gets a copy of an argument that may be {names}",
+                "declare that dataclass with eq=False, so that it is not copied",
+            )
+
     def allow_sizes(self, reach: Reach) -> None:
         """Raise if the function could tell a size that varies from an int."""
         if lines := reach.mentions.type_checks:

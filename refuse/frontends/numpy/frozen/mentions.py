@@ -29,6 +29,7 @@ class Mentions:
     beside_type: set[str] = field(default_factory=set)  # what it may compare a `type(x)` with
     typed: set[str] = field(default_factory=set)  # each `x` whose type it may look up in a table
     type_checks: set[Origin] = field(default_factory=set)  # each line whose `type(x)` may matter
+    identity_checks: set[str] = field(default_factory=set)  # "is" and "id", if it uses them
 
     def add(self, more: Mentions) -> None:
         for kind, names in vars(more).items():
@@ -56,6 +57,9 @@ def mentions(code: CodeType) -> Mentions:
     for k, step in enumerate(steps):
         if step.opname == "LOAD_GLOBAL" and step.argval in ("getattr", "hasattr"):
             _read_getattr(steps[k + 1 :], found)
+    found.identity_checks |= found.globals & {"id"}
+    if any(b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in itertools.pairwise(steps)):
+        found.identity_checks.add("is")
     if "type" in found.globals:
         _find_type_checks(steps, found, code.co_filename)
     for inner in filter(inspect.iscode, code.co_consts):

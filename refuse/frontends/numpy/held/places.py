@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refuse.frontends.numpy.frozen import LENDING
-from refuse.frontends.numpy.frozen.reach import MISSING, Reach, stored
+from refuse.frontends.numpy.frozen.reach import CONTAINERS, MAPPINGS, MISSING, Reach, stored
 from refuse.frontends.numpy.tracing import is_traced
 from refuse.runtime import arrays
 from refuse.runtime.arguments import FLOATS, is_host_value
@@ -43,6 +43,8 @@ class Places:
                 continue
             if (device := _device(value)) or is_host_value(value):
                 found[id(value)] = Held(name, value, device)
+        for known in _numbers(reach) if "id" in reach.mentions.identity_checks else ():
+            found.pop(known, None)  # the function may know it by its id, which no tracer has
         for number, part in enumerate(parts):
             if id(part.value) in found:
                 found[id(part.value)].parts.append(number)
@@ -74,6 +76,14 @@ def _behind_attributes(reach: Reach) -> set[int]:
             if (part.is_attribute and not is_global) or (part.is_item and part.holder in found):
                 found |= {number, reach.aliases.get(number, number)}
     return found
+
+
+def _numbers(reach: Reach) -> set[int]:
+    """The integers that are parts, or their keys or items."""
+    values = [part.value for part in reach.parts]
+    for holder in [x for x in values if issubclass(type(x), CONTAINERS)]:
+        values += [*holder, *holder.values()] if issubclass(type(holder), MAPPINGS) else holder
+    return {x for x in values if type(x) is int}
 
 
 def _device(value: Any) -> str | None:
