@@ -47,7 +47,7 @@ def is_ours(frame: FrameType) -> bool:
     return file.startswith(_LIBRARIES) and "PLAYS_A_USER" not in frame.f_globals
 
 
-def _is_of_a_client(frame: FrameType) -> bool:
+def is_of_a_client(frame: FrameType) -> bool:
     """Whether this is a library that calls NumPy on the user's behalf."""
     return str(frame.f_globals.get("__name__")).startswith(("einops.", "scipy."))
 
@@ -55,7 +55,7 @@ def _is_of_a_client(frame: FrameType) -> bool:
 def user_line(call: str = "") -> Origin | None:
     """The innermost running line that is not ours or a library's. A front end asks once per op."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (is_ours(frame) or _is_of_a_client(frame)):
+    while frame is not None and (is_ours(frame) or is_of_a_client(frame)):
         frame = frame.f_back
     return frame and Origin(frame.f_code.co_filename, frame.f_lineno, call)
 

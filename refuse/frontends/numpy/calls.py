@@ -1,6 +1,7 @@
 """Tracing one call of a function, whose arguments and results may be nested."""
 
 import inspect
+import sys
 import types
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -17,7 +18,14 @@ from refuse.frontends.numpy.tracing import is_traced, trace
 from refuse.index import dense_strides
 from refuse.jitting.kernels import COUNTERS
 from refuse.runtime import arrays, trees
-from refuse.runtime.arguments import Arguments, is_data, is_host_value, is_settings, is_whole
+from refuse.runtime.arguments import (
+    Arguments,
+    is_data,
+    is_hashable,
+    is_host_value,
+    is_settings,
+    is_whole,
+)
 from refuse.runtime.arrays import NUMPY, Spec
 from refuse.runtime.arrays.host import addressable_copy, is_addressable
 from refuse.runtime.function import Convention, Result
@@ -118,7 +126,7 @@ class Invocation:
         structures = []
 
         def run(tracers: list[Any]) -> list[Any]:
-            by_id = dict(zip(map(id, values), tracers, strict=True))
+            by_id = self._stand_ins(values, tracers)
             given = self._copied(tracers)  # before the loan changes what the arguments hold
             with self.loan.lending(by_id) if self.loan else nullcontext():
                 returned = self._call(given)
@@ -131,6 +139,18 @@ class Invocation:
         graph = replace(found.graph, tf32=self.tf32)
         traced = Traced(graph, found.captured, convention, tuple(sorted(found.specialized)))
         return self._pruned(traced, beside) if beside else traced
+
+    def _stand_ins(self, values: list[Any], tracers: list[Any]) -> dict[int, Any]:
+        """By the id of each value. A tensor in an attribute or a hashable dataclass stays one."""
+        by_id = dict(zip(map(id, values), tracers, strict=True))
+        tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+        if pairs := [x for x in zip(values, tracers, strict=True) if isinstance(x[0], tensor)]:
+            from refuse.frontends.numpy.held.tensors import as_tensor
+
+            bare = {*map(id, trees.leaves((self.args[self.unkeyed :], self.kwargs), is_hashable))}
+            for value, tracer in pairs:
+                by_id[id(value)] = as_tensor(tracer, type(value), is_shared=id(value) in bare)
+        return by_id
 
     def _copied(self, tracers: list[Any]) -> Any:
         """The positional and the keyword arguments, with the first of these tracers in them."""

@@ -107,6 +107,7 @@ def select(a: Tracer, key: Any) -> Selection:
             starts[place] = len(shape)
         if isinstance(entry, slice) and holds_tracer([entry.start, entry.stop, entry.step]):
             start, length = traced_slice(entry)
+            a.recording.slices.append((start, length, sizes[0]))
             a = a.through(Picked(axis, start, length))
             ranges[axis] = sz.part_of(sz.span(0, length), slice(None, None, entry.step))
             shape.append(sz.length(ranges[axis]))

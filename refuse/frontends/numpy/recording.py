@@ -43,6 +43,8 @@ class Recording:
         self.masks: list[ir.Node] = []  # those that were read through
         self.methods: list[tuple[Any, ir.Node]] = []  # each method called, and on what
         self.weak: set[ir.Node] = set()  # traced values that NumPy would have as Python's floats
+        self.better_known: list[ir.Node] = []  # values with which more could be done, if known
+        self.slices: list[tuple[ir.Node, int, int]] = []  # a traced start, a length, and its axis's
         self._by_content: dict[tuple[DType, ir.Shape, bytes], ir.Input] = {}
 
     def check_active(self) -> None:

@@ -32,6 +32,16 @@ def traced_slice(part: slice) -> tuple[Node, int]:
     return ends[0], max(length, 0)
 
 
+def is_cut_short(start: Node, length: int, size: int, values: dict[Node, int]) -> bool:
+    """Whether `values` show that NumPy would give fewer elements than `length`."""
+    terms = _terms(start, DEEPEST)
+    first = terms.pop(None, 0)
+    if not terms.keys() <= values.keys():
+        return False
+    first += sum(times * values[node] for node, times in terms.items())
+    return len(range(size)[first : first + length]) < length
+
+
 def _terms(node: Node, depth: int) -> Counter[Any]:
     """The integer as a sum of multiples of others. Its constant is filed under None."""
     if isinstance(node, ir.Constant):

@@ -168,7 +168,6 @@ def _in_c_order(value: Any) -> bool:
 def _method(function: Any) -> Callable[..., Any]:
     def method(self: Tracer, *args: Any, **kwargs: Any) -> Any:
         self.recording.check_active()
-        self.recording.methods.append((function, self.storage.node))
         return dispatch(function, (self, *args), kwargs)
 
     return method
@@ -302,7 +301,7 @@ class Tracer(NDArrayOperatorsMixin):
         return f"Tracer({self.dtype}{list(self.shape)})"
 
     def __str__(self) -> str:
-        self.recording.methods.append((str, self.storage.node))
+        self.recording.better_known.append(self.storage.node)
         return repr(self)
 
     def __len__(self) -> int:

@@ -12,6 +12,7 @@ from refuse.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from refuse.frontends.numpy.indexing import Selection, as_index, in_range, is_mask, select
 from refuse.frontends.numpy.masked import Masked
 from refuse.frontends.numpy.operands import as_node, check_cast, kind_of, operand, result_dtype
+from refuse.frontends.numpy.recording import active
 from refuse.frontends.numpy.tracer import Tracer, destination, implements, unsupported
 from refuse.frontends.numpy.ufuncs import as_mask
 from refuse.graph import build, formulas, scatters, views
@@ -175,6 +176,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Node:
     updates = ir.constant(1, I64) if weights is None else as_node(weights, F64)
     if weights is not None and updates.shape != bins.shape:
         raise ShapeError(f"weights of shape {updates.shape} do not match shape {bins.shape}")
+    active().better_known.append(bins)  # NumPy would add bins for a larger entry
     bins = build.cast(bins, I64)
     bins = build.where(build.less(bins, 0), length, bins)  # which do not count from the end
     positions = views.take(scatters.flat_positions((length,)), bins, 0)

@@ -146,6 +146,64 @@ def test_one_object_that_is_reached_twice():
     assert_same(model.forward(IDS), model(IDS))
 
 
+@pytest.mark.parametrize(("key", "nest"), [("w", lambda w: {"w": w}), (0, lambda w: [w])])
+def test_an_argument_that_is_an_attribute_too(key, nest):
+    model = Thing(params=nest(X.copy()))
+
+    def loss(params, x):
+        return (params[key] * x + model.params[key]).sum()
+
+    @refuse.jit
+    def step(params, x):
+        model.params[key] -= refuse.grad(loss)(params, x)[key]
+        return params[key] + x
+
+    assert_same(step(model.params, X + 5), X)
+    assert_same(step(nest(X * 7), X), X * 8)
+    assert_same(step(model.params, X), -5 - X)
+    assert_same(model.params[key], -5 - 2 * X)
+
+
+def test_an_array_that_is_known_by_its_id():
+    model = Thing(params=[X.copy(), X.copy()])
+    model.rates = {id(model.params[0]): 5}
+    fused = refuse.jit(lambda x: sum(x * p * model.rates.get(id(p), 1) for p in model.params))
+    assert_same(fused(X), X * X * 6)
+    model.params[1] += 1
+    assert_same(fused(X), X * X * 6 + X)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda m, x: [x[s : s + 3] for s in m.starts],
+        lambda m, x: x[m.at + 1 : m.at + 3],
+        lambda m, x: x[m.at - 3 : m.at - 1],
+        lambda m, x: x[0] + np.bincount(m.starts, minlength=2),
+    ],
+)
+def test_integers_that_decide_a_length(fn):
+    model = Thing(starts=np.array([0, 3]), at=np.array(2))
+    assert_same(refuse.jit(fn)(model, X), fn(model, X))
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_position_that_advances_stays_traced(step):
+    model, before = Thing(cache=np.zeros((4, 3)), at=np.array(0)), traces()
+
+    @refuse.jit
+    def fn(x):
+        model.cache[:, model.at : model.at + 1] = x[:, None]
+        if step:
+            model.at += 1
+
+    for k in range(3):
+        fn(X * k)
+        model.at += 1 - step
+    assert_same(model.cache, np.outer(X, range(3)))
+    assert traces() == before + 1
+
+
 def test_an_array_that_gives_only_its_shape():
     model = Thing(w=np.ones(3), view=None)
     fused = refuse.jit(lambda x: x * len(model.w))

@@ -76,8 +76,9 @@ class Watch:
             "{function} reads {names} only when it is traced, and a change would go unnoticed",
             "pass it as an argument; a NumPy array can also be made read-only",
         )
+        kinds = {type(part.value) for part in reach.parts if id(part.value) in followed}
         self._tell(
-            _exact_types(reach, [np.ndarray, *(FLOATS if has_floats else ())]),
+            _exact_types(reach, [np.ndarray, *kinds, *(FLOATS if has_floats else ())]),
             "{function} compares a type with {names}, which the tracer of an argument is not",
             "use isinstance",
         )

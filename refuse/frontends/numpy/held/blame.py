@@ -7,8 +7,6 @@ from collections.abc import Collection, Iterable
 from types import FunctionType, ModuleType, TracebackType
 from typing import Any
 
-import numpy as np
-
 from refuse import ir
 from refuse.errors import is_ours
 from refuse.frontends.numpy.generator import TracedGenerator
@@ -16,11 +14,10 @@ from refuse.frontends.numpy.held.places import Held
 from refuse.frontends.numpy.masked import Masked, unknown_shape
 from refuse.frontends.numpy.recording import Recording
 from refuse.frontends.numpy.scalars import HostScalar
+from refuse.frontends.numpy.slices import is_cut_short
 from refuse.frontends.numpy.tracer import Tracer
 from refuse.frontends.numpy.tracing import MOST_LEVELS, is_traced
-
-# A tensor has these methods too, and means something else by them.
-_OTHER_IN_TORCH = {np.ndarray.transpose, np.ndarray.view, np.std, np.var, np.repeat, np.max, np.min}
+from refuse.runtime.arrays import to_numpy
 
 
 class Blame:
@@ -28,7 +25,7 @@ class Blame:
 
     def __init__(self, recording: Recording, stand_ins: dict[Held, Any]) -> None:
         self._recording, self._stand_ins = recording, stand_ins
-        self._held = {_node(x): held for held, x in stand_ins.items()}
+        self._held: dict[Any, Held] = {_node(x): held for held, x in stand_ins.items()}
 
     def sources(self, values: Iterable[Any]) -> set[Held]:
         """What is held, of all that these tracers or nodes are computed from."""
@@ -53,12 +50,22 @@ class Blame:
 
     def of_success(self) -> set[Held]:
         """Those on which the function may have taken another course than on the real thing."""
-        methods = self._recording.methods
-        called = self.alone(x for method, x in methods if method in _OTHER_IN_TORCH)
-        found = {x for x in called if type(x.value).__module__.startswith("torch")}
-        found |= self.alone(x for method, x in methods if method is str)
+        found = self.alone(self._recording.better_known) | self._of_slices()
         found |= self.alone(self._recording.wanted)  # whose errors it has caught
         return {held for held in found if not self.is_written(held)}
+
+    def _of_slices(self) -> set[Held]:
+        """Only a constant slice can be cut short. A lone position that fits may be advanced."""
+        slices = self._recording.slices
+        if self._recording.region or not (found := self.alone(x for x, *_ in slices)):
+            return set()  # a trace with fixed sizes has come first
+        lone = {
+            node: int(to_numpy(held.value))
+            for node, held in self._held.items()
+            if held in found and held.device and not node.shape and node.dtype.kind in "iu"
+        }
+        short = self.alone(x for x, length, n in slices if is_cut_short(x, length, n, lone))
+        return short | {held for held in found if held.device and held.value.shape}
 
     def of_failure(self, error: Exception) -> set[Held]:
         if found := self.alone(self._recording.wanted):
@@ -72,7 +79,7 @@ class Blame:
             return self._in_expression(error.__traceback__)
         while frames and is_ours(frame := frames.pop()):
             values = [x for value in frame.f_locals.values() for x in _with_items(value)]
-            indices = [x for x in values if type(x) is Tracer and x.dtype.kind in "biu"]
+            indices = [x for x in values if isinstance(x, Tracer) and x.dtype.kind in "biu"]
             if found := self.alone(indices) or self.alone(values):
                 return found
         return set()
@@ -83,8 +90,8 @@ class Blame:
         while trace.tb_next:
             trace = trace.tb_next
         steps = list(dis.get_instructions(trace.tb_frame.f_code))
-        start, stop = _span([x for x in steps if x.offset <= trace.tb_lasti][-1])
-        inside = [x for x in steps if start <= _span(x)[0] and _span(x)[1] <= stop]
+        start, stop = span([x for x in steps if x.offset <= trace.tb_lasti][-1])
+        inside = [x for x in steps if start <= span(x)[0] and span(x)[1] <= stop]
         names = {x for step in inside for x in _with_items(step.argval) if type(x) is str}
         variables = [x for name, x in trace.tb_frame.f_locals.items() if name in names]
         return self.alone(variables) | {x for x in self._stand_ins if x.attribute in names}
@@ -94,7 +101,7 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]
 
 
-def _span(step: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+def span(step: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
     first, last, start, stop = (n or 0 for n in step.positions or (0, 0, 0, 0))
     return (first, start), (last, stop)
 
@@ -104,7 +111,7 @@ def _with_items(value: Any) -> Iterable[Any]:
 
 
 def _node(value: Any) -> ir.Node | None:
-    if type(value) is Tracer:
+    if issubclass(type(value), Tracer):
         return value.storage.node
     if type(value) is TracedGenerator:
         return value.seed
