@@ -7,7 +7,7 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,11 +19,11 @@ from refuse.errors import ArgumentError, DTypeError, UnsupportedError
 from refuse.explain import Plan
 from refuse.explain.profile import Profile, profile
 from refuse.frontends import geometry_of, numpy as tracing
-from refuse.frontends.numpy import held
 from refuse.frontends.numpy.advice import warn_of_promoted_products
 from refuse.frontends.numpy.attempts import Attempts, Trace
 from refuse.frontends.numpy.calls import Invocation
-from refuse.frontends.numpy.frozen import LENDING, Snapshot, Watch
+from refuse.frontends.numpy.frozen import Snapshot, Watch
+from refuse.frontends.numpy.readers import Readers
 from refuse.frontends.numpy.recording import ACTIVE
 from refuse.jitting.backends import target_named
 from refuse.jitting.kernels import COUNTERS
@@ -141,7 +141,7 @@ class Jitted:
         # As a method it has a copy for each object, whose plans leave that object out of their key.
         self._by_object: dict[int, Jitted] = {}
         self._unkeyed = 0
-        self._readers = held.Readers()
+        self._readers = Readers()
         self._is_constant: Callable[[Any], bool] = is_whole  # of a dataclass
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -273,16 +273,6 @@ class Jitted:
         is_read = reader and reader.extend(given, self._roots(given, args))
         return self._find(given) if is_read else None
 
-    def _readings(self, call: Invocation) -> Iterator[tuple[held.Reader | None, Arguments]]:
-        """The arguments alone, and then with the attributes that each earlier trace has read."""
-        yield None, call.arguments()
-        for reader in self._readers.known:
-            given = call.arguments()
-            with LENDING:
-                is_read = reader.extend(given, call.roots(given))
-            if is_read:
-                yield reader, given
-
     def _nested_or_whole(
         self, work: Callable[[Invocation], T], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> T:
@@ -310,23 +300,18 @@ class Jitted:
             return self._recall(call) or self._settled(call, device, self._compile, is_watched=True)
 
     def _recall(self, call: Invocation) -> tuple[Arguments, Entry[_Loaded], bool] | None:
-        for reader, given in self._readings(call):
+        for reader, given in self._readers.readings(call):
             warm = self._find(given)
             if entry := warm or self._resize(given, call.args):
-                self._note(call, reader)
+                self._readers.note(call, reader)
                 return given, entry, warm is not None
         return None
-
-    def _note(self, call: Invocation, reader: held.Reader | None) -> None:
-        if reader:
-            self._readers.add(reader)
-            self._readers.last.put(tuple(call.arguments().key), reader)
 
     def _compile(
         self, call: Invocation, device: str | None, trace: Trace
     ) -> tuple[Arguments, Entry[_Loaded], bool]:
         assert device is not None
-        reader, given = self._reading(call)
+        reader, given = self._readers.of_loan(call)
         attributes = len(given.arrays) - len(call.arguments().arrays)
 
         def translate(numbers: list[int], region: Region | None) -> tuple[ir.Graph, Load]:
@@ -354,17 +339,8 @@ class Jitted:
             entry = self._plans.fixed(*translate([], None), device)
         else:
             entry = self._plans.compile(source, partial(_resized, given))
-        self._note(call, reader)
+        self._readers.note(call, reader)
         return given, self._keep(given, entry), False
-
-    def _reading(self, call: Invocation) -> tuple[held.Reader | None, Arguments]:
-        """The arguments, with the attributes that the call's loan passes."""
-        given = call.arguments()
-        if not (call.loan and (call.loan.roles or self._readers.known)):
-            return None, given
-        reader = self._readers.like(held.Reader(call.loan, given))
-        reader.add(given, call.loan)
-        return reader, given
 
     def _settled(
         self,
@@ -425,7 +401,7 @@ class Jitted:
     def _review(self, call: Invocation) -> _Preview | None:
         """What a call would run, if that has been compiled."""
         with suppress(DTypeError):  # a constant that is no key can still be planned for
-            for _, given in self._readings(call):
+            for _, given in self._readers.readings(call):
                 entry = self._find(given)
                 entry = entry or self._plans.find(self._geometry(given), partial(_resized, given))
                 if entry:
@@ -437,7 +413,7 @@ class Jitted:
     def _foresee(self, call: Invocation, device: str | None, trace: Trace) -> _Preview:
         """What a call would compile."""
         assert device is not None
-        (_, given), geometry = self._reading(call), geometry_of(call.inputs)
+        (_, given), geometry = self._readers.of_loan(call), geometry_of(call.inputs)
         if len(given.arrays) == len(call.arrays) and is_hashable(tuple(given.key)):  # so no Spec
             geometry = self._geometry(given)
         names = [name for name, _ in call.arrays]

@@ -16,13 +16,13 @@ from refuse.frontends.numpy.frozen import LENDING
 from refuse.frontends.numpy.frozen.reach import Reach
 from refuse.frontends.numpy.held.loan import Loan, LostWriteError, Role, TraceAgainError
 from refuse.frontends.numpy.held.places import Held, Places
-from refuse.frontends.numpy.held.reader import Reader, Readers
+from refuse.frontends.numpy.held.reader import Reader
 from refuse.frontends.numpy.positions import as_matrices
 from refuse.index import dense_strides
 from refuse.jitting.variants import in_a_line
 from refuse.runtime.arrays.host import is_read_only
 
-__all__ = ["Loan", "Places", "Reader", "Readers", "first_loan", "settle", "survey"]
+__all__ = ["Loan", "Places", "Reader", "first_loan", "settle", "survey"]
 
 T = TypeVar("T")
 

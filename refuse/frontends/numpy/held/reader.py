@@ -9,13 +9,9 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from refuse.frontends.numpy.held.loan import Loan, Role
-from refuse.jitting.plans import MAX_PLANS
 from refuse.runtime.arguments import Arguments
 from refuse.runtime.arrays import library_of
 from refuse.runtime.arrays.host import is_read_only
-from refuse.runtime.lru import LRUCache
-
-MOST_READERS = 64  # of a function; a call that needs an older one is traced again
 
 
 class Reader:
@@ -88,18 +84,3 @@ class Reader:
         except Exception:  # an attribute is gone, or is no array
             return False
         return (len(given.arrays), len(given.objects)) == expected
-
-
-class Readers:
-    """Those of one function."""
-
-    def __init__(self) -> None:
-        self.known: list[Reader] = []  # the newest first
-        self.last: LRUCache[Reader] = LRUCache(MAX_PLANS)  # by the key of the arguments alone
-
-    def like(self, new: Reader) -> Reader:
-        """A known one that reads the same, so that its plans are shared, or else `new`."""
-        return next((x for x in self.known if x.reads_as(new)), new)
-
-    def add(self, reader: Reader) -> None:
-        self.known = [reader, *(x for x in self.known if x is not reader)][:MOST_READERS]
