@@ -66,6 +66,7 @@ class TensorMap:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     rows: int
+    tf32: bool = False  # whether it rounds what it loads, as tensor cores would only truncate
 
     @property
     def box(self) -> tuple[int, ...]:

@@ -89,21 +89,19 @@ class CudaLoader:
     def __call__(self, kernel: Kernel, code: bytes) -> Launch:
         symbol, arguments = ENTRY + kernel.name, argument_format(kernel)
         start = self.gpu.load(code, symbol, kernel.cluster, arguments, len(kernel.maps)).launch
-        places = [(kernel.buffers.index(x.buffer), x.buffer in kernel.written) for x in kernel.maps]
+        places = [kernel.buffers.index(x.buffer) for x in kernel.maps]
 
         def launch(kernel: Kernel, arguments: Sequence[Any], stream: int) -> None:
             maps = places and [
-                _encoded(x, arguments[k], is_result)
-                for x, (k, is_result) in zip(kernel.maps, places, strict=True)
+                _encoded(x, arguments[k]) for x, k in zip(kernel.maps, places, strict=True)
             ]
             start(kernel.grid, kernel.block, kernel.shared_bytes, arguments, stream, maps)
 
         return launch
 
 
-def _encoded(view: TensorMap, address: int, is_result: bool) -> Any:
-    """An operand of 32 bits is rounded to TF32 on its way."""
+def _encoded(view: TensorMap, address: int) -> Any:
     size = view.buffer.dtype.itemsize
-    kind = "TFLOAT32" if size == 4 and not is_result else f"UINT{8 * size}"
+    kind = "TFLOAT32" if view.tf32 else f"UINT{8 * size}"
     start = address + view.offset * size
     return driver.tensor_map(start, kind, size, view.sizes, view.strides, view.box)

@@ -93,7 +93,7 @@ def _buffer_at(x: Buffer, values: Values) -> Buffer:
 def _map_at(x: TensorMap, values: Values) -> TensorMap:
     """Its buffer is not resized, since a launch needs only the type of that."""
     (offset,) = at((x.offset,), values)
-    return TensorMap(x.buffer, offset, at(x.sizes, values), at(x.strides, values), x.rows)
+    return TensorMap(x.buffer, offset, at(x.sizes, values), at(x.strides, values), x.rows, x.tf32)
 
 
 def _address_at(address: Address, values: Values) -> Address:

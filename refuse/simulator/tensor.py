@@ -15,11 +15,15 @@ from refuse.simulator.pipeline import Pipeline
 from refuse.simulator.threads import Blocks
 
 
+def _as_tf32(x: Array) -> Array:
+    """Rounded to 10 bits of mantissa."""
+    return np.where(np.isnan(x), x, ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(F32))
+
+
 def _product(a: Array, b: Array, dtype: DType) -> Array:
     """`a @ b.T`, exactly enough that rounding it gives what the hardware would."""
-    if a.dtype == F32:  # as TF32, which keeps 10 bits of mantissa
-        rounded = [((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(F32) for x in (a, b)]
-        a, b = np.where(np.isnan(a), a, rounded[0]), np.where(np.isnan(b), b, rounded[1])
+    if a.dtype == F32:
+        a, b = _as_tf32(a), _as_tf32(b)
     exact = a.astype(np.float64) @ b.astype(np.float64).swapaxes(-1, -2)
     return exact.astype(dtype if is_float(dtype) else np.int64).astype(dtype)
 
@@ -157,8 +161,9 @@ class TensorBlocks(Blocks):
         for box, corner in zip(boxes, corners, strict=True):
             width, rows = box.map.box[:2]
             at, inside = self.locate_box(box.map, corner, (width, rows))
-            parts.append(self.memory[box.map.buffer].read(at, inside, self.thread[thread]))
-            parts[-1][~inside] = 0
+            part = self.memory[box.map.buffer].read(at, inside, self.thread[thread])
+            part[~inside] = 0
+            parts.append(_as_tf32(part) if box.map.tf32 else part)
         return np.concatenate(parts).ravel()
 
     def load_stage(self, load: tensor.LoadStage) -> None:

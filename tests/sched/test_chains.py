@@ -380,6 +380,20 @@ def test_a_captured_bias_may_hold_its_mask(device):
     assert "tiles visited" in decisions(jitted.plan(*args))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_tma_brings_a_bias_of_32_bits_unrounded(device, dtype):
+    def biased(q, k, v, bias):
+        return programs.attend(programs.scores(q, k) + (bias - 40000).astype(np.float32), v)
+
+    bias = np.random.default_rng(0).integers(39996, 40004, (136, 328)).astype(dtype)
+    args = [*CHAINS["plain"].arguments(SMALL, BF16), bias]
+    jitted = Jitted(biased, device, TINY).force(chain=True)
+    Chained(biased, None).check(jitted(*args), args)
+    (kernel,) = jitted.plan(*args).kernels
+    assert [x.tf32 for x in kernel._scheduled.kernel.maps if x.buffer.name == "bias"] == [False]
+
+
 def test_decoding_between_two_limits_is_split():
     def padded(q, k, v, start, end):
         _, j = programs.positions(s := programs.scores(q, k))

@@ -134,6 +134,7 @@ def _write_launch(launch: KernelLaunch, number_of: Callable[[Code], int]) -> Rec
             "sizes": _numbers(x.sizes),
             "strides": _numbers(x.strides),
             "rows": x.rows,
+            "tf32": x.tf32,
         }
         for x in sizes.maps
     ]
@@ -163,7 +164,8 @@ def _read_launch(data: Record, memory: Sequence[Memory], codes: Sequence[Code]) 
     for known, x in zip(code.kernel.maps, data["maps"], strict=True):
         buffer = buffers[code.kernel.buffers.index(known.buffer)]
         extents = _read_numbers(x["sizes"]), _read_numbers(x["strides"])
-        sizes.maps.append(TensorMap(buffer, value_of(x["offset"]), *extents, x["rows"]))
+        offset, tf32 = value_of(x["offset"]), bool(x.get("tf32"))
+        sizes.maps.append(TensorMap(buffer, offset, *extents, x["rows"], tf32))
     return KernelLaunch(code, sizes, _read_numbers(data["sizes"]), numbers, tuple(data["scalars"]))
 
 

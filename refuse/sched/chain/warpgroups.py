@@ -94,8 +94,8 @@ class WarpgroupLoop(MainLoop):
             self.feeds[fold] = Feed(b, [Stack(b, [fold.right], chain.fold_width(8), cols)], stages)
         vectors = defaultdict(list)  # a ring holds one dtype
         for x in fed_vectors(chain, tiling):
-            vectors[x.stored].append(Stack(b, [x], SWIZZLED_ROWS, cols))
-        groups = [*([Stack(b, [x], rows, cols)] for x in tiling.fed), *vectors.values()]
+            vectors[x.stored].append(Stack(b, [x], SWIZZLED_ROWS, cols, exact=True))
+        groups = [*([Stack(b, [x], rows, cols, exact=True)] for x in tiling.fed), *vectors.values()]
         self.extras = [Feed(b, stacks, stages) for stacks in groups]
         self.fed = {
             stack.operands[0].access: partial(feed.read, number)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from refuse import sizes as sz
-from refuse.dtypes import I32, U8
+from refuse.dtypes import F32, I32, U8
 from refuse.index import Index, Var, ceil_div
 from refuse.kernel import tensor
 from refuse.kernel.builder import Builder
@@ -30,11 +30,13 @@ def operand_axes(operand: Operand) -> list[Axis] | None:
     return axes_of(operand.access, operand.z, fast, slow, 64)
 
 
-def map_of(b: Builder, access: Access, axes: Sequence[Axis], rows: int, write: bool) -> TensorMap:
+def map_of(
+    b: Builder, access: Access, axes: Sequence[Axis], rows: int, write: bool, tf32: bool = False
+) -> TensorMap:
     sizes = tuple(axis.digit.extent for axis in axes)
     strides = tuple(axis.digit.stride for axis in axes)
     buffer, offset = b.use(access.buffer, write), access.address.at({})
-    b.kernel.maps.append(TensorMap(buffer, offset, sizes, strides, rows))
+    b.kernel.maps.append(TensorMap(buffer, offset, sizes, strides, rows, tf32))
     return b.kernel.maps[-1]
 
 
@@ -61,21 +63,29 @@ class Stack:
     """Slices of operands that lie alike, each `side` by `depth`, joined along their sides.
 
     Several `senders` are the blocks of a cluster. All want these slices, and each fetches a part.
+    Float32 is rounded for the tensor cores, unless threads are to read it and so want it `exact`.
     """
 
     def __init__(
-        self, b: Builder, operands: Sequence[Operand], side: int, depth: int, senders: int = 1
+        self,
+        b: Builder,
+        operands: Sequence[Operand],
+        side: int,
+        depth: int,
+        senders: int = 1,
+        exact: bool = False,
     ) -> None:
         self.b, self.operands, self.side, self.depth = b, operands, side, depth
         self.along_k, self.dtype, self.senders = operands[0].along_k, operands[0].stored, senders
         self.nbytes = len(operands) * stack_bytes(operands[0], side, depth)
         self.panel_bytes = (side * len(operands) if self.along_k else depth) * ROW_BYTES
         self.has_rows, self.maps = sz.most(operands[0].side.extent) > 1, {}
+        tf32 = self.dtype == F32 and not exact
         for operand in dict.fromkeys(operands):
             axes, one_run = operand_axes(operand), operand.access.address.stride(operand.side)
             assert axes is not None
             rows = depth if not self.along_k else side if one_run or side % 64 else 64
-            self.maps[operand] = map_of(b, operand.access, axes, rows // senders, write=False), axes
+            self.maps[operand] = map_of(b, operand.access, axes, rows // senders, False, tf32), axes
 
     def boxes(self, places: Sequence[Place]) -> Iterator[Box]:
         width = ROW_BYTES // self.dtype.itemsize
