@@ -17,7 +17,7 @@ from refuse.kernel import Target
 from refuse.passes.chains.factors import move_row_factors, move_scales
 from refuse.passes.chains.find import find_chains
 from refuse.passes.chains.powers import move_peak_scales
-from refuse.passes.chains.recompute import recompute_frames
+from refuse.passes.chains.recompute import Sizes, recompute_frames, sizes_of
 from refuse.passes.chains.reductions import as_row_reductions
 from refuse.passes.cuts import cut_after
 from refuse.passes.float64 import without_float64
@@ -110,14 +110,18 @@ def _schedule(
 ) -> Schedule:
     forced = dict(forced)
     graph = optimize(graph, target, forced.pop("cut", None), chained, unrolled=PLAIN not in forced)
-    if chained and (again := recompute_frames(graph, target)) is not graph:
-        with suppress(_StoredAfterAllError):
+    stored: set[Sizes] = set()
+    while True:
+        again = recompute_frames(graph, target, stored) if chained else graph
+        try:
             return _planned(again, target, forced, tuner, chained)
-    return _planned(graph, target, forced, tuner, chained)
+        except _StoredAfterAllError as error:
+            assert not stored.issuperset(map(sizes_of, error.args))
+            stored.update(map(sizes_of, error.args))
 
 
 class _StoredAfterAllError(Exception):
-    """A product was to be made again in several chains, and one of those does not pay."""
+    """These products were to be made again in several chains, and one of those does not pay."""
 
 
 def _planned(
@@ -148,8 +152,8 @@ def _planned(
             from refuse.sched.chain.choose import unprofitable
 
             if reasons := unprofitable(chained_views, forced):
-                if chains.made_again.intersection(reasons):
-                    raise _StoredAfterAllError
+                if in_vain := chains.made_again.intersection(reasons):
+                    raise _StoredAfterAllError(*in_vain)
                 chains = chains.without(reasons)
                 continue
         built = [schedule_segment(view, forced, tuner) for view in views]

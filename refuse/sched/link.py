@@ -6,14 +6,15 @@ from dataclasses import replace
 from refuse import ir, sizes as sz
 from refuse.dtypes import U8
 from refuse.fusion.buffers import Bindings
-from refuse.index import dense_strides
+from refuse.index import ceil_div, dense_strides
 from refuse.ir import Node
 from refuse.kernel import Buffer
 from refuse.runtime.executable import Executable, KernelLaunch, Kind, Memory
 from refuse.sched.view import ScheduledKernel
 
-# An allocation takes the host half as long as a launch, so small intermediates share one.
-SCRATCH_BYTES = 4 << 20
+# An allocation takes the host longer than a small kernel takes the GPU, so small intermediates
+# share one.
+SMALL_BYTES, SCRATCH_BYTES = 4 << 20, 16 << 20
 ALIGNMENT = 256
 
 
@@ -42,16 +43,13 @@ def link(
         array("updated" if x in overwritten else "input", x, x.shape) for x in graph.inputs
     )
     memory.update(array("output", node, output.node.shape) for node, output in fresh)
-    scratch_bytes = 0
-    largest = {x: sz.most(x.nbytes) for x in lifetimes if x not in memory}
-    for buffer, nbytes in sorted(largest.items(), key=lambda item: item[1]):
-        own = Memory("intermediate", buffer.name, (buffer.nbytes,), U8, (1,), lifetimes[buffer])
-        if buffer.flag:
-            own = replace(own, kind="error")
-        elif scratch_bytes + nbytes <= SCRATCH_BYTES:
-            own = replace(own, kind="scratch", offset=scratch_bytes)
-            scratch_bytes += nbytes + -nbytes % ALIGNMENT
-        memory[buffer] = own
+    others = {x: lifetime for x, lifetime in lifetimes.items() if x not in memory}
+    places = _pack({x: lifetime for x, lifetime in others.items() if not x.flag})
+    for buffer, lifetime in others.items():
+        kind: Kind = "error" if buffer.flag else "scratch" if buffer in places else "intermediate"
+        own = Memory(kind, buffer.name, (buffer.nbytes,), U8, (1,), lifetime)
+        memory[buffer] = replace(own, offset=places[buffer].start) if buffer in places else own
+    scratch_bytes = max((place.stop for place in places.values()), default=0)
 
     numbers = {x: k for things in (memory, graph.scalars) for k, x in enumerate(things)}
     launches = []
@@ -61,3 +59,19 @@ def link(
         launches.append(launch._replace(buffers=buffers, scalars=taken))
     scalars = tuple(node.dtype for node in graph.scalars)
     return Executable(arch, tuple(memory.values()), scratch_bytes, scalars, tuple(launches))
+
+
+def _pack(lifetimes: dict[Buffer, range]) -> dict[Buffer, range]:
+    """The bytes of each small buffer, in the first gap that is free when its lifetime starts."""
+    places: dict[Buffer, range] = {}
+    live: list[Buffer] = []
+    for buffer, lifetime in lifetimes.items():
+        nbytes, start = ceil_div(sz.most(buffer.nbytes), ALIGNMENT) * ALIGNMENT, 0
+        live = [x for x in live if lifetimes[x].stop > lifetime.start]
+        for place in sorted((places[x] for x in live), key=lambda place: place.start):
+            if start + nbytes > place.start:
+                start = max(start, place.stop)
+        if nbytes <= SMALL_BYTES and start + nbytes <= SCRATCH_BYTES:
+            places[buffer] = range(start, start + nbytes)
+            live.append(buffer)
+    return places

@@ -8,6 +8,7 @@ The copies equal their originals, so nothing may simplify the graph after this.
 """
 
 from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from refuse import ir, sizes as sz
@@ -22,6 +23,8 @@ from refuse.passes.matmul_operands import stored_base
 from refuse.passes.simplify import simplify
 
 DEEPEST_PRODUCT = 256  # a deeper one takes longer to make again than to store and reread
+
+Sizes = tuple[int, ...]
 
 
 @dataclass(eq=False)
@@ -41,12 +44,17 @@ class _Group:
         return max(len(own), count) <= MOST_PRODUCTS and len(set(own)) <= 1 and is_narrow
 
 
-def recompute_frames(graph: ir.Graph, target: Target) -> ir.Graph:
-    if not _groups(graph, chains := find_chains(graph, target)):
+def sizes_of(product: Node) -> Sizes:
+    return tuple(sorted(map(sz.estimate, (*product.shape, product.operands[0].shape[-1]))))
+
+
+def recompute_frames(graph: ir.Graph, target: Target, stored: Collection[Sizes]) -> ir.Graph:
+    """Products whose sizes are among those `stored` are made only once."""
+    if not (groups := _groups(graph, chains := find_chains(graph, target), stored)):
         return graph
-    graph = simplify(_with_row_values_stored(graph, chains))
+    graph = simplify(_with_row_values_stored(graph, chains, groups))
     chains = find_chains(graph, target)
-    groups, copies = _groups(graph, chains), defaultdict[_Group, dict[Node, Node]](dict)
+    groups, copies = _groups(graph, chains, stored), defaultdict[_Group, dict[Node, Node]](dict)
 
     def rule(old: Node, new: New) -> Node:
         if old not in groups:
@@ -96,9 +104,9 @@ def _made_with(frame: Node, chains: Chains) -> list[Node]:
     return sorted(found, key=lambda node: node.serial)
 
 
-def _groups(graph: ir.Graph, chains: Chains) -> dict[Node, _Group]:
+def _groups(graph: ir.Graph, chains: Chains, sizes: Collection[Sizes]) -> dict[Node, _Group]:
     """The reductions and folds of the frames that several groups want, each with its group."""
-    stored, count = _stored_anyway(graph, chains), 0
+    stored, count = _stored_anyway(graph, chains, sizes), 0
     groups: dict[Node, list[_Group]] = defaultdict(list)  # by their first maker
     # As bits: the groups that a value depends on, and those that another kernel has read since.
     behind, finished = defaultdict[Node, int](int), defaultdict[Node, int](int)
@@ -126,9 +134,10 @@ def _groups(graph: ir.Graph, chains: Chains) -> dict[Node, _Group]:
     return {member: group for group in shared for member in group.members}
 
 
-def _stored_anyway(graph: ir.Graph, chains: Chains) -> set[Node]:
+def _stored_anyway(graph: ir.Graph, chains: Chains, sizes: Collection[Sizes]) -> set[Node]:
     """The makers of the frames that something wants whole, or that are too dear to make again."""
     found = {x for x in chains.makers if sz.estimate(x.operands[0].shape[-1]) > DEEPEST_PRODUCT}
+    found.update(x for x in chains.makers if sizes_of(x) in sizes)
     for node, makers in chains.frames.items():
         others = (x for x in graph.users[node] if x not in chains.frames or x in chains.makers)
         is_reduced = all(
@@ -161,9 +170,9 @@ def _direction(node: Node, chains: Chains) -> int | None:
     return used[0] if len(used) == 1 and used[0] >= first.ndim - 2 else None
 
 
-def _with_row_values_stored(graph: ir.Graph, chains: Chains) -> ir.Graph:
+def _with_row_values_stored(graph: ir.Graph, chains: Chains, users: Iterable[Node]) -> ir.Graph:
     """What is constant along a row would otherwise be worked out for each element of a column."""
-    work = {x for node in _groups(graph, chains) for x in _work_of(node, chains)}
+    work = {x for node in users for x in _work_of(node, chains)}
     frames = (_frame_of(node, chains) for node in chains.folds)
     rounded = {m for x in frames if x and is_half(stored_base(x).dtype) for m in chains.frames[x]}
 

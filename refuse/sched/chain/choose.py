@@ -51,8 +51,7 @@ def unprofitable(views: Sequence[SegmentView], forced: Choices) -> dict[Node, st
 def choose_chain(view: SegmentView, chooser: Chooser) -> ChainConfig:
     config = _choose(chain := Chain(view), chooser)
     chooser.decide("chain", True, str(profit_of(config, _hint(chain))))
-    first = chain.makers[0].node
-    if any(x.operands == first.operands and x is not first for x in view.staged.stages):
+    if len(chain.twins) > 1:
         reason = "other kernels reduce the same matrix at another time, or in another direction"
         chooser.decide("matrix", "made again", reason)
     config = replace(config, decisions=chooser.take())

@@ -144,6 +144,12 @@ class Chain:
         return [Operand(access, z, m, n) for access in both]
 
     @cached_property
+    def twins(self) -> list[Node]:
+        """The products of the whole plan that equal its first maker, in order: see `recompute`."""
+        operands = self.makers[0].node.operands
+        return [x for x in self.view.staged.stages if x.operands == operands]
+
+    @cached_property
     def column_loads(self) -> list[Operand]:
         """The loads that all rows of a tile share, each as a matrix of one row."""
         z, m, n = self.frame

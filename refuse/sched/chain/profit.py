@@ -7,16 +7,20 @@ narrow or partly idle, and by rows too few to fill the device.
 from typing import NamedTuple
 
 from refuse import ir, sizes as sz
+from refuse.dtypes import F32
 from refuse.index import ceil_div
 from refuse.sched.chain.problem import ChainConfig, Product
 from refuse.sched.chain.tilings import Hint, loaded_bytes
+from refuse.sched.chain.warps import warp_shared_bytes
 
 LAUNCH_SECONDS = 3e-6
 CACHE_PACE = 2.2  # of the L2 cache, against memory
 SCATTERED_STORE = 256  # a CPU's flops in the time that it stores one lane of a vector of rows
-# How much slower a chain may be, if it spares the memory of all its elements. On a CPU, that is
-# what chains are for.
-TOLERANCE, SERIAL_TOLERANCE = 1.25, 3
+# How much slower a chain may be, if it spares the memory of all its elements. That is what it is
+# for on a CPU, and where an earlier chain has already left the same elements unstored.
+TOLERANCE, MEMORY_TOLERANCE = 1.25, 3
+BUSY_WARPS = 8  # that keep an SM at work
+TF32_PACE = 1.5  # a warp's weights pass through shared memory, and no load transposes them
 
 
 class Profit(NamedTuple):
@@ -49,11 +53,13 @@ def profit_of(config: ChainConfig, hint: Hint) -> Profit:
             total += 2 * sz.estimate(product.length) / rate
         return total
 
+    waves = ceil_div(hint.tiles(tiling) * config.splits, target.processors)
     is_fast = config.main_loop != "fma"
     each = seconds(chain.makers, is_fast) * rounds + seconds(chain.folds, is_fast)
+    if config.main_loop == "mma" and all(x.tensor_dtype == F32 for x in chain.makers + chain.folds):
+        each = _in_tf32(config, each, waves)
     if not target.has.serial:
         each = max(each, loaded_bytes(chain, tiling) * rounds / (CACHE_PACE * target.bandwidth))
-    waves = ceil_div(hint.tiles(tiling) * config.splits, target.processors)
     steps = ceil_div(ceil_div(hint.n, tiling.cols), config.splits) * config.reach.share
     padded = waves * target.processors * steps * tiling.rows * tiling.cols * tiling.pack
     if target.has.serial and chain.per_element:
@@ -67,5 +73,15 @@ def profit_of(config: ChainConfig, hint: Hint) -> Profit:
     launches = len(stored) + any(isinstance(node, ir.Reduce) for node in chain.space.members)
     apart = max(elements * seconds(chain.makers + chain.folds, True), memory)
     apart += spared / target.bandwidth + LAUNCH_SECONDS * launches
-    tolerance = SERIAL_TOLERANCE if target.has.serial else TOLERANCE
+    is_for_memory = target.has.serial or chain.makers[0].node in chain.twins[1:]
+    tolerance = MEMORY_TOLERANCE if is_for_memory else TOLERANCE
     return Profit(chained, apart, spared, 1 if chain.per_element else tolerance)
+
+
+def _in_tf32(config: ChainConfig, products: float, blocks: int) -> float:
+    """An element's time. A warp's products wait for its other work, and few warps hide little."""
+    chain, tiling, target = config.chain, config.tiling, config.chain.view.target
+    products *= TF32_PACE * (2 if target.has.wgmma else 1)
+    work = chain.element_cost * len(config.rounds) / (target.processors * target.sm_flops / 2)
+    resident = min(blocks, max(1, target.shared_bytes // warp_shared_bytes(chain, "mma", tiling)))
+    return (products + work) * max(1, BUSY_WARPS / (resident * tiling.rows // tiling.warp_rows))
