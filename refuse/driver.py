@@ -31,6 +31,12 @@ PORTABLE_CLUSTER = 8  # blocks: every GPU that has clusters runs so many
 
 _EMPTY_KERNEL = b".version 7.8 .target sm_90 .address_size 64 .visible .entry empty() { ret; }"
 
+_RELEASES = {
+    "memory": "cuMemFree",
+    "module": "cuModuleUnload",
+    "graph": "cuGraphDestroy",
+    "replay": "cuGraphExecDestroy",
+}
 _BYTES = itemgetter(2)
 Items = Sequence[Any]
 _Map, _MapRoom = ctypes.c_char * 128, ctypes.c_char * 192  # the bindings' is not aligned to 64 B
@@ -242,7 +248,7 @@ class Device:
             return _unpack("cuMemFreeAsync", *self._api.cuMemFreeAsync(address, 0))
 
     def retire(self, kind: str, handle: Any, nbytes: int = 0) -> None:
-        """Note "memory" or a "module" that nothing refers to, and any stream may still be using.
+        """Note one of the `_RELEASES` that nothing refers to, and any stream may still be using.
 
         Releasing it needs an idle GPU. Finalisers call this, and must not wait for that: they run
         at any time, even in the middle of someone's graph capture.
@@ -265,7 +271,7 @@ class Device:
         # unlike cuCtxSynchronize it leaves alone a capture that another thread is making.
         self.run("cuMemFreeHost", self.run("cuMemHostAlloc", 1, 0))
         for kind, handle, _ in idle:
-            self.run("cuModuleUnload" if kind == "module" else "cuMemFree", handle)
+            self.run(_RELEASES[kind], handle)
 
     def upload(self, address: int, host: int, nbytes: int, stream: int) -> None:
         """The host memory may change as soon as this returns."""
@@ -429,16 +435,20 @@ class Function:
         self._launch, self._stream_object = api().cuLaunchKernel, gpu._stream_object
 
     def launch(
-        self, grid: int, block: int, shared: int, arguments: Items, stream: int, maps: Items = ()
+        self, grid: int, block: int, shared: int, arguments: Items, stream: Any, maps: Items = ()
     ) -> None:
-        on = self._stream_object(stream)
+        """In place of a stream, a node of a graph may take the launch: see `Replay`."""
         with self._lock:
             self._pack(self._values, 0, *arguments)
             if maps:
                 self._pointers[self._count :] = [ctypes.addressof(each) for each in maps]
+            if callable(stream):
+                return stream(self._handle, grid, block, shared, self._table)
+            on = self._stream_object(stream)
             result = self._launch(self._handle, grid, 1, 1, block, 1, 1, shared, on, self._table, 0)
         if result[0]:
             raise failure("cuLaunchKernel", result[0])
+        return None
 
 
 @lru_cache(4096)

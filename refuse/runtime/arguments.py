@@ -57,6 +57,10 @@ def exact_key(value: Any) -> Any:
     return tuple(key)
 
 
+def _are_text(names: tuple[Any, ...]) -> bool:
+    return {str}.issuperset(map(type, names))
+
+
 def _bits(number: Any) -> tuple[Any, bytes]:
     array = np.asarray(number)
     return array.dtype, array.tobytes()
@@ -170,7 +174,10 @@ class Arguments:
             if kind in FLOATS:
                 key.append(kind)
                 self.floats.append(value)
-            elif library := by_type(kind) or find_library(value):
+            elif kind is tuple or kind is list:
+                key += kind, len(value)
+                self.add(value)
+            elif library := by_type(kind) or (kind is not dict and find_library(value)):
                 if library is NUMPY and not is_addressable(value):
                     key.append(value.dtype)  # which has the byte order
                     value = addressable_copy(value)
@@ -182,10 +189,10 @@ class Arguments:
             elif isinstance(value, _SEQUENCES):
                 key += kind, len(value)
                 self.add(value)
-                if kind is not tuple and kind is not list:
-                    self._add_subclass(value, value)
+                self._add_subclass(value, value)
             elif isinstance(value, dict):
-                key += kind, tuple(map(exact_key, value))
+                names = tuple(value)
+                key += kind, names if _are_text(names) else tuple(map(exact_key, names))
                 self.add(value.values())
                 if kind is not dict:
                     self._add_subclass(value, value.values())

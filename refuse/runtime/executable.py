@@ -10,12 +10,14 @@ from refuse.dtypes import DType
 from refuse.kernel import Kernel
 from refuse.kernel.library import LibraryCall
 
+LONG = 12  # launches, from which the host's time counts for more than the last byte of memory
+
 Kind = Literal[
     "input",
     "updated",  # an input that is written into
     "output",
     "intermediate",
-    "scratch",  # a small intermediate, at `offset` in an allocation that they all share
+    "scratch",  # an intermediate at `offset` in an allocation that they all share
     "error",  # the word that kernels set when an index array points out of range
 ]
 

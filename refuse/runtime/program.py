@@ -18,7 +18,8 @@ from refuse.kernel.emitter import Launch
 from refuse.runtime.arrays import library_of, resident
 from refuse.runtime.arrays.base import ArrayInfo, Library
 from refuse.runtime.devices import gpu_of, launcher, loader, memory_of
-from refuse.runtime.executable import Executable
+from refuse.runtime.executable import LONG, Executable
+from refuse.runtime.replay import Replay
 from refuse.runtime.resizing import changed, resizer
 from refuse.sizes.formulas import Values, at, has_refs
 
@@ -86,6 +87,13 @@ class Program:
             launch = launcher(each.code, loader(device))
             self.steps.append(_Step(allocations[k], launch, picker, finished[k]))
         self.kernels = [each.sizes for each in executable.launches]
+        self.is_long = len(self.steps) >= LONG and not any(finished.values())
+        self.replay = self._new_replay()
+
+    def _new_replay(self) -> Replay | None:
+        """A graph cannot free an intermediate between two launches, so there must be none."""
+        launches = [step.launch for step in self.steps] if self.is_long else []
+        return Replay(self.gpu, launches) if self.gpu and launches else None
 
     def resized(self, values: Values) -> Program:
         """The program of a variant, ready to run at the sizes of one call."""
@@ -96,7 +104,8 @@ class Program:
                     ArrayInfo(at(shape, values), dtype, at(strides, values), device)
                 )
         kernels = [resize(values) for resize in self._resizers]
-        return changed(self, allocators=allocators, kernels=kernels, rest=[*at(self.rest, values)])
+        rest, replay = [*at(self.rest, values)], self._new_replay()
+        return changed(self, allocators=allocators, kernels=kernels, rest=rest, replay=replay)
 
     @cached_property
     def _resizers(self) -> list[Callable[[Values], Kernel]]:
@@ -104,6 +113,9 @@ class Program:
 
     def run(self, addresses: list[int], scalars: Sequence[Any], stream: int) -> list[Any]:
         """Returns the fresh outputs."""
+        gpu, replay = self.gpu, self.replay
+        if replay:  # which keeps the addresses, and must not keep their lenders
+            addresses = list(map(int, addresses))
         if scalars:
             addresses = addresses + [f(x) for f, x in zip(self.rounding, scalars, strict=True)]
         slots = addresses + self.rest
@@ -112,11 +124,11 @@ class Program:
             error: Any = np.zeros((), I32)
             error = error if self.memory is None else resident.dense_copy(error, self.device)
             _, slots[self.error_slot] = library_of(error).key_and_address(error)
-        gpu = self.gpu
         entered = gpu and gpu.enter()
         try:
             if stream and gpu and gpu.is_capturing(stream):
                 _in_graphs.add(self)
+                replay = None
             elif gpu:
                 gpu.tidy()
             allocators = self.allocators
@@ -125,12 +137,16 @@ class Program:
                 for slot, offset in self.scratch:
                     slots[slot] = start + offset
             kernels = self.kernels
+            replay = replay if replay and replay.is_due() else None
             for k, (allocations, launch, arguments, finished) in enumerate(self.steps):
                 for slot, kind in allocations:
                     arrays[slot], slots[slot] = allocators[kind]()
-                launch(kernels[k], arguments(slots), stream)
+                if not replay:
+                    launch(kernels[k], arguments(slots), stream)
                 for slot in finished:
                     del arrays[slot]
+            if replay:
+                replay.run(kernels, [step.arguments(slots) for step in self.steps], stream)
             for slot, kind in self.empty:
                 arrays[slot], _ = allocators[kind]()
         finally:

@@ -9,11 +9,11 @@ from refuse.fusion.buffers import Bindings
 from refuse.index import ceil_div, dense_strides
 from refuse.ir import Node
 from refuse.kernel import Buffer
-from refuse.runtime.executable import Executable, KernelLaunch, Kind, Memory
+from refuse.runtime.executable import LONG, Executable, KernelLaunch, Kind, Memory
 from refuse.sched.view import ScheduledKernel
 
 # An allocation takes the host longer than a small kernel takes the GPU, so small intermediates
-# share one.
+# share one. In a long plan, so do all whose sizes are fixed.
 SMALL_BYTES, SCRATCH_BYTES = 4 << 20, 16 << 20
 ALIGNMENT = 256
 
@@ -44,7 +44,7 @@ def link(
     )
     memory.update(array("output", node, output.node.shape) for node, output in fresh)
     others = {x: lifetime for x, lifetime in lifetimes.items() if x not in memory}
-    places = _pack({x: lifetime for x, lifetime in others.items() if not x.flag})
+    places = _pack({x: lifetime for x, lifetime in others.items() if not x.flag}, len(kernels))
     for buffer, lifetime in others.items():
         kind: Kind = "error" if buffer.flag else "scratch" if buffer in places else "intermediate"
         own = Memory(kind, buffer.name, (buffer.nbytes,), U8, (1,), lifetime)
@@ -61,8 +61,8 @@ def link(
     return Executable(arch, tuple(memory.values()), scratch_bytes, scalars, tuple(launches))
 
 
-def _pack(lifetimes: dict[Buffer, range]) -> dict[Buffer, range]:
-    """The bytes of each small buffer, in the first gap that is free when its lifetime starts."""
+def _pack(lifetimes: dict[Buffer, range], launches: int) -> dict[Buffer, range]:
+    """The bytes of the buffers that share, each in the first gap that is free when it is born."""
     places: dict[Buffer, range] = {}
     live: list[Buffer] = []
     for buffer, lifetime in lifetimes.items():
@@ -71,7 +71,8 @@ def _pack(lifetimes: dict[Buffer, range]) -> dict[Buffer, range]:
         for place in sorted((places[x] for x in live), key=lambda place: place.start):
             if start + nbytes > place.start:
                 start = max(start, place.stop)
-        if nbytes <= SMALL_BYTES and start + nbytes <= SCRATCH_BYTES:
+        is_small = nbytes <= SMALL_BYTES and start + nbytes <= SCRATCH_BYTES
+        if is_small or (launches >= LONG and not sz.varies(buffer.nbytes)):
             places[buffer] = range(start, start + nbytes)
             live.append(buffer)
     return places

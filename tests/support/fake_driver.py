@@ -423,11 +423,39 @@ class FakeDriver:
 
     @entry
     def cuGraphInstantiate(self, graph, flags):
-        return real.CUgraphExec(self.new("replay", self.own("graph", graph).content))
+        return real.CUgraphExec(self.new("replay", self.own("graph", graph).content.copy()))
 
     @entry
     def cuGraphLaunch(self, replay, stream):
-        self.replay(self.own("replay", replay).content[:1])  # one launch is enough for a clock
+        launches = self.own("replay", replay).content
+        self.stream(stream)
+        if isinstance(launches, dict):
+            return self.replay(launches.values())
+        return self.replay(launches[:1])  # it was captured, and one launch is enough for a clock
+
+    @entry
+    def cuGraphCreate(self, flags):
+        return real.CUgraph(self.new("graph", {}))
+
+    @entry
+    def cuGraphAddKernelNode(self, graph, after, count, description):
+        launches = self.own("graph", graph).content
+        assert [int(node) for node in after] == list(launches)[-1:]
+        launches[node := next(self._handles)] = self.described(description)
+        return real.CUgraphNode(node)
+
+    @entry
+    def cuGraphKernelNodeSetParams(self, node, description):
+        (graph,) = (each for each in self.all("graph") if int(node) in each.content)
+        graph.content[int(node)] = self.described(description)
+
+    @entry
+    def cuGraphExecKernelNodeSetParams(self, replay, node, description):
+        self.own("replay", replay).content[int(node)] = self.described(description)
+
+    def described(self, x):
+        sizes = x.gridDimX, x.gridDimY, x.gridDimZ, x.blockDimX, x.blockDimY, x.blockDimZ
+        return self.checked(x.func, *sizes, x.sharedMemBytes, x.kernelParams, x.extra)
 
     @entry
     def cuGraphDestroy(self, graph):
@@ -514,9 +542,18 @@ class FakeDriver:
 
     @entry
     def cuLaunchKernel(self, function, grid, gy, gz, block, by, bz, shared, stream, table, extra):
+        self.stream(stream)
+        launch = self.checked(function, grid, gy, gz, block, by, bz, shared, table, extra)
+        used = self.gpus[self.current].used_bytes
+        self.launches.append(Launch(self.current, launch[2].name, int(stream), used))
+        if int(stream) in self.capturing:
+            self.capturing[int(stream)].append(launch)
+        else:
+            self.replay([launch])
+
+    def checked(self, function, grid, gy, gz, block, by, bz, shared, table, extra):
         module, attributes = self.own("function", function).content
         compiled = self.kernels[self.own("module", module).content]
-        self.stream(stream)
         allowed = 16 if attributes["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"] else 8
         largest_cluster = min(allowed, self.gpus[self.current].largest_cluster)
         if not (
@@ -535,12 +572,7 @@ class FakeDriver:
         kernel = replace(self._thread.kernel, grid=grid)
         for buffer, address in zip(kernel.buffers, arguments, strict=False):
             self.check_buffer(buffer, address)
-        used = self.gpus[self.current].used_bytes
-        self.launches.append(Launch(self.current, kernel.name, int(stream), used))
-        if int(stream) in self.capturing:
-            self.capturing[int(stream)].append((module, compiled, kernel, arguments))
-        else:
-            Simulator().launch(compiled, kernel, arguments, 0)
+        return module, compiled, kernel, arguments
 
     def replay(self, graph):
         for module, compiled, kernel, arguments in graph:

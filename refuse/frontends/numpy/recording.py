@@ -32,6 +32,7 @@ class Recording:
         self.float_count, self.region, self.keep_bfloat16 = len(floats), region, keep_bfloat16
         self.slots: list[Any] = list(floats)
         self.steps: list[HostStep] = []
+        self.results: dict[Any, int] = {}  # the slot of each step, by its function and operands
         self.sizes: dict[int, Size] = {}  # by slot
         self.specialized: set[int] = set()
         self.has_swapped_bytes = False  # whether an array was converted from the other byte order

@@ -16,6 +16,7 @@ from refuse.errors import UnsupportedError
 from refuse.frontends.numpy.recording import ACTIVE, active
 from refuse.frontends.numpy.tracer import Tracer, dispatch_ufunc, is_really
 from refuse.graph import build
+from refuse.runtime.arguments import exact_key
 from refuse.runtime.function import HostStep, real_power
 from refuse.sizes import Size
 
@@ -82,13 +83,17 @@ def _record(function: Callable[..., Any], *operands: Any) -> Any:
     for proxy in proxies:
         proxy.recording.check_active()
     recording = active()
-    slots = [x.slot if isinstance(x, HostScalar) else recording.new_slot(x) for x in operands]
     sources = frozenset[int]().union(*(proxy.sources for proxy in proxies))
+    key = function, *(x.slot if isinstance(x, HostScalar) else exact_key(x) for x in operands)
+    if key in recording.results:
+        return HostScalar(recording.results[key], sources)
+    slots = [x.slot if isinstance(x, HostScalar) else recording.new_slot(x) for x in operands]
     values = [recording.slots[slot] for slot in slots]
     sizes = [recording.sizes[slot] for slot in sources if slot in recording.sizes]
     is_made_up = any(size.region.example is None for size in sizes)
     result = recording.new_slot(_tried(function, values) if is_made_up else function(*values))
     recording.steps.append(HostStep(result, function, tuple(slots)))
+    recording.results[key] = result
     return HostScalar(result, sources)
 
 
