@@ -64,6 +64,10 @@ class PtxLowering(Lowering):
         match statement:
             case st.Load(result, buffer, index, mask):
                 self.values[result] = self.load(buffer, value(index), result.lanes, optional(mask))
+            case st.AtomicAdd(buffer, index, added, mask):
+                text = f"red.global.add.u{8 * buffer.dtype.itemsize} [$0], $1;"
+                address = self.address(buffer, value(index))
+                self.predicated(text, optional(mask), address, value(added))
             case st.Store(buffer, index, stored, mask, peer):
                 self.store(buffer, value(index), value(stored), optional(mask), optional(peer))
             case st.CopyAsync(destination, to, buffer, index, lanes, mask):

@@ -126,6 +126,11 @@ class Store(Statement):
 
 
 @dataclass(eq=False, slots=True)
+class AtomicAdd(Store):
+    """buffer[index] += value, for one integer in global memory, to which others may add too."""
+
+
+@dataclass(eq=False, slots=True)
 class CopyAsync(Statement):
     """Start copying an aligned vector from global to shared memory; zeros where `mask` fails."""
 

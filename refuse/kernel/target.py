@@ -29,11 +29,12 @@ class Capabilities:
     float64: bool = True  # without it, a float64 is only moved, or converted to and from f32
     lane_stores: bool = True  # a store to one lane of a vector in memory leaves the others alone
     signals: bool = False  # blocks start in order, and one may wait for a word from an earlier one
+    atomics: bool = False  # many threads may add to one integer of 32 or 64 bits
 
 
 def _nvidia(number: int, wgmma: bool = False) -> Capabilities:
     since_ampere = {"async_copy": number >= 80, "mma": number >= 80}
-    always = {"launch_bounds": True, "fast_exp": True, "signals": True}
+    always = {"launch_bounds": True, "fast_exp": True, "signals": True, "atomics": True}
     return Capabilities(**always, **since_ampere, wgmma=wgmma, compute_capability=number)
 
 

@@ -151,6 +151,8 @@ class _Printer:
         match statement:
             case st.Load(_, array, index):
                 return f"{show(array)}[{show(index)}]"
+            case st.AtomicAdd(array, index, value):
+                return f"atomic_add({show(array)}[{show(index)}], {show(value)})"
             case st.Store(array, index, value, _, peer) if peer:
                 return f"peer({show(peer)}).{show(array)}[{show(index)}] = {show(value)}"
             case st.Set(array, index, value) | st.Store(array, index, value):

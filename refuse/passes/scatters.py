@@ -1,11 +1,12 @@
-"""Scatters, in the forms that run well. None needs an atomic, so the bits never change.
+"""Scatters, in the forms that run well. No float is added atomically, so the bits never change.
 
 A scatter's kernel gives each thread elements of its own, and the thread applies their updates in
-order. That is always right. Two rewrites are faster:
+order. That is always right. Three ways are faster:
 
 - If at most one update can meet each element, `where` picks it, and fuses like any pointwise op.
   If the elements are few, each can afford to look at every update, and to reduce its own.
-- If many may collide, a GPU sorts them first. Each run of equal positions then takes one thread.
+- Integers give the same sum in any order, so a GPU adds them atomically.
+- If many others may collide, a GPU sorts them. Each run of equal positions then takes a thread.
 """
 
 from collections.abc import Callable
@@ -22,7 +23,9 @@ from refuse.ops import OPS, identity
 from refuse.passes.chains.rows import number_of
 
 FEW_STEPS = 32  # that a thread takes sooner than a sort is launched
-CHEAP, FEW_TIMES = 1 << 28, 256  # comparisons that take as long as a sort: in all, and for each
+# Comparisons that take as long as a sort, in all and for each index, and as long as an atomic.
+CHEAP, PER_SORTED, PER_ATOMIC = 1 << 25, 256, 32
+SPREAD = 1 << 16  # elements, over which atomics seldom wait for each other
 PIECE, LONGEST_RUN = 128, 512  # updates in a row: of a run that is cut, and of one that is not
 
 
@@ -39,9 +42,11 @@ def legalize_scatters(graph: ir.Graph, target: Target) -> ir.Graph:
             return node.target
         found = scatters.footprint(node)
         is_crowded = _is_crowded(node, found, target)
-        may_select = not found.colliding or (is_crowded and _has_few_elements(node, found))
+        may_select = not found.colliding or (is_crowded and _has_few_elements(node, found, target))
         if old not in writes and may_select and (selection := _as_selection(node, found)):
             return selection
+        if is_atomic(node, found, target):
+            return node if old in writes else _spread_out(node)
         return _sorted(node, found) if is_crowded else node
 
     return ir.rewrite(graph, rule)
@@ -97,11 +102,32 @@ def _at_start(x: Node, axes: tuple[int, ...]) -> Node:
     return views.sliced(x, views.ranges_of(x.shape, axes, slice(1)))
 
 
-def _has_few_elements(node: ir.Scatter, found: Footprint) -> bool:
+def _has_few_elements(node: ir.Scatter, found: Footprint, target: Target) -> bool:
     """And whether they start from the op's identity, as counts and gradients do."""
     is_blank = node.op != "assign" and number_of(node.target) == identity(node.op, node.dtype)
     steps, size = map(sz.estimate, (build.count(node.updates, found.colliding), node.size))
-    return is_blank and steps * size <= max(CHEAP, FEW_TIMES * sz.estimate(node.updates.size))
+    sorted_ = PER_SORTED * sz.estimate(build.count(node.updates, found.indexed))
+    added = PER_ATOMIC * sz.estimate(node.updates.size)
+    budget = added if is_atomic(node, found, target) else sorted_
+    return is_blank and steps * size <= max(CHEAP, budget)
+
+
+def is_atomic(node: ir.Scatter, found: Footprint, target: Target) -> bool:
+    is_count = node.op == "add" and node.dtype.kind in "iu" and node.dtype.itemsize >= 4
+    return target.has.atomics and is_count and not node.runs and _is_crowded(node, found, target)
+
+
+def _spread_out(node: ir.Scatter) -> Node:
+    """Neighbouring updates go to different copies of a small target, which are then summed."""
+    copies = min(SPREAD, sz.estimate(node.updates.size)) // sz.estimate(node.size)
+    if copies < 2:
+        return node
+    shape, numbers = (copies, node.size), scatters.flat_positions(node.updates.shape)
+    places = where(scatters.are_in_range(node.positions), node.positions, node.size)
+    indices = [pointwise("remainder", numbers, copies), places]
+    positions = views.gather(scatters.flat_positions(shape), indices)
+    counts = ir.Scatter("add", build.full(shape, 0, node.dtype), positions, node.updates)
+    return node.target + reshape(build.reduce("add", counts, (0,)), node.shape)
 
 
 def _is_crowded(node: ir.Scatter, found: Footprint, target: Target) -> bool:

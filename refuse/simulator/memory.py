@@ -142,6 +142,13 @@ class Memory:
                 raise self.fail("a race: a thread writes what another used, with no barrier,")
         self.data[chosen] = _select(value, active)
 
+    def add(self, at: Array, active: Array, thread: Array, value: Array) -> None:
+        """Atomically, so these threads do not race with each other."""
+        chosen = _select(at, active)
+        if self.visitors:
+            self.visitors[0].add(chosen, _select(thread, active))
+        np.add.at(self.data, chosen, _select(value, active))
+
     def barrier(self, group: int, waiting: range, active: Array) -> None:
         """The `active` ones of the threads `waiting` have met, in groups of the given size."""
         for visitors in self.visitors or ():

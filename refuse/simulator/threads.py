@@ -75,6 +75,9 @@ class Blocks:
                 np.copyto(self.array(registers)[value(slot).item()], value(new), "no", self.active)
             case st.Load(result, buffer, index, mask):
                 values[result] = self.load(buffer, value(index), result.lanes, mask)
+            case st.AtomicAdd(buffer, index, new, mask):
+                memory, at, active = self.locate(buffer, value(index), 1, mask)
+                memory.add(at, active, self.thread, value(new))
             case st.Store(buffer, index, new, mask, peer):
                 self.store(buffer, value(index), value(new), mask, peer)
             case st.CopyAsync():

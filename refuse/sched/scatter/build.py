@@ -1,4 +1,4 @@
-"""Building a scatter. No two threads have the same element, so none needs an atomic.
+"""Building a scatter. No two threads have the same element, unless they add integers to it.
 
 Rows are the updates whose indices are looked up, and columns those that share them. A thread
 takes the updates that may collide one after another, or else the run that starts in its row.
@@ -12,7 +12,7 @@ from refuse.fusion.placement import IterationSpace
 from refuse.index import Var
 from refuse.ir import Element, Indices
 from refuse.kernel.builder import Builder
-from refuse.kernel.statements import Value
+from refuse.kernel.statements import AtomicAdd, Value
 from refuse.passes.chains.rows import number_of
 from refuse.sched.common import memory
 from refuse.sched.common.accesses import AccessPattern, traffic
@@ -32,6 +32,7 @@ class Updates:
     space: IterationSpace
     step: Var
     index: Indices
+    is_atomic: bool
 
     @property
     def runs(self) -> Element | None:
@@ -52,7 +53,7 @@ class Updates:
     @property
     def fill(self) -> float | None:
         """What every element is known to hold when a thread comes to it."""
-        is_visited_once = self.runs or sz.most(self.step.extent) == 1
+        is_visited_once = self.runs or (sz.most(self.step.extent) == 1 and not self.is_atomic)
         return number_of(self.node.target) if is_visited_once else None
 
     @property
@@ -95,7 +96,7 @@ def _in_order(b: Builder, updates: Updates, threads: Threads, row: Coordinates) 
             for slot, _ in part.slots():
                 coords = part.at(slot)
                 value = _evaluate(b, updates, coords, updates.value)
-                if updates.node.op != "assign":
+                if updates.node.op != "assign" and not updates.is_atomic:
                     value = b.let(updates.node.op, _old(b, updates, coords), value)
                 _store(b, updates, coords, value)
 
@@ -151,5 +152,9 @@ def _old(b: Builder, updates: Updates, coords: Coordinates) -> Value:
 
 
 def _store(b: Builder, updates: Updates, coords: Coordinates, value: Value) -> None:
-    access = updates.destination
-    memory.store(b, coords.writing(access), b.cast(value, access.buffer.dtype), coords.lane)
+    buffer, address, mask = access = coords.writing(updates.destination)
+    value = b.cast(value, buffer.dtype)
+    if updates.is_atomic:
+        b.emit(AtomicAdd(b.use(buffer, write=True), b.index(address), value, b.mask(mask)))
+    else:
+        memory.store(b, access, value, coords.lane)

@@ -7,6 +7,7 @@ from refuse.fusion.placement import IterationSpace
 from refuse.graph import build, scatters
 from refuse.index import ZERO, Index, Var, ceil_div, ceil_power
 from refuse.kernel.builder import lane_variable
+from refuse.passes import scatters as passes
 from refuse.sched.buckets import guard_alignment
 from refuse.sched.common import memory
 from refuse.sched.common.layout import Layout, enough_splits
@@ -25,8 +26,8 @@ def choose_scatter(view: SegmentView, chooser: Chooser) -> ScatterConfig:
     reason = "no later kernel reads the old values" if is_own else "it starts from a fresh array"
     chooser.decide("in place", is_own, reason)
     chooser.decide("collisions", *_collisions(updates))
-    lanes = _widest(updates)
-    reason = "it is the widest vector that is aligned in the target"
+    lanes = 1 if updates.is_atomic else _widest(updates)
+    reason = "it is the widest vector that the target allows"
     layout = Layout(row, col, chooser.decide("lanes", lanes, reason, ix.powers(1, lanes)))
     if target.has.serial:
         layout = replace(layout, splits=enough_splits(layout.vectors, CPU_VECTORS))
@@ -46,7 +47,8 @@ def _updates(view: SegmentView) -> Updates:
     assert isinstance(node, ir.Scatter)
     found, shape = scatters.footprint(node), node.updates.shape
     has_runs = node.runs is not None and bool(node.runs.shape)
-    serial = () if has_runs else found.colliding
+    is_atomic = passes.is_atomic(node, found, view.target)
+    serial = () if has_runs or is_atomic else found.colliding
     groups = serial, tuple(x for x in found.indexed if x not in serial), found.carried
     index: dict[int, Index] = {}
     variables = []
@@ -57,10 +59,12 @@ def _updates(view: SegmentView) -> Updates:
     step, row, col = variables
     step = Var("step", row.extent) if has_runs else step
     own = tuple(index.get(axis, ZERO) for axis in range(len(shape)))
-    return Updates(view, node, IterationSpace(row, col, flat.root), step, own)
+    return Updates(view, node, IterationSpace(row, col, flat.root), step, own, is_atomic)
 
 
 def _collisions(updates: Updates) -> tuple[str, str]:
+    if updates.is_atomic:
+        return "atomic", "integers have the same sum in any order"
     if updates.runs:
         return "in runs", "the updates are sorted, and one thread takes those of an element"
     if sz.most(updates.step.extent) == 1:

@@ -172,6 +172,26 @@ def test_many_updates_with_long_runs(fn, device, monkeypatch):
     check(fn, (x, i, v, p), device)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint32"])
+@pytest.mark.parametrize("shape", [(40,), (50, 3), (70_000,)])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_integers_are_added_atomically(device, dtype, shape, in_place):
+    def tally(counts, ids, amounts):
+        counts = counts if in_place else counts * 2
+        np.add.at(counts, ids, amounts)
+        return counts
+
+    rng = np.random.default_rng(0)
+    ids = rng.integers(-40, 40, 3000)
+    counts, amounts = (
+        rng.integers(1 << 31, size=x).astype(dtype) for x in (shape, (3000, *shape[1:]))
+    )
+    assert "atomic" in refuse.jit(tally).plan(counts, ids, amounts, arch="sm_90a").explain()
+    got = refuse.jit(tally, device=device)(counts.copy(), ids, amounts)
+    assert (got == tally(counts, ids, amounts)).all()
+
+
 def test_repeated_calls_give_the_same_bits(device):
     rng = np.random.default_rng(0)
     i, v = rng.integers(0, 5, 600), rng.standard_normal(600)
