@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,24 +14,16 @@ from refuse.concurrency import cached_property
 from refuse.dtypes import F64, I32, U8, DType, is_float
 from refuse.errors import BoundsError
 from refuse.kernel import Kernel
-from refuse.kernel.emitter import Launch
 from refuse.runtime.arrays import library_of, resident
 from refuse.runtime.arrays.base import ArrayInfo, Library
 from refuse.runtime.devices import gpu_of, launcher, loader, memory_of
 from refuse.runtime.executable import LONG, Executable
-from refuse.runtime.replay import Replay
+from refuse.runtime.replay import Replay, Step
 from refuse.runtime.resizing import changed, resizer
 from refuse.sizes.formulas import Values, at, has_refs
 
 # A CUDA graph points at a program's code and constants, and nothing tells us when it is gone.
 _in_graphs: set[Program] = set()
-
-
-class _Step(NamedTuple):
-    allocations: list[tuple[int, int]]  # each a slot, and the number of its allocator
-    launch: Launch
-    arguments: Callable[[list[Any]], Sequence[Any]]
-    finished: list[int]  # the slots of the buffers that no later launch uses
 
 
 class Program:
@@ -85,15 +77,15 @@ class Program:
             arguments = [*(slots[x] for x in each.buffers), *(passed + x for x in each.scalars)]
             picker = _picker([*arguments, *range(start, start + len(each.constants))])
             launch = launcher(each.code, loader(device))
-            self.steps.append(_Step(allocations[k], launch, picker, finished[k]))
+            self.steps.append(
+                Step(launch, frozenset(arguments), picker, allocations[k], finished[k])
+            )
         self.kernels = [each.sizes for each in executable.launches]
-        self.is_long = len(self.steps) >= LONG and not any(finished.values())
-        self.replay = self._new_replay()
-
-    def _new_replay(self) -> Replay | None:
-        """A graph cannot free an intermediate between two launches, so there must be none."""
-        launches = [step.launch for step in self.steps] if self.is_long else []
-        return Replay(self.gpu, launches) if self.gpu and launches else None
+        self.allocations = [each for own in allocations.values() for each in own]
+        # A graph cannot free an intermediate between two launches.
+        is_replayed = len(self.steps) >= LONG and not any(finished.values())
+        own = self.steps, range(passed, passed + scalars)
+        self.replay = Replay(self.gpu, *own) if self.gpu and is_replayed else None
 
     def resized(self, values: Values) -> Program:
         """The program of a variant, ready to run at the sizes of one call."""
@@ -104,7 +96,8 @@ class Program:
                     ArrayInfo(at(shape, values), dtype, at(strides, values), device)
                 )
         kernels = [resize(values) for resize in self._resizers]
-        rest, replay = [*at(self.rest, values)], self._new_replay()
+        rest, old = [*at(self.rest, values)], self.replay
+        replay = old and Replay(old.gpu, old.steps, old.scalars)
         return changed(self, allocators=allocators, kernels=kernels, rest=rest, replay=replay)
 
     @cached_property
@@ -136,19 +129,12 @@ class Program:
                 arrays[-1], start = allocators[0]()
                 for slot, offset in self.scratch:
                     slots[slot] = start + offset
-            kernels = self.kernels
-            replay = replay if replay and replay.is_due() else None
-            for k, (allocations, launch, arguments, finished) in enumerate(self.steps):
-                for slot, kind in allocations:
+            if replay and replay.is_due():
+                for slot, kind in self.allocations:
                     arrays[slot], slots[slot] = allocators[kind]()
-                if not replay:
-                    launch(kernels[k], arguments(slots), stream)
-                for slot in finished:
-                    del arrays[slot]
-            if replay:
-                replay.run(kernels, [step.arguments(slots) for step in self.steps], stream)
-            for slot, kind in self.empty:
-                arrays[slot], _ = allocators[kind]()
+                replay.run(self.kernels, slots, stream)
+            else:
+                self._launch_each(arrays, slots, stream)
         finally:
             if entered and gpu:
                 gpu.leave()
@@ -157,6 +143,17 @@ class Program:
         if self.error_slot is not None and (error if self.memory is None else error.numpy()):
             raise BoundsError("an index array is out of bounds")
         return [arrays[slot] for slot in self.results]
+
+    def _launch_each(self, arrays: dict[int, Any], slots: list[Any], stream: int) -> None:
+        allocators, kernels = self.allocators, self.kernels
+        for k, (launch, _, arguments, allocations, finished) in enumerate(self.steps):
+            for slot, kind in allocations:
+                arrays[slot], slots[slot] = allocators[kind]()
+            launch(kernels[k], arguments(slots), stream)
+            for slot in finished:
+                del arrays[slot]
+        for slot, kind in self.empty:
+            arrays[slot], _ = allocators[kind]()
 
 
 def _picker(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:

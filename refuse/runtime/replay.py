@@ -5,9 +5,11 @@ Nothing is frozen in it: a launch whose arguments have changed since the last ru
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from itertools import compress, count
+from operator import ne
+from typing import Any, NamedTuple
 
 from refuse import driver
 from refuse.kernel import Kernel
@@ -16,29 +18,39 @@ from refuse.kernel.emitter import Launch
 PLAIN_RUNS = 2  # after which it is worth making a graph
 
 
+class Step(NamedTuple):
+    launch: Launch
+    slots: frozenset[int]  # of a run's table, which it takes
+    arguments: Callable[[list[Any]], Sequence[Any]]  # picks them, in order
+    allocations: list[tuple[int, int]]  # each a slot, and the number of its allocator
+    finished: list[int]  # the slots of the buffers that no later launch uses
+
+
 class Replay:
-    def __init__(self, gpu: driver.Device, launches: Sequence[Launch]) -> None:
-        self.gpu, self.launches, self.runs = gpu, launches, 0
+    """The slots of the `scalars` count as changed in every run, since 0.0 equals -0.0."""
+
+    def __init__(self, gpu: driver.Device, steps: Sequence[Step], scalars: range) -> None:
+        self.gpu, self.steps, self.scalars, self.runs = gpu, steps, scalars, 0
         self._lock = threading.Lock()
         self._graph: Any = None
         self._executable: Any = None
         self._nodes: list[tuple[Any, Any]] = []  # each with its description
-        self._arguments: list[Sequence[Any] | None] = [None] * len(launches)
+        self._slots: list[Any] = []  # as the nodes have them, if that is known
 
     def is_due(self) -> bool:
         self.runs += 1
         return self.runs > PLAIN_RUNS
 
-    def run(
-        self, kernels: Sequence[Kernel], arguments: Sequence[Sequence[Any]], stream: int
-    ) -> None:
+    def run(self, kernels: Sequence[Kernel], slots: list[Any], stream: int) -> None:
         with self._lock:
             self._graph = self._graph or self._owned("graph", self.gpu.run("cuGraphCreate", 0))
-            for k, (own, last) in enumerate(zip(arguments, self._arguments, strict=True)):
-                if own != last or kernels[k].scalars:  # since 0.0 equals -0.0
+            last, self._slots = self._slots, []
+            changed = {*compress(count(), map(ne, slots, last)), *self.scalars}
+            for k, step in enumerate(self.steps):
+                if not (last and changed.isdisjoint(step.slots)):
                     node: Any = partial(self._set, k)
-                    self.launches[k](kernels[k], own, node)
-                    self._arguments[k] = own
+                    step.launch(kernels[k], step.arguments(slots), node)
+            self._slots = slots
             if self._executable is None:
                 made = self.gpu.run("cuGraphInstantiate", self._graph, 0)
                 self._executable = self._owned("replay", made)

@@ -204,6 +204,8 @@ def _with_pipeline(config: ChainConfig, chooser: Chooser) -> ChainConfig:
     each = ring_bytes(chain, tiling._replace(stages=3)) - ring_bytes(chain, tiling)
     wanted = max(2, BYTES_AHEAD // each) if all(map(tiling.keeps_left, chain.makers)) else 4
     reason = f"each takes {each:,} B of shared memory"
+    if len(chain.folds) > 1:
+        wanted, reason = 2, "with two folds, registers are too short to keep count of more"
     stages = chooser.decide("stages", min(most, wanted), reason, range(2, most + 1))
     tiling = tiling._replace(stages=stages)
     if fits(ahead := tiling._replace(left_stages=2), stores):
