@@ -39,7 +39,6 @@ _RELEASES = {
 }
 _BYTES = itemgetter(2)
 Items = Sequence[Any]
-_Map, _MapRoom = ctypes.c_char * 128, ctypes.c_char * 192  # the bindings' is not aligned to 64 B
 
 
 @cache
@@ -100,7 +99,7 @@ def failure(name: str, status: Any) -> DeviceError:
     return DeviceError(f"{name} failed with {status.name}")
 
 
-def _procedure(name: bytes, since: int, *types: Any) -> Callable[..., int]:
+def procedure(name: bytes, since: int, *types: Any) -> Callable[..., int]:
     """A function as CUDA `since` had it, for the few that the bindings cannot call as we need."""
     address, _ = call("cuGetProcAddress", name, since, 0)
     return ctypes.CFUNCTYPE(ctypes.c_int, *types)(int(address))
@@ -149,7 +148,7 @@ class Device:
         self._total_bytes = call("cuDeviceTotalMem", self.handle)
         self._stream_object = lru_cache(256)(self._api.CUstream)  # making one takes 0.6 us
         pointer = ctypes.c_void_p
-        self._exchange_mode = _procedure(b"cuThreadExchangeStreamCaptureMode", 10010, pointer)
+        self._exchange_mode = procedure(b"cuThreadExchangeStreamCaptureMode", 10010, pointer)
         self._retired: list[tuple[str, Any, int]] = []
         self._is_untidy = False
         self._keeper = ThreadPoolExecutor(1, "refuse")
@@ -344,7 +343,7 @@ class Device:
                 cleanup.callback(call, "cuEventDestroy", events[-1])
             call("cuStreamSynchronize", stream)
             # The bindings look for a later version of this, which older drivers lack.
-            elapsed = _procedure(b"cuEventElapsedTime", 2000, *[ctypes.c_void_p] * 3)
+            elapsed = procedure(b"cuEventElapsedTime", 2000, *[ctypes.c_void_p] * 3)
             milliseconds = ctypes.c_float()
             status = elapsed(ctypes.byref(milliseconds), *map(int, events))
             _unpack("cuEventElapsedTime", self._api.CUresult(status))
@@ -449,40 +448,3 @@ class Function:
         if result[0]:
             raise failure("cuLaunchKernel", result[0])
         return None
-
-
-@lru_cache(4096)
-def tensor_map(
-    address: int, type_name: str, itemsize: int, sizes: Items, strides: Items, box: Items
-) -> Any:
-    """Describe an array to TMA, with the 128-byte swizzle."""
-    cu = api()
-    kind, *options = _map_options(cu, type_name, box)
-    room = _MapRoom()
-    encoded = _Map.from_buffer(room, -ctypes.addressof(room) % 64)
-    longs = ctypes.c_uint64 * len(sizes)
-    steps = longs(*[n * itemsize for n in strides[1:]])
-    if status := _encoder(cu)(encoded, kind, len(sizes), address, longs(*sizes), steps, *options):
-        raise failure("cuTensorMapEncodeTiled", cu.CUresult(status))
-    return encoded
-
-
-@lru_cache(256)
-def _map_options(cu: Any, kind: str, box: Items) -> tuple[Any, ...]:
-    words = ctypes.c_uint32 * len(box)
-    return (
-        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
-        words(*box),
-        words(*(1 for _ in box)),
-        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-
-
-@lru_cache(1)
-def _encoder(cu: Any) -> Callable[..., int]:
-    pointer, number = ctypes.c_void_p, ctypes.c_int
-    types = pointer, number, number, *[pointer] * 5, *[number] * 4
-    return _procedure(b"cuTensorMapEncodeTiled", 12000, *types)

@@ -13,9 +13,9 @@ from refuse.errors import ArgumentError
 from refuse.kernel import DeviceMemory, Emitter, Kernel
 from refuse.kernel.emitter import ENTRY, Launch, argument_format
 from refuse.kernel.library import LibraryCall
-from refuse.kernel.tensor import TensorMap
 from refuse.runtime.executable import Code
 from refuse.runtime.resizing import launch_library
+from refuse.runtime.tensor_maps import encoded
 
 _BUILT_IN = re.compile(r"cpu|sim|cuda(:\d+)?")
 OUTSIDE: dict[str, Emitter] = {}  # the emitters that are known only by their protocol
@@ -93,15 +93,8 @@ class CudaLoader:
 
         def launch(kernel: Kernel, arguments: Sequence[Any], stream: int) -> None:
             maps = places and [
-                _encoded(x, arguments[k]) for x, k in zip(kernel.maps, places, strict=True)
+                encoded(x, arguments[k]) for x, k in zip(kernel.maps, places, strict=True)
             ]
             start(kernel.grid, kernel.block, kernel.shared_bytes, arguments, stream, maps)
 
         return launch
-
-
-def _encoded(view: TensorMap, address: int) -> Any:
-    size = view.buffer.dtype.itemsize
-    kind = "TFLOAT32" if view.tf32 else f"UINT{8 * size}"
-    start = address + view.offset * size
-    return driver.tensor_map(start, kind, size, view.sizes, view.strides, view.box)

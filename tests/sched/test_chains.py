@@ -125,7 +125,9 @@ def test_tf32_and_integers_use_tensor_cores(device):
     args = x.astype(I8), w.astype(I8)
     assert_same(nearest(*args), (x @ w.T).argmax(1))
     assert decisions(nearest.plan(*args))["main loop"].value == "wgmma"
-    mlp = refuse.jit(lambda x, w, v: nn.relu(x @ w.T) @ v, device=device, tf32=True)
+    mlp = refuse.jit(lambda x, w, v: nn.relu(x @ w.T) @ v, device=device, tf32=True).force(
+        chain=True
+    )
     args = [each.astype(F32) for each in (x, w, v)]
     assert_same(mlp(*args), (np.maximum(x @ w.T, 0) @ v).astype(F32), rtol=0)
     assert decisions(mlp.plan(*args))["main loop"].value == "mma"
