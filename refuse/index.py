@@ -342,11 +342,12 @@ def _divide(index: Index, n: int, addends: Callable[[Index], list[_Addend]]) -> 
     if sz.same(low // n, high // n):
         return whole + low // n
     # 3. A low part that cannot carry is dropped: (g*a + b) // (g*m) == a // m if 0 <= b < g.
+    # It must not grow on the way, or rule 5 might undo that for ever.
     factors = {sz.gcd(a.times, n) for a in addends(rest)} - {1, n}
     for g in sorted(factors, key=sz.rank, reverse=True):
         upper, lower = split(rest, g)
         low, high = lower.bounds
-        if sz.same(low // g, high // g):
+        if sz.same(low // g, high // g) and upper.size <= index.size:
             return whole + (upper + low // g) // (n // g)
     if addends is not _terms:
         return whole + _divide(rest, n, _terms)

@@ -679,3 +679,17 @@ def test_fault_is_absent(make_case, device):
         for args, original, result in zip(calls, originals, results, strict=True):
             assert_same(args, original, rtol=0)
             assert_same(result, reference(*args))
+
+
+def test_two_rules_of_division_do_not_undo_each_other(device):
+    def function(x):
+        x[x < 0] = 1
+        pairs = np.lib.stride_tricks.sliding_window_view(x.reshape(-1), 2)
+        rolled = np.roll(pairs, -8)
+        rolled[-2::-3, :] -= np.pad(pairs.sum(keepdims=True), [(1, 0), (0, 0)]).T
+        return rolled.T, np.concatenate([pairs, pairs], 1)
+
+    x = np.asfortranarray(np.arange(-9, 93, dtype=np.float32).reshape(6, 17))
+    found = refuse.jit(function, device=device)(x.copy(order="F"))
+    for got, want in zip(found, function(x), strict=True):
+        assert_same(got, want, rtol=0)

@@ -13,6 +13,7 @@ import pytest
 import refuse
 from refuse import driver, nn
 from refuse.dtypes import BF16, F32, SHORT_NAMES
+from refuse.runtime import tensor_maps
 from refuse.runtime.arrays import dlpack
 from refuse.sched import link
 from tests.support import assert_same, check
@@ -321,7 +322,7 @@ def test_clusters_are_no_larger_than_the_card_runs(cu, most):
 
 def test_tensor_maps_are_aligned(cu):
     view = "UINT16", 2, (64, 64), (1, 64), (64, 8)
-    maps = [driver.tensor_map.__wrapped__(16 * k, *view) for k in range(20)]
+    maps = [tensor_maps._tensor_map.__wrapped__(16 * k, *view) for k in range(20)]
     assert {ctypes.addressof(each) % 64 for each in maps} == {0}
 
 

@@ -396,6 +396,20 @@ def test_tma_brings_a_bias_of_32_bits_unrounded(device, dtype):
     assert [x.tf32 for x in kernel._scheduled.kernel.maps if x.buffer.name == "bias"] == [False]
 
 
+@pytest.mark.parametrize("depths", [(520, 16), (16, 520)])
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_a_deep_maker_beside_a_shallow_one(device, depths):
+    def function(q, k, q2, k2):
+        wide = [x.astype(np.float32) for x in (q, k, q2, k2)]
+        return (wide[0] @ wide[1].T + wide[2] @ wide[3].T).max(-1)
+
+    rng = np.random.default_rng(0)
+    args = [rng.integers(-2, 3, (rows, n)).astype(F16) for n in depths for rows in (128, 200)]
+    jitted = Jitted(function, device, H100).force(chain=True)
+    assert_same(jitted(*args), function(*args), rtol=0)
+    assert decisions(jitted.plan(*args))["main loop"].value == "wgmma"
+
+
 def test_decoding_between_two_limits_is_split():
     def padded(q, k, v, start, end):
         _, j = programs.positions(s := programs.scores(q, k))

@@ -113,7 +113,8 @@ class WarpgroupLoop(MainLoop):
             feed.fill([Place(tile.z, tile.m, ZERO)])
         for passes in config.rounds:
             for step in tile.every_step():
-                for maker in self.chain.makers:
+                # Consumers wait for the whole operands first, and take slices as they come.
+                for maker in sorted(self.chain.makers, key=lambda x: x not in self.lefts):
                     places = config.tiling.places(maker, tile.z, tile.m, step.column)
                     if maker in self.lefts:
                         self.feeds[maker].fill(places(ZERO)[1:])
