@@ -410,6 +410,26 @@ def test_a_deep_maker_beside_a_shallow_one(device, depths):
     assert decisions(jitted.plan(*args))["main loop"].value == "wgmma"
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("device", GPU_LIKE)
+def test_split_rows_store_a_value_that_their_folds_use_too(device, in_place):
+    def with_a_sink(q, k, v, sink):
+        peak = np.maximum((s := q @ k.T).max(-1, keepdims=True), sink)
+        total = (e := np.exp(s - peak)).sum(-1, keepdims=True) + np.exp(sink - peak)
+        result = e / total @ v
+        if in_place:
+            sink[...] = total
+        return result, total
+
+    rng = np.random.default_rng(0)
+    args = [rng.standard_normal(shape, F32) for shape in ((70, 8), (400, 8), (400, 24), (70, 1))]
+    copies = [x.copy() for x in args]
+    found = refuse.jit(with_a_sink, device=device).force(chain=True, split_rows=2)(*copies)
+    expected = with_a_sink(*args)
+    for got, want in zip((*found, copies[3]), (*expected, args[3]), strict=True):
+        assert_same(got, want, rtol=1e-4, atol=1e-5)
+
+
 def test_decoding_between_two_limits_is_split():
     def padded(q, k, v, start, end):
         _, j = programs.positions(s := programs.scores(q, k))

@@ -57,7 +57,9 @@ def choose_chain(view: SegmentView, chooser: Chooser) -> ChainConfig:
     config = replace(config, decisions=chooser.take())
     if config.splits == 1:
         return config
-    return replace(config, final=choose_merge(view.target, chooser, chain.merging, config.splits))
+    space, stored_where = chain.merging
+    final = choose_merge(view.target, chooser, space, config.splits)
+    return replace(config, final=replace(final, stored_where=stored_where))
 
 
 def _choose(chain: Chain, chooser: Chooser) -> ChainConfig:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from refuse import index as ix, ir, sizes as sz
 from refuse.concurrency import cached_property
 from refuse.dtypes import DType, widened
 from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
-from refuse.index import Div, Index, Var, ceil_div
+from refuse.index import Div, Index, Mask, Var, ceil_div
 from refuse.ir import Element, Node
 from refuse.ops import OPS
 from refuse.passes.matmul_operands import stored_base, tensor_type
@@ -116,18 +116,19 @@ class Chain:
         return traffic(loads) + traffic(self.pattern.stores)
 
     @property
-    def merging(self) -> IterationSpace:
-        """The space that merges split rows. It has a row for each of the folds' results."""
+    def merging(self) -> tuple[IterationSpace, dict[Node, Mask]]:
+        """The space that merges split rows, which has a row for each of the folds' results.
+
+        All of those work out the values of their row, and the mask says which one stores them.
+        """
         extents = [var.extent for var in self.folded]
         result = Var("result", math.prod(extents))
         values = dict(zip(self.folded, ix.unflatten(result.index, extents), strict=True))
         space = self.space.substitute(values, result, self.space.col)
         for member in self.per_element:
             del space.members[member.node]
-        for member in (space.members[member.node] for member in self.per_row):
-            once = ix.require(member.mask, *ix.is_zero(values[self.folded.n]))
-            space.members[member.node] = replace(member, mask=once)
-        return space
+        once = ix.require((), *ix.is_zero(values[self.folded.n]))
+        return space, {member.node: once for member in self.per_row}
 
     @property
     def element_cost(self) -> int:

@@ -105,7 +105,9 @@ class Evaluator:
         must_round = self.view.is_rounded(element.node) and not self.view.is_loaded(element.node)
         return self.rounded(value, element.node) if must_round else value
 
-    def write(self, members: Iterable[ScheduledStage], only: Mask = ()) -> None:
+    def write(
+        self, members: Iterable[ScheduledStage], only: Mask = (), own: Mapping[Node, Mask] = {}
+    ) -> None:
         """Store members. All are computed first, as one may overwrite what another reads."""
         for member, value in [(member, self.stored_form(member)) for member in members]:
             access = self.view.destination(member)
@@ -113,7 +115,8 @@ class Evaluator:
             if access in self.sinks:
                 self.sinks[access](value)
             else:
-                memory.store(self.b, self.coords.writing(access, only), value, self.coords.lane)
+                where = (*only, *self.coords.mask(own.get(member.node, ())))
+                memory.store(self.b, self.coords.writing(access, where), value, self.coords.lane)
 
     def stored_form(self, member: ScheduledStage) -> Value:
         value = self._exact(member.result)

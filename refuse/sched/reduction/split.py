@@ -105,6 +105,7 @@ class FinalConfig(Config):
     space: IterationSpace
     layout: Layout
     min_blocks_per_sm: int
+    stored_where: dict[Node, Mask] = field(default_factory=dict)  # if several results share it
 
 
 def build_final(view: SegmentView, config: FinalConfig, workspaces: Workspaces) -> ScheduledKernel:
@@ -113,7 +114,8 @@ def build_final(view: SegmentView, config: FinalConfig, workspaces: Workspaces) 
     threads = Threads(b, layout)
     row = threads.at_row()
     results = merge_workspaces(threads, row, workspaces)
-    Evaluator(b, view, space, row, results).write(view.written(space), threads.leader)
+    evaluator = Evaluator(b, view, space, row, results)
+    evaluator.write(view.written(space), threads.leader, config.stored_where)
     moved = AccessPattern.of(view, space).traffic + sum(x.nbytes for x in workspaces.values())
     scheduled = view.finish(b, "finish", config, moved, [space])
     b.kernel.name = f"finish_{b.kernel.name}"
