@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from refuse.driver import Items, api, failure, procedure
+from refuse import driver
+from refuse.driver import Items
 from refuse.kernel.tensor import TensorMap
 
 _Map, _MapRoom = ctypes.c_char * 128, ctypes.c_char * 192  # the bindings' is not aligned to 64 B
@@ -23,14 +24,14 @@ def _tensor_map(
     address: int, type_name: str, itemsize: int, sizes: Items, strides: Items, box: Items
 ) -> Any:
     """It has the 128-byte swizzle."""
-    cu = api()
+    cu = driver.api()
     kind, *options = _map_options(cu, type_name, box)
     room = _MapRoom()
     result = _Map.from_buffer(room, -ctypes.addressof(room) % 64)
     longs = ctypes.c_uint64 * len(sizes)
     steps = longs(*[n * itemsize for n in strides[1:]])
     if status := _encoder(cu)(result, kind, len(sizes), address, longs(*sizes), steps, *options):
-        raise failure("cuTensorMapEncodeTiled", cu.CUresult(status))
+        raise driver.failure("cuTensorMapEncodeTiled", cu.CUresult(status))
     return result
 
 
@@ -52,4 +53,4 @@ def _map_options(cu: Any, kind: str, box: Items) -> tuple[Any, ...]:
 def _encoder(cu: Any) -> Callable[..., int]:
     pointer, number = ctypes.c_void_p, ctypes.c_int
     types = pointer, number, number, *[pointer] * 5, *[number] * 4
-    return procedure(b"cuTensorMapEncodeTiled", 12000, *types)
+    return driver.procedure(b"cuTensorMapEncodeTiled", 12000, *types)
