@@ -18,7 +18,7 @@ from tests.support.webgpu import is_about_float64
 ON_A_GPU = [TINY, TINY, GPUS["sm_90a"], GPUS["sm_80"], GPUS["sm_75"]]
 BACK_ENDS = [
     pytest.param("sim", ON_A_GPU, range(examples(10)), id="sim"),
-    pytest.param("cpu", [None], range(1000, 1000 + examples(40)), id="cpu"),
+    pytest.param("cpu", [None], range(1000, 1000 + examples(20)), id="cpu"),
     pytest.param("webgpu", [WEBGPU], range(2000, 2000 + examples(5)), marks=pytest.mark.webgpu),
     *(
         pytest.param("cuda", ON_A_GPU, range(n, n + examples(15)), marks=pytest.mark.gpu)

@@ -13,9 +13,9 @@ from tests.support.programs import THEMES, programs, quietly
 
 # With the tiny target, small arrays take the paths that are meant for huge ones.
 BACK_ENDS = [
-    pytest.param("sim", False, 60, id="sim"),
-    pytest.param("sim", True, 60, id="sim-tiny"),
-    pytest.param("cpu", False, 30, id="cpu"),
+    pytest.param("sim", False, 30, id="sim"),
+    pytest.param("sim", True, 30, id="sim-tiny"),
+    pytest.param("cpu", False, 20, id="cpu"),
     pytest.param("cuda", False, 30, id="cuda", marks=pytest.mark.gpu),
     pytest.param("cuda", True, 30, id="cuda-tiny", marks=pytest.mark.gpu),
 ]

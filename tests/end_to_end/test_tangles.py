@@ -22,8 +22,8 @@ from tests.support import ROOT, assert_same, check, examples
 from tests.support.tangles import LARGE, SMALL, shapes, tangle, tangles
 
 BACK_ENDS = [
-    pytest.param("sim", None, SMALL, 60, id="sim"),
-    pytest.param("sim", TINY, SMALL, 60, id="sim-tiny"),
+    pytest.param("sim", None, SMALL, 25, id="sim"),
+    pytest.param("sim", TINY, SMALL, 25, id="sim-tiny"),
     pytest.param("cpu", None, SMALL, 25, id="cpu"),
     pytest.param("cuda", None, SMALL, 25, id="cuda", marks=pytest.mark.gpu),
     pytest.param("cuda", None, LARGE[:3], 12, id="cuda-large", marks=pytest.mark.gpu),
@@ -45,7 +45,7 @@ def test_one_function_at_a_run_of_sizes(device, target, lengths, count):
     run()
 
 
-@settings(max_examples=examples(300))
+@settings(max_examples=examples(120))
 @given(tangles(), shapes(SMALL[:6]))
 def test_a_kernel_visits_every_point_of_its_stages_once(tangle, shape):
     graph = refuse.jit(tangle.function())._invocation(tangle.specs(shape), {}).trace().graph

@@ -338,7 +338,7 @@ def test_float32_is_fused_everywhere(name, arch):
 
 
 def test_the_division_stays_in_a_chain_however_many_keys_it_has():
-    arguments = specs("causal", LARGE._replace(n=1 << 20))
+    arguments = specs("causal", LARGE._replace(m=1024, n=1 << 20))
     assert len(refuse.jit(CHAINS["causal"].function).plan(*arguments, arch="sm_90a").kernels) == 1
 
 

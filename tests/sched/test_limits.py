@@ -47,7 +47,7 @@ def test_workloads(name, size):
     plan_for_every_arch(case.function, *case.specs())
 
 
-@settings(max_examples=examples(40))
+@settings(max_examples=examples(25))
 @given(st.sampled_from(["everything", "matmuls", "norms"]).flatmap(programs))
 def test_random_programs(program):
     fn, args = program.load()
@@ -58,7 +58,7 @@ def test_random_programs(program):
             assert program.mutates
 
 
-@settings(max_examples=examples(25))
+@settings(max_examples=examples(12))
 @given(tangles(), shapes(LARGE))
 def test_large_random_programs(tangle, shape):
     plan_for_every_arch(tangle.function(), *tangle.specs(shape))

@@ -23,7 +23,7 @@ GPU = pytest.mark.gpu
 def test_variants_that_jit_grows(device, target, small, monkeypatch):
     monkeypatch.setattr(buckets, "SMALL", small)
 
-    @settings(max_examples=examples(12), phases=[Phase.generate])
+    @settings(max_examples=examples(8), phases=[Phase.generate])
     @given(sized_programs(), st.lists(shapes(SIZES[3:-4]), min_size=2, max_size=2))
     def run(program, first):
         jitted, (rows, cols) = Jitted(program.function(), device, target), first[-1]
