@@ -410,6 +410,11 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> range:
     return sz.span(low, sum(reaches) - 2 * low + 1) if all(shape) else range(0)
 
 
+def variables_of(shape: Sequence[int]) -> tuple[Var, ...]:
+    """A variable for each axis."""
+    return tuple(Var(f"i{axis}", n) for axis, n in enumerate(shape))
+
+
 def flatten(index: Sequence[Index], shape: Sequence[int]) -> Index:
     """An element's position in C order."""
     return dot(index, dense_strides(shape))

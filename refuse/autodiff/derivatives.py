@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from refuse import ir
+from refuse.autodiff.tape import CONVERSIONS
 from refuse.graph.build import equal, less, where
 from refuse.graph.formulas import exp, is_nan, literal_power, log, rsqrt, sigmoid, sign
 from refuse.ir import Node, pointwise
@@ -59,7 +60,7 @@ def _is_sum_of_squares(x: Node) -> bool:
 
 DERIVATIVES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["rint", "floor", "ceil", "trunc", "bitcast"], lambda g, y, x: None),
-    **dict.fromkeys(["cast", "coerce", "demote", "promote"], lambda g, y, x: g),
+    **dict.fromkeys(CONVERSIONS, lambda g, y, x: g),
     "where": lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
     "add": lambda g, y, a, b: (g, g),
     "subtract": lambda g, y, a, b: (g, -g),

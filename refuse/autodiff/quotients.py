@@ -8,7 +8,7 @@ o, since scaling y scales o. That row is short, and it is all that attention's g
 """
 
 from refuse import ir, sizes as sz
-from refuse.autodiff.tape import Tape, summed_to
+from refuse.autodiff.tape import CONVERSIONS, Tape, summed_to
 from refuse.dtypes import BF16, F32, is_float
 from refuse.graph import build, views
 from refuse.graph.build import widen
@@ -98,7 +98,7 @@ def _scaled_row(user: Node, node: Node, axis: int) -> int | None:
 
 
 def _is_conversion(node: Node) -> bool:
-    return is_op(node, "cast", "coerce", "demote", "promote") and is_float(node.dtype)
+    return is_op(node, *CONVERSIONS) and is_float(node.dtype)
 
 
 def _as_kept(product: Node, tape: Tape) -> Node:

@@ -7,7 +7,7 @@ from typing import Any
 from refuse import ir, sizes as sz
 from refuse.autodiff.derivatives import DERIVATIVES, nonzero
 from refuse.autodiff.quotients import divide, product_operand
-from refuse.autodiff.tape import Tape, converted
+from refuse.autodiff.tape import CONVERSIONS, Tape, converted
 from refuse.dtypes import BOOL, I32, I64, is_float
 from refuse.errors import UnsupportedError
 from refuse.graph import build, scatters, views
@@ -17,7 +17,7 @@ from refuse.ir import Node, pointwise
 from refuse.passes.chains.rows import DEEPEST
 
 _EXTREMES = ("maximum", "minimum", "fmax", "fmin")
-_MOVES = ("where", "add", "subtract", "negative", "cast", "coerce", "demote", "promote")
+_MOVES = ("where", "add", "subtract", "negative", *CONVERSIONS)
 
 
 def _pointwise(node: ir.Pointwise, g: Node, tape: Tape) -> None:

@@ -10,8 +10,8 @@ import math
 from typing import NamedTuple
 
 from refuse import index as ix, ir, sizes as sz
-from refuse.autodiff.tape import Tape
-from refuse.index import Index, Var
+from refuse.autodiff.tape import CONVERSIONS, Tape
+from refuse.index import Index
 from refuse.ir import Node
 from refuse.passes.chains.rows import number_of
 
@@ -35,7 +35,11 @@ def cancels(peak: Node, tape: Tape) -> bool:
     is_bounded = ir.is_op(peak, "maximum", "minimum", "where")  # as against a row of -inf
     if not any(map(_is_extreme, peak.operands if is_bounded else [peak])):
         return False
-    effects = {peak: _Effect(False, 1, ix.flatten([x.index for x in _axes(peak)], peak.shape))}
+    effects = {
+        peak: _Effect(
+            False, 1, ix.flatten([x.index for x in ix.variables_of(peak.shape)], peak.shape)
+        )
+    }
     waiting, seen = [(peak.serial, peak)], {peak}
     try:
         while waiting:
@@ -60,10 +64,6 @@ def _is_extreme(node: Node) -> bool:
     return isinstance(node, ir.Reduce) and node.op in ("maximum", "minimum")
 
 
-def _axes(node: Node) -> list[Var]:
-    return [Var(f"i{axis}", n) for axis, n in enumerate(node.shape)]
-
-
 def _require(condition: bool) -> None:
     if not condition:
         raise _UnknownEffectError
@@ -76,9 +76,9 @@ def _effect_on(node: Node, effects: dict[Node, _Effect]) -> _Effect:
         _require(all(other[2:] == effect[2:] for *_, other in known))
         _require(all(other.is_scale == effect.is_scale for *_, other in known))
         return _through(node, effect, [effects[x].rate if x in effects else 0 for x in node.args])
-    axes = _axes(operand)
+    axes = ix.variables_of(operand.shape)
     if isinstance(node, ir.View):
-        index = node.source_index(tuple(x.index for x in _axes(node)))
+        index = node.source_index(tuple(x.index for x in ix.variables_of(node.shape)))
         return effect._replace(row=effect.row.substitute(dict(zip(axes, index, strict=True))))
     if isinstance(node, ir.Matmul):
         summed = [axes[-1 - side]]
@@ -91,7 +91,7 @@ def _effect_on(node: Node, effects: dict[Node, _Effect]) -> _Effect:
 
 def _through(node: ir.Pointwise, effect: _Effect, rates: list[float]) -> _Effect:
     op, is_scale = node.op, effect.is_scale
-    if op in ("cast", "coerce", "demote", "promote") or (op == "negative" and is_scale):
+    if op in CONVERSIONS or (op == "negative" and is_scale):
         return effect
     if op in (("log", "log2") if is_scale else ("exp", "exp2")):
         unit = {"exp2": math.log(2), "log2": 1 / math.log(2)}.get(op, 1)

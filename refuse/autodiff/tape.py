@@ -10,6 +10,8 @@ from refuse.dtypes import F32, F64, DType, is_float, is_half
 from refuse.graph import build, scatters, views
 from refuse.ir import Node, Shape
 
+CONVERSIONS = ("cast", "coerce", "demote", "promote")  # the ops that only change a dtype
+
 
 def converted(x: Node, dtype: DType) -> Node:
     """A cotangent in another float type. It is rounded to 16 bits only where it must be."""

@@ -42,7 +42,7 @@ class Stage:
         looped = node.source if isinstance(node, ir.Reduce) else getattr(node, "updates", node)
         self.shape = looped.shape
         self.size = math.prod(self.shape)
-        self.axes = tuple(Var(f"i{axis}", n) for axis, n in enumerate(self.shape))
+        self.axes = ix.variables_of(self.shape)
         self.index = tuple(var.index for var in self.axes)
         if isinstance(node, ir.Scatter):
             self.result = Element(node, ix.unflatten(node.destination(self.index)[0], node.shape))

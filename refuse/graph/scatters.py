@@ -75,12 +75,8 @@ def are_in_range(positions: Node) -> Node:
 def _looked_up(step: Node) -> list[int]:
     if not isinstance(step, ir.Gather):
         return []
-    found = step.lookups(tuple(var.index for var in _variables(step)), ())
+    found = step.lookups(tuple(var.index for var in ix.variables_of(step.shape)), ())
     return [axis for axis, i in enumerate(found) if isinstance(i, ix.Lookup)]
-
-
-def _variables(node: Node) -> list[Var]:
-    return [Var(f"i{axis}", n) for axis, n in enumerate(node.shape)]
 
 
 class Footprint(NamedTuple):
@@ -89,12 +85,12 @@ class Footprint(NamedTuple):
     colliding: Axes  # it may lead to the same element
     indexed: Axes  # those, and any other on which an index depends
     carried: Axes  # the others: it moves on by a fixed stride
-    variables: list[Var]  # one for each axis
+    variables: tuple[Var, ...]  # one for each axis
     position: Index
 
 
 def footprint(node: ir.Scatter) -> Footprint:
-    variables = _variables(node.positions)
+    variables = ix.variables_of(node.positions.shape)
     position, entries = node.destination(tuple(var.index for var in variables))
     atoms = [atom for atom, _ in position.terms]
     axes = [axis for axis, var in enumerate(variables) if var.index != ix.ZERO]

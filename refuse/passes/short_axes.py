@@ -18,7 +18,7 @@ from refuse.dtypes import I64, is_float
 from refuse.errors import ORIGIN
 from refuse.graph import build, views
 from refuse.graph.backing import VIRTUAL, Backing
-from refuse.index import Var
+from refuse.index import variables_of
 from refuse.ir import Element, Node
 from refuse.kernel import Target
 from refuse.ops import OPS, Trait, identity
@@ -176,7 +176,7 @@ def _is_broadcast(graph: ir.Graph, node: Node, size: int = 0) -> bool:
 def _stays_small(node: ir.Reduce) -> bool:
     """Whether one kernel could evaluate all its terms, which earlier unrolling may have grown."""
     source, length = node.source, node.length
-    index = tuple(Var(f"i{axis}", n).index for axis, n in enumerate(source.shape))
+    index = tuple(var.index for var in variables_of(source.shape))
     seen, stack, times = set[Element](), [Element(source, index)], Counter[Node]()
     while stack and length * times.total() <= MOST_OPS and len(seen) <= 2 * MOST_OPS:
         own, at, _ = stack.pop()

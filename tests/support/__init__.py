@@ -46,6 +46,13 @@ def succeeds_in_a_fork(work, seconds=60):
     return child.exitcode == 0
 
 
+def function_of(source):
+    """The `function` that the source of a random program defines."""
+    names = {"np": np, "nn": refuse.nn}
+    exec(source, names)
+    return names["function"]
+
+
 def as_tuple(results):
     return tuple(results) if isinstance(results, tuple | list) else (results,)
 

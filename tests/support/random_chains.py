@@ -6,8 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from refuse import nn
-from tests.support import as_tuple
+from tests.support import as_tuple, function_of
 from tests.support.chains import Chained
 
 LENGTHS = [1, 3, 16, 40, 64, 72, 127, 128, 136, 200, 256, 264, 385, 520]
@@ -95,9 +94,7 @@ class RandomChain(NamedTuple):
 
     @property
     def function(self):
-        names = {"np": np, "nn": nn}
-        exec(self.source, names)
-        return names["function"]
+        return function_of(self.source)
 
     def check(self, results):
         """A sum may cancel. That leaves the rounding of its weights, or of scores near 1 in f32."""

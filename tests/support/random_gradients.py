@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 import refuse
-from refuse import ir, nn
+from refuse import ir
 from refuse.dtypes import U64
 from refuse.graph import interpret, random as drawing
 from refuse.runtime.function import draw_key
+from tests.support import function_of
 
 LENGTHS = [2, 3, 4, 7, 8, 16, 24, 33, 40, 70]
 # Each makes a new matrix `x` of `r` rows and `c` columns. `y` is an earlier one of that shape, `w`
@@ -79,9 +80,7 @@ class RandomGradient(NamedTuple):
 
     @property
     def function(self):
-        names = {"np": np, "nn": nn}
-        exec(self.source, names)
-        return names["function"]
+        return function_of(self.source)
 
     def check(self, jit, dtype=np.float64):
         """The value, and the gradient along a random direction, against a central difference."""

@@ -18,7 +18,7 @@ from refuse import ir, sizes as sz
 from refuse.dtypes import U8, DType
 from refuse.errors import ArgumentError, UnsupportedError, user_line
 from refuse.graph import build, scatters, views
-from refuse.index import Var, dense_strides, dot
+from refuse.index import dense_strides, dot, variables_of
 from refuse.ir import Node, Shape
 
 Strides = tuple[int, ...]
@@ -154,7 +154,7 @@ def _strides_through(
 ) -> Strides | None:
     """Where NumPy cannot be asked: the strides of a view, if it is sure to have some."""
     node = view(ir.Input(shape, U8, strides))
-    axes = [Var(f"i{k}", n) for k, n in enumerate(node.shape)]
+    axes = variables_of(node.shape)
     index = tuple(var.index for var in axes)
     while isinstance(node, ir.View):
         index, node = node.source_index(index), node.source

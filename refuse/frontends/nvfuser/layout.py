@@ -151,7 +151,7 @@ def _infer(node: Node) -> Strides:
     if isinstance(node, ir.Copy):
         return _inferred[node.source]
     if isinstance(node, ir.View):
-        axes = [ix.Var(f"i{axis}", n) for axis, n in enumerate(node.shape)]
+        axes = ix.variables_of(node.shape)
         index = tuple(var.index for var in axes)
         address = ix.dot(node.source_index(index), _inferred[node.source])
         steps = tuple(address.stride(var) or ix.step_of(address, var) for var in axes)

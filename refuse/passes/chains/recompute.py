@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from refuse import ir, sizes as sz
 from refuse.dtypes import is_float, is_half
 from refuse.graph import build
-from refuse.index import Var
+from refuse.index import variables_of
 from refuse.ir import Element, Node, is_op
 from refuse.kernel import Target
 from refuse.passes.chains.find import MOST_PRODUCTS, WIDEST_FOLD, Chains, find_chains, fold_width
@@ -160,7 +160,7 @@ def _direction(node: Node, chains: Chains) -> int | None:
     """Which one of the first maker's last two axes it runs along."""
     frame = _frame_of(node, chains)
     assert frame
-    axes = [Var(f"i{axis}", n) for axis, n in enumerate(frame.shape)]
+    axes = variables_of(frame.shape)
     reduced = node.axes if isinstance(node, ir.Reduce) else (frame.ndim - 1 - chains.folds[node],)
     element, first = Element(frame, tuple(var.index for var in axes)), chains.frames[frame][0]
     while element.node is not first:

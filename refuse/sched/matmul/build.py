@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from refuse import ir
 from refuse.dtypes import widened
-from refuse.index import Div, Index, Var
+from refuse.index import Div, Index, Var, variables_of
 from refuse.ir import Element
 from refuse.kernel.library import Address, LibraryCall, Matrix
 from refuse.sched.common.accesses import traffic
@@ -42,7 +42,7 @@ def _library_call(view: SegmentView, config: Config) -> ScheduledKernel:
     assert isinstance(node, ir.Matmul)
     accesses, matrices = [], []
     for each in (node.a, node.b, node):
-        axes = tuple(Var(f"i{k}", n) for k, n in enumerate(each.shape))
+        axes = variables_of(each.shape)
         element = Element(each, tuple(var.index for var in axes))
         access = view.access(element) if each is node else view.loads(space, [element])[0]
         b.use(access.buffer, write=each is node)
