@@ -4,6 +4,7 @@ An op is listed only if all that it becomes is translated. One that would become
 convolution or random numbers is better left whole, to PyTorch's own kernel.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -11,7 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from refuse.frontends.torch import pooling
+from refuse.frontends.torch.nodes import typical
 from refuse.frontends.torch.scalars import unless_overflowing
 
 aten = torch.ops.aten
@@ -50,7 +54,7 @@ NORMS = """
 # What optimizers use. Each is the op of the same name, on every tensor of a list.
 FOREACH = """
     add sub mul div neg abs sqrt rsqrt reciprocal sign pow lerp addcmul addcdiv
-    maximum minimum clamp_min clamp_max copy
+    maximum minimum clamp_min clamp_max copy zero norm max
 """
 
 
@@ -69,10 +73,14 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         table[op] = partial(_nll_loss, table[op])
     table[aten.nll_loss_backward.default] = _nll_loss_backward
     table[aten.nll_loss2d_backward.default] = _nll_loss_backward
+    table |= dict.fromkeys(_overloads("linspace"), _spaced)
+    table |= dict.fromkeys(_overloads("logspace"), _logspace)
+    table[aten.new_empty.default] = _new_empty
+    table[aten.new_empty_strided.default] = _new_empty_strided
     table = {op: unless_overflowing(op, decompose) for op, decompose in table.items()}
     for name in FOREACH.split():
         table |= dict.fromkeys(_overloads(f"_foreach_{name}"), partial(_for_each, name))
-    return table
+    return table | pooling.decompositions()
 
 
 def _overloads(name: str) -> list[Any]:
@@ -162,6 +170,49 @@ def _total_weight(target: Tensor, weight: Tensor | None, ignore_index: int) -> T
     return torch.where(counts.flatten(), picked, 0).sum()
 
 
+def _new_empty(x: Tensor, size: Any, **options: Any) -> Tensor:
+    """A circular pad starts so. Without `x` as an operand, it does not make us store that."""
+    given = {name: value for name, value in options.items() if value is not None}
+    return torch.empty(size, **{"dtype": x.dtype, "device": x.device, "layout": x.layout} | given)
+
+
+def _new_empty_strided(x: Tensor, size: Any, strides: Any, **options: Any) -> Any:
+    """The gradient of a write into a slice starts so. Zeros cost nothing, and end no region."""
+    order = sorted(range(len(size)), key=lambda k: (-typical(strides[k]), typical(size[k]) == 1))
+    steps = (math.prod(size[later] for later in order[k + 1 :]) for k in range(len(size)))
+    pairs = zip(order, steps, strict=True)
+    if not all(statically_known_true(strides[axis] == step) for axis, step in pairs):
+        return NotImplemented
+    zeros = x.new_zeros([size[axis] for axis in order], **options)
+    return zeros.permute([order.index(axis) for axis in range(len(size))])
+
+
+def _spaced(start: Any, end: Any, steps: int, base: float | None = None, **options: Any) -> Any:
+    """Each half counts from its own end, in the precision that eager mode has on the device."""
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    device = torch.device(options.get("device") or "cpu")
+    kinds = (torch.result_type(x, 0) if isinstance(x, Tensor) else type(x) for x in (start, end))
+    is_complex = any(kind is complex or getattr(kind, "is_complex", False) for kind in kinds)
+    is_real = dtype.is_floating_point or not (dtype.is_complex or dtype == torch.bool)
+    # Truncated, a power would show the last bit of PyTorch's own `pow`.
+    if is_complex or not is_real or (base is not None and not dtype.is_floating_point):
+        return NotImplemented
+    is_double = device.type == "cpu" and (base is not None or not dtype.is_floating_point)
+    wide = torch.float64 if is_double or dtype == torch.float64 else torch.float32
+    full = partial(torch.full, (), dtype=dtype, device=device)
+    ends = (x.to(device, dtype) if isinstance(x, Tensor) else full(x) for x in (start, end))
+    first, last = (x.to(wide) for x in ends)
+    position, step = torch.arange(steps, device=device), (last - first) / max(steps - 1, 1)
+    is_early = position < max(steps // 2, 1)
+    distance = torch.where(is_early, position, position - (steps - 1))
+    points = torch.where(is_early, first, last) + step * distance.to(wide)
+    return (points if base is None else base**points).to(dtype)
+
+
+def _logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Any) -> Any:
+    return _spaced(start, end, steps, base, **options)
+
+
 def _for_each(name: str, *args: Any, **options: Any) -> Any:
     if name in ("addcmul", "addcdiv") and len(args) > 3 and isinstance(args[3], Tensor):
         return NotImplemented  # its factors come in one tensor on the host
@@ -173,5 +224,9 @@ def _for_each(name: str, *args: Any, **options: Any) -> Any:
 def _for_one(name: str, *args: Any, **options: Any) -> Tensor:
     if name in ("addcmul", "addcdiv") and len(args) > 3:
         args, options = args[:3], {"value": args[3]}
+    if name == "norm":
+        return torch.linalg.vector_norm(*args[:2], dtype=args[2] if len(args) > 2 else None)
+    if name == "zero":
+        return torch.zeros_like(*args)
     name = {"maximum": "clamp_min", "minimum": "clamp_max"}.get(name, name)  # these take numbers
     return getattr(aten, name)(*args, **options)

@@ -1,11 +1,16 @@
 """Ops that move elements and change none: views, joins, pads and lookups."""
 
 import itertools
+import operator
 from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
-from refuse.dtypes import DType
+from refuse import sizes as sz
+from refuse.dtypes import DType, unsigned
 from refuse.frontends.torch.table import Value, axis_of, translates, typed, unwrapped
 from refuse.graph import build, views
+from refuse.graph.build import replaced
 from refuse.ir import Node
 
 Sizes = Sequence[int]
@@ -71,6 +76,112 @@ def diagonal(out: DType, x: Node, offset: int = 0, first: int = 0, second: int =
     return views.diagonal(x, offset, first, second)
 
 
+@translates("view.dtype")
+def view_bits(out: DType, x: Node, dtype: Any) -> Node:
+    """The last axis grows or shrinks with the size of an item. Low bytes come first."""
+    bits, have, want = build.bitcast(x, unsigned(x.dtype)), x.dtype.itemsize, out.itemsize
+    if have > want:
+        shifts = build.cast(build.progression(0, 8 * want, have // want), bits.dtype)
+        pieces = build.cast(build.unsqueeze(bits, x.ndim) >> shifts, unsigned(out))
+        bits = build.reshape(pieces, (*x.shape[:-1], x.shape[-1] * (have // want)))
+    elif have < want:
+        count, wide = want // have, build.cast(bits, unsigned(out))
+        rows = build.reshape(wide, (*x.shape[:-1], x.shape[-1] // count, count))
+        parts = (views.select(rows, x.ndim, k) * 256 ** (have * k) for k in range(count))
+        bits = reduce(operator.or_, parts)
+    return build.bitcast(bits, out)
+
+
+# Sliding windows
+
+
+class Window(NamedTuple):
+    """Along one axis, tap t of window w is element `w * stride + t * dilation - padding`."""
+
+    taps: int
+    stride: int
+    padding: int = 0
+    dilation: int = 1
+    ceil: int = 0  # whether a last window may reach past the padding
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def count(self, length: int) -> int:
+        room = length + 2 * self.padding - self.span
+        last = (room + self.stride - 1 if self.ceil else room) // self.stride
+        return last if self.ceil and last * self.stride >= length + self.padding else last + 1
+
+    def blocks(self) -> list[int]:
+        """Cut into blocks of one stride, which of them hold a tap. So many windows can overlap."""
+        if self.span <= self.stride:
+            return [0]
+        return sorted({tap * self.dilation // self.stride for tap in range(self.taps)})
+
+
+def _unfold_axis(x: Node, axis: int, w: Window, count: int) -> Node:
+    x = views.slice_axis(x, axis, slice((count - 1) * w.stride + w.span))
+    if w.span == w.stride:
+        x = build.reshape(x, replaced(x.shape, axis, count, w.span))
+        x = views.move_to_end(x, (axis + 1,))
+    else:
+        x = views.slice_axis(views.windows(x, axis, w.span), axis, slice(None, None, w.stride))
+    return views.slice_axis(x, x.ndim - 1, slice(None, None, w.dilation))
+
+
+def unfold(x: Node, windows: Sequence[Window], fill: float = 0) -> Node:
+    """From (..., *lengths) to (..., *counts, *taps)."""
+    widths = [(w.padding, w.padding + w.ceil * w.stride) for w in reversed(windows)]
+    padded = views.pad_or_crop(x, list(itertools.chain(*widths)), fill)
+    for axis, w in enumerate(windows, x.ndim - len(windows)):
+        padded = _unfold_axis(padded, axis, w, w.count(x.shape[axis]))
+    return padded
+
+
+def fold(x: Node, windows: Sequence[Window], lengths: Sizes) -> Node:
+    """The transpose of `unfold`. Laid end to end, the windows' k-th blocks do not overlap.
+
+    Terms are widened last: a cast that many windows read would be stored.
+    """
+    rank = len(windows)
+    shape = (*x.shape[:-rank], *(w.span for w in windows))
+    steps = [1] * (x.ndim - rank) + [w.dilation for w in windows]
+    x = views.spread(x, [sz.span(0, n, k) for n, k in zip(x.shape, steps, strict=True)], shape)
+    reach, batch = [w.blocks()[-1] + 1 for w in windows], [0] * (x.ndim - 2 * rank)
+    filling = [n * w.stride - w.span for n, w in zip(reach, windows, strict=True)]
+    x = views.pad(x, batch + reach + [0] * rank, batch + reach + filling)  # one test for all axes
+    for i, w in reversed(list(enumerate(windows))):
+        axis, last, terms = len(batch) + i, x.ndim - 1, []
+        for k in w.blocks():
+            block = views.slice_axis(x, last, slice(k * w.stride, (k + 1) * w.stride))
+            block = views.permute(block, [*range(axis + 1), last, *range(axis + 1, last)])
+            row = build.reshape(block, replaced(x.shape[:-1], axis, x.shape[axis] * w.stride))
+            start = (reach[i] - k) * w.stride + w.padding
+            terms.append(build.widen(views.slice_axis(row, axis, slice(start, start + lengths[i]))))
+        x = reduce(operator.add, terms)
+    return x
+
+
+@translates("unfold")
+def unfold_view(out: DType, x: Node, dim: int, size: int, step: int) -> Node:
+    axis, window = axis_of(x, dim), Window(size, step)
+    if x.ndim == 0:
+        return build.expand(x, (size,))
+    count = window.count(x.shape[axis])
+    if size == 0:
+        return build.full((*replaced(x.shape, axis, count), 0), 0, out)
+    return _unfold_axis(x, axis, window, count)
+
+
+@translates("im2col")
+def im2col(out: DType, x: Node, taps: Sizes, dilation: Sizes, pad: Sizes, stride: Sizes) -> Node:
+    patches = unfold(x, list(map(Window, taps, stride, pad, dilation)))
+    *batch, channels, rows, columns, height, width = patches.shape
+    patches = views.move_to_end(patches, (x.ndim - 2, x.ndim - 1))
+    return build.reshape(patches, (*batch, channels * height * width, rows * columns))
+
+
 # Joining, padding and rearranging
 
 translates("tril")(lambda out, x, k=0: views.triangle(x, k, lower=True))
@@ -104,6 +215,16 @@ def roll(out: DType, x: Node, shifts: Sizes, dims: Sizes = ()) -> Node:
 @translates("constant_pad_nd")
 def pad(out: DType, x: Node, widths: Sizes, value: Value = 0) -> Node:
     return views.pad_or_crop(x, widths, typed(value, out))
+
+
+def extend(mode: str, out: DType, x: Node, widths: Sizes) -> Node:
+    for axis, before, after in zip(range(x.ndim)[::-1], widths[::2], widths[1::2], strict=False):
+        x = views.extend(x, axis, max(before, 0), max(after, 0), mode)
+    return views.pad_or_crop(x, [min(n, 0) for n in widths])
+
+
+translates("reflection_pad1d reflection_pad2d reflection_pad3d")(partial(extend, "reflect"))
+translates("replication_pad1d replication_pad2d replication_pad3d")(partial(extend, "edge"))
 
 
 @translates("slice_scatter")

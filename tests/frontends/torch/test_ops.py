@@ -8,6 +8,7 @@ import random
 import pytest
 
 from tests.support import examples
+from tests.support.pytorch import PLACES
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("expecttest")  # which PyTorch's samples import
@@ -19,6 +20,11 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from refuse.frontends.torch.backend import compilers
 from refuse.pytorch import Report
+
+
+def names_of(op):
+    return {op.name, f"{op.name}.{op.variant_test_name}"}
+
 
 # A name stands for all its variants.
 NAMES = """
@@ -33,7 +39,7 @@ NAMES = """
 
     permute t unsqueeze view reshape transpose expand squeeze slice select chunk split
     split_with_sizes unbind diagonal tril triu flip cat stack repeat roll constant_pad_nd
-    slice_scatter select_scatter index_select gather __getitem__
+    slice_scatter select_scatter index_select gather __getitem__ unfold
 
     sum prod amax amin max min any all argmax argmin mean var var_mean cumsum cumprod
     mm bmm addmm baddbmm matmul
@@ -49,9 +55,10 @@ FUNCTIONAL = """
     binary_cross_entropy binary_cross_entropy_with_logits threshold elu celu leaky_relu softplus
     hardtanh hardsigmoid hardswish mish glu logsigmoid prelu pixel_shuffle pixel_unshuffle
     pairwise_distance cosine_similarity normalize triplet_margin_loss
+    avg_pool2d unfold pad.reflect pad.replicate
 """
 WANTED = {*NAMES.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())}
-OPS = [op for op in op_db if {op.name, f"{op.name}.{op.variant_test_name}"} & WANTED]
+OPS = [op for op in op_db if names_of(op) & WANTED]
 OTHER_DTYPES = [torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8, torch.bool]
 
 
@@ -62,7 +69,7 @@ def no_search_for_a_test_case(monkeypatch):
 
 
 def test_every_name_is_an_op():
-    assert {name.rstrip(".") for name in WANTED} == {op.name for op in OPS}
+    assert not WANTED - {name for op in OPS for name in names_of(op)}
 
 
 def as_function(op, sample):
@@ -117,3 +124,53 @@ def test_op_matches_eager(op, kind):
             grad = dtype == torch.float32 and op.supports_autograd
             sample = rng.choice(list(op.sample_inputs(place, dtype, requires_grad=grad)))
             check(op, sample, rng.choice(["sim", "cpu"]) if kind == "host" else "cuda")
+
+
+def check_fused(function, *tensors, tolerance=0):
+    with Report() as report:
+        actual = aot_function(function, **compilers())(*tensors)
+    torch.testing.assert_close(actual, function(*tensors), rtol=tolerance, atol=tolerance)
+    assert not report.fallbacks
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_bit_casts_keep_every_bit_and_stay_views(place):
+    def function(x):
+        dtypes = torch.uint8, torch.bfloat16, torch.float32, torch.float64
+        return [(x ^ 1).view(dtype).clone().view(torch.int16) + 1 for dtype in dtypes]
+
+    x = torch.randint(-(2**31), 2**31, (3, 64), dtype=torch.int32, device=place)
+    check_fused(function, x)
+    view, _ = aot_function(lambda x: (x.view(torch.int16), x + 1), **compilers())(x)
+    assert view.data_ptr() == x.data_ptr()
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_spaced_points(place):
+    def exact(x):
+        ends = torch.linspace(0.1, 7.3, 50, device=place)[::49]
+        whole = [torch.linspace(-7, 93, n, dtype=torch.int32, device=place) for n in (0, 1, 31)]
+        return ends + x, *whole
+
+    x = torch.tensor(0.5, device=place)
+    check_fused(exact, x)
+    check_fused(lambda x: torch.logspace(x, -3, 9, 2, device=place), x, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_norms_of_lists(place):
+    def function(*tensors):
+        norms = torch._foreach_norm(tensors), torch._foreach_norm(tensors, 1, torch.float64)
+        return *norms, torch._foreach_max(tensors)
+
+    tensors = torch.randn(3, 5, device=place), torch.randn(7, device=place)
+    check_fused(lambda *xs: tree_leaves(function(*xs)), *tensors, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_folding_and_adaptive_pooling(place):
+    def function(x):
+        image = torch.nn.functional.fold(x, (6, 8), (2, 3), (2, 1), (1, 0), (1, 2))
+        return torch.nn.functional.adaptive_max_pool2d(image, (2, 4), return_indices=True)
+
+    check_fused(function, torch.randint(9, (2, 12, 18), device=place).float())
