@@ -29,11 +29,12 @@ from refuse.passes.scatters import legalize_scatters
 from refuse.passes.short_axes import unroll_short_axes
 from refuse.passes.simplify import simplify
 from refuse.passes.writes import trim_writes
-from refuse.runtime.executable import Executable, KernelLaunch
+from refuse.runtime.executable import LONG, Executable, KernelLaunch
 from refuse.sched import Tuner, check_topics, schedule_segment
 from refuse.sched.buckets import guard_index_width
 from refuse.sched.decisions import PLAIN, Choices
 from refuse.sched.link import link
+from refuse.sched.shared_launches import SHARED, share_launches
 from refuse.sched.view import ScheduledKernel, SegmentView
 from refuse.segment import Segmentation, segment
 
@@ -162,7 +163,11 @@ def _planned(
             break
         most_stages |= {node: len(inside) // 2 for inside in too_large for node in inside}
     kernels = [kernel for each in built for kernel in each]
-    check_topics(forced, kernels)
+    check_topics({name: x for name, x in forced.items() if name != SHARED}, kernels)
+    if forced.get(SHARED, len(kernels) >= LONG and PLAIN not in forced):
+        lasting = {bindings[node].buffer for node in (*graph.inputs, *segmentation.results)}
+        by_parts = {bindings[whole].buffer for whole in staged.parts}
+        kernels = share_launches(kernels, target, lasting, by_parts)
     return Schedule(target, staged, segmentation, bindings, kernels)
 
 

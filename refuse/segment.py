@@ -18,7 +18,7 @@ from refuse.fusion import placement, products
 from refuse.fusion.buffers import Bindings, memory_order, overwritten_buffers, reuse_arguments
 from refuse.fusion.choose import MAX_INLINED_OPS
 from refuse.fusion.last_pass import check_last_pass
-from refuse.fusion.placement import IterationSpace, Refusal, Role
+from refuse.fusion.placement import IterationSpace, Refusal, Role, ScheduledStage
 from refuse.fusion.stages import LOOP_NAMES, Stage, StagedGraph, footprint
 from refuse.ir import LOOPS, Element, Node
 from refuse.kernel import Target
@@ -133,6 +133,7 @@ class _Segmenter:
         large = [value for value in operands if 4 * footprint(value) >= sz.estimate(stage.size)]
         readers = (reversed(self.users[value][-RECENT_READERS:]) for value in large or operands)
         siblings = [x for each in readers for x in each if large or _reduce_alike(x, stage)]
+        siblings.sort(key=lambda sibling: not _reduce_alike(sibling, stage))
         for value in operands:
             self.users[value].append(stage)
 
@@ -202,14 +203,20 @@ class _Segmenter:
         products.check_products(stages, folds, self.chains, self.target)
         space = products.extend(max(spaces, key=self.rank), stages, folds)
         members = space.members.values()
-        columns = sum(m.role is Role.COLUMN and isinstance(m.node, ir.Reduce) for m in members)
+        down = [m.stage for m in members if m.role is Role.COLUMN and isinstance(m.node, ir.Reduce)]
+        columns = len(down)
         loops = [m.node for m in members if isinstance(m.node, LOOPS)]
         if len(loops) > 1 and any(isinstance(node, ir.Scan) for node in loops):
             self.check_whole_rows(space, columns)
         if isinstance(space.root.node, ir.Reduce):
+            elements = (m for m in members if m.role is Role.ELEMENT and m.col != space.col)
+            if any(m.node in self.staged.write_backs for m in elements):
+                raise Refusal("in rows of another width, it could not be stored over its argument")
             check_last_pass(space, self.staged.results, self.bindings, self.target)
         if columns and not self.runs_along_memory(space.root):
             raise Refusal("neither reduction runs along memory")
+        if any(map(self.runs_along_memory, down)):
+            raise Refusal("both reductions run along memory, so one would read across it")
         held, room = max(columns, 2) * space.col.extent, self.target.column_results
         if columns and held > room:
             raise Refusal(f"{held:,} running column sums exceed the {room:,} that fit")
@@ -286,7 +293,8 @@ class _Segmenter:
         writer = self.owner[new]
         space = writer.spaces[0]
         member = space.members[new]
-        if member.role is not Role.ELEMENT or member.mask or member.col != space.col:
+        is_element = member.role is Role.ELEMENT and member.col == space.col
+        if member.mask or not (is_element or self.is_running_statistic(old, member, writer)):
             return False
         shifts = zip(member.stage.result.index, corner or (0,) * old.ndim, strict=True)
         written = member.position(Element(old, tuple(i + start for i, start in shifts)))
@@ -299,6 +307,17 @@ class _Segmenter:
             elif self.owner[user.node].time > writer.time:
                 return False
         return not any(isinstance(u.node, ir.Matmul) for u in self.users[old] if u in writer.stages)
+
+    def is_running_statistic(self, old: Node, member: ScheduledStage, writer: Segment) -> bool:
+        """Whether only the thread that stores a row's new value has any use for the old."""
+        others = (
+            user
+            for user in (*self.users[old], *self.users[member.node])
+            if user is not member.stage
+        )
+        is_plain = not any(isinstance(x.node, ir.Scan | ir.Matmul) for x in writer.stages)
+        is_private = all(self.owner[user.node] is not writer for user in others)
+        return member.role is Role.ROW and is_plain and is_private
 
     def fuse_horizontally(self, bindings: Bindings) -> None:
         """Pointwise kernels of different shapes share a launch if they share an array."""

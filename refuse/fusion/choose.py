@@ -22,6 +22,7 @@ MAX_INLINED_PARTS = 4  # an inlined concatenation tests every part for every ele
 COSTLY = 48  # instructions per element that take as long as storing and rereading it
 FUNCTION = 10  # instructions of the cheapest transcendental op
 LARGE = 1 << 20  # elements from which a second launch costs little
+MANY_ROWS = 256
 HUGE = 1 << 24  # elements from which a virtual value is computed again, whatever that costs
 
 Nodes = frozenset[Node]
@@ -48,6 +49,11 @@ def choose_stages(
                     continue
                 if not (may_compute and is_computed_on_the_way(graph, node, side, chosen, backing)):
                     chosen[base] = "a matmul reads its operands many times over"
+    for node in (output.node for output in graph.outputs if output.overwrites):
+        if isinstance(node, ir.Pointwise) and graph.users[node]:
+            chosen.setdefault(
+                node, "its users could not compute it from an argument that it replaces"
+            )
     for node in graph.live:
         if isinstance(node, ir.Matmul):
             _end_epilogue(graph, node, chosen)
@@ -99,10 +105,13 @@ def _limit_recomputation(graph: ir.Graph, chosen: dict[Node, str], backing: Back
         forks[node] = is_used_twice or any(forks[view] for view in views)
 
     too_large: set[Node] = set()
+    vectors = set(_reused_vectors(nodes))
     for node, ops, leaves in _pieces(nodes, chosen, too_large):
         is_huge = backing.is_virtual(node) and sz.estimate(node.size) > HUGE
         shared = forks[node] and len(owners[node]) > 1 and not is_huge
         reason = _why_by_parts(graph, node, leaves) if isinstance(node, ir.Concat) else None
+        if node in vectors and len(ops) > 2 and any(isinstance(x, LOOPS) for x in leaves):
+            reason = reason or "every row of a matrix is multiplied by it"
         if reason := reason or _why_not_inline(graph, node, ops, leaves, shared, backing):
             chosen[node] = reason
         elif reason := _why_too_large(ops, leaves):
@@ -111,6 +120,18 @@ def _limit_recomputation(graph: ir.Graph, chosen: dict[Node, str], backing: Back
                 chosen[node] = reason
     if too_large:
         _limit_size(nodes, chosen, outputs)
+
+
+def _reused_vectors(nodes: Sequence[Node]) -> Iterator[Node]:
+    """The vectors of thin products. One that follows a reduction is best made in that kernel."""
+    for node in nodes:
+        if isinstance(node, ir.Reduce) and ir.is_op(node.source, "multiply"):
+            for vector in map(stored_base, node.source.operands):
+                is_reused = sz.estimate(node.source.size) >= max(
+                    LARGE, MANY_ROWS * sz.estimate(vector.size)
+                )
+                if is_reused and sz.same(vector.size, node.length):
+                    yield vector
 
 
 def _limit_size(nodes: Sequence[Node], chosen: dict[Node, str], outputs: set[Node]) -> None:

@@ -13,6 +13,8 @@ from refuse.index import step_of
 from refuse.ir import Node
 from refuse.kernel.target import LINE, SECTOR, Target
 
+SPLIT_BYTES = 8 << 20
+
 
 def check_last_pass(
     space: IterationSpace, results: Collection[Node], bindings: Bindings, target: Target
@@ -30,6 +32,10 @@ def check_last_pass(
         # Blocks that stream down columns drift apart, so they should not share what they store.
         if roles == {Role.ROW} and step_of(address, space.row) == 1 and pitch % SECTOR:
             raise Refusal(f"strips of rows of {pitch:,} B would be stored in parts of sectors")
+        if step_of(address, space.row) == 1 and footprint(member.node) > SPLIT_BYTES:
+            raise Refusal(
+                "blocks share out these columns, and a last pass would load short vectors"
+            )
         # What has columns of its own, such as a chain's sums, makes no pass over the row.
         is_pass = Role.ELEMENT in roles and member.col == space.col
         if is_pass and sz.least(space.col.extent) * size > target.on_chip_bytes:

@@ -7,11 +7,11 @@ index. Pointwise bodies, the inputs of reductions and the epilogues of matmuls a
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from refuse import index as ix, ir, sizes as sz
 from refuse.dtypes import BOOL, I32, I64, U8, U64, is_float, is_half, widened
-from refuse.fusion.placement import IterationSpace, ScheduledStage
+from refuse.fusion.placement import IterationSpace, Role, ScheduledStage
 from refuse.index import ZERO, Atom, Index, Mask, Var
 from refuse.ir import Element, Node
 from refuse.kernel import Buffer, statements as st
@@ -109,6 +109,11 @@ class Evaluator:
         self, members: Iterable[ScheduledStage], only: Mask = (), own: Mapping[Node, Mask] = {}
     ) -> None:
         """Store members. All are computed first, as one may overwrite what another reads."""
+        members = list(members)
+        if only and any(m.role is Role.ROW and self.view.overwrites(m) for m in members):
+            with self.b.when(only):  # or the row's other threads would read what this one changes
+                replace(self, _known={**self._known}, _reported=set()).write(members, (), own)
+            return
         for member, value in [(member, self.stored_form(member)) for member in members]:
             access = self.view.destination(member)
             self.b.promise(access.buffer, member.node, member.node.size)
