@@ -47,3 +47,25 @@ def gradients(model):
 
 def assert_close(actual, expected, tolerance=1e-4, **options):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, **options)
+
+
+def check(function, *args, tolerance=1e-4, **options):
+    """The results, their strides and the arguments afterwards are eager's. Returns the report."""
+    theirs, ours = ([x.clone() for x in args] for _ in range(2))
+    actual, report = recorded(compiled(function, **options), *ours)
+    assert_close((actual, ours), (function(*theirs), theirs), tolerance, check_stride=True)
+    return report
+
+
+def check_training(model, x, tolerance=1e-4, **options):
+    def step(run, model):
+        torch.manual_seed(1)
+        source = x.clone().requires_grad_()
+        y = run(source)
+        y.backward(torch.linspace(-1, 1, y.numel()).view(y.shape).to(y))
+        return y, y.stride(), source.grad, gradients(model), dict(model.named_buffers())
+
+    eager, ours = twins(model.to(x.device))
+    actual, report = recorded(step, compiled(ours, **options), ours)
+    assert_close(actual, step(eager, eager), tolerance)
+    return report

@@ -36,15 +36,11 @@ def compile_ahead(calls: Sequence[tuple[Region, list[fx.Node]]], ours: set[fx.No
 
 def _foresee(region: Region, given: list[fx.Node], ours: set[fx.Node]) -> tuple[Any, ...] | None:
     fakes = list(map(nodes.example, given))
-    if not all(isinstance(x, Tensor) and _is_fixed(x) for x in fakes):
+    if not all(isinstance(x, Tensor) and nodes.is_fixed(x) for x in fakes):
         return None
     if any(may_be_padded(nodes.base(node), ours) and _is_ragged(node) for node in given):
         return None
     return region.key_of(fakes, [x.storage_offset() * x.itemsize for x in fakes[: region.tensors]])
-
-
-def _is_fixed(fake: Tensor) -> bool:
-    return all(isinstance(n, int) for n in (*fake.shape, *fake.stride(), fake.storage_offset()))
 
 
 def _is_ragged(node: fx.Node) -> bool:

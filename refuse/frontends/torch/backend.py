@@ -1,6 +1,6 @@
 """From Dynamo's graph to a function that calls regions and PyTorch's ops in turn."""
 
-import operator
+import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,17 +12,21 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from refuse.errors import ArgumentError
-from refuse.frontends.torch import nodes, report, rewrites, scalars
+from refuse.errors import warn
+from refuse.frontends.torch import attention, cuda_graphs, nodes, report, rewrites, scalars
 from refuse.frontends.torch.ahead import compile_ahead
 from refuse.frontends.torch.decompositions import decompositions
 from refuse.frontends.torch.layouts import settle_layouts
 from refuse.frontends.torch.partition import Group, partition
-from refuse.frontends.torch.region import Region, region_of
+from refuse.frontends.torch.region import region_of
+from refuse.frontends.torch.settings import Settings
 from refuse.frontends.torch.signs import keep_signs
-from refuse.frontends.torch.support import sort_out
+from refuse.frontends.torch.support import CONTROL_FLOW, sort_out
+from refuse.frontends.torch.writer import Writer
+from refuse.frontends.torch.writes import write_in_place
 
-OPTIONS = {"products": ("auto", "all", "none"), "device": (None, "sim")}
+Boxed = Callable[[list[Any]], Any]
+"""A function that empties its list of arguments, so that each is freed after its last use."""
 
 
 def backend(
@@ -32,16 +36,36 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="refuse")` calls."""
-    if mode is not None:
-        raise ArgumentError(f"refuse has no mode {mode!r}", hint="leave out mode=")
-    for name, value in (options or {}).items():
-        if value not in OPTIONS.get(name, ()):
-            raise ArgumentError(f"unknown option {name}={value!r}", hint=f"choose from {OPTIONS}")
+    settings = Settings.of(mode or "default", options or {})
     if not settle_layouts(module):
         return _uncompiled(module)
+    meanings, still_hold = attention.read_masks(module, inputs)
+    if still_hold is None:
+        return _traced(settings, meanings, module, inputs)
+    with_masks = _copied(module)
+    slow = torch.compile(with_masks.forward, backend=partial(_traced, settings, {}), dynamic=True)
+    fast = _traced(settings, meanings, module, inputs)
+    return lambda *args: fast(*args) if still_hold(args) else slow(*args)
+
+
+def _copied(module: fx.GraphModule) -> fx.GraphModule:
+    """With graphs of its own, and the same tensors."""
+    new = fx.GraphModule(module, copy.deepcopy(module.graph))
+    for name, inner in new.named_children():
+        setattr(new, name, _copied(inner) if isinstance(inner, fx.GraphModule) else inner)
+    return new
+
+
+def _traced(
+    settings: Settings,
+    meanings: dict[fx.Node, attention.Meaning],
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+) -> Callable[..., Any]:
+    attention.simplify_calls(module, meanings, settings)
     # Left on, a checkpointed dropout would get a generator of its own, and not draw as in eager.
     with functorch_config.patch(graphsafe_rng_functionalization=False):
-        return aot_autograd(**compilers(**(options or {})))(module, inputs)
+        return aot_autograd(**compilers(*settings))(module, inputs)
 
 
 def _uncompiled(module: fx.GraphModule) -> Callable[..., Any]:
@@ -57,11 +81,13 @@ def _uncompiled(module: fx.GraphModule) -> Callable[..., Any]:
     return run
 
 
-def compilers(**options: Any) -> dict[str, Any]:
-    """Our settings for AOTAutograd."""
+def compilers(*args: Any, **options: Any) -> dict[str, Any]:
+    """What AOTAutograd needs, for these `Settings`."""
+    settings = Settings(*args, **options)
     return {
-        "fw_compiler": partial(compile_graph, judge=scalars.guarded, **options),
-        "bw_compiler": partial(compile_graph, judge=scalars.proven, **options),
+        "inference_compiler": partial(_compile_pass, settings, "inference"),
+        "fw_compiler": partial(_compile_pass, settings, "forward"),
+        "bw_compiler": partial(_compile_pass, settings, "backward"),
         "decompositions": decompositions(),
         "partition_fn": _split,
         "keep_inference_input_mutations": True,
@@ -71,6 +97,7 @@ def compilers(**options: Any) -> dict[str, Any]:
 def _split(joint: fx.GraphModule, *args: Any, **more: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     keep_signs(joint.graph)
     rewrites.widen_totals(joint.graph)
+    rewrites.recompute_signs(joint.graph)
     rewrites.save_what_extremes_are_sought_in(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **more)
     rewrites.preserve_saved_arguments(forward.graph, more["num_fwd_outputs"])
@@ -78,28 +105,36 @@ def _split(joint: fx.GraphModule, *args: Any, **more: Any) -> tuple[fx.GraphModu
     return forward, backward
 
 
-def compile_graph(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    judge: scalars.Judge,
-    products: str = "auto",
-    device: str | None = None,
-) -> Callable[[list[Any]], Any]:
-    """A function that empties its list of arguments, so that each is freed after its last use."""
-    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    keep_signs(module.graph)
-    rewrites.name_written_tensors(module.graph)
-    ours, reasons = sort_out(module.graph, products, tf32, judge)
-    rewrites.align_operands(module.graph, ours)
-    writer, calls = _Writer(module.graph), []
-    for step in partition(module.graph, ours):
+def _compile_pass(
+    settings: Settings, kind: cuda_graphs.Pass, module: fx.GraphModule, inputs: Sequence[Any]
+) -> Boxed:
+    judge = scalars.proven if kind == "backward" else scalars.guarded
+    run = compile_graph(module, settings, judge)
+    if settings.replayed:
+        run = cuda_graphs.replayed(run, module, kind)
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def compile_graph(module: fx.GraphModule, settings: Settings, judge: scalars.Judge) -> Boxed:
+    graph = module.graph
+    keep_signs(graph)
+    write_in_place(graph)
+    ours, reasons, chains = sort_out(graph, settings, judge)
+    rewrites.align_operands(graph, ours)
+    _warn_of_flex_attention(graph)
+
+    writer, calls = Writer(module, ours), []
+    for name in _bodies(graph):
+        writer.bodies[name] = compile_graph(module.get_submodule(name), settings, judge)
+    for step in partition(graph, ours, chains):
         if isinstance(step, Group):
-            calls.append(region_of(step, ours, device, tf32))
+            calls.append(region_of(step, ours, settings))
             writer.call(*calls[-1], step.outputs)
         else:
             writer.value(step)
     compile_ahead(calls, ours)
-    forward = fx.GraphModule(module, writer.graph).forward
+    forward = writer.finish()
     fallbacks = Counter((str(node.target), reason) for node, reason in reasons.items())
 
     def run(args: list[Any]) -> Any:
@@ -107,30 +142,19 @@ def compile_graph(
             each._fallbacks.update(fallbacks)
         return forward(args)
 
-    run._boxed_call = True  # type: ignore[attr-defined]
     return run
 
 
-class _Writer:
-    """Builds the graph that runs. FX turns it into Python that drops each value when it is dead."""
+def _bodies(graph: fx.Graph) -> list[str]:
+    """The names of the graphs that `cond`, `while_loop` and their relatives call."""
+    named = (x for x in graph.find_nodes(op="get_attr") if not nodes.tensors(x))
+    called = (x for x in named if all(nodes.name(user) in CONTROL_FLOW for user in x.users))
+    return [*dict.fromkeys(x.target for x in called if x.users)]
 
-    def __init__(self, original: fx.Graph) -> None:
-        self.graph = fx.Graph()
-        args = self.graph.placeholder("arguments")
-        given = original.find_nodes(op="placeholder")
-        self.values = {node: self.graph.call_method("pop", (args,)) for node in reversed(given)}
 
-    def value(self, node: fx.Node) -> fx.Node:
-        """The node's value. If no region has made it, PyTorch does."""
-        if node not in self.values:
-            self.values[node] = self.graph.node_copy(node, self.value)
-        return self.values[node]
-
-    def call(self, region: Region, arguments: list[fx.Node], outputs: list[fx.Node]) -> None:
-        def fused(*args: Any) -> list[torch.Tensor]:
-            return region(*args)
-
-        results = self.graph.call_function(fused, tuple(map(self.value, arguments)))
-        fresh = [node for node in outputs if not nodes.written(node)]
-        for k, node in enumerate(fresh):
-            self.values[node] = self.graph.call_function(operator.getitem, (results, k))
+def _warn_of_flex_attention(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if nodes.name(node) == "flex_attention":
+            message = "PyTorch runs this flex_attention unfused, and stores every score"
+            hint = "write the attention out with @ and softmax, or use scaled_dot_product_attention"
+            warn(message, hint=hint, where=nodes.origin(node))

@@ -9,12 +9,10 @@ All this looks at Dynamo's graph, where `contiguous` and writes in place are sti
 import dis
 import itertools
 from collections import defaultdict
-from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from refuse.frontends.torch import nodes
@@ -43,7 +41,7 @@ def settle_layouts(module: GraphModule) -> bool:
     # Dynamo has answered with the predicted strides, and the program has built on the answer.
     if not any(map(_changes_strides, module.graph.nodes)):
         for owner in sorted(set(map(memory.owner, read))):
-            _hold_to_prediction(owner)
+            hold_to_prediction(owner)
         module.recompile()
     return not may_move
 
@@ -51,30 +49,20 @@ def settle_layouts(module: GraphModule) -> bool:
 def _read_as_memory(module: GraphModule) -> list[Node]:
     read = [node.all_input_nodes[0] for node in _readers(module)]
     stopped_early = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
-    if stopped_early and any(READERS.intersection(code.co_names) for code in _traced_code()):
+    if stopped_early and any(READERS.intersection(code.co_names) for code in nodes.traced_code()):
         # The reader may come after the break.
         read += filter(_tensors, module.graph.output_node().all_input_nodes)
     return read
 
 
 def _readers(module: GraphModule) -> list[Node]:
-    return [node for node in module.graph.nodes if _name(node) in READERS]
-
-
-def _name(node: Node) -> str:
-    """That of the method, function or op which the node calls."""
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    return name.partition(".")[0]
+    return [node for node in module.graph.nodes if nodes.name(node) in READERS]
 
 
 def _tensors(node: Node) -> list[Tensor]:
-    value = node.meta.get("example_value")
+    value = nodes.traced(node)
     values = value if isinstance(value, tuple | list) else [value]
-    return list(filter(_has_memory, values))
-
-
-def _has_memory(value: Any) -> bool:
-    return isinstance(value, Tensor) and torch._C._has_storage(value) and not value.is_nested
+    return list(filter(nodes.has_memory, values))
 
 
 class _Memory:
@@ -84,8 +72,8 @@ class _Memory:
         self.aliases: dict[Node, list[Node]] = {}
         by_storage: dict[Any, list[Node]] = defaultdict(list)
         for node in module.graph.nodes:
-            value = node.meta.get("example_value")
-            storage = value.untyped_storage()._cdata if _has_memory(value) else node
+            value = nodes.traced(node)
+            storage = value.untyped_storage()._cdata if nodes.has_memory(value) else node
             by_storage[storage].append(node)
             self.aliases[node] = by_storage[storage]
 
@@ -94,7 +82,7 @@ class _Memory:
 
     def laid_out_after(self, node: Node) -> set[Node]:
         """The operands whose layouts this node's may follow."""
-        if _name(node) == "contiguous" and self.owner(node) is node:
+        if nodes.name(node) == "contiguous" and self.owner(node) is node:
             return set()
         return {operand for operand in node.all_input_nodes if _tensors(operand)}
 
@@ -108,7 +96,7 @@ class _Memory:
         """AOTAutograd replaces a write by an op that makes a new tensor, in a layout of its own."""
         if not any(x._version for x in _tensors(node)):
             return False
-        aliases = (alias for alias in self.aliases[node] if _name(alias) not in READERS)
+        aliases = (alias for alias in self.aliases[node] if nodes.name(alias) not in READERS)
         is_contiguous = all(_is_contiguous(x) for alias in aliases for x in _tensors(alias))
         return not (is_contiguous and all(map(nodes.is_compact, _tensors(self.owner(node)))))
 
@@ -125,38 +113,35 @@ def _is_contiguous(tensor: Tensor) -> bool:
 
 def _changes_strides(node: Node) -> bool:
     """After such an op, a fake tensor no longer shows the layout that it was made with."""
-    op = getattr(nodes.aten, _name(node), None) if _name(node).endswith("_") else None
+    op = getattr(nodes.aten, nodes.name(node), None) if nodes.name(node).endswith("_") else None
     return torch.Tag.inplace_view in getattr(getattr(op, "default", None), "tags", ())
 
 
-def _hold_to_prediction(node: Node) -> None:
-    fake = node.meta.get("example_value")
-    if _is_given(node) or not (_has_memory(fake) and nodes.is_compact(fake)):
+def hold_to_prediction(node: Node, trust: bool = False) -> None:
+    """Copy it into the layout that Dynamo saw, unless we `trust` a later trace that has that."""
+    fake = nodes.traced(node)
+    if _is_given(node) or not (nodes.has_memory(fake) and nodes.is_compact(fake)):
         return
     users = list(node.users)
     with node.graph.inserting_after(node):
-        held = node.graph.call_function(_in_order, (node, nodes.memory_order(fake)))
+        held = node.graph.call_function(_in_order, (node, nodes.memory_order(fake), trust))
     held.meta = dict(node.meta)
     for user in users:
         user.replace_input_with(node, held)
 
 
-def _in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
+def _in_order(x: Tensor, order: tuple[int, ...], trust: bool) -> Tensor:
+    if trust and x.permute(order).is_contiguous():
+        return x
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
 # Dynamo leaves no node where the program asks for a layout, so only the bytecode tells.
 
 
-def _traced_code() -> list[CodeType]:
-    """The function that is compiled, and then those that it calls."""
-    context = TracingContext.try_get()
-    return context.traced_code if context else []
-
-
 def _asks_for_strides() -> bool:
     """Whether it asks about any tensor but its own arguments, whose strides are no prediction."""
-    for depth, code in enumerate(_traced_code()):
+    for depth, code in enumerate(nodes.traced_code()):
         instructions = list(dis.get_instructions(code))
         rebound = {each.argval for each in instructions if each.opname == "STORE_FAST"}
         arguments = set() if depth else set(code.co_varnames[: code.co_argcount]) - rebound

@@ -5,9 +5,11 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
+from torch._guards import TracingContext
 from torch.fx import Node
 
 from refuse.errors import Origin
@@ -21,6 +23,27 @@ UNKNOWN_SIZE = 1024  # taken for a size that depends on data
 def example(node: Node) -> Any:
     """A fake tensor, a tuple of them, a symbolic number, or None."""
     return node.meta.get("val")
+
+
+def traced(node: Node) -> Any:
+    """The same in Dynamo's graph, which comes before AOTAutograd's."""
+    return node.meta.get("example_value")
+
+
+def traced_code() -> list[CodeType]:
+    """The function that is being compiled, and then those that it calls."""
+    context = TracingContext.try_get()
+    return context.traced_code if context else []
+
+
+def name(node: Node) -> str:
+    """That of the method, function or op which the node calls."""
+    called = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    return called.partition(".")[0]
+
+
+def has_memory(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and torch._C._has_storage(value) and not value.is_nested
 
 
 def tensors(node: Node) -> list[torch.Tensor]:
@@ -39,8 +62,18 @@ def typical(size: Any) -> int:
     return int(formula.subs(dict.fromkeys(formula.free_symbols, UNKNOWN_SIZE)))
 
 
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple(map(typical, tensor.shape))
+
+
 def size(node: Node) -> int:
-    return max((math.prod(map(typical, x.shape)) for x in tensors(node)), default=0)
+    return max((math.prod(shape_of(x)) for x in tensors(node)), default=0)
+
+
+def is_fixed(tensor: torch.Tensor) -> bool:
+    """Whether it lies alike in every call."""
+    numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+    return all(isinstance(n, int) for n in numbers)
 
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -52,7 +85,7 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
 def is_compact(tensor: torch.Tensor) -> bool:
     """Whether it fills its storage, as our results do."""
     room = typical(tensor.untyped_storage().nbytes()) // tensor.itemsize
-    return room == math.prod(map(typical, tensor.shape))
+    return room == math.prod(shape_of(tensor))
 
 
 def row_bytes(tensor: torch.Tensor) -> int:
@@ -90,6 +123,13 @@ def is_view(node: Node) -> bool:
 
 def is_product(node: Node) -> bool:
     return is_op(node) and node.target.overloadpacket in PRODUCTS
+
+
+def shrinks(node: Node) -> bool:
+    """Whether this is a reduction, which is best done while its operand is being read anyway."""
+    op = node.args[0] if is_item(node) else node
+    largest = max(map(size, op.all_input_nodes), default=0)
+    return size(node) < largest and not is_product(node)
 
 
 def is_elementwise(node: Node) -> bool:

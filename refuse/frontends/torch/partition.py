@@ -3,7 +3,8 @@
 The graph is walked in order. A value that must be in memory starts a region, which takes along
 all connected work whose operands are at hand by then. A product reads its operands from memory,
 so regions end there too. That costs nothing, and it keeps them small: repeated layers give equal
-regions, and each saved tensor is freed soon after its last use.
+regions, and each saved tensor is freed soon after its last use. Thin products and the folds of
+chains do fuse with their operands, and end no region.
 """
 
 from collections import defaultdict
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from torch import SymBool, SymFloat, SymInt
 from torch.fx import Graph, Node
 
-from refuse.frontends.torch import nodes
+from refuse.frontends.torch import nodes, products
 from refuse.frontends.torch.nodes import example
 
 
@@ -24,14 +25,14 @@ class Group(NamedTuple):
     outputs: list[Node]
 
 
-def partition(graph: Graph, ours: set[Node]) -> Iterator[Node | Group]:
+def partition(graph: Graph, ours: set[Node], chains: products.Chains) -> Iterator[Node | Group]:
     """What to run, in order. Views are left out: whoever needs one takes it."""
-    return _Partitioner(graph, ours).run()
+    return _Partitioner(graph, ours, chains).run()
 
 
 class _Partitioner:
-    def __init__(self, graph: Graph, ours: set[Node]) -> None:
-        self.ours = ours
+    def __init__(self, graph: Graph, ours: set[Node], chains: products.Chains) -> None:
+        self.ours, self.chains = ours, chains
         self.position = {node: k for k, node in enumerate(graph.nodes)}
         self.stored: set[Node] = set()  # what must be in memory, whichever region makes it
         self.inlined: set[Node] = set()  # what each region that needs it works out again
@@ -40,14 +41,19 @@ class _Partitioner:
         self.earlier: dict[Node, set[Node]] = defaultdict(set)  # must be in an earlier one
         self.users: dict[Node, set[Node]] = defaultdict(set)
         self.followers: dict[Node, set[Node]] = defaultdict(set)
+        self.last_writes: dict[Node, int] = {}  # which the readers before them need not outlast
         self.done: set[Node] = set()
         self.ready: set[Node] = set()  # what the next region could hold
         for node in graph.nodes:
             self.find_stored(node)
             self.order_around_writes(node)
-        self.ordered = set().union(*self.before.values(), self.earlier)
+        self.ordered = set().union(*self.before.values(), filter(nodes.written, graph.nodes))
         for node in graph.nodes:
             self.link(node)
+        self.writes = set(filter(nodes.written, ours))
+        self.ends = self.writes | self.sources[graph.output_node()]
+        theirs = [x for x in graph.nodes if x.op != "output" and (x not in ours or _is_tiled(x))]
+        self.last_of_theirs = theirs[-1] if theirs else None
 
     # What depends on what
 
@@ -61,23 +67,27 @@ class _Partitioner:
     def order_around_writes(self, node: Node) -> None:
         for target in nodes.written(node):
             self.stored.add(node)
-            for reader in nodes.readers(nodes.base(target)):
-                if self.position[reader] < self.position[node]:
+            memory = nodes.base(target)
+            since, self.last_writes[memory] = self.last_writes.get(memory, -1), self.position[node]
+            for reader in nodes.readers(memory):
+                if since < self.position[reader] < self.position[node]:
                     self.before[node].update(_results(reader, self.ours))
-                elif reader is not node:
+                elif self.position[reader] > self.position[node]:
                     self.earlier[reader].add(node)
 
     def link(self, node: Node) -> None:
-        found = [self.sources[x] if x in self.inlined else {x} for x in node.all_input_nodes]
-        sources = self.sources[node] = set().union(*found)
+        found = {x: self.sources[x] if x in self.inlined else {x} for x in node.all_input_nodes}
+        sources = self.sources[node] = set().union(*found.values())
         for operand in self.inlined.intersection(node.all_input_nodes):
             self.earlier[node] |= self.earlier[operand]
         self.earlier[node] |= {x for x in sources if nodes.device(x) != nodes.device(node)}
         if node in self.ours and self.is_free(node):
             self.inlined.add(node)
             return
-        if nodes.is_product(node):
-            self.earlier[node] |= sources
+        if _is_tiled(node):
+            self.earlier[node].update(
+                *(found[x] for x in found if x is not self.chains.folds.get(node))
+            )
         if node not in self.ours:
             self.earlier[node] |= self.before[node]
         self.before[node] |= sources
@@ -95,7 +105,20 @@ class _Partitioner:
             return False
         if nodes.is_cast(node) and example(node).itemsize > example(node.args[0]).itemsize:
             return True
-        return not any(map(nodes.tensors, self.sources[node])) and not _shrinks(node)
+        if node.target is nodes.aten.clone.default and all(
+            map(self.reads_views, nodes.readers(node))
+        ):
+            return True
+        return not any(map(nodes.tensors, self.sources[node])) and not nodes.shrinks(node)
+
+    def reads_views(self, node: Node) -> bool:
+        """Such a product needs none of the copies by which PyTorch joins the axes of a batch."""
+        is_chained = node in self.chains.makers or node in self.chains.folds
+        if nodes.name(node) == "attend":
+            return node in self.ours
+        return (
+            node in self.ours and nodes.is_product(node) and (is_chained or products.is_thin(node))
+        )
 
     # The walk
 
@@ -113,8 +136,8 @@ class _Partitioner:
             if node not in self.ours:
                 yield node
                 self.finish([node])
-            elif node in self.stored or nodes.is_product(node):  # no operand outstays its use
-                yield self.take_region(node)
+            elif node in self.stored or (_is_tiled(node) and node not in self.chains.makers):
+                yield self.take_region(node)  # at a product, so that no operand outstays its use
 
     def finish(self, finished: Iterable[Node]) -> None:
         self.done.update(finished)
@@ -132,8 +155,12 @@ class _Partitioner:
                 waiting += self.followers[node]
 
     def take_region(self, start: Node) -> Group:
-        connected = nodes.closure([start], self.neighbours)
-        wanted = [node for node in connected if node in self.stored or _shrinks(node)]
+        """Work that makes nothing new, or nothing but results, goes along to share launches."""
+        is_last = self.last_of_theirs in self.done
+        ends = self.ready & (self.ends if is_last else self.writes)
+        along = [x for x in ends if nodes.device(x) == nodes.device(start) and not _is_tiled(x)]
+        connected = nodes.closure([start, *along], self.neighbours)
+        wanted = [node for node in connected if node in self.stored or nodes.shrinks(node)]
         work = nodes.closure([start, *wanted], lambda node: self.before[node] - self.done)
         outputs = [node for node in work if node in self.stored or self.users[node] - work]
         members = nodes.closure(work, lambda node: self.inlined.intersection(node.all_input_nodes))
@@ -144,9 +171,14 @@ class _Partitioner:
         """The ready nodes that might share a kernel with this one."""
         found = self.before[node] | self.followers[node]
         for source in self.sources[node]:
-            if nodes.size(source) > 1 and not nodes.is_product(node):
-                found |= {user for user in self.users[source] if not nodes.is_product(user)}
+            if nodes.size(source) > 1 and not _is_tiled(node):
+                found |= {user for user in self.users[source] if not _is_tiled(user)}
         return {other for other in found & self.ready if nodes.device(other) == nodes.device(node)}
+
+
+def _is_tiled(node: Node) -> bool:
+    """Whether it reads its operands from memory."""
+    return nodes.name(node) == "attend" or (nodes.is_product(node) and not products.is_thin(node))
 
 
 def _costs_nothing(node: Node) -> bool:
@@ -159,10 +191,3 @@ def _costs_nothing(node: Node) -> bool:
 def _results(node: Node, ours: set[Node]) -> Iterable[Node]:
     """One of our ops that has several results is run through the nodes that pick them."""
     return node.users if node in ours and isinstance(example(node), tuple | list) else [node]
-
-
-def _shrinks(node: Node) -> bool:
-    """Whether this is a reduction, which is best done while its operand is being read anyway."""
-    op = node.args[0] if nodes.is_item(node) else node
-    largest = max(map(nodes.size, op.all_input_nodes), default=0)
-    return nodes.size(node) < largest and not nodes.is_product(node)

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._C._dynamo.guards import TensorGuards
 
 from refuse import ir
 from refuse.dtypes import DType
@@ -13,10 +16,11 @@ from refuse.errors import Origin, located
 from refuse.frontends.torch import nodes, table
 from refuse.frontends.torch.nodes import example
 from refuse.frontends.torch.partition import Group
+from refuse.frontends.torch.settings import Settings
 from refuse.frontends.torch.signs import signed
 from refuse.index import dense_strides
 from refuse.jitting.kernels import COUNTERS
-from refuse.jitting.plans import Entry, PlanCache, Source
+from refuse.jitting.plans import Entry, Options, PlanCache, Source
 from refuse.jitting.variants import Load
 from refuse.kernel.target import LINE
 from refuse.runtime.arrays.base import ArrayInfo
@@ -25,6 +29,7 @@ from refuse.runtime.arrays.pytorch import FROM_TORCH, LIBRARY
 from refuse.runtime.executable import Executable
 from refuse.runtime.lru import LRUCache
 from refuse.runtime.program import Program
+from refuse.sched.shared_launches import SHARED
 from refuse.sizes.formulas import Values, at
 from refuse.sizes.region import Region as Sizes
 from refuse.sizes.template import Geometry, arrays
@@ -95,19 +100,40 @@ class Region:
     instructions: list[Instruction]
     results: list[Result]
     symbolic: bool  # whether its sizes may change from call to call
+    tuned: bool
 
     def __post_init__(self) -> None:
-        self.plans: PlanCache[Compiled] = PlanCache(sizes_may_vary=self.symbolic)
+        options = Options(forced={SHARED: True}, autotune=self.tuned)
+        self.plans: PlanCache[Compiled] = PlanCache(options, self.symbolic)
 
-    def __call__(self, *args: Any) -> list[torch.Tensor]:
-        addresses = [x.data_ptr() for x in args[: self.tensors]]
-        key = self.key_of(args, addresses)
-        entry = self.plans.get(key) or self.add(key)
+    def caller(self) -> Callable[..., list[torch.Tensor]]:
+        """For one place in a graph, whose tensors seldom change but for their addresses."""
+        tensors, address_of = self.tensors, torch.Tensor.data_ptr
+        usual: tuple[Any, Entry[Compiled]] | None = None
+
+        def fused(*args: Any) -> list[torch.Tensor]:
+            nonlocal usual
+            addresses = [*map(address_of, args[:tensors])]
+            is_aligned = not reduce(or_, addresses, 0) % 16
+            if usual and is_aligned and usual[0].check(*args):
+                return self.run(usual[1], args, addresses)
+            key = self.key_of(args, addresses)
+            entry = self.plans.get(key) or self.add(key)
+            if is_aligned and not (usual or self.symbolic) and len(args) == tensors + self.scalars:
+                usual = (
+                    TensorGuards(*args, dynamic_dims_sizes=None, dynamic_dims_strides=None),
+                    entry,
+                )
+            return self.run(entry, args, addresses)
+
+        return fused
+
+    def run(self, entry: Entry[Compiled], args: Sequence[Any], addresses: list[int]) -> list[Any]:
         program, overlaps = entry.loaded
         if overlaps:  # Dynamo does not notice when arguments come to share memory
             read = {k for pair in overlaps.among(addresses) for k in pair} - set(overlaps.written)
             if read:
-                return self(*(x.clone() if k in read else x for k, x in enumerate(args)))
+                return self.caller()(*(x.clone() if k in read else x for k, x in enumerate(args)))
         for watcher in WATCHERS:
             watcher(self, entry)
         scalars = [x.item() for x in args[self.tensors : self.tensors + self.scalars]]
@@ -204,11 +230,9 @@ def may_be_padded(node: fx.Node, ours: set[fx.Node]) -> bool:
 _regions: LRUCache[Region] = LRUCache(MAX_REGIONS)
 
 
-def region_of(
-    group: Group, ours: set[fx.Node], device: str | None, tf32: bool
-) -> tuple[Region, list[fx.Node]]:
+def region_of(group: Group, ours: set[fx.Node], settings: Settings) -> tuple[Region, list[fx.Node]]:
     """The region, which equal groups share, and the nodes that are its arguments."""
-    own = nodes.device(group.outputs[0])
+    own: Any = nodes.device(group.outputs[0])
     operands = dict.fromkeys(x for node in group.members for x in node.all_input_nodes)
     inside = set(group.members)
     outside = [x for x in operands if x not in inside]
@@ -230,9 +254,11 @@ def region_of(
         return Result(slots[node], nodes.memory_order(example(node)), padded, overwrites)
 
     instructions, results = list(map(instruction, group.members)), list(map(result, group.outputs))
-    device = device if device and own == torch.device("cpu") else str(own)
+    device = settings.device if settings.device and own.type == "cpu" else str(own)
     numbers = [n for x in tensors for n in (*example(x).shape, *example(x).stride())]
     symbolic = any(isinstance(n, torch.SymInt) for n in (*numbers, *map(example, outside)))
-    region = Region(device, tf32, len(tensors), len(scalars), instructions, results, symbolic)
+    tuned = settings.tuned and own.type == "cuda" and not symbolic  # or each size would be planned
+    counts = len(tensors), len(scalars)
+    region = Region(device, settings.tf32, *counts, instructions, results, symbolic, tuned)
     key = repr(region)
     return _regions.get(key) or _regions.put(key, region), arguments

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from refuse.explain import Plan
 from refuse.frontends.torch.region import WATCHERS, Compiled, Region
@@ -16,6 +18,7 @@ class Report:
 
     def __init__(self) -> None:
         self._fallbacks: Counter[tuple[str, str]] = Counter()
+        self._replays = 0
         self._calls: Counter[tuple[Region, Entry[Compiled]]] = Counter()
         self._plans: dict[tuple[Region, Entry[Compiled]], Plan] = {}
 
@@ -54,4 +57,24 @@ class Report:
             lines.append(f"{count:6} x {', '.join(kernel.name for kernel in plan.kernels)}")
         lines.append(f"Ops left to PyTorch: {sum(fallbacks.values())}")
         lines += [f"{count:6} x {op}: {reason}" for (op, reason), count in fallbacks.items()]
+        lines += [f"CUDA graphs replayed: {self._replays}"] if self._replays else []
         return "\n".join(lines)
+
+
+@contextmanager
+def set_aside() -> Iterator[Report]:
+    """Records what a CUDA graph is to do. The reports that are open learn of it at each replay."""
+    before = {each: (each._fallbacks.copy(), each._calls.copy()) for each in OPEN}
+    try:
+        with Report() as own:
+            yield own
+    finally:
+        for each, counts in before.items():
+            each._fallbacks, each._calls = counts
+
+
+def repeat(recorded: Report) -> None:
+    for each in OPEN:
+        each._fallbacks.update(recorded._fallbacks)
+        each._calls.update(recorded._calls)
+        each._replays += 1

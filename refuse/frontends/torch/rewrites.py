@@ -11,13 +11,8 @@ from refuse.frontends.torch import nodes
 from refuse.frontends.torch.nodes import aten, example
 from refuse.frontends.torch.region import MIN_PADDED_ROW
 
+_AFFINE = ("add", "sub", "mul")
 EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
-
-
-def name_written_tensors(graph: Graph) -> None:
-    """`copy_` returns the tensor that it wrote. Its users are given that tensor's own node."""
-    for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        node.replace_all_uses_with(node.args[0])
 
 
 def preserve_saved_arguments(forward: Graph, results: int) -> None:
@@ -41,6 +36,36 @@ def save_what_extremes_are_sought_in(joint: Graph) -> None:
                 source = nodes.base(source.args[0])
             if nodes.is_op(source):
                 source.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def recompute_signs(joint: Graph) -> None:
+    """ReLU's gradient tests its result. After a norm, it had better test the norm's input again:
+    the norm's own gradient reads that anyway, so the result need not be read at all."""
+    backward = nodes.closure(
+        (x for x in joint.find_nodes(op="placeholder") if x.name.startswith("tangents")),
+        lambda node: set(node.users),
+    )
+    for test in joint.find_nodes(op="call_function", target=aten.le.Scalar):
+        relu = test.args[0]
+        while relu.target is aten.alias.default:
+            relu = relu.args[0]
+        if (
+            relu.target is not aten.relu.default
+            or test.args[1] != 0
+            or not backward >= {*test.users}
+        ):
+            continue
+        size = nodes.size(relu)
+
+        def operands(node: Node, size: int = size) -> set[Node]:
+            is_cheap = nodes.is_cast(node) or nodes.name(node) in _AFFINE
+            return {x for x in node.all_input_nodes if is_cheap and nodes.size(x) == size}
+
+        path = nodes.closure([relu.args[0]], operands)
+        is_one_source = sum(not operands(node) for node in path) == 1
+        path |= {user for node in path for user in node.users if nodes.is_cast(user)}
+        if is_one_source and any(nodes.name(x) == "var_mean" for node in path for x in node.users):
+            test.update_arg(0, relu.args[0])
 
 
 def widen_totals(joint: Graph) -> None:

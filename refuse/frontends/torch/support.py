@@ -1,6 +1,6 @@
 """Which nodes stay with PyTorch, and why."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -10,6 +10,7 @@ from refuse.frontends.torch import (  # noqa: F401  # importing translations fil
     elementwise,
     movement,
     nodes,
+    products,
     reductions,
     scalars,
     table,
@@ -17,41 +18,56 @@ from refuse.frontends.torch import (  # noqa: F401  # importing translations fil
 from refuse.frontends.torch.decompositions import decompositions
 from refuse.frontends.torch.layouts import READERS
 from refuse.frontends.torch.nodes import aten, example
+from refuse.frontends.torch.scatters import why_not_scatter
+from refuse.frontends.torch.settings import Settings
 from refuse.runtime.arrays.pytorch import FROM_TORCH
 
 # The first entry with a word in an op's name says why there is no translation.
 KINDS = {
     "attention": "attention has a kernel of its own in PyTorch",
-    "conv pool": "refuse has no convolutions or pooling",
+    "conv": "refuse has no convolutions",
+    "pool": "PyTorch is faster on windows like these",
     "sort topk median kthvalue unique": "refuse does not sort",
-    "scatter index_put index_add index_copy embedding_dense": "refuse does not scatter",
     "empty": "it only allocates",
 }
+CONTROL_FLOW = (
+    "cond",
+    "while_loop",
+    "while_loop_stack_output",
+    "invoke_subgraph",
+    "map_impl",
+    "scan",
+)
 COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 
 
-def sort_out(
-    graph: Graph, products: str, tf32: bool, judge: scalars.Judge
-) -> tuple[set[Node], dict[Node, str]]:
-    """The nodes that we translate, and for each other op on tensors the reason why we do not."""
-    ours: set[Node] = set()
-    reasons = {}
-    for node in graph.nodes:
-        if nodes.is_item(node):
-            if node.args[0] in ours:
-                ours.add(node)
-        elif isinstance(node.target, torch._ops.OperatorBase) and nodes.tensors(node):
-            reason = _overflow(node, judge) or _obstacle(node)
-            if not reason and nodes.is_product(node) and products != "all":
-                reason = _why_not_multiply(node, tf32) if products == "auto" else "products='none'"
-            if reason:
-                reasons[node] = reason
-            else:
-                ours.add(node)
-    return ours, reasons
+class Shares(NamedTuple):
+    ours: set[Node]
+    reasons: dict[Node, str]  # for each other op on tensors
+    chains: products.Chains
 
 
-def _obstacle(node: Node) -> str | None:
+def sort_out(graph: Graph, settings: Settings, judge: scalars.Judge) -> Shares:
+    ops = [x for x in graph.nodes if isinstance(x.target, torch._ops.OperatorBase)]
+    found = {
+        node: _overflow(node, judge) or _obstacle(node, settings.is_on_gpu(node))
+        for node in ops
+        if nodes.tensors(node)
+    }
+
+    def translated() -> set[Node]:
+        able = {node for node, reason in found.items() if not reason}
+        return able | {user for node in able for user in node.users if nodes.is_item(user)}
+
+    chains = products.find_chains(graph, translated())
+    for node in filter(nodes.is_product, translated()):
+        found[node] = products.why_not_multiply(node, settings, chains)
+    return Shares(translated(), {node: why for node, why in found.items() if why}, chains)
+
+
+def _obstacle(node: Node, on_gpu: bool) -> str | None:
+    if nodes.name(node) in CONTROL_FLOW:
+        return "it only calls its bodies, which are compiled"
     if not nodes.is_op(node):
         return "it runs a graph or a kernel of its own"
     if table.lookup(node.target) is None:
@@ -75,7 +91,8 @@ def _obstacle(node: Node) -> str | None:
     users = () if nodes.is_view(node) else (x for view in nodes.views(node) for x in view.users)
     if any(map(_reads_storage, users)) and not all(map(nodes.is_compact, nodes.tensors(node))):
         return "as_strided reads the gaps in its result"
-    return _why_not_overwrite(node.args[0]) if nodes.written(node) else None
+    reason = _why_not_overwrite(node.args[0]) if nodes.written(node) else None
+    return reason or why_not_scatter(node, on_gpu)
 
 
 def _overflow(node: Node, judge: scalars.Judge) -> str | None:
@@ -123,53 +140,3 @@ def _why_not_overwrite(target: Node) -> str | None:
     if any(table.lookup(view.target) is None for view in aliases):
         return "it writes into a tensor that PyTorch takes views of"
     return None
-
-
-def _why_not_multiply(product: Node, tf32: bool) -> str | None:
-    """We take a product if its kernel can do more than multiply, or cuBLAS would be slow."""
-    result = example(product)
-    if not _multiplies_on_gpu(product):
-        return "on the CPU, nothing fuses with a product"
-    is_tf32 = tf32 and result.dtype == torch.float32
-    if not is_tf32 and result.dtype not in (torch.float16, torch.bfloat16):
-        return f"without tensor cores, cuBLAS multiplies {result.dtype} faster"
-    sizes = (nodes.typical(n) for n in example(product.args[-1]).shape[-2:])
-    rows = nodes.typical(result.shape[-2]) if example(product.args[-2]).stride(-1) != 1 else 0
-    if any(n * result.itemsize % 16 for n in (*sizes, rows)) or _has_epilogue(product):
-        return None
-    return "the product has nothing to fuse with"
-
-
-def _has_epilogue(product: Node) -> bool:
-    """Whether elementwise work on the product leads to a value that must be stored anyway.
-
-    Work that also waits for a reduction or a slice of the product belongs to a later kernel.
-    """
-    fused = {product}
-    later: set[Node] = set()
-    for node in sorted(nodes.closure([product], _followers) - {product}):
-        is_alike = nodes.size(node) == nodes.size(product)
-        keeps_place = is_alike and (nodes.is_elementwise(node) or nodes.is_view(node))
-        if keeps_place and later.isdisjoint(node.all_input_nodes):
-            fused.add(node)
-        else:
-            later.add(node)
-    return any(
-        any(map(_needs_memory, nodes.readers(node)))
-        for node in fused - {product}
-        if not nodes.is_view(node) and example(node).itemsize <= example(product).itemsize
-    )
-
-
-def _followers(node: Node) -> set[Node]:
-    """The users that might share a kernel with a node. A stored value is not followed far."""
-    return {user for user in node.users if not _needs_memory(user)}
-
-
-def _needs_memory(user: Node) -> bool:
-    op = user.args[0] if nodes.is_item(user) else user
-    return not nodes.is_op(op) or nodes.is_product(op) or table.lookup(op.target) is None
-
-
-def _multiplies_on_gpu(product: Node) -> bool:
-    return example(product).is_cuda

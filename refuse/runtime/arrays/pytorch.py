@@ -19,6 +19,7 @@ FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", lambda: -1)
 _empty_on_current_device = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+strided_view = torch._C._dynamo.guards._reinterpret_tensor  # its offset counts from the tensor's
 
 
 class PyTorch(Library):

@@ -7,10 +7,10 @@ import pytest
 import refuse
 from refuse.jitting.plans import PlanCache
 from tests.support.pytorch import (
-    PLACES,
     assert_close,
+    check,
+    check_training,
     compiled,
-    gradients,
     kernels,
     left_to_pytorch,
     recorded,
@@ -19,35 +19,6 @@ from tests.support.pytorch import (
 )
 
 nn, F = torch.nn, torch.nn.functional
-
-
-@pytest.fixture(params=PLACES)
-def place(request):
-    torch.manual_seed(0)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield request.param
-
-
-def check(function, *args, tolerance=1e-4, **options):
-    """The results, their strides and the arguments afterwards are eager's. Returns the report."""
-    theirs, ours = ([x.clone() for x in args] for _ in range(2))
-    actual, report = recorded(compiled(function, **options), *ours)
-    assert_close((actual, ours), (function(*theirs), theirs), tolerance, check_stride=True)
-    return report
-
-
-def check_training(model, x, tolerance=1e-4, **options):
-    def step(run, model):
-        torch.manual_seed(1)
-        source = x.clone().requires_grad_()
-        y = run(source)
-        y.backward(torch.linspace(-1, 1, y.numel()).view(y.shape).to(y))
-        return y, y.stride(), source.grad, gradients(model), dict(model.named_buffers())
-
-    eager, ours = twins(model.to(x.device))
-    actual, report = recorded(step, compiled(ours, **options), ours)
-    assert_close(actual, step(eager, eager), tolerance)
-    return report
 
 
 # What is ours, and what is PyTorch's
@@ -60,7 +31,7 @@ def test_the_report_names_each_op_left_to_pytorch_and_why(place):
 
     report = check(function, torch.randn(2, 3, 9, device=place), torch.randn(4, 3, 2, device=place))
     assert report.fallbacks == {
-        ("aten.convolution.default", "refuse has no convolutions or pooling"): 1,
+        ("aten.convolution.default", "refuse has no convolutions"): 1,
         ("aten.sort.default", "refuse does not sort"): 1,
     }
     assert len(kernels(report)) == 3
@@ -90,6 +61,24 @@ def test_control_flow_and_sizes_that_depend_on_data(place):
 
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         check(function, torch.randn(20, device=place))
+
+
+def test_the_bodies_of_loops_branches_and_nested_regions_are_compiled(place):
+    layer = torch.compiler.nested_compile_region(lambda x: x.softmax(0) * 2)
+
+    def function(x):
+        def body(k, y):
+            return k + 1, torch.cond(k == 1, lambda y: y.exp() + 1, lambda y: y.sin() - 1, (y,))
+
+        start = torch.zeros((), dtype=torch.int64, device=place)
+        return torch.while_loop(lambda k, y: k < 3, body, (start, layer(layer(x))))[1]
+
+    x = torch.randn(9, device=place)
+    actual, report = recorded(compiled(function), x)
+    assert_close(actual, (((x.softmax(0) * 2).softmax(0) * 2).sin() - 1).exp().add(1).sin() - 1)
+    names = " ".join(kernel.name for kernel in kernels(report))
+    assert (names.count("sin"), names.count("max")) == (2, 2)
+    assert {why for _, why in report.fallbacks} == {"it only calls its bodies, which are compiled"}
 
 
 def test_a_custom_op_that_writes_into_its_argument(place):
@@ -202,7 +191,7 @@ def test_allow_tf32(allowed, monkeypatch):
     assert not report.fallbacks
 
 
-@pytest.mark.parametrize("settings", [{"mode": "max-autotune"}, {"options": {"products": "some"}}])
+@pytest.mark.parametrize("settings", [{"mode": "fastest"}, {"options": {"products": "some"}}])
 def test_unknown_settings_are_refused(settings):
     torch.compiler.reset()
     with pytest.raises(Exception, match="refuse has no mode|unknown option products='some'"):

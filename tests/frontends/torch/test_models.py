@@ -80,6 +80,26 @@ def whisper():
     return model.requires_grad_().eval(), inputs  # or it draws whether to skip each layer
 
 
+def mixtral():
+    experts = {"num_local_experts": 3, "num_experts_per_tok": 2, "num_key_value_heads": 2}
+    config = transformers().MixtralConfig(
+        **SIZES, **experts, num_hidden_layers=1, vocab_size=101, use_cache=False
+    )
+    config._experts_implementation = "batched_mm"  # the others break the graph, or need a GPU
+    return transformers().MixtralForCausalLM(config), tokens()
+
+
+def resnet():
+    config = transformers().ResNetConfig(
+        embedding_size=8, hidden_sizes=[16], depths=[1], num_labels=5
+    )
+    model = (
+        transformers().ResNetForImageClassification(config).to(memory_format=torch.channels_last)
+    )
+    images = torch.randn(4, 3, 20, 20).to(memory_format=torch.channels_last)
+    return model, {"pixel_values": images, "labels": torch.tensor([1, 4, 0, 2])}
+
+
 class ConvolutionalBlock(nn.Module):
     def __init__(self):
         super().__init__()
@@ -100,8 +120,8 @@ def convolutional():
     return ConvolutionalBlock(), {"x": torch.randn(3, 8, 6, 5)}
 
 
-MODELS = [gpt2, llama, bert, vit, t5, whisper, convolutional]
-THEIRS = ("mm", "convolution", "attention", "embedding_dense_backward", "index_put")
+MODELS = [gpt2, llama, bert, vit, t5, whisper, mixtral, resnet, convolutional]
+THEIRS = ("mm", "convolution", "attention", "topk", "as_strided")
 
 
 def prepared(build, place):

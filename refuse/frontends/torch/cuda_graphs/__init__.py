@@ -1,0 +1,113 @@
+"""`mode="reduce-overhead"`: a compiled graph is recorded as a CUDA graph, and replayed.
+
+A recording has its addresses and sizes frozen in. So it is found by all the integers of a call,
+and by the addresses of the tensors that it uses in place: parameters, what it writes into, and what
+a forward pass saved. Other tensors are copied in. A call that has not been seen before just runs.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx
+from torch._guards import TracingContext
+
+from refuse.errors import warn
+from refuse.frontends.torch import nodes
+from refuse.frontends.torch.cuda_graphs.obstacles import why_not_record
+from refuse.frontends.torch.cuda_graphs.recording import Recording, free_arena
+from refuse.runtime.lru import LRUCache
+
+Pass = Literal["inference", "forward", "backward"]
+Boxed = Callable[[list[Any]], Any]
+
+MOST_RECORDINGS = 128  # of one graph
+_lock = threading.RLock()
+
+
+def replayed(run: Boxed, module: fx.GraphModule, kind: Pass) -> Boxed:
+    graph = module.graph
+    gpus = {x.device for node in graph.nodes for x in nodes.tensors(node) if x.is_cuda}
+    if not gpus:
+        return run
+    if found := why_not_record(module, len(gpus)):
+        _warn(*found)
+        return run
+    given = graph.find_nodes(op="placeholder")
+    written = {nodes.base(x) for node in graph.nodes for x in nodes.written(node)}
+    traced = getattr(TracingContext.try_get(), "fw_metadata", None)
+    static = (
+        {given[k] for k in traced.static_input_indices} if traced and kind != "backward" else ()
+    )
+    saved = [x for x in given if kind == "backward" and not x.name.startswith("tangents")]
+    in_place = {*written, *static, *saved}
+
+    def those(test: Callable[[fx.Node], bool]) -> list[int]:
+        return [k for k, node in enumerate(given) if test(node)]
+
+    def is_on_gpu(node: fx.Node) -> bool:
+        return nodes.device(node) in gpus
+
+    return _Replayer(
+        run,
+        next(iter(gpus)),
+        fixed=those(lambda x: is_on_gpu(x) and x in in_place),
+        moving=those(lambda x: is_on_gpu(x) and x not in in_place),
+        numbers=those(lambda x: not is_on_gpu(x)),
+        results=traced.num_forward if traced and kind == "forward" else None,
+        last=graph.output_node().prev,
+    )
+
+
+def _warn(node: fx.Node, reason: str) -> None:
+    message = f"this is not replayed as a CUDA graph, since {reason}"
+    warn(
+        message, hint="move that out of the function, or leave out mode=", where=nodes.origin(node)
+    )
+
+
+class _Replayer:
+    def __init__(
+        self,
+        run: Boxed,
+        device: torch.device,
+        fixed: list[int],
+        moving: list[int],
+        numbers: list[int],  # which may be tensors of rank 0 on the host
+        results: int | None,  # after which come the tensors that are saved for the backward pass
+        last: fx.Node,
+    ) -> None:
+        self.run, self.device, self.results, self.last = run, device, results, last
+        self.fixed, self.moving, self.numbers = fixed, moving, numbers
+        self.seen: LRUCache[Recording | bool] = LRUCache(MOST_RECORDINGS)
+        self.has_failed = False
+
+    def __call__(self, args: list[Any]) -> Any:
+        with _lock, torch.cuda.device(self.device):
+            is_able = not (self.has_failed or torch.cuda.is_current_stream_capturing())
+            if is_able and (outputs := self.replay(args)) is not None:
+                args.clear()
+                return outputs
+        return self.run(args)
+
+    def replay(self, args: list[Any]) -> list[Any] | None:
+        arena = free_arena(self.device)
+        addresses = [args[k].data_ptr() for k in self.fixed]
+        alignments = [args[k].data_ptr() % 16 for k in self.moving]
+        numbers = [repr(x.item() if isinstance(x := args[k], Tensor) else x) for k in self.numbers]
+        key = (arena, *addresses, *alignments, *numbers)
+        found = self.seen.get(key)
+        if isinstance(found, Recording):
+            return found.replay(args)
+        if not (found and arena and all(args[k].is_cuda for k in self.fixed)):
+            self.seen.put(key, True)
+            return None
+        try:
+            recording = Recording(self.run, args, self.moving, self.results, arena)
+        except RuntimeError as error:  # which the plain run raises again, if the call is at fault
+            self.has_failed = True
+            _warn(self.last, f"recording it failed: {str(error).splitlines()[0]}")
+            return None
+        self.seen.put(key, recording)
+        return recording.replay(args)

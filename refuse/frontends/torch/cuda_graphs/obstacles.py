@@ -1,0 +1,57 @@
+"""What a CUDA graph could not repeat."""
+
+import torch
+from torch.fx import GraphModule, Node
+
+from refuse.frontends.torch import nodes
+from refuse.frontends.torch.layouts import READERS
+from refuse.frontends.torch.nodes import example
+
+_WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_COPIES = {"_to_copy", "copy", "copy_", "device_put"}
+_STRAIGHT = {"invoke_subgraph", "auto_functionalized", "auto_functionalized_v2", "flex_attention"}
+_STRAIGHT |= {"triton_kernel_wrapper_functional", "flex_attention_backward"}
+
+
+def why_not_record(module: GraphModule, gpus: int) -> tuple[Node, str] | None:
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    for node in (node for graph in graphs for node in graph.nodes):
+        if node.op == "call_function" and (reason := _obstacle(node)):
+            return node, f"{nodes.name(node)} {reason}"
+    output = module.graph.output_node()
+    for node in filter(_is_on_host, output.all_input_nodes):
+        return node, "it returns a tensor on the CPU"
+    return (output.prev, "it uses several GPUs") if gpus > 1 else None
+
+
+def _obstacle(node: Node) -> str | None:
+    name, operands = nodes.name(node), node.all_input_nodes
+    if isinstance(node.target, torch._ops.HigherOrderOperator) and name not in _STRAIGHT:
+        return "runs on the host"
+    op = node.args[0] if name.startswith("auto_functionalized") else node.target
+    if not isinstance(op, torch._ops.OpOverload):
+        return None
+    if torch.Tag.cudagraph_unsafe in op.tags or "c10d" in op.namespace:
+        return "cannot be recorded"
+    if name in READERS and nodes.base(operands[0]).op == "placeholder":
+        return "reads the memory around an argument"
+    if name.startswith("_scaled_dot_product_efficient_attention") and _has_dropout(node):
+        return "keeps the seed of its dropout on the host"
+    hosted = [x for x in (node, *operands) if _is_on_host(x)]
+    is_random = torch.Tag.nondeterministic_seeded in op.tags and _is_on_host(node)
+    are_numbers = all(x.ndim == 0 for each in hosted for x in nodes.tensors(each))
+    is_copy = name in _COPIES and len(hosted) <= len(operands)
+    if hosted and (is_random or is_copy or nodes.written(node) or not are_numbers):
+        return "works on the CPU"
+    has_mask = any(example(x).dtype == torch.bool for x in operands[1:] if nodes.tensors(x))
+    waits = _WAITING.intersection(op.tags) and (name != "index" or has_mask)
+    return "waits for a value from the GPU" if waits and len(hosted) < len(operands) else None
+
+
+def _is_on_host(node: Node) -> bool:
+    return nodes.device(node) == torch.device("cpu")
+
+
+def _has_dropout(node: Node) -> bool:
+    names = (parameter.name for parameter in node.target._schema.arguments)
+    return bool((dict(zip(names, node.args, strict=False)) | node.kwargs).get("dropout_p"))
