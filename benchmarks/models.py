@@ -1,6 +1,7 @@
-"""Time a training step of whole models: eager, under torch.compile, and with our back end.
+"""Time a step of whole models: eager, under torch.compile, and with our back end.
 
 Each contender gets a process of its own with empty caches, so its first step pays for everything.
+Several may compile side by side. They then wait for each other, and are timed one at a time.
 """
 
 import argparse
@@ -11,97 +12,80 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
-from benchmarks.results import row
-from refuse.frontends.torch.region import Region
+from benchmarks.model_workloads import MODELS, Workload
+from benchmarks.results import geometric_mean, row
 from refuse.pytorch import backend
 
-BACKENDS = {"eager": None, "compile": "inductor", "refuse": backend}
-WARM_UP, STEPS = 5, 20
-SAMPLED = 4096  # elements of each gradient that are compared with eager's
-TOLERANCE = 0.05  # of bf16 gradients, as a share of their norm
+CONTENDERS: dict[str, Callable[[Any], Any]] = {
+    "eager": lambda model: model,
+    "compile": torch.compile,
+    "refuse": partial(torch.compile, backend=backend),
+    "compile, graphs": partial(torch.compile, mode="reduce-overhead"),
+    "refuse, graphs": partial(torch.compile, backend=backend, mode="reduce-overhead"),
+}
+WARM_UP, STEPS = 5, 30
+TOLERANCE = 0.05  # of bf16 results and gradients, as a share of their norm
 
-
-def gpt2() -> tuple[Any, tuple[int, int]]:
-    config = GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
-    return GPT2LMHeadModel(config), (16, 1024)
-
-
-def llama() -> tuple[Any, tuple[int, int]]:
-    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 6}
-    config = LlamaConfig(**sizes, num_attention_heads=16, num_key_value_heads=4, use_cache=False)
-    return LlamaForCausalLM(config), (8, 2048)
-
-
-MODELS = {"gpt2": gpt2, "llama": llama}
+Entry = tuple[str, str]  # a model and a contender
 
 
 class Measurement(NamedTuple):
     first_step: float  # seconds
-    our_share: float  # of the first step, the seconds that refuse took to plan and compile
     step: float  # seconds, the median
     peak_bytes: int
-    gradients: np.ndarray
+    sample: np.ndarray
     kernels: list[tuple[str, int, float]]  # name, launches and microseconds in one step
 
 
-def measure(name: str, contender: str, cache: str) -> Measurement:
+def seconds(step: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    step()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def measure(entry: Entry, cache: str, compiled: Any, turn: Any) -> Measurement:
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "REFUSE_CACHE_DIR"):
         os.environ[variable] = os.path.join(cache, variable)
     os.environ["CUDA_CACHE_PATH"] = os.path.join(cache, "driver")
     torch.manual_seed(0)
-    with torch.device("cuda"):
-        model, shape = MODELS[name]()
-        tokens = torch.randint(model.config.vocab_size, shape)
-    model = model.to(torch.bfloat16).train()
-    run = torch.compile(model, backend=BACKENDS[contender]) if BACKENDS[contender] else model
+    try:
+        with torch.device("cuda"):
+            workload = MODELS[entry[0]](CONTENDERS[entry[1]])
+        with turn if entry[1] == "eager" else nullcontext():  # all at once would not fit in memory
+            first = seconds(workload.step)
+            torch.cuda.empty_cache()
+    finally:
+        compiled.wait()
+    with turn:
+        result = Measurement(first, *_timed(workload), kernels(workload.step))
+        torch.cuda.empty_cache()
+    return result
 
-    def step() -> float:
-        start = time.perf_counter()
-        model.zero_grad()
-        run(input_ids=tokens, labels=tokens).loss.backward()
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
 
-    ours: list[float] = []
-
-    def timed(owner: Any, function: str) -> Any:
-        """Only the outermost call counts."""
-        original = getattr(owner, function)
-
-        def call(*args: Any) -> Any:
-            start, count = time.perf_counter(), len(ours)
-            result = original(*args)
-            ours[count:] = [time.perf_counter() - start]
-            return result
-
-        return mock.patch.object(owner, function, call)
-
-    ahead = timed(sys.modules[backend.__module__], "compile_ahead")
-    with timed(Region, "translate"), timed(Region, "compile"), ahead:
-        first = step()
+def _timed(workload: Workload) -> tuple[float, int, np.ndarray]:
     for _ in range(WARM_UP):
-        step()
+        seconds(workload.step)
     torch.cuda.reset_peak_memory_stats()
-    median = statistics.median(step() for _ in range(STEPS))
+    median = statistics.median(seconds(workload.step) for _ in range(STEPS))
     peak = torch.cuda.max_memory_allocated()
-    samples = [p.grad.flatten()[:: max(1, p.numel() // SAMPLED)] for p in model.parameters()]
-    gradients = torch.cat(samples).float().cpu().numpy()
-    return Measurement(first, sum(ours), median, peak, gradients, kernels(step))
+    torch.manual_seed(1)
+    return median, peak, workload.sample(workload.step()).cpu().numpy()
 
 
-def kernels(step: Callable[[], float]) -> list[tuple[str, int, float]]:
+def kernels(step: Callable[[], Any]) -> list[tuple[str, int, float]]:
     activities = [torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities, acc_events=True) as profile:
-        step()
+        seconds(step)
     launches: Counter[str] = Counter()
     times: Counter[str] = Counter()
     for event in profile.events():
@@ -111,42 +95,68 @@ def kernels(step: Callable[[], float]) -> list[tuple[str, int, float]]:
     return [(name, launches[name], total) for name, total in times.most_common()]
 
 
-def in_new_process(name: str, contender: str) -> Measurement:
+def side_by_side(entries: list[Entry]) -> Iterator[tuple[Entry, Measurement]]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.models"])
-    with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(measure, name, contender, cache).result()
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        context.Manager() as manager,
+        ProcessPoolExecutor(len(entries), context) as pool,
+    ):
+        shared = manager.Barrier(len(entries)), manager.Lock()
+        jobs = [pool.submit(measure, x, f"{cache}/{k}", *shared) for k, x in enumerate(entries)]
+        yield from zip(entries, (job.result() for job in jobs), strict=True)
+
+
+def _entries(models: list[str], contender: str) -> list[Entry]:
+    """Only decoding waits for the host, so only there are CUDA graphs timed too."""
+    replayed = [x for x in models if "decode" in x and contender != "eager"]
+    return [(x, contender) for x in models] + [(x, f"{contender}, graphs") for x in replayed]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--peers", nargs="*", choices=["compile"], default=["compile"])
+    parser.add_argument("--jobs", type=int, default=1, help="how many compile side by side")
     parser.add_argument("--kernels", action="store_true", help="show each kernel's time")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
 
     print(f"On {torch.cuda.get_device_name()}, with PyTorch {torch.__version__}:")
-    print(row("", "step, ms", "first, s", "ours, s", "peak, GB", "launches", "error"))
-    errors = []
-    for name in options.models:
-        for contender in ("eager", *options.peers, "refuse"):
-            result = in_new_process(name, contender)
-            if contender == "eager":
-                expected = result.gradients
-            errors.append(np.linalg.norm(result.gradients - expected) / np.linalg.norm(expected))
-            times = 1e3 * result.step, result.first_step, result.our_share
-            figures = *times, result.peak_bytes / 1e9
-            launches = sum(count for _, count, _ in result.kernels)
-            cells = *(f"{x:.2f}" for x in figures), str(launches), f"{errors[-1]:.1e}"
-            print(row(f"{name}, {contender}", *cells), flush=True)
-            for kernel, count, microseconds in result.kernels if options.kernels else ():
-                print(f"{microseconds:12.0f} us {count:4} x {kernel[:100]}")
+    print(" " * 8 + row("", "step, ms", "first, s", "peak, GB", "launches", "error"))
+    results: dict[Entry, Measurement] = {}
+    errors: list[Any] = []
+    for contender in ("eager", *options.peers, "refuse"):
+        entries = _entries(options.models, contender)
+        for start in range(0, len(entries), options.jobs):
+            for entry, result in side_by_side(entries[start : start + options.jobs]):
+                results[entry] = result
+                expected = results[entry[0], "eager"].sample
+                errors.append(np.linalg.norm(result.sample - expected) / np.linalg.norm(expected))
+                show(entry, result, errors[-1], options.kernels)
+
+    def best(model: str, ours: bool) -> float:
+        own = (x for x in results if x[0] == model and x[1].startswith("refuse") == ours)
+        return min(results[x].step for x in own)
+
+    ratios = {model: best(model, False) / best(model, True) for model in options.models}
+    print("\nTimes the best peer:")
+    for name, ratio in (*ratios.items(), ("geometric mean", geometric_mean(ratios.values()))):
+        print(row(name, ratio, digits=2))
     if not all(error < TOLERANCE for error in errors):
-        print(f"Some gradients differ from eager's by more than {TOLERANCE}.", file=sys.stderr)
+        print(f"Some results differ from eager's by more than {TOLERANCE}.", file=sys.stderr)
         return 1
     return 0
+
+
+def show(entry: Entry, result: Measurement, error: float, with_kernels: bool) -> None:
+    figures = 1e3 * result.step, result.first_step, result.peak_bytes / 1e9
+    launches = sum(count for _, count, _ in result.kernels)
+    print(row(", ".join(entry).ljust(36), *figures, launches, f"{error:.1e}", digits=2), flush=True)
+    for kernel, count, microseconds in result.kernels if with_kernels else ():
+        print(f"{microseconds:12.0f} us {count:4} x {kernel[:100]}")
 
 
 if __name__ == "__main__":
