@@ -9,7 +9,6 @@ from refuse.ir import Element, Node
 
 MAX_INDEX_MAPS = 8  # or stacked stencils grow exponentially
 MAX_DISJOINT_MAPS = 64  # where they hardly overlap, or are all in one record: they cost only code
-OVERLAP = (3 / 2) ** 2  # how often they may then make an element: as windows of 3 at steps of 2 do
 RECORD = 4  # the longest axis whose elements one thread takes together
 MAX_INDEX_SIZE = 48  # likewise long chains of reshapes and transposes
 
@@ -31,7 +30,7 @@ def _most_maps(node: Node, elements: Collection[Element], points: int) -> float:
     if is_extension(node):
         return 4 * MAX_DISJOINT_MAPS
     records = {tuple(filter(_is_wide, element.index + element.mask)) for element in elements}
-    is_disjoint = len(elements) * sz.estimate(points) <= OVERLAP * sz.estimate(node.size)
+    is_disjoint = len(elements) * sz.estimate(points) <= 2 * sz.estimate(node.size)
     return MAX_DISJOINT_MAPS if is_disjoint or len(records) == 1 else MAX_INDEX_MAPS
 
 

@@ -77,6 +77,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table |= dict.fromkeys(_overloads("logspace"), _logspace)
     table[aten.new_empty.default] = _new_empty
     table[aten.new_empty_strided.default] = _new_empty_strided
+    table[aten.convolution.default] = _convolution
+    table[aten.convolution_backward.default] = _convolution_backward
     table = {op: unless_overflowing(op, decompose) for op, decompose in table.items()}
     for name in FOREACH.split():
         table |= dict.fromkeys(_overloads(f"_foreach_{name}"), partial(_for_each, name))
@@ -125,6 +127,21 @@ def _group_norm(
     y = y if weight is None else y * weight.reshape(along)
     y = y if bias is None else y + bias.reshape(along)
     return y.to(x.dtype), mean.view(batch, groups).to(x.dtype), rstd.view(batch, groups).to(x.dtype)
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    """On a GPU, PyTorch would add the bias in a kernel of its own."""
+    if bias is None or not x.is_cuda:
+        return NotImplemented
+    return aten.convolution(x, weight, None, *options) + bias.view(-1, *[1] * (x.ndim - 2))
+
+
+def _convolution_backward(grad: Tensor, *args: Any) -> Any:
+    *others, wanted = args
+    if not (wanted[2] and grad.is_cuda):
+        return NotImplemented
+    of_input, of_weight, _ = aten.convolution_backward(grad, *others, [*wanted[:2], False])
+    return of_input, of_weight, grad.sum([0, *range(2, grad.ndim)])
 
 
 def _nll_loss(

@@ -9,13 +9,14 @@ from typing import NamedTuple
 from refuse import ir, sizes as sz
 from refuse.dtypes import F32
 from refuse.index import ceil_div
-from refuse.sched.chain.problem import ChainConfig, Product
+from refuse.sched.chain.problem import Chain, ChainConfig, Product
 from refuse.sched.chain.tilings import Hint, loaded_bytes
 from refuse.sched.chain.warps import warp_shared_bytes
 
 LAUNCH_SECONDS = 3e-6
 CACHE_PACE = 2.2  # of the L2 cache, against memory
 SCATTERED_STORE = 256  # a CPU's flops in the time that it stores one lane of a vector of rows
+TURNED_BYTES = 8  # that a GPU moves in the time of one element that lies across the frame's rows
 # How much slower a chain may be, if it spares the memory of all its elements. That is what it is
 # for on a CPU, and where an earlier chain has already left the same elements unstored.
 TOLERANCE, MEMORY_TOLERANCE = 1.25, 3
@@ -64,6 +65,8 @@ def profit_of(config: ChainConfig, hint: Hint) -> Profit:
     padded = waves * target.processors * steps * tiling.rows * tiling.cols * tiling.pack
     if target.has.serial and chain.per_element:
         each += SCATTERED_STORE / (target.processors * target.sm_flops)
+    if not target.has.serial:
+        each += TURNED_BYTES * _turned_accesses(chain) / target.bandwidth
     chained = max(padded * each, memory) + LAUNCH_SECONDS * min(config.splits, 2)
 
     stored = [x.node.dtype for x in chain.makers] + [x.stored for x in chain.folds]
@@ -76,6 +79,13 @@ def profit_of(config: ChainConfig, hint: Hint) -> Profit:
     is_for_memory = target.has.serial or chain.makers[0].node in chain.twins[1:]
     tolerance = MEMORY_TOLERANCE if is_for_memory else TOLERANCE
     return Profit(chained, apart, spared, 1 if chain.per_element else tolerance)
+
+
+def _turned_accesses(chain: Chain) -> int:
+    """A thread holds neighbours in a row. These are not neighbours in memory, so each goes alone."""
+    _, m, n = chain.frame
+    addresses = (x.address for x in (*chain.pattern.loads, *chain.pattern.stores))
+    return sum(x.has_stride(m, 1) and x.uses(n) and not x.has_stride(n, 1) for x in addresses)
 
 
 def _in_tf32(config: ChainConfig, products: float, blocks: int) -> float:

@@ -114,13 +114,22 @@ def test_other_streams_and_an_outer_capture():
     assert_close(y, x.softmax(-1).cumsum(0))
 
 
+@torch.library.custom_op("refuse_tests::waits", mutates_args=[])
+def waits(x: torch.Tensor) -> torch.Tensor:
+    return x + x.sum().item()
+
+
+waits.register_fake(torch.empty_like)
+
+
 @gpu
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
         (lambda x: (x * 2).cpu().sin().cuda(), "works on the CPU"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond runs on the host"),
-        (lambda x: torch.linalg.eigvalsh(x @ x.T), "recording it failed"),
+        (lambda x: torch.linalg.eigvalsh(x @ x.T), "eigh cannot be recorded"),
+        (lambda x: waits(x * 2) + 1, "recording it failed"),
     ],
 )
 def test_what_cannot_be_replayed_warns_and_runs(function, reason):
@@ -128,7 +137,8 @@ def test_what_cannot_be_replayed_warns_and_runs(function, reason):
     with pytest.warns(refuse.RefuseWarning, match=reason):
         for x in (randn(4, 4) for _ in range(4)):
             assert_close(fused(x), function(x))
-    assert torch.rand(3, device="cuda").sum() > 0  # a failed capture has left the generator usable
+    later = in_mode(lambda x: x + torch.rand_like(x))  # a failed capture has left nothing amiss
+    assert replays(recorded(lambda: [later(x) for _ in range(3)])[1]) == 2
 
 
 @gpu

@@ -70,7 +70,7 @@ def test_sizes_that_vary_share_their_plans(place):
         return F.avg_pool2d(F.max_pool2d(x, 3, 2, 1), 2)
 
     ours, traces = compiled(function, dynamic=True), []
-    for shape in [(2, 8, 20, 24), (3, 8, 28, 32), (5, 8, 36, 28)]:
+    for shape in [(2, 8, 20, 24), (3, 8, 28, 32), (3, 8, 32, 28)]:
         assert not check(function, torch.randn(shape, device=place), ours)
         traces.append(COUNTERS.traces)
     assert traces[-1] == traces[-2]

@@ -31,7 +31,7 @@ def _obstacle(node: Node) -> str | None:
     op = node.args[0] if name.startswith("auto_functionalized") else node.target
     if not isinstance(op, torch._ops.OpOverload):
         return None
-    if torch.Tag.cudagraph_unsafe in op.tags or "c10d" in op.namespace:
+    if torch.Tag.cudagraph_unsafe in op.tags or "c10d" in op.namespace or _is_a_solver(name):
         return "cannot be recorded"
     if name in READERS and nodes.base(operands[0]).op == "placeholder":
         return "reads the memory around an argument"
@@ -46,6 +46,11 @@ def _obstacle(node: Node) -> str | None:
     has_mask = any(example(x).dtype == torch.bool for x in operands[1:] if nodes.tensors(x))
     waits = _WAITING.intersection(op.tags) and (name != "index" or has_mask)
     return "waits for a value from the GPU" if waits and len(hosted) < len(operands) else None
+
+
+def _is_a_solver(name: str) -> bool:
+    """These check on the host whether they succeeded, and do not recover from a failed capture."""
+    return name.removeprefix("_").startswith(("linalg_", "cholesky")) and "norm" not in name
 
 
 def _is_on_host(node: Node) -> bool:

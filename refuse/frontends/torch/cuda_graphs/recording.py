@@ -7,6 +7,7 @@ instead, and until all of that has been dropped, no graph runs in the same memor
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -51,6 +52,8 @@ class Recording:
         arena: Arena,
     ) -> None:
         self.arena, self.graph = arena, torch.cuda.CUDAGraph()
+        self._loans: list[Any] = []
+        self._idle: list[int] = []
         self.gpu = driver.device(torch.cuda.current_device())
         self.buffers = {k: _room_for(args[k]) for k in moving}
         given = [*args]
@@ -91,7 +94,20 @@ class Recording:
                 return run(args)
             finally:
                 torch._C._cuda_clearCublasWorkspaces()
-                self.graph.capture_end()
+                self._end_capture()
+
+    def _end_capture(self) -> None:
+        """If that fails, PyTorch leaves its allocator and its generator as they were during it."""
+        try:
+            self.graph.capture_end()
+        except RuntimeError:
+            with suppress(RuntimeError):  # unless a later release has done so
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self.arena.pool)
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                torch.zeros(1, device="cuda")
+            raise
+        finally:
+            self.arena.last = self.arena.last or self  # or the pool would end with this graph
 
     def _uses(self) -> list[int]:
         return [torch._C._storage_Use_Count(x._cdata) for x in self._loans]
