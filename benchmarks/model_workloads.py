@@ -23,8 +23,10 @@ def _sampled(*tensors: Tensor) -> Tensor:
 
 
 def _training(model: Any, loss: Callable[[], Tensor]) -> Workload:
+    optimizer = torch.optim.SGD(model.parameters())
+
     def step() -> None:
-        model.zero_grad()
+        optimizer.zero_grad()
         loss().backward()
 
     return Workload(step, lambda _: _sampled(*(x.grad for x in model.parameters())))

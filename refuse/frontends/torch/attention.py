@@ -30,11 +30,7 @@ Check = Callable[[Sequence[Any]], bool]
 
 
 def calls_in(module: GraphModule) -> list[Node]:
-    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
-    found = [x for graph in graphs for x in graph.nodes if x.target is scaled_dot_product_attention]
-    for call in found:
-        call.args, call.kwargs = (), dict(zip(PARAMETERS, call.args, strict=False)) | call.kwargs
-    return [x for x in found if all(nodes.has_memory(traced(x.kwargs[k])) for k in PARAMETERS[:3])]
+    return nodes.calls_of(module, scaled_dot_product_attention, PARAMETERS)
 
 
 # Masks that depend on no input
@@ -108,14 +104,10 @@ def simplify_calls(module: GraphModule, meanings: dict[Node, Meaning], settings:
         options, query = dict(call.kwargs), traced(call.kwargs["query"])
         if call in meanings:
             options |= {"attn_mask": None, "is_causal": meanings[call] == "causal"}
-        is_half = (
-            query.itemsize == 2 and query.ndim == 4 and (query.is_cuda or settings.device == "sim")
-        )
+        is_half = settings.multiplies_halves(query) and query.ndim == 4
         if is_half and call in meanings and nodes.typical(query.shape[-1]) <= 256:
             options |= _shared_heads(call)
-        elif (
-            is_half and settings.products != "none" and _is_decoding(call) and call not in meanings
-        ):
+        elif is_half and call not in meanings and _is_decoding(call):
             options |= _shared_heads(call)
             call.target = torch.ops.refuse.attend.default
             options = {name: options.get(name) for name in (*PARAMETERS[:4], "scale")}

@@ -13,7 +13,15 @@ from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from refuse.errors import warn
-from refuse.frontends.torch import attention, cuda_graphs, nodes, report, rewrites, scalars
+from refuse.frontends.torch import (
+    attention,
+    convolutions,
+    cuda_graphs,
+    nodes,
+    report,
+    rewrites,
+    scalars,
+)
 from refuse.frontends.torch.ahead import compile_ahead
 from refuse.frontends.torch.decompositions import decompositions
 from refuse.frontends.torch.layouts import settle_layouts
@@ -63,6 +71,7 @@ def _traced(
     inputs: Sequence[Any],
 ) -> Callable[..., Any]:
     attention.simplify_calls(module, meanings, settings)
+    convolutions.as_products(module, settings)
     # Left on, a checkpointed dropout would get a generator of its own, and not draw as in eager.
     with functorch_config.patch(graphsafe_rng_functionalization=False):
         return aot_autograd(**compilers(*settings))(module, inputs)
@@ -99,7 +108,9 @@ def _split(joint: fx.GraphModule, *args: Any, **more: Any) -> tuple[fx.GraphModu
     rewrites.widen_totals(joint.graph)
     rewrites.recompute_signs(joint.graph)
     rewrites.save_what_extremes_are_sought_in(joint.graph)
-    forward, backward = min_cut_rematerialization_partition(joint, *args, **more)
+    # Left off, it might save a mask of a tensor beside a view of all of it.
+    with functorch_config.patch(recompute_views=True):
+        forward, backward = min_cut_rematerialization_partition(joint, *args, **more)
     rewrites.preserve_saved_arguments(forward.graph, more["num_fwd_outputs"])
     forward.recompile()
     return forward, backward

@@ -131,8 +131,8 @@ def hold_to_prediction(node: Node, trust: bool = False) -> None:
 
 
 def _in_order(x: Tensor, order: tuple[int, ...], trust: bool) -> Tensor:
-    if trust and x.permute(order).is_contiguous():
-        return x
+    if trust:
+        return x.permute(order).contiguous().permute([order.index(k) for k in range(x.ndim)])
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 

@@ -4,13 +4,14 @@ import math
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
 import torch
 from torch._guards import TracingContext
-from torch.fx import Node
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
 
 from refuse.errors import Origin
 
@@ -40,6 +41,20 @@ def name(node: Node) -> str:
     """That of the method, function or op which the node calls."""
     called = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     return called.partition(".")[0]
+
+
+def calls_of(module: GraphModule, function: Any, parameters: Sequence[str]) -> list[Node]:
+    """In Dynamo's graph and those inside it, on plain tensors. All arguments are given names."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    found = [node for graph in graphs for node in graph.nodes if node.target is function]
+    for call in found:
+        call.args, call.kwargs = (), dict(zip(parameters, call.args, strict=False)) | call.kwargs
+    return [x for x in found if all(map(_is_plain, map(traced, (x, *x.all_input_nodes))))]
+
+
+def _is_plain(value: Any) -> bool:
+    is_number = isinstance(value, int | float | torch.SymInt | torch.SymFloat)
+    return is_number or (isinstance(value, FakeTensor) and has_memory(value))
 
 
 def has_memory(value: Any) -> bool:

@@ -22,15 +22,17 @@ def is_thin(product: Node) -> bool:
 
 
 def find_chains(graph: Graph, able: set[Node]) -> Chains:
-    """All that reads a maker's elements is a reduction, a lookup or one narrow product, which we are
-    `able` to translate. Whether a chain then pays is for the planner to say."""
+    """All that reads a maker's elements is a reduction, a lookup or one narrow product, which we
+    are `able` to translate. Whether a chain then pays is for the planner to say."""
     makers, folds = chains = Chains(set(), {})
     products = [x for x in graph.nodes if x in able and nodes.is_product(x) and not is_thin(x)]
     for product in sorted(products, key=nodes.size, reverse=True):
         frame = nodes.closure([product], lambda x: set(filter(_keeps_elements, able & {*x.users})))
         readers = {user for node in frame for user in node.users} - frame
         own = set(filter(nodes.is_product, readers))
-        is_free = len(own) <= 1 and makers.isdisjoint(own) and folds.keys().isdisjoint({product, *own})
+        is_free = (
+            len(own) <= 1 and makers.isdisjoint(own) and folds.keys().isdisjoint({product, *own})
+        )
         is_large = all(nodes.size(product) > nodes.size(x) for x in readers)
         if readers <= able and is_free and is_large and all(_is_narrow(x, frame) for x in own):
             makers.add(product)

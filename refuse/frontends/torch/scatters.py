@@ -21,6 +21,8 @@ from refuse.passes.scatters import FEW_STEPS
 COMBINERS = {None: "assign", "add": "add", "multiply": "multiply"}
 COMBINERS |= {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
 BUSY = 1 << 15  # threads, each with updates of its own, that keep a GPU at work without a sort
+WIDE, MANY_UPDATES = 64, 1 << 22  # from which sorted rows are added sooner than by atomics
+UNSORTED = 3072  # lookups, whose gradient PyTorch adds in one kernel
 
 Indices = Sequence[Node | None]
 
@@ -112,25 +114,32 @@ def kind(node: fx.Node) -> str:
 
 def why_not_scatter(node: fx.Node, on_gpu: bool) -> str | None:
     op, args = kind(node), node.args
-    if op == "embedding_dense_backward":
-        return "it counts how often each row is used" if args[4] else None
-    if op not in SCATTERS:
+    if op not in (*SCATTERS, "embedding_dense_backward"):
         return None
-    if "mean" in args[4:] or not node.kwargs.get("include_self", True):
+    is_scaled = op == "embedding_dense_backward" and args[4]
+    if is_scaled or "mean" in args[4:] or not node.kwargs.get("include_self", True):
         return "it counts the updates of each element"
-    indices = [example(x) for x in (args[1] if op == "index_put" else args[2:3]) if x]
-    if any(x.dtype in (torch.bool, torch.uint8) for x in indices):
+    indices = [x for x in args[1] if x] if op == "index_put" else node.all_input_nodes[1:2]
+    if any(example(x).dtype in (torch.bool, torch.uint8) for x in indices):
         return None if _is_selection(node) else "the number of its updates depends on a mask"
-    shape = torch.broadcast_shapes(*([*map(nodes.typical, x.shape)] for x in indices))
-    steps = shape[args[1]] if op in _BY_ELEMENTS and shape else math.prod(shape)
-    threads = math.prod(shape) // max(steps, 1)
+    shape = torch.broadcast_shapes(*(nodes.shape_of(example(x)) for x in indices))
+    return "we would sort its indices, and be slower" if on_gpu and _is_slow(node, shape) else None
+
+
+def _is_slow(node: fx.Node, indices: Sequence[int]) -> bool:
+    """Where many updates may meet, we sort them, and most of PyTorch's kernels let them race."""
+    op, result = kind(node), example(node)
+    count, shape = math.prod(indices), nodes.shape_of(result) or (1,)
+    steps = indices[node.args[1]] if op in _BY_ELEMENTS and indices else count
+    threads = count // max(steps, 1)
     if op in _BY_SLICES:
-        threads = nodes.size(args[0]) // max(nodes.typical((*example(node).shape, 1)[args[1]]), 1)
-    is_add = op.endswith("_add") or (op == "index_put" and True in args[3:])
-    is_count = is_add and example(node).dtype in (torch.int32, torch.int64)
-    if not on_gpu or steps <= FEW_STEPS or threads >= BUSY or is_count:
-        return None
-    return "PyTorch lets many updates race, which is faster than sorting them as we would"
+        threads = nodes.size(node) // max(shape[node.args[1]], 1)
+    if op == "embedding_dense_backward":  # a 16-bit table takes two more passes, in float32
+        return count <= UNSORTED or (result.itemsize == 2 and shape[0] > 4 * count)
+    is_add = op.endswith("_add") or (op == "index_put" and True in node.args[3:])
+    is_count = is_add and result.dtype in (torch.int32, torch.int64)
+    adds_rows = op == "index_add" and threads >= WIDE and steps * threads >= MANY_UPDATES
+    return not (steps <= FEW_STEPS or threads >= BUSY or is_count or adds_rows)
 
 
 def _is_selection(put: fx.Node) -> bool:

@@ -40,3 +40,8 @@ class Settings(NamedTuple):
     def is_on_gpu(self, node: Node) -> bool:
         """A real or a simulated one."""
         return self.device == "sim" or any(x.is_cuda for x in nodes.tensors(node))
+
+    def multiplies_halves(self, x: torch.Tensor) -> bool:
+        """Whether we may take products of such tensors, on tensor cores."""
+        is_half = x.dtype in (torch.float16, torch.bfloat16)
+        return is_half and (x.is_cuda or self.device == "sim") and self.products != "none"

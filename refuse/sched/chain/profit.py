@@ -82,7 +82,7 @@ def profit_of(config: ChainConfig, hint: Hint) -> Profit:
 
 
 def _turned_accesses(chain: Chain) -> int:
-    """A thread holds neighbours in a row. These are not neighbours in memory, so each goes alone."""
+    """A thread holds neighbours in a row. These lie apart in memory, so each goes alone."""
     _, m, n = chain.frame
     addresses = (x.address for x in (*chain.pattern.loads, *chain.pattern.stores))
     return sum(x.has_stride(m, 1) and x.uses(n) and not x.has_stride(n, 1) for x in addresses)

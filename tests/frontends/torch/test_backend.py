@@ -159,6 +159,31 @@ def test_products_fuse_with_what_follows_on_the_simulated_gpu():
     assert [kernel.scheduler for kernel in kernels(report)] == ["matmul (wgmma)"]
 
 
+@pytest.mark.parametrize(
+    ("channels", "window", "layout"),
+    [
+        (8, 1, torch.channels_last),
+        (3, (4, 2), torch.channels_last),
+        (3, 3, torch.contiguous_format),
+    ],
+)
+def test_a_convolution_without_overlaps_is_a_product(channels, window, layout, place):
+    model = nn.Conv2d(channels, 16, window, window).to(torch.float16, memory_format=layout)
+    x = torch.randn(2, channels, 9, 7, device=place).to(torch.float16, memory_format=layout)
+    report = check_training(model, x, tolerance=2e-2, device="sim")
+    assert left_to_pytorch(report) <= {"mm", "addmm"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d, nn.Conv3d])
+def test_the_bias_of_a_convolution_joins_what_follows(layer):
+    model = nn.Sequential(layer(4, 6, 3, groups=2), nn.Tanh())
+    x = torch.randn(2, 4, *[5] * len(model[0].kernel_size), device="cuda")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        forward, backward = check_training(model, x).plans
+    assert "add" in forward.kernels[0].name and any("sum" in x.name for x in backward.kernels)
+
+
 def test_products_share_one_aligned_copy_of_a_misaligned_argument():
     def function(x, a, b):
         return x @ a, x.T @ b

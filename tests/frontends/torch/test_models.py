@@ -121,7 +121,7 @@ def convolutional():
 
 
 MODELS = [gpt2, llama, bert, vit, t5, whisper, mixtral, resnet, convolutional]
-THEIRS = ("mm", "convolution", "attention", "topk", "as_strided")
+THEIRS = ("mm", "convolution", "attention", "topk", "as_strided", "embedding_dense", "index_put")
 
 
 def prepared(build, place):

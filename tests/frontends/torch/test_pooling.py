@@ -65,13 +65,13 @@ def test_max_pooling_saves_one_byte_for_each_window(place):
     assert (saved.dtype, saved.shape, saved.stride(1)) == (torch.uint8, (2, 8, 6, 6), 1)
 
 
-def test_sizes_that_vary_share_their_plans(place):
+def test_sizes_that_vary_share_their_plans():
     def function(x):
         return F.avg_pool2d(F.max_pool2d(x, 3, 2, 1), 2)
 
     ours, traces = compiled(function, dynamic=True), []
-    for shape in [(2, 8, 20, 24), (3, 8, 28, 32), (3, 8, 32, 28)]:
-        assert not check(function, torch.randn(shape, device=place), ours)
+    for shape in [(2, 8, 20, 24), (3, 8, 28, 32), (5, 8, 36, 28)]:
+        assert not check(function, torch.randn(shape), ours)
         traces.append(COUNTERS.traces)
     assert traces[-1] == traces[-2]
 

@@ -33,6 +33,9 @@ _arenas: dict[Any, weakref.WeakValueDictionary[int, Arena]] = defaultdict(
 )
 
 
+_abandoned: list[Any] = []
+
+
 def free_arena(device: torch.device) -> Arena | None:
     arenas = _arenas[device.index, LIBRARY.stream(device.index)]
     for k in range(MOST_ARENAS):
@@ -52,8 +55,6 @@ class Recording:
         arena: Arena,
     ) -> None:
         self.arena, self.graph = arena, torch.cuda.CUDAGraph()
-        self._loans: list[Any] = []
-        self._idle: list[int] = []
         self.gpu = driver.device(torch.cuda.current_device())
         self.buffers = {k: _room_for(args[k]) for k in moving}
         given = [*args]
@@ -88,26 +89,27 @@ class Recording:
         """cuBLAS must take its workspace from the pool, and may not keep it for other graphs."""
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()  # which cannot be done if memory runs out during the capture
-        with torch.cuda.stream(self.arena.stream):
-            self.graph.capture_begin(self.arena.pool, capture_error_mode="relaxed")
-            try:
-                return run(args)
-            finally:
-                torch._C._cuda_clearCublasWorkspaces()
-                self._end_capture()
-
-    def _end_capture(self) -> None:
-        """If that fails, PyTorch leaves its allocator and its generator as they were during it."""
         try:
-            self.graph.capture_end()
-        except RuntimeError:
-            with suppress(RuntimeError):  # unless a later release has done so
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self.arena.pool)
-            with torch.cuda.graph(torch.cuda.CUDAGraph()):
-                torch.zeros(1, device="cuda")
+            with torch.cuda.stream(self.arena.stream):
+                self.graph.capture_begin(self.arena.pool, capture_error_mode="relaxed")
+                try:
+                    return run(args)
+                finally:
+                    self.graph.capture_end()
+        except BaseException:
+            self._abandon()
             raise
         finally:
-            self.arena.last = self.arena.last or self  # or the pool would end with this graph
+            torch._C._cuda_clearCublasWorkspaces()
+
+    def _abandon(self) -> None:
+        """PyTorch leaves its allocators and its generator as they were during a failed capture."""
+        _abandoned.append(self.graph)  # to which an allocator still points
+        with suppress(RuntimeError):  # unless the capture did end
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self.arena.pool)
+        self.arena.pool = torch.cuda.graph_pool_handle()
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            torch.zeros(1, device="cuda")
 
     def _uses(self) -> list[int]:
         return [torch._C._storage_Use_Count(x._cdata) for x in self._loans]
