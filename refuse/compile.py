@@ -32,7 +32,7 @@ from refuse.passes.writes import trim_writes
 from refuse.runtime.executable import LONG, Executable, KernelLaunch
 from refuse.sched import Tuner, check_topics, schedule_segment
 from refuse.sched.buckets import guard_index_width
-from refuse.sched.decisions import PLAIN, Choices
+from refuse.sched.decisions import PLAIN, Choices, Chooser
 from refuse.sched.link import link
 from refuse.sched.shared_launches import SHARED, share_launches
 from refuse.sched.view import ScheduledKernel, SegmentView
@@ -164,7 +164,7 @@ def _planned(
         most_stages |= {node: len(inside) // 2 for inside in too_large for node in inside}
     kernels = [kernel for each in built for kernel in each]
     check_topics({name: x for name, x in forced.items() if name != SHARED}, kernels)
-    if forced.get(SHARED, len(kernels) >= LONG and PLAIN not in forced):
+    if Chooser(forced).decide(SHARED, len(kernels) >= LONG, "it is on or off", [True, False]):
         lasting = {bindings[node].buffer for node in (*graph.inputs, *segmentation.results)}
         by_parts = {bindings[whole].buffer for whole in staged.parts}
         kernels = share_launches(kernels, target, lasting, by_parts)

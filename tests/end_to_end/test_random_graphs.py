@@ -33,6 +33,7 @@ def test_random_program_matches_numpy(theme, device, tiny, count):
         note(script(program, device, tiny))
         fn, args = program.load()
         jitted = Jitted(fn, device=device, target=TINY) if tiny else refuse.jit(fn, device=device)
+        jitted = jitted.force(shared_launches=shares(program))
         with quietly():
             try:
                 results = jitted(*args)
@@ -47,10 +48,15 @@ def test_random_program_matches_numpy(theme, device, tiny, count):
     run()
 
 
+def shares(program):
+    return len(program.source) % 2 == 1
+
+
 def script(program, device, tiny):
     jit = f"refuse.jit(fn, device={device!r})"
     if tiny:
         jit = f"refuse.api.Jitted(fn, device={device!r}, target=refuse.kernel.TINY)"
+    jit += f".force(shared_launches={shares(program)})"
     calls = ['print("NumPy", fn(*arguments()))', f'print("refuse", {jit}(*arguments()))']
     return "\n".join([program.source, "", *calls])
 

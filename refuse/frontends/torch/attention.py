@@ -92,8 +92,7 @@ def _meaning(mask: Tensor | None) -> Meaning:
 def _spans(call: Node) -> bool:
     """Whether the mask has a row for each query and a column for each key, and is not broadcast."""
     mask, query, key = (traced(call.kwargs[name]) for name in ("attn_mask", "query", "key"))
-    own, whole = mask.shape[-2:], (query.shape[-2], key.shape[-2])
-    return [*map(nodes.typical, own)] == [*map(nodes.typical, whole)]
+    return nodes.shape_of(mask)[-2:] == (nodes.shape_of(query)[-2], nodes.shape_of(key)[-2])
 
 
 # The calls
@@ -114,7 +113,6 @@ def simplify_calls(module: GraphModule, meanings: dict[Node, Meaning], settings:
         if options != call.kwargs and _layout_matters(call):
             hold_to_prediction(call, trust=True)
         call.kwargs = options
-        call.graph.owning_module.recompile()
 
 
 def _layout_matters(node: Node) -> bool:
@@ -128,44 +126,46 @@ def _is_decoding(call: Node) -> bool:
     options, result = call.kwargs, traced(call)
     if not options.get("attn_mask") or options.get("dropout_p") or options.get("is_causal"):
         return False
-    query, key, value = (traced(options[name]) for name in PARAMETERS[:3])
-    alike = all(x.ndim == 4 and x.dtype == result.dtype for x in (query, key, value))
-    batch, heads = ({nodes.typical(x.shape[k]) for x in (key, value)} for k in (0, 1))
-    fits = alike and batch == {nodes.typical(query.shape[0])} and len(heads) == 1
-    is_short = isinstance(result.shape[2], int) and result.shape[2] <= FEW_QUERIES
-    divides = fits and nodes.typical(query.shape[1]) % max(heads.pop(), 1) == 0
-    return divides and is_short and 0 not in nodes.shape_of(key) and not result.requires_grad
+    operands = [traced(options[name]) for name in PARAMETERS[:3]]
+    if result.requires_grad or any(x.ndim != 4 or x.dtype != result.dtype for x in operands):
+        return False
+    q, k, v = map(nodes.shape_of, operands)
+    is_grouped = 0 not in q + k + v and q[0] == k[0] and k[:2] == v[:2] and q[1] % k[1] == 0
+    return is_grouped and isinstance(result.shape[2], int) and q[2] <= FEW_QUERIES
 
 
 def _shared_heads(call: Node) -> dict[str, Any]:
     """If keys and values were repeated for a group of query heads, those before the repeat."""
-    pair = [call.kwargs["key"], call.kwargs["value"]]
-    shapes = {tuple(map(nodes.typical, traced(x.args[0]).shape)) for x in pair if _repeats(x)}
-    heads = {nodes.typical(traced(x).shape[1]) for x in (call.kwargs["query"], *pair)}
-    if not all(map(_repeats, pair)) or len(shapes) > 1 or len(heads) > 1:
+    query, *pair = (call.kwargs[name] for name in PARAMETERS[:3])
+    heads = {nodes.shape_of(traced(x))[1:2] for x in (query, *pair)}
+    if not all(map(_repeats_heads, pair)) or len(heads) > 1:
+        return {}
+    if len({nodes.shape_of(traced(x.args[0]))[1] for x in pair}) > 1:
         return {}
     for k, repeated in enumerate(pair):
         with call.graph.inserting_before(repeated):
-            pair[k] = call.graph.call_function(_first_of_each_group, (repeated.args[0],))
+            pair[k] = call.graph.call_function(_each_head_once, (repeated.args[0],))
     return {"key": pair[0], "value": pair[1], "enable_gqa": True}
 
 
-def _repeats(node: Node) -> bool:
-    """Whether it is `x[:, :, None].expand(b, h, n, s, d).reshape(b, h * n, s, d)`, or alike."""
-    if nodes.name(node) not in ("reshape", "flatten") or len(node.users) > 1 or not node.args:
+def _repeats_heads(node: Node) -> bool:
+    """By `repeat_interleave`, or as `x[:, :, None].expand(b, h, n, s, d).reshape(b, -1, s, d)`."""
+    if len(node.users) > 1 or not node.args or traced(node).ndim != 4:
         return False
     source = node.args[0]
-    if nodes.name(source) != "expand" or traced(source).ndim != 5:
+    if nodes.name(node) == "repeat_interleave":
+        given = dict(zip(("repeats", "dim"), node.args[1:], strict=False)) | node.kwargs
+        return isinstance(given.get("repeats"), int) and given.get("dim") in (1, -3)
+    if nodes.name(node) not in ("reshape", "flatten") or nodes.name(source) != "expand":
         return False
-    b, h, n, s, d = map(nodes.typical, traced(source).shape)
-    is_spread = (
-        traced(source.args[0]).ndim == 5 and nodes.typical(traced(source.args[0]).shape[2]) == 1
-    )
-    return is_spread and [*map(nodes.typical, traced(node).shape)] == [b, h * n, s, d]
+    old, new = (nodes.shape_of(traced(x)) for x in (source.args[0], source))
+    if len(old) != 5 or len(new) != 5 or old[2] != 1:
+        return False
+    return nodes.shape_of(traced(node)) == (new[0], new[1] * new[2], *new[3:])
 
 
-def _first_of_each_group(x: Tensor) -> Tensor:
-    return x[:, :, 0].clone()  # as the reshape was a copy
+def _each_head_once(x: Tensor) -> Tensor:
+    return (x[:, :, 0] if x.ndim == 5 else x).clone()  # as the repeat was a copy
 
 
 # Attention of a few queries, which is ours

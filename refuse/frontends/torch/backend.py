@@ -72,6 +72,8 @@ def _traced(
 ) -> Callable[..., Any]:
     attention.simplify_calls(module, meanings, settings)
     convolutions.as_products(module, settings)
+    for each in nodes.modules(module):
+        each.recompile()
     # Left on, a checkpointed dropout would get a generator of its own, and not draw as in eager.
     with functorch_config.patch(graphsafe_rng_functionalization=False):
         return aot_autograd(**compilers(*settings))(module, inputs)

@@ -37,7 +37,6 @@ def as_products(module: GraphModule, settings: Settings) -> None:
             hold_to_prediction(call, trust=True)
             call.target = _by_patches
             call.kwargs = {name: options.get(name) for name in PARAMETERS[:3]}
-            call.graph.owning_module.recompile()
 
 
 def _pair(option: Any) -> tuple[Any, ...]:

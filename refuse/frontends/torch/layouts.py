@@ -26,8 +26,7 @@ _QUESTIONS = {"stride", "is_contiguous"}
 def settle_layouts(module: GraphModule) -> bool:
     """Whether the graph may be compiled. If not, it must run as it is. Either way it may change."""
     read = _read_as_memory(module)
-    inner = (each for each in module.modules() if isinstance(each, GraphModule))
-    is_in_subgraph = any(_readers(each) for each in inner if each is not module)
+    is_in_subgraph = any(map(_readers, nodes.modules(module)[1:]))
     is_hidden = is_in_subgraph or not all(map(_tensors, read))  # as under vmap
     if not read and not is_hidden:
         return True

@@ -43,10 +43,14 @@ def name(node: Node) -> str:
     return called.partition(".")[0]
 
 
+def modules(module: GraphModule) -> list[GraphModule]:
+    """It, and then the bodies of its checkpoints and its control flow."""
+    return [each for each in module.modules() if isinstance(each, GraphModule)]
+
+
 def calls_of(module: GraphModule, function: Any, parameters: Sequence[str]) -> list[Node]:
     """In Dynamo's graph and those inside it, on plain tensors. All arguments are given names."""
-    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
-    found = [node for graph in graphs for node in graph.nodes if node.target is function]
+    found = [x for each in modules(module) for x in each.graph.nodes if x.target is function]
     for call in found:
         call.args, call.kwargs = (), dict(zip(parameters, call.args, strict=False)) | call.kwargs
     return [x for x in found if all(map(_is_plain, map(traced, (x, *x.all_input_nodes))))]
@@ -138,6 +142,11 @@ def is_view(node: Node) -> bool:
 
 def is_product(node: Node) -> bool:
     return is_op(node) and node.target.overloadpacket in PRODUCTS
+
+
+def is_attention(node: Node) -> bool:
+    """Of the kind that is ours: see `attention`."""
+    return is_op(node) and node.target.name() == "refuse::attend"
 
 
 def shrinks(node: Node) -> bool:

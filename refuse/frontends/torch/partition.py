@@ -50,8 +50,9 @@ class _Partitioner:
         self.ordered = set().union(*self.before.values(), filter(nodes.written, graph.nodes))
         for node in graph.nodes:
             self.link(node)
-        self.writes = set(filter(nodes.written, ours))
-        self.ends = self.writes | self.sources[graph.output_node()]
+        writes = set(filter(nodes.written, ours))
+        self.counters = {node for node in writes if nodes.size(node) == 1}
+        self.ends = writes | self.sources[graph.output_node()]
         theirs = [x for x in graph.nodes if x.op != "output" and (x not in ours or _is_tiled(x))]
         self.last_of_theirs = theirs[-1] if theirs else None
 
@@ -85,9 +86,8 @@ class _Partitioner:
             self.inlined.add(node)
             return
         if _is_tiled(node):
-            self.earlier[node].update(
-                *(found[x] for x in found if x is not self.chains.folds.get(node))
-            )
+            loaded = found.keys() - {self.chains.folds.get(node)}
+            self.earlier[node].update(*(found[x] for x in loaded))
         if node not in self.ours:
             self.earlier[node] |= self.before[node]
         self.before[node] |= sources
@@ -105,20 +105,14 @@ class _Partitioner:
             return False
         if nodes.is_cast(node) and example(node).itemsize > example(node.args[0]).itemsize:
             return True
-        if node.target is nodes.aten.clone.default and all(
-            map(self.reads_views, nodes.readers(node))
-        ):
+        if nodes.name(node) == "clone" and all(map(self.reads_views, nodes.readers(node))):
             return True
         return not any(map(nodes.tensors, self.sources[node])) and not nodes.shrinks(node)
 
     def reads_views(self, node: Node) -> bool:
         """Such a product needs none of the copies by which PyTorch joins the axes of a batch."""
-        is_chained = node in self.chains.makers or node in self.chains.folds
-        if nodes.name(node) == "attend":
-            return node in self.ours
-        return (
-            node in self.ours and nodes.is_product(node) and (is_chained or products.is_thin(node))
-        )
+        is_thin = nodes.is_product(node) and products.is_thin(node)
+        return node in self.ours and (is_thin or node in self.chains or nodes.is_attention(node))
 
     # The walk
 
@@ -155,9 +149,9 @@ class _Partitioner:
                 waiting += self.followers[node]
 
     def take_region(self, start: Node) -> Group:
-        """Work that makes nothing new, or nothing but results, goes along to share launches."""
+        """To share launches, counters go along, and so does all else once PyTorch has finished."""
         is_last = self.last_of_theirs in self.done
-        ends = self.ready & (self.ends if is_last else self.writes)
+        ends = self.ready & (self.ends if is_last else self.counters)
         along = [x for x in ends if nodes.device(x) == nodes.device(start) and not _is_tiled(x)]
         connected = nodes.closure([start, *along], self.neighbours)
         wanted = [node for node in connected if node in self.stored or nodes.shrinks(node)]
@@ -178,7 +172,7 @@ class _Partitioner:
 
 def _is_tiled(node: Node) -> bool:
     """Whether it reads its operands from memory."""
-    return nodes.name(node) == "attend" or (nodes.is_product(node) and not products.is_thin(node))
+    return nodes.is_attention(node) or (nodes.is_product(node) and not products.is_thin(node))
 
 
 def _costs_nothing(node: Node) -> bool:

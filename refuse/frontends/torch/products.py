@@ -1,6 +1,6 @@
 """Which products are ours, and which of those share a region with what makes their operands."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph, Node
@@ -11,9 +11,13 @@ from refuse.frontends.torch.settings import Settings
 from refuse.passes.chains.find import WIDEST_FOLD
 
 
-class Chains(NamedTuple):
+@dataclass
+class Chains:
     makers: set[Node]  # the products whose elements need never be stored
     folds: dict[Node, Node]  # those that fold such elements, each with the operand that holds them
+
+    def __contains__(self, product: Node) -> bool:
+        return product in self.makers or product in self.folds
 
 
 def is_thin(product: Node) -> bool:
@@ -24,19 +28,17 @@ def is_thin(product: Node) -> bool:
 def find_chains(graph: Graph, able: set[Node]) -> Chains:
     """All that reads a maker's elements is a reduction, a lookup or one narrow product, which we
     are `able` to translate. Whether a chain then pays is for the planner to say."""
-    makers, folds = chains = Chains(set(), {})
+    chains = Chains(set(), {})
     products = [x for x in graph.nodes if x in able and nodes.is_product(x) and not is_thin(x)]
     for product in sorted(products, key=nodes.size, reverse=True):
         frame = nodes.closure([product], lambda x: set(filter(_keeps_elements, able & {*x.users})))
         readers = {user for node in frame for user in node.users} - frame
         own = set(filter(nodes.is_product, readers))
-        is_free = (
-            len(own) <= 1 and makers.isdisjoint(own) and folds.keys().isdisjoint({product, *own})
-        )
+        is_free = len(own) <= 1 and not any(x in chains for x in (product, *own))
         is_large = all(nodes.size(product) > nodes.size(x) for x in readers)
         if readers <= able and is_free and is_large and all(_is_narrow(x, frame) for x in own):
-            makers.add(product)
-            folds.update((x, x.args[-2] if x.args[-2] in frame else x.args[-1]) for x in own)
+            chains.makers.add(product)
+            chains.folds |= {x: x.args[-2 if x.args[-2] in frame else -1] for x in own}
     return chains
 
 
@@ -57,8 +59,7 @@ def why_not_multiply(product: Node, settings: Settings, chains: Chains) -> str |
         return "products='none'" if settings.products == "none" else None
     if not settings.is_on_gpu(product):
         return "on the CPU, nothing fuses with a product"
-    is_chained = product in chains.makers or product in chains.folds
-    if is_thin(product) or (is_chained and result.dtype != torch.float64):
+    if is_thin(product) or (product in chains and result.dtype != torch.float64):
         return None
     is_tf32 = settings.tf32 and result.dtype == torch.float32
     if not is_tf32 and result.dtype not in (torch.float16, torch.bfloat16):

@@ -81,9 +81,7 @@ def test_a_decoding_step_reads_its_cache_once_and_writes_one_slot(place):
         keys.index_copy_(2, position, k)
         values[:, :, position] = v
         mask = torch.arange(256, device=place) <= position
-        return attention(q, repeated(keys, 4), repeated(values, 4), mask.view(1, 1, 1, 256)).view(
-            -1
-        )
+        return attention(q, repeated(keys, 4), values.repeat_interleave(4, 1), mask[None]).view(-1)
 
     shapes = [(1, 32), (96, 32), (1, 1, 256, 16), (1, 1, 256, 16)]
     x, weights, keys, values = (torch.randn(x, device=place).bfloat16() / 4 for x in shapes)

@@ -14,8 +14,7 @@ _STRAIGHT |= {"triton_kernel_wrapper_functional", "flex_attention_backward"}
 
 
 def why_not_record(module: GraphModule, gpus: int) -> tuple[Node, str] | None:
-    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
-    for node in (node for graph in graphs for node in graph.nodes):
+    for node in (node for each in nodes.modules(module) for node in each.graph.nodes):
         if node.op == "call_function" and (reason := _obstacle(node)):
             return node, f"{nodes.name(node)} {reason}"
     output = module.graph.output_node()
