@@ -170,6 +170,8 @@ def _splits(config: ChainConfig, hint: Hint, chooser: Chooser) -> int:
     rows, rate = min(tiling.rows, hint.m), target.rates
     length = sum(sz.estimate(x.length) for x in chain.makers + chain.folds)
     step = tiling.rows * tiling.cols * length * PACES[config.main_loop] / rate.products
+    if rows < tiling.rows:  # as in decoding: one warpgroup then works through a tile's elements
+        step = max(step, tiling.rows * tiling.cols * chain.element_cost / rate.instructions)
     partials = 8 * rows * (1 + chain.fold_width()) / rate.stored_by_threads
     sliced = (maker for maker in chain.makers if not tiling.keeps_left(maker))
     left = rows * sum(sz.estimate(maker.length) * maker.stored.itemsize for maker in sliced)
