@@ -13,7 +13,7 @@ from refuse.index import step_of
 from refuse.ir import Node
 from refuse.kernel.target import LINE, SECTOR, Target
 
-SPLIT_BYTES = 8 << 20
+SPLIT_BYTES = 8 << 20  # of an outer norm, which then takes several launches in any case
 
 
 def check_last_pass(

@@ -37,16 +37,20 @@ class Blocks:
         self.senders: dict[int, int] = {}  # the thread that sent each signal
 
     def value(self, value: st.Value) -> Array:
-        if isinstance(value, st.Const):
-            return np.full((1, 1), value.number, value.dtype)
+        if isinstance(value, st.Const) and value not in self.values:
+            self.values[value] = np.full((1, 1), value.number, value.dtype)
         return self.values[value]
 
     def everyone(self, value: st.Value) -> Array:
         return np.broadcast_to(self.value(value), (len(self.thread), value.lanes))
 
     def run(self, body: Sequence[st.Statement]) -> None:
-        for statement in body:
-            self.execute(statement)
+        for x in body:
+            if type(x) is st.Let and x.args and x.op != "window" and not x.no_wrap:  # as most are
+                args = [*map(self.value, x.args)]
+                self.values[x.result] = arithmetic.apply(x.op, args, x.result.dtype)
+            else:
+                self.execute(x)
 
     def execute(self, statement: st.Statement) -> None:
         values, value = self.values, self.value

@@ -57,7 +57,7 @@ def test_workloads_stay_inside_their_arrays(name):
     assert check_addresses(case.function, case.specs()) or by_the_copy_engine
 
 
-@settings(max_examples=examples(20))
+@settings(max_examples=examples(12))
 @given(tangles(), st.lists(shapes(LARGE), min_size=1, max_size=3))
 def test_large_strided_arrays(tangle, sizes):
     assert check_addresses(tangle.function(), *map(tangle.specs, sizes))

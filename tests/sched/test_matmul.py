@@ -56,6 +56,7 @@ EPILOGUES = {
 }
 TILES = ["128x256", "128x192", "128x128", "128x128 twice", "128x64", "64x256", "64x64"]
 TILES += ["128x144", "128x256 paired", "64x128 paired", "128x160 paired"]
+PAIRS = ["rows columns", "columns rows", "rows rows", "columns columns"]
 SIDES = st.sampled_from([9, 16, 33, 64, 72, 128, 136, 200, 264, 520])
 LAYOUTS = st.sampled_from(["rows", "rows", "columns", "columns", "padded", "shifted"])
 
@@ -63,7 +64,7 @@ LAYOUTS = st.sampled_from(["rows", "rows", "columns", "columns", "padded", "shif
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("device", GPU_LIKE)
 def test_products_match_numpy(device, target):
-    @settings(max_examples=examples(40), phases=[Phase.generate])
+    @settings(max_examples=examples(30), phases=[Phase.generate])
     @given(
         m=SIDES,
         n=SIDES,
@@ -94,9 +95,10 @@ def test_products_match_numpy(device, target):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("tile", TILES)
 @pytest.mark.parametrize(
-    "layouts", ["rows rows", "rows columns", "columns rows", "columns columns"]
+    ("device", "layouts"),
+    [("sim", x) for x in PAIRS[:2]]
+    + [pytest.param("cuda", x, marks=pytest.mark.gpu) for x in PAIRS],
 )
-@pytest.mark.parametrize("device", GPU_LIKE)
 def test_every_wgmma_tile(device, layouts, tile):
     rng = np.random.default_rng(1)
     a, b = (

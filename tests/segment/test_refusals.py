@@ -49,6 +49,10 @@ def centred(x, axis=1):
     return x - x.sum(axis, keepdims=True)
 
 
+def writes_wider_rows(x, y):
+    y *= x.sum(1, keepdims=True)
+
+
 def weighted_columns(x):
     return (x * x.sum(1, keepdims=True)).sum(0)
 
@@ -552,6 +556,36 @@ REFUSALS = {
         cut sum -> sum2: ...
         """,
     ),
+    "two reductions along memory": Case(
+        "both reductions run along memory, so one would read across it",
+        lambda x, y: (y * x.sum(1, keepdims=True)).sum(0),
+        [ROWS, COLUMNS],
+        """
+        segment 0: sum
+        segment 1: sum2, out0
+        cut sum -> sum2: ...
+        """,
+    ),
+    "an argument with columns of its own": Case(
+        "in rows of another width, it could not be stored over its argument",
+        writes_wider_rows,
+        [ROWS, (4, 20)],
+        """
+        segment 0: sum
+        segment 1: out0
+        cut sum -> out0: ...
+        """,
+    ),
+    "a large outer norm": Case(
+        "blocks share out these columns, and a last pass would load short vectors",
+        lambda x: centred(x, 0),
+        [(40000, 64)],
+        """
+        segment 0: sum
+        segment 1: out0
+        cut sum -> out0: ...
+        """,
+    ),
     "strips that share sectors": Case(
         "strips of rows of 1,000 B would be stored in parts of sectors",
         lambda x: centred(x, 0),
@@ -670,15 +704,12 @@ def shifts(x):
 
 
 def writes_row_sums(x, y):
-    y[...] = x.sum(1)
+    shifted = x + y[:, None]
+    y[...] = shifted.sum(1)
 
 
 def writes_a_slice_of_a_scan(x, y):
     y[...] = x.cumsum(1)[1:]
-
-
-def writes_wider_rows(x, y):
-    y *= x.sum(1, keepdims=True)
 
 
 def is_read_by_its_own_product(x, w):
@@ -714,7 +745,7 @@ WRITE_BACKS = {
         cut out0 -> out0_back: ...
         """,
     ),
-    "it is made once per row": (
+    "all the threads of its row read it": (
         (writes_row_sums, ROWS, (4,)),
         """
         segment 0: sum, out0
@@ -726,14 +757,6 @@ WRITE_BACKS = {
         (writes_a_slice_of_a_scan, ROWS, (3, 8)),
         """
         segment 0: cumsum, out0
-        segment 1: out0_back
-        cut out0 -> out0_back: ...
-        """,
-    ),
-    "it has columns of its own": (
-        (writes_wider_rows, ROWS, (4, 20)),
-        """
-        segment 0: sum, out0
         segment 1: out0_back
         cut out0 -> out0_back: ...
         """,
@@ -772,6 +795,13 @@ def test_a_write_that_could_be_seen_too_early_is_copied_last(name):
     program, golden = WRITE_BACKS[name]
     reason = "the argument it overwrites is still being read"
     assert_text(outline(schedule(traced(*program), H100)), golden.replace("...", reason))
+
+
+def test_a_running_statistic_is_written_in_place():
+    def fn(x, running):
+        running[...] = 0.9 * running + x.sum(1)
+
+    assert_text(outline(schedule(traced(fn, ROWS, (4,)), H100)), "segment 0: sum, out0")
 
 
 def test_a_write_goes_in_place_after_the_last_read():

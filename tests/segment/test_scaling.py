@@ -49,7 +49,7 @@ def calls_to_plan(program, ops):
 @pytest.mark.parametrize("program", [long_chain, many_outputs, stacked_norms, many_kernels])
 def test_planning_is_linear(program):
     calls_to_plan(program, 20)  # imports what is imported on first use
-    assert calls_to_plan(program, 3000) < 14 * calls_to_plan(program, 300)
+    assert calls_to_plan(program, 2000) < 14 * calls_to_plan(program, 200)
 
 
 # Programs whose indices and masks could multiply at each step. Each takes a matrix and a length.

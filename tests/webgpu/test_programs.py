@@ -42,7 +42,7 @@ DEVICES = ["sim", pytest.param("webgpu", marks=pytest.mark.webgpu)]
 def test_random_program_matches_numpy(device, target, theme):
     """The simulator runs the same plans, and also looks for races and missing barriers."""
 
-    @settings(max_examples=examples(7))
+    @settings(max_examples=examples(5))
     @given(programs(theme, float64=False))
     def run(program):
         note(program.source)

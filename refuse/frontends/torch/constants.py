@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -74,7 +73,7 @@ class Constants:
             return False
         if node not in self._writes:
             try:
-                with FakeTensorMode():
+                with torch._subclasses.FakeTensorMode():
                     operands = {
                         x: _stand_in(traced(x), nodes.typical) for x in node.all_input_nodes
                     }

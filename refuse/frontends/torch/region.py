@@ -29,7 +29,6 @@ from refuse.runtime.arrays.pytorch import FROM_TORCH, LIBRARY
 from refuse.runtime.executable import Executable
 from refuse.runtime.lru import LRUCache
 from refuse.runtime.program import Program
-from refuse.sched.shared_launches import SHARED
 from refuse.sizes.formulas import Values, at
 from refuse.sizes.region import Region as Sizes
 from refuse.sizes.template import Geometry, arrays
@@ -103,7 +102,7 @@ class Region:
     tuned: bool
 
     def __post_init__(self) -> None:
-        options = Options(forced={SHARED: True}, autotune=self.tuned)
+        options = Options(forced={"shared launches": True}, autotune=self.tuned)
         self.plans: PlanCache[Compiled] = PlanCache(options, self.symbolic)
 
     def caller(self) -> Callable[..., list[torch.Tensor]]:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refuse import driver
 from refuse.frontends.torch import report
 from refuse.runtime.arrays.pytorch import LIBRARY, strided_view
+from refuse.runtime.devices import gpu_of
 
 MOST_ARENAS = 16  # for each stream: so many forward passes may be waiting for their backward one
 
@@ -55,7 +55,7 @@ class Recording:
         arena: Arena,
     ) -> None:
         self.arena, self.graph = arena, torch.cuda.CUDAGraph()
-        self.gpu = driver.device(torch.cuda.current_device())
+        self.gpu: Any = gpu_of(f"cuda:{torch.cuda.current_device()}")
         self.buffers = {k: _room_for(args[k]) for k in moving}
         given = [*args]
         for k, buffer in self.buffers.items():
