@@ -295,6 +295,9 @@ class Device:
 
     # Streams
 
+    def new_stream(self) -> int:
+        return int(self.run("cuStreamCreate", NON_BLOCKING))
+
     def is_capturing(self, stream: int) -> bool:
         """Whether launches on the stream are going into a CUDA graph."""
         return bool(self._api.cuStreamIsCapturing(self._stream_object(stream))[1])
@@ -325,7 +328,7 @@ class Device:
         mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with _Current(self), ExitStack() as cleanup:
             call("cuStreamSynchronize", 0)
-            stream = int(call("cuStreamCreate", NON_BLOCKING))
+            stream = self.new_stream()
             cleanup.callback(call, "cuStreamDestroy", stream)
             call("cuStreamBeginCapture", stream, mode)
             try:

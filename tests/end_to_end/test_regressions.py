@@ -693,3 +693,13 @@ def test_two_rules_of_division_do_not_undo_each_other(device):
     found = refuse.jit(function, device=device)(x.copy(order="F"))
     for got, want in zip(found, function(x), strict=True):
         assert_same(got, want, rtol=0)
+
+
+def test_scans_whose_only_result_overwrites_their_argument(device):
+    def function(x):
+        for _ in range(2):
+            x[...] = np.cumsum(x)
+
+    x = np.ones(4, f32)
+    refuse.jit(function, device=device)(x)
+    assert x.tolist() == [1, 3, 6, 10]

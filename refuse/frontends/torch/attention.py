@@ -21,16 +21,18 @@ from refuse.frontends.torch.settings import Settings
 from refuse.frontends.torch.table import TABLE, typed
 from refuse.graph import build, views
 from refuse.ir import Node as Value, pointwise
+from refuse.runtime.lru import LRUCache
 
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 FEW_QUERIES = 4  # of a decoding step, for which PyTorch's masked kernels leave most SMs idle
+MOST_SIZES = 4096  # for which the masks are known to have kept their meaning, or not
 
 Meaning = Literal["all", "causal"] | None
 Check = Callable[[Sequence[Any]], bool]
 
 
 def calls_in(module: GraphModule) -> list[Node]:
-    return nodes.calls_of(module, scaled_dot_product_attention, PARAMETERS)
+    return nodes.named_calls(module, scaled_dot_product_attention, PARAMETERS)
 
 
 # Masks that depend on no input
@@ -56,13 +58,12 @@ def read_masks(
     found = {call: x for call, x in meanings(masked, inputs).items() if x == "all" or _spans(call)}
     if not (found and constants.symbols):
         return found, None
-    checked: dict[tuple[int, ...], bool] = {}
+    checked: LRUCache[bool] = LRUCache(MOST_SIZES)
 
     def still_hold(args: Sequence[Any]) -> bool:
         sizes = tuple([args[k] for k in constants.symbols.values()])
-        if sizes not in checked:
-            checked[sizes] = meanings(list(found), args) == found
-        return checked[sizes]
+        known = checked.get(sizes)
+        return checked.put(sizes, meanings(list(found), args) == found) if known is None else known
 
     return found, still_hold
 
@@ -73,6 +74,8 @@ def _may_drop_mask(call: Node) -> bool:
     mask, query = call.kwargs.get("attn_mask"), traced(call.kwargs["query"])
     if mask is None or call.kwargs.get("is_causal") or traced(mask).requires_grad:
         return False
+    if not nodes.is_fixed(traced(mask)) and _has_few_queries(call):
+        return False  # it grows at each step, and would be checked at each
     draws = call.kwargs.get("dropout_p") and query.is_cuda
     return not draws or any("is_compiling" in code.co_names for code in nodes.traced_code())
 
@@ -131,7 +134,13 @@ def _is_decoding(call: Node) -> bool:
         return False
     q, k, v = map(nodes.shape_of, operands)
     is_grouped = 0 not in q + k + v and q[0] == k[0] and k[:2] == v[:2] and q[1] % k[1] == 0
-    return is_grouped and isinstance(result.shape[2], int) and q[2] <= FEW_QUERIES
+    has_usual_mask = traced(options["attn_mask"]).dtype in (torch.bool, result.dtype)
+    return is_grouped and has_usual_mask and _has_few_queries(call)
+
+
+def _has_few_queries(call: Node) -> bool:
+    count = traced(call).shape[-2]
+    return isinstance(count, int) and count <= FEW_QUERIES
 
 
 def _shared_heads(call: Node) -> dict[str, Any]:

@@ -24,14 +24,14 @@ from refuse.frontends.torch import (
 )
 from refuse.frontends.torch.ahead import compile_ahead
 from refuse.frontends.torch.decompositions import decompositions
-from refuse.frontends.torch.layouts import settle_layouts
+from refuse.frontends.torch.layouts import are_layouts_known, settle_layouts
 from refuse.frontends.torch.partition import Group, partition
 from refuse.frontends.torch.region import region_of
 from refuse.frontends.torch.settings import Settings
 from refuse.frontends.torch.signs import keep_signs
 from refuse.frontends.torch.support import CONTROL_FLOW, sort_out
 from refuse.frontends.torch.writer import Writer
-from refuse.frontends.torch.writes import write_in_place
+from refuse.frontends.torch.writes import keep_apart, write_in_place
 
 Boxed = Callable[[list[Any]], Any]
 """A function that empties its list of arguments, so that each is freed after its last use."""
@@ -70,8 +70,9 @@ def _traced(
     module: fx.GraphModule,
     inputs: Sequence[Any],
 ) -> Callable[..., Any]:
-    attention.simplify_calls(module, meanings, settings)
-    convolutions.as_products(module, settings)
+    if are_layouts_known(module):
+        attention.simplify_calls(module, meanings, settings)
+        convolutions.as_products(module, settings)
     for each in nodes.modules(module):
         each.recompile()
     # Left on, a checkpointed dropout would get a generator of its own, and not draw as in eager.
@@ -132,7 +133,7 @@ def _compile_pass(
 def compile_graph(module: fx.GraphModule, settings: Settings, judge: scalars.Judge) -> Boxed:
     graph = module.graph
     keep_signs(graph)
-    write_in_place(graph)
+    written_early = write_in_place(graph)
     ours, reasons, chains = sort_out(graph, settings, judge)
     rewrites.align_operands(graph, ours)
     _warn_of_flex_attention(graph)
@@ -153,6 +154,8 @@ def compile_graph(module: fx.GraphModule, settings: Settings, judge: scalars.Jud
     def run(args: list[Any]) -> Any:
         for each in report.OPEN:
             each._fallbacks.update(fallbacks)
+        if written_early:
+            keep_apart(args, written_early)
         return forward(args)
 
     return run

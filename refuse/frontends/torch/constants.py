@@ -43,21 +43,21 @@ class Constants:
 
     def recipe(self, value: Node, reader: Node) -> tuple[Node, ...] | None:
         """The nodes to run for the value as `reader` sees it, unless an input has a part in it."""
+        if reader not in self.position:  # it is in a body that may be called with other arguments
+            return None
         needed = nodes.closure([value], lambda node: self._sources(node, self.position[reader]))
-        return (
-            tuple(sorted(needed, key=self.position.__getitem__))
-            if all(map(self._runs, needed))
-            else None
-        )
+        ordered = sorted(needed, key=self.position.__getitem__)
+        return tuple(ordered) if all(map(self._runs, ordered)) else None
 
     def _sources(self, node: Node, end: int) -> set[Node]:
-        if not (self._runs(node) and _memories(node)):
+        if _is_sizes(node) or not self._runs(node):
             return set()
         operands = [self.outer[node]] if node in self.outer else node.all_input_nodes
         aliases = (alias for memory in _memories(node) for alias in self.aliases[memory])
         users = (user for alias in aliases for user in alias.users if self.position[user] < end)
         writers = filter(self._may_write, users)
-        return {*(operands[1:] if nodes.name(node) in LIKE else operands), *writers}
+        is_alike = nodes.name(node) in LIKE and node.args and node.args[0] not in node.args[1:]
+        return {*(operands[1:] if is_alike else operands), *writers}
 
     def _runs(self, node: Node) -> bool:
         """Whether its value follows from its operands and the graph's integer arguments."""
@@ -74,11 +74,9 @@ class Constants:
         if node not in self._writes:
             try:
                 with torch._subclasses.FakeTensorMode():
-                    operands = {
-                        x: _stand_in(traced(x), nodes.typical) for x in node.all_input_nodes
-                    }
-                    with _Only(lambda op: not op._schema.is_mutable):
-                        _call(node, operands.__getitem__)
+                    fakes = {x: _stand_in(traced(x), nodes.typical) for x in node.all_input_nodes}
+                    with _Only(_only_reads):
+                        _call(node, fakes.__getitem__)
                 self._writes[node] = False
             except Exception:
                 self._writes[node] = True
@@ -90,6 +88,8 @@ class Constants:
         values: dict[Node, Any] = {}
 
         def fetch(node: Node) -> Any:
+            """What the recipe leaves out is a size, or a tensor whose elements do not count."""
+            node = node if node in values else self.outer.get(node, node)
             if node in values:
                 return values[node]
             return _stand_in(traced(node), lambda n: int(n.node.expr.subs(given)))
@@ -97,9 +97,7 @@ class Constants:
         try:
             with torch.no_grad(), _Only(_is_repeatable):
                 for node in (node for node in recipe if not _is_sizes(node)):
-                    values[node] = (
-                        fetch(self.outer[node]) if node in self.outer else _call(node, fetch)
-                    )
+                    values[node] = fetch(node) if node in self.outer else _call(node, fetch)
         except Exception:
             return None
         return values[value] if values[value].dtype == traced(value).dtype else None
@@ -115,7 +113,7 @@ def _is_sizes(node: Node) -> bool:
 
 
 def _memories(node: Node) -> list[int]:
-    return [x.untyped_storage()._cdata for x in tree_leaves(traced(node)) if nodes.has_memory(x)]
+    return [nodes.memory(x) for x in tree_leaves(traced(node)) if nodes.has_memory(x)]
 
 
 def _stand_in(fake: Any, number: Callable[[Any], int]) -> Any:
@@ -127,11 +125,9 @@ def _stand_in(fake: Any, number: Callable[[Any], int]) -> Any:
     def tensor(x: Tensor) -> Tensor:
         return torch.zeros((), dtype=x.dtype, device=x.device).expand(sizes(tuple(x.shape)))
 
-    return (
-        sizes(tuple(fake))
-        if isinstance(fake, torch.Size)
-        else tree_map_only(Tensor, tensor, sizes(fake))
-    )
+    if isinstance(fake, torch.Size):
+        return sizes(tuple(fake))
+    return tree_map_only(Tensor, tensor, sizes(fake))
 
 
 def _call(node: Node, fetch: Callable[[Node], Any]) -> Any:
@@ -139,6 +135,11 @@ def _call(node: Node, fetch: Callable[[Node], Any]) -> Any:
     if node.op == "call_method":
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     return node.target(*args, **kwargs)
+
+
+def _only_reads(op: Any) -> bool:
+    """A batch norm's schema does not tell that it writes its statistics."""
+    return not op._schema.is_mutable and "batch_norm" not in op.name()
 
 
 def _is_repeatable(op: Any) -> bool:

@@ -19,7 +19,7 @@ FEW_CHANNELS = 8  # cuDNN first pads fewer, and turns the image over
 
 
 def as_products(module: GraphModule, settings: Settings) -> None:
-    for call in nodes.calls_of(module, torch.conv2d, PARAMETERS):
+    for call in nodes.named_calls(module, torch.conv2d, PARAMETERS):
         options: Any = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1} | call.kwargs
         x, weight, result = traced(options["input"]), traced(options["weight"]), traced(call)
         if not (
@@ -53,4 +53,5 @@ def _by_patches(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     flat = torch.nn.functional.linear(
         patches.reshape(images * rows * columns, -1), weight.flatten(1), bias
     )
-    return flat.view(images, rows, columns, -1).permute(0, 3, 1, 2)
+    result = flat.view(images, rows, columns, -1).permute(0, 3, 1, 2)
+    return nodes.aten._unsafe_view(result, result.shape)  # which autograd takes for no view

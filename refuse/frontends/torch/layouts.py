@@ -38,7 +38,7 @@ def settle_layouts(module: GraphModule) -> bool:
     if not _asks_for_strides():
         return False
     # Dynamo has answered with the predicted strides, and the program has built on the answer.
-    if not any(map(_changes_strides, module.graph.nodes)):
+    if are_layouts_known(module):
         for owner in sorted(set(map(memory.owner, read))):
             hold_to_prediction(owner)
         module.recompile()
@@ -72,7 +72,7 @@ class _Memory:
         by_storage: dict[Any, list[Node]] = defaultdict(list)
         for node in module.graph.nodes:
             value = nodes.traced(node)
-            storage = value.untyped_storage()._cdata if nodes.has_memory(value) else node
+            storage = nodes.memory(value) if nodes.has_memory(value) else node
             by_storage[storage].append(node)
             self.aliases[node] = by_storage[storage]
 
@@ -110,8 +110,12 @@ def _is_contiguous(tensor: Tensor) -> bool:
     return strides == dense_strides(shape)
 
 
+def are_layouts_known(module: GraphModule) -> bool:
+    """After an op like `transpose_`, a fake tensor no longer shows the layout it was made with."""
+    return not any(_changes_strides(x) for each in nodes.modules(module) for x in each.graph.nodes)
+
+
 def _changes_strides(node: Node) -> bool:
-    """After such an op, a fake tensor no longer shows the layout that it was made with."""
     op = getattr(nodes.aten, nodes.name(node), None) if nodes.name(node).endswith("_") else None
     return torch.Tag.inplace_view in getattr(getattr(op, "default", None), "tags", ())
 
@@ -131,7 +135,8 @@ def hold_to_prediction(node: Node, trust: bool = False) -> None:
 
 def _in_order(x: Tensor, order: tuple[int, ...], trust: bool) -> Tensor:
     if trust:
-        return x.permute(order).contiguous().permute([order.index(k) for k in range(x.ndim)])
+        held = x.permute(order).contiguous().permute([order.index(k) for k in range(x.ndim)])
+        return nodes.aten._unsafe_view(held, held.shape)
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 

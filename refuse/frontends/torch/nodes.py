@@ -48,8 +48,8 @@ def modules(module: GraphModule) -> list[GraphModule]:
     return [each for each in module.modules() if isinstance(each, GraphModule)]
 
 
-def calls_of(module: GraphModule, function: Any, parameters: Sequence[str]) -> list[Node]:
-    """In Dynamo's graph and those inside it, on plain tensors. All arguments are given names."""
+def named_calls(module: GraphModule, function: Any, parameters: Sequence[str]) -> list[Node]:
+    """Turns the function's arguments into keywords, and lists its calls on plain tensors."""
     found = [x for each in modules(module) for x in each.graph.nodes if x.target is function]
     for call in found:
         call.args, call.kwargs = (), dict(zip(parameters, call.args, strict=False)) | call.kwargs
@@ -63,6 +63,17 @@ def _is_plain(value: Any) -> bool:
 
 def has_memory(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and torch._C._has_storage(value) and not value.is_nested
+
+
+def memory(tensor: torch.Tensor) -> int:
+    """A number that it shares with its views, and with nothing else."""
+    return torch._C._storage_id(tensor)
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The elements from its first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((n - 1) * step for n, step in steps) if tensor.numel() else 0
 
 
 def tensors(node: Node) -> list[torch.Tensor]:

@@ -51,11 +51,16 @@ def _along(op: str, x: Node, dim: int, index: Node, source: Value) -> Node:
     return _scatter(op, x, positions, source)
 
 
-@translates("index_copy index_copy_ index_fill index_fill_")
-def index_copy(out: DType, x: Node, dim: int, index: Node, source: Value) -> Node:
-    if not (isinstance(source, Node) and source.ndim):  # `index_fill` takes negative indices
-        index = views.checked_index(index, x.shape[dim] if x.ndim else 1)
+@translates("index_copy index_copy_")
+def index_copy(out: DType, x: Node, dim: int, index: Node, source: Node) -> Node:
     return _along("assign", x, dim, index, source)
+
+
+@translates("index_fill index_fill_")
+def index_fill(out: DType, x: Node, dim: int, index: Node, value: Value) -> Node:
+    """Unlike its relatives, it takes negative indices."""
+    index = views.checked_index(index, x.shape[dim] if x.ndim else 1)
+    return _along("assign", x, dim, index, value)
 
 
 @translates("index_add index_add_")

@@ -83,6 +83,8 @@ def _obstacle(node: Node, on_gpu: bool) -> str | None:
             is_scalar = tensor.ndim == 0 and tensor.device.type == "cpu"
             if tensor.device != nodes.device(node) and not is_scalar:
                 return "it copies between devices"
+    if node.target is aten.view.dtype and torch.bool in (node.args[1], example(node.args[0]).dtype):
+        return "our truth values are 0 or 1, and these bytes may be anything"
     if node.kwargs.get("pin_memory"):
         return "it pins memory"
     indices = filter(None, node.args[1]) if node.target is aten.index.Tensor else ()

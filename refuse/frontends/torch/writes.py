@@ -4,6 +4,9 @@ AOTAutograd makes each write a new tensor, gives that to later readers, and copi
 into the argument at the very end. For a cache that would be two copies of all of it.
 """
 
+from typing import Any
+
+from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from refuse.frontends.torch import nodes
@@ -17,19 +20,38 @@ VIEWS = {
 }
 
 
-def write_in_place(graph: Graph) -> None:
+def write_in_place(graph: Graph) -> set[int]:
+    """Returns the positions of the arguments that are now written before the end."""
+    written = set()
     for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
         argument, updates = copy.args[0], _updates(copy)
         copy.replace_all_uses_with(argument)  # which it returns
         if not updates:
             continue
         graph.erase_node(copy)
+        written.add(argument)
         for update in updates:
             users = list(update.users)
             _write(update)
             for user in users:
                 user.replace_input_with(update, argument)
     graph.eliminate_dead_code(lambda node: not nodes.is_op(node) or node.is_impure())
+    return {k for k, node in enumerate(graph.find_nodes(op="placeholder")) if node in written}
+
+
+def keep_apart(args: list[Any], written: set[int]) -> None:
+    """Dynamo does not notice when arguments come to share memory. Readers then get a copy."""
+    storages = {nodes.memory(args[k]) for k in written}
+    for k, x in enumerate(args):
+        if k not in written and nodes.has_memory(x) and nodes.memory(x) in storages:
+            args[k] = x.clone() if any(_overlap(x, args[j]) for j in written) else x
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    first, second = (x.data_ptr() for x in (a, b))
+    return (
+        first < second + nodes.span(b) * b.itemsize and second < first + nodes.span(a) * a.itemsize
+    )
 
 
 def _is_update(node: Node) -> bool:

@@ -73,7 +73,7 @@ def sort_into_passes(view: SegmentView, space: IterationSpace, online: bool) -> 
         if not view.overwrites(member):
             passes[earliest(member.result)].writes.append(member)
     for member in filter(view.overwrites, writes):  # after every read of the old value
-        last = max(k for k, work in enumerate(passes) if work)
+        last = max((k for k, work in enumerate(passes) if work), default=0)
         passes[max(last, *(earliest(m.result) for m in writes))].writes.append(member)
     return passes
 

@@ -35,6 +35,12 @@ def test_a_mask_is_dropped_only_if_a_flag_says_the_same(place, flags):
         masks = [j <= i, (i >= 0).expand(2, 1, 4, 6), added, later]
         masks += [j <= i + 2, j[None] < 1, written, by_input, added.clamp(min=-3), added + (i == j)]
         masks += [torch.rand(4, 6, device=place) < 2]
+        assigned, hidden = torch.zeros(2, 4, 6, device=place).unbind()
+        assigned[:, 2:] = given[2:] * 0.5
+        hidden[j > i] = -torch.inf
+        own = torch.zeros(4, 6, device=place)
+        own[j > i] = -torch.inf
+        masks += [assigned, hidden, own]
         results = [attention(q, k, k, mask) for mask in masks]
         later[1, 0] = False
         return *results, attention(q, k, k, attn_mask=later)
@@ -42,7 +48,7 @@ def test_a_mask_is_dropped_only_if_a_flag_says_the_same(place, flags):
     q, k = torch.randn(2, 3, 4, 8, device=place), torch.randn(2, 3, 6, 8, device=place)
     given = torch.arange(6, device=place) != 1
     assert_close(compiled(function)(q, k, given), function(q, k, given))
-    assert flags == ["causal", "all", "causal", "causal", *["masked"] * 8]
+    assert flags == ["causal", "all", "causal", "causal", *["masked"] * 9, "causal", "masked"]
 
 
 def test_a_mask_that_changes_its_meaning_with_the_size(place, flags):
@@ -66,6 +72,17 @@ def test_a_mask_reaches_into_a_checkpoint(place, flags):
     ours, theirs = (torch.autograd.grad(f(q).sum(), q) for f in (compiled(function), function))
     assert_close(ours, theirs)
     assert flags == ["causal"]
+
+
+def test_masked_attention_in_a_branch_and_before_a_view_in_place(place):
+    def function(q, mask):
+        y = torch.cond(
+            q.sum() > 0, lambda q: attention(q, q, q, mask).contiguous(), torch.clone, (q,)
+        )
+        return attention(y, y, y, torch.zeros_like(mask)).squeeze_(0)
+
+    q, mask = torch.rand(1, 3, 5, 8, device=place), torch.randn(5, 5, device=place)
+    assert_close(compiled(function)(q, mask), attention(*[attention(q, q, q, mask)] * 3)[0])
 
 
 def repeated(x, times):

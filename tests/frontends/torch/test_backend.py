@@ -54,6 +54,11 @@ def test_types_that_refuse_lacks_stay_with_pytorch(place):
     assert len(kernels(report)) == 2
 
 
+def test_bytes_that_are_viewed_as_truth_values_keep_their_bits(place):
+    x = torch.tensor([0, 2, 255], dtype=torch.uint8, device=place)
+    check(lambda x: (x + 0).view(torch.bool).view(torch.uint8) + 0, x)
+
+
 def test_control_flow_and_sizes_that_depend_on_data(place):
     def function(x):
         y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,))
@@ -172,6 +177,18 @@ def test_a_convolution_without_overlaps_is_a_product(channels, window, layout, p
     x = torch.randn(2, channels, 9, 7, device=place).to(torch.float16, memory_format=layout)
     report = check_training(model, x, tolerance=2e-2, device="sim")
     assert left_to_pytorch(report) <= {"mm", "addmm"}
+
+
+def test_such_a_product_is_no_view(place):
+    def function(x, weight, position):
+        with torch.no_grad():
+            y = F.conv2d(x, weight, stride=2)
+        y += position
+        return y
+
+    shapes = [(1, 3, 4, 4), (8, 3, 2, 2), (2, 2)]
+    args = [torch.randn(x, device=place).half().requires_grad_() for x in shapes]
+    assert_close(compiled(function, device="sim")(*args), function(*args), 1e-2)
 
 
 @pytest.mark.gpu

@@ -114,6 +114,18 @@ def test_other_streams_and_an_outer_capture():
     assert_close(y, x.softmax(-1).cumsum(0))
 
 
+@gpu
+def test_a_tensor_that_is_given_other_memory_is_not_replayed():
+    def step(x):
+        x.data = x.data + 1
+
+    fused, x = in_mode(step), torch.zeros(9, device="cuda")
+    with pytest.warns(refuse.RefuseWarning, match="moves a tensor"):
+        for _ in range(9):
+            fused(x)
+    assert x.tolist() == [9] * 9
+
+
 @torch.library.custom_op("refuse_tests::waits", mutates_args=[])
 def waits(x: torch.Tensor) -> torch.Tensor:
     return x + x.sum().item()
@@ -129,6 +141,7 @@ waits.register_fake(torch.empty_like)
         (lambda x: (x * 2).cpu().sin().cuda(), "works on the CPU"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond runs on the host"),
         (lambda x: torch.linalg.eigvalsh(x @ x.T), "eigh cannot be recorded"),
+        (lambda x: torch.fft.rfft(x).conj(), "more than its memory"),
         (lambda x: waits(x * 2) + 1, "recording it failed"),
     ],
 )

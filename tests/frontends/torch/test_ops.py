@@ -39,7 +39,8 @@ NAMES = """
 
     permute t unsqueeze view reshape transpose expand squeeze slice select chunk split
     split_with_sizes unbind diagonal tril triu flip cat stack repeat roll constant_pad_nd
-    slice_scatter select_scatter index_select gather __getitem__ unfold
+    slice_scatter select_scatter index_select gather __getitem__
+    index_put index_copy index_add index_fill scatter scatter_add scatter_reduce unfold
 
     sum prod amax amin max min any all argmax argmin mean var var_mean cumsum cumprod
     mm bmm addmm baddbmm matmul
@@ -59,6 +60,7 @@ FUNCTIONAL = """
 """
 WANTED = {*NAMES.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())}
 OPS = [op for op in op_db if names_of(op) & WANTED]
+UNTRACEABLE = ("index_fill", "index_put")  # some of their gradients have sizes that depend on data
 OTHER_DTYPES = [torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8, torch.bool]
 
 
@@ -121,7 +123,7 @@ def test_op_matches_eager(op, kind):
     always = [torch.float32] if torch.float32 in supported else []
     for _ in range(examples(1)):
         for dtype in [*always, rng.choice(others)]:
-            grad = dtype == torch.float32 and op.supports_autograd
+            grad = dtype == torch.float32 and op.supports_autograd and op.name not in UNTRACEABLE
             sample = rng.choice(list(op.sample_inputs(place, dtype, requires_grad=grad)))
             check(op, sample, rng.choice(["sim", "cpu"]) if kind == "host" else "cuda")
 

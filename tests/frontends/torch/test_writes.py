@@ -65,6 +65,17 @@ def test_old_and_new_values_stay_apart_from_a_cache(place):
     check(function, cache, other, torch.tensor([1, 4], device=place))
 
 
+def test_a_reader_that_comes_to_share_memory_with_a_cache(place):
+    def function(cache, other):
+        before = other * 2
+        cache[1:3] = 1
+        return before + cache.sum(0)
+
+    fused, (eager, ours) = compiled(function), twins(torch.randn(5, 4, device=place))
+    fused(eager.clone(), eager[1:].clone())
+    assert_close((fused(ours, ours[1:]), ours), (function(eager, eager[1:]), eager))
+
+
 def test_a_changing_position_is_seldom_planned(place):
     def step(cache, new, position):
         cache[:, position : position + 1] = new

@@ -16,13 +16,15 @@ from torch._guards import TracingContext
 from refuse.errors import warn
 from refuse.frontends.torch import nodes
 from refuse.frontends.torch.cuda_graphs.obstacles import why_not_record
-from refuse.frontends.torch.cuda_graphs.recording import Recording, free_arena
+from refuse.frontends.torch.cuda_graphs.recording import Arena, Recording, free_arena
 from refuse.runtime.lru import LRUCache
 
 Pass = Literal["inference", "forward", "backward"]
 Boxed = Callable[[list[Any]], Any]
 
 MOST_RECORDINGS = 128  # of one graph
+# Recording is slow. After each so many, a call must be seen once more before it is worth it.
+READY_RECORDINGS, MOST_PATIENCE = 16, 64
 _lock = threading.RLock()
 
 
@@ -80,7 +82,9 @@ class _Replayer:
     ) -> None:
         self.run, self.device, self.results, self.last = run, device, results, last
         self.fixed, self.moving, self.numbers = fixed, moving, numbers
-        self.seen: LRUCache[Recording | bool] = LRUCache(MOST_RECORDINGS)
+        self.sightings: LRUCache[int] = LRUCache(MOST_RECORDINGS)
+        self.recordings: LRUCache[Recording] = LRUCache(MOST_RECORDINGS)
+        self.arenas: list[Arena] = []  # of each recording ever made: loans may outlast those
         self.has_failed = False
 
     def __call__(self, args: list[Any]) -> Any:
@@ -97,11 +101,11 @@ class _Replayer:
         alignments = [args[k].data_ptr() % 16 for k in self.moving]
         numbers = [repr(x.item() if isinstance(x := args[k], Tensor) else x) for k in self.numbers]
         key = (arena, *addresses, *alignments, *numbers)
-        found = self.seen.get(key)
-        if isinstance(found, Recording):
-            return found.replay(args)
-        if not (found and arena and all(args[k].is_cuda for k in self.fixed)):
-            self.seen.put(key, True)
+        if recording := self.recordings.get(key):
+            return recording.replay(args)
+        earlier = self.sightings.put(key, (self.sightings.get(key) or 0) + 1) - 1
+        is_due = earlier > min(len(self.arenas) // READY_RECORDINGS, MOST_PATIENCE)
+        if not (is_due and arena and all(args[k].is_cuda for k in self.fixed)):
             return None
         try:
             recording = Recording(self.run, args, self.moving, self.results, arena)
@@ -109,5 +113,5 @@ class _Replayer:
             self.has_failed = True
             _warn(self.last, f"recording it failed: {str(error).splitlines()[0]}")
             return None
-        self.seen.put(key, recording)
-        return recording.replay(args)
+        self.arenas.append(arena)
+        return self.recordings.put(key, recording).replay(args)

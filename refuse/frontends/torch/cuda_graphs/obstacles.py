@@ -9,6 +9,7 @@ from refuse.frontends.torch.nodes import example
 
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _COPIES = {"_to_copy", "copy", "copy_", "device_put"}
+_MOVING = {"set_", "resize_", "resize_storage_bytes_"}
 _STRAIGHT = {"invoke_subgraph", "auto_functionalized", "auto_functionalized_v2", "flex_attention"}
 _STRAIGHT |= {"triton_kernel_wrapper_functional", "flex_attention_backward"}
 
@@ -20,6 +21,9 @@ def why_not_record(module: GraphModule, gpus: int) -> tuple[Node, str] | None:
     output = module.graph.output_node()
     for node in filter(_is_on_host, output.all_input_nodes):
         return node, "it returns a tensor on the CPU"
+    for node in (*module.graph.find_nodes(op="placeholder"), *output.all_input_nodes):
+        if any(x.is_conj() or x.is_neg() or not nodes.has_memory(x) for x in nodes.tensors(node)):
+            return node, "it takes, returns or saves a tensor that is more than its memory"
     return (output.prev, "it uses several GPUs") if gpus > 1 else None
 
 
@@ -36,20 +40,32 @@ def _obstacle(node: Node) -> str | None:
         return "reads the memory around an argument"
     if name.startswith("_scaled_dot_product_efficient_attention") and _has_dropout(node):
         return "keeps the seed of its dropout on the host"
-    hosted = [x for x in (node, *operands) if _is_on_host(x)]
-    is_random = torch.Tag.nondeterministic_seeded in op.tags and _is_on_host(node)
-    are_numbers = all(x.ndim == 0 for each in hosted for x in nodes.tensors(each))
-    is_copy = name in _COPIES and len(hosted) <= len(operands)
-    if hosted and (is_random or is_copy or nodes.written(node) or not are_numbers):
+    if name in _MOVING:
+        return "moves a tensor"
+    if not _keeps_to_numbers_on_the_host(node, op):
         return "works on the CPU"
     has_mask = any(example(x).dtype == torch.bool for x in operands[1:] if nodes.tensors(x))
     waits = _WAITING.intersection(op.tags) and (name != "index" or has_mask)
-    return "waits for a value from the GPU" if waits and len(hosted) < len(operands) else None
+    return "waits for a value from the GPU" if waits and any(map(_is_on_gpu, operands)) else None
+
+
+def _keeps_to_numbers_on_the_host(node: Node, op: torch._ops.OpOverload) -> bool:
+    """Tensors of rank 0 there are as good as the numbers by which a recording is found."""
+    involved = [node, *node.all_input_nodes]
+    hosted = [x for each in filter(_is_on_host, involved) for x in nodes.tensors(each)]
+    is_transfer = nodes.name(node) in _COPIES and any(map(_is_on_gpu, involved))
+    changes = torch.Tag.nondeterministic_seeded in op.tags or nodes.written(node)
+    is_plain = not (is_transfer or (changes and _is_on_host(node)))
+    return not hosted or (is_plain and all(x.ndim == 0 for x in hosted))
 
 
 def _is_a_solver(name: str) -> bool:
     """These check on the host whether they succeeded, and do not recover from a failed capture."""
     return name.removeprefix("_").startswith(("linalg_", "cholesky")) and "norm" not in name
+
+
+def _is_on_gpu(node: Node) -> bool:
+    return any(x.is_cuda for x in nodes.tensors(node))
 
 
 def _is_on_host(node: Node) -> bool:

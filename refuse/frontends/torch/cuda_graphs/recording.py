@@ -4,16 +4,17 @@ The caller's results are copies, so it may keep them. What is saved for a backwa
 instead, and until all of that has been dropped, no graph runs in the same memory.
 """
 
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import cache
+from typing import Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from refuse.frontends.torch import report
+from refuse.frontends.torch import nodes, report
 from refuse.runtime.arrays.pytorch import LIBRARY, strided_view
 from refuse.runtime.devices import gpu_of
 
@@ -24,15 +25,19 @@ class Arena:
     """A pool of memory, in which recordings take turns on one stream."""
 
     def __init__(self) -> None:
-        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self.pool = torch.cuda.graph_pool_handle()
         self.last: Recording | None = None  # which also keeps the pool alive
 
 
-_arenas: dict[Any, weakref.WeakValueDictionary[int, Arena]] = defaultdict(
-    weakref.WeakValueDictionary
-)
+class Output(NamedTuple):
+    """A view of an argument, of a copy that each replay makes, or of a loan."""
+
+    source: Literal["argument", "copy", "loan"]
+    key: Any  # a position, or else a storage and a dtype
+    place: tuple[Any, ...]  # its shape, strides and offset
 
 
+_arenas: dict[Any, WeakValueDictionary[int, Arena]] = defaultdict(WeakValueDictionary)
 _abandoned: list[Any] = []
 
 
@@ -63,25 +68,24 @@ class Recording:
         with report.set_aside() as self.report:
             outputs = self._capture(run, [*given])
 
-        # Each tensor among the outputs is a view of an argument, a copy or a loan.
-        owners = {_memory(x): k for k, x in enumerate(given) if isinstance(x, Tensor)}
-        copied: dict[Any, Tensor] = {}
-        lent: dict[Any, Tensor] = {}
-        self.outputs: list[Any] = []
-        for n, x in enumerate(outputs):
-            if not isinstance(x, Tensor):
-                self.outputs.append((None, x, None))
-                continue
-            is_saved = results is not None and n >= results
-            key: Any = owners.get(_memory(x))
-            if key is not None and not (is_saved and key in moving) and given[key].dtype == x.dtype:
-                source, start = 0, given[key].storage_offset()
-            else:
-                source, key, start = 2 if is_saved else 1, (_memory(x), x.dtype), 0
-                (lent if is_saved else copied).setdefault(key, _unowned(x))
-            self.outputs.append((source, key, (x.shape, x.stride(), x.storage_offset() - start)))
-        self.copied, self.lent = copied, lent
-        self._loans = [x.untyped_storage() for x in lent.values()]
+        self.copied: dict[Any, Tensor] = {}
+        self.lent: dict[Any, Tensor] = {}
+        owners = {nodes.memory(x): k for k, x in enumerate(given) if isinstance(x, Tensor)}
+
+        def describe(x: Tensor, is_saved: bool) -> Output:
+            k, layout = owners.get(nodes.memory(x)), (x.shape, x.stride())
+            if k is not None and given[k].dtype == x.dtype and not (is_saved and k in moving):
+                offset = x.storage_offset() - given[k].storage_offset()
+                return Output("argument", k, (*layout, offset))
+            key = nodes.memory(x), x.dtype
+            (self.lent if is_saved else self.copied).setdefault(key, _unowned(x))
+            return Output("loan" if is_saved else "copy", key, (*layout, x.storage_offset()))
+
+        saved = range(len(outputs) if results is None else results, len(outputs))
+        self.outputs = [
+            describe(x, k in saved) if isinstance(x, Tensor) else x for k, x in enumerate(outputs)
+        ]
+        self._loans = [x.untyped_storage() for x in self.lent.values()]
         self._idle = self._uses()
         arena.last = self
 
@@ -90,7 +94,7 @@ class Recording:
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()  # which cannot be done if memory runs out during the capture
         try:
-            with torch.cuda.stream(self.arena.stream):
+            with torch.cuda.stream(_stream_to_record(self.gpu)):
                 self.graph.capture_begin(self.arena.pool, capture_error_mode="relaxed")
                 try:
                     return run(args)
@@ -128,22 +132,23 @@ class Recording:
         copies = {key: torch.empty_like(x) for key, x in self.copied.items()}
         if copies:
             torch._foreach_copy_([*copies.values()], [*self.copied.values()])
-        sources: Any = args, copies, self.lent
+        sources: Any = {"argument": args, "copy": copies, "loan": self.lent}
         return [
-            key if source is None else strided_view(sources[source][key], *place)
-            for source, key, place in self.outputs
+            strided_view(sources[x.source][x.key], *x.place) if isinstance(x, Output) else x
+            for x in self.outputs
         ]
 
 
-def _memory(x: Tensor) -> int:
-    return x.untyped_storage()._cdata
+@cache
+def _stream_to_record(gpu: Any) -> Any:
+    """Not one of PyTorch's few, on which another thread might be at work."""
+    return torch.cuda.ExternalStream(gpu.new_stream(), gpu.ordinal)
 
 
 def _room_for(x: Tensor) -> Tensor:
     """As many elements as it spans, and aligned as it is, so that the same kernels serve."""
-    span = 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
     skipped = x.data_ptr() % 16 // x.itemsize
-    return x.new_empty(skipped + span * (x.numel() > 0))[skipped:]
+    return x.new_empty(skipped + nodes.span(x))[skipped:]
 
 
 def _unowned(x: Tensor) -> Tensor:
