@@ -97,7 +97,7 @@ def kernels(step: Callable[[], Any]) -> list[tuple[str, int, float]]:
 
 def side_by_side(entries: list[Entry]) -> Iterator[tuple[Entry, Measurement]]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.models"])
+    context.set_forkserver_preload(["benchmarks.model_workloads", "refuse.pytorch"])
     with (
         tempfile.TemporaryDirectory() as cache,
         context.Manager() as manager,
@@ -127,15 +127,16 @@ def main() -> int:
     print(f"On {torch.cuda.get_device_name()}, with PyTorch {torch.__version__}:")
     print(" " * 8 + row("", "step, ms", "first, s", "peak, GB", "launches", "error"))
     results: dict[Entry, Measurement] = {}
-    errors: list[Any] = []
+    errors: list[float] = []
     for contender in ("eager", *options.peers, "refuse"):
         entries = _entries(options.models, contender)
         for start in range(0, len(entries), options.jobs):
             for entry, result in side_by_side(entries[start : start + options.jobs]):
                 results[entry] = result
                 expected = results[entry[0], "eager"].sample
-                errors.append(np.linalg.norm(result.sample - expected) / np.linalg.norm(expected))
-                show(entry, result, errors[-1], options.kernels)
+                error = float(np.linalg.norm(result.sample - expected) / np.linalg.norm(expected))
+                show(entry, result, error, options.kernels)
+                errors += [error] if contender == "refuse" else []  # Inductor draws other numbers
 
     def best(model: str, ours: bool) -> float:
         own = (x for x in results if x[0] == model and x[1].startswith("refuse") == ours)
@@ -146,7 +147,7 @@ def main() -> int:
     for name, ratio in (*ratios.items(), ("geometric mean", geometric_mean(ratios.values()))):
         print(row(name, ratio, digits=2))
     if not all(error < TOLERANCE for error in errors):
-        print(f"Some results differ from eager's by more than {TOLERANCE}.", file=sys.stderr)
+        print(f"Some of our results differ from eager's by more than {TOLERANCE}.", file=sys.stderr)
         return 1
     return 0
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from refuse import sizes as sz
 from refuse.concurrency import cached_property
-from refuse.dtypes import BOOL, I32
+from refuse.dtypes import BOOL, I32, DType
 from refuse.index import ceil_div
 from refuse.ir import Node
 from refuse.kernel import Buffer, Kernel, Target, statements as st
@@ -23,7 +23,7 @@ SHARED = "shared launches"  # the topic, for `force`
 MOST_PARTS = 32  # each is more code to compile
 BRIEF_SECONDS = 6e-6  # for so short a time it does not matter how many blocks share an SM
 EARLY_BYTES = 4 << 20  # of intermediates that a kernel may write before its turn
-_ALONE = ("matmul", "chain", "blas", "scan", "clear")  # these count on the order of their blocks
+_ALONE = ("matmul", "chain", "blas", "scan", "clear")  # these want the GPU to themselves
 
 
 @dataclass(frozen=True)
@@ -63,18 +63,16 @@ def share_launches(
     read: dict[Buffer, int] = {}
     for each in kernels:
         buffers, stores = [x for x in each.kernel.buffers if not x.flag], each.kernel.written
-        is_part = each.scheduler != "scatter"
-        waits = [
-            written.get(x, -1) for x in buffers if not (is_part and x in stores and x in by_parts)
-        ]
+        parts = stores.intersection(by_parts) if each.scheduler != "scatter" else ()
+        waits = [written.get(x, -1) for x in buffers if x not in parts]
         waits += [read.get(x, -1) for x in buffers if x in stores]
-        is_early = sum(sz.most(x.nbytes) for x in stores if x not in lasting) <= EARLY_BYTES
-        first = max(*waits, -1 if is_early else len(launches) - 2, -1) + 1
-        k = next(
-            (k for k in range(first, len(launches)) if _may_join(launches[k], each, target)),
-            len(launches),
-        )
-        launches[k : k + 1] = [[*launches[k], each] if k < len(launches) else [each]]
+        if sum(sz.most(x.nbytes) for x in stores if x not in lasting) > EARLY_BYTES:
+            waits.append(len(launches) - 2)  # it may join only the last
+        later = range(max([*waits, -1]) + 1, len(launches))
+        k = next((k for k in later if _may_join(launches[k], each, target)), len(launches))
+        if k == len(launches):
+            launches.append([])
+        launches[k].append(each)
         for buffer in buffers:
             uses = written if buffer in stores else read
             uses[buffer] = max(uses.get(buffer, k), k)
@@ -137,8 +135,8 @@ def _outline(kernels: Sequence[Kernel]) -> Kernel:
 def _joined(parts: list[ScheduledKernel]) -> SharedLaunch:
     launch, start = _outline([part.kernel for part in parts]), 0
 
-    def let(op: str, *args: Value, dtype: object = I32) -> Value:
-        launch.body.append(st.Let(result := Value(dtype), op, args))  # type: ignore[arg-type]
+    def let(op: str, *args: Value, dtype: DType = I32) -> Value:
+        launch.body.append(st.Let(result := Value(dtype), op, args))
         return result
 
     def is_below(value: Value, limit: int) -> Value:

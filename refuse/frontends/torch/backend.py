@@ -111,9 +111,7 @@ def _split(joint: fx.GraphModule, *args: Any, **more: Any) -> tuple[fx.GraphModu
     rewrites.widen_totals(joint.graph)
     rewrites.recompute_signs(joint.graph)
     rewrites.save_what_extremes_are_sought_in(joint.graph)
-    # Left off, it might save a mask of a tensor beside a view of all of it.
-    with functorch_config.patch(recompute_views=True):
-        forward, backward = min_cut_rematerialization_partition(joint, *args, **more)
+    forward, backward = min_cut_rematerialization_partition(joint, *args, **more)
     rewrites.preserve_saved_arguments(forward.graph, more["num_fwd_outputs"])
     forward.recompile()
     return forward, backward

@@ -1,6 +1,7 @@
-"""Convolutions whose windows do not overlap are products, which fuse and cost the host less.
+"""A convolution that cuts an image into patches is a product, and cuDNN is slow on few channels.
 
-This rewrites Dynamo's graph, so that the gradients are products too.
+This rewrites Dynamo's graph, so that the gradients are products too. One of 1 x 1 is left alone:
+through cuBLAS it would take the GPU as long, and the host longer.
 """
 
 from typing import Any
@@ -29,11 +30,9 @@ def as_products(module: GraphModule, settings: Settings) -> None:
         ):
             continue
         stride, padding, dilation = (_pair(options[name]) for name in PARAMETERS[3:6])
-        is_tiled = nodes.is_fixed(weight) and stride == tuple(weight.shape[2:])
-        if not (is_tiled and (padding, dilation, options["groups"]) == ((0, 0), (1, 1), 1)):
-            continue
-        is_pointwise = stride == (1, 1) and nodes.memory_order(x)[-1] == 1
-        if is_pointwise or (stride != (1, 1) and weight.shape[1] < FEW_CHANNELS):
+        is_tiled = nodes.is_fixed(weight) and stride == tuple(weight.shape[2:]) != (1, 1)
+        is_plain = (padding, dilation, options["groups"]) == ((0, 0), (1, 1), 1)
+        if is_tiled and is_plain and weight.shape[1] < FEW_CHANNELS:
             hold_to_prediction(call, trust=True)
             call.target = _by_patches
             call.kwargs = {name: options.get(name) for name in PARAMETERS[:3]}

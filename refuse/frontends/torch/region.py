@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -107,38 +107,36 @@ class Region:
 
     def caller(self) -> Callable[..., list[torch.Tensor]]:
         """For one place in a graph, whose tensors seldom change but for their addresses."""
-        tensors, address_of = self.tensors, torch.Tensor.data_ptr
-        usual: tuple[Any, Entry[Compiled]] | None = None
+        tensors, scalars, address_of = self.tensors, self.scalars, torch.Tensor.data_ptr
+        usual: tuple[Any, Entry[Compiled]] | None = None  # a quick test of its tensors, and a plan
+        apart: tuple[Any, ...] = ()  # the last plan and addresses that were found not to overlap
 
         def fused(*args: Any) -> list[torch.Tensor]:
-            nonlocal usual
+            nonlocal usual, apart
             addresses = [*map(address_of, args[:tensors])]
             is_aligned = not reduce(or_, addresses, 0) % 16
             if usual and is_aligned and usual[0].check(*args):
-                return self.run(usual[1], args, addresses)
-            key = self.key_of(args, addresses)
-            entry = self.plans.get(key) or self.add(key)
-            if is_aligned and not (usual or self.symbolic) and len(args) == tensors + self.scalars:
-                usual = (
-                    TensorGuards(*args, dynamic_dims_sizes=None, dynamic_dims_strides=None),
-                    entry,
-                )
-            return self.run(entry, args, addresses)
+                entry = usual[1]
+            else:
+                key = self.key_of(args, addresses)
+                entry = self.plans.get(key) or self.add(key)
+                if is_aligned and not (usual or self.symbolic or args[tensors + scalars :]):
+                    usual = _guard(*args), entry
+            program, overlaps = entry.loaded
+            # Dynamo does not notice when arguments come to share memory.
+            if overlaps and (entry, addresses) != apart:
+                shared = {k for pair in overlaps.among(addresses) for k in pair}
+                if read := shared.difference(overlaps.written):
+                    return fused(*(x.clone() if k in read else x for k, x in enumerate(args)))
+                apart = entry, addresses
+            for watcher in WATCHERS:
+                watcher(self, entry)
+            numbers = [x.item() for x in args[tensors : tensors + scalars]] if scalars else ()
+            if gpu := program.gpu:
+                gpu.check_indices()
+            return program.run(addresses, numbers, LIBRARY.stream(gpu.ordinal) if gpu else 0)
 
         return fused
-
-    def run(self, entry: Entry[Compiled], args: Sequence[Any], addresses: list[int]) -> list[Any]:
-        program, overlaps = entry.loaded
-        if overlaps:  # Dynamo does not notice when arguments come to share memory
-            read = {k for pair in overlaps.among(addresses) for k in pair} - set(overlaps.written)
-            if read:
-                return self.caller()(*(x.clone() if k in read else x for k, x in enumerate(args)))
-        for watcher in WATCHERS:
-            watcher(self, entry)
-        scalars = [x.item() for x in args[self.tensors : self.tensors + self.scalars]]
-        if gpu := program.gpu:
-            gpu.check_indices()
-        return program.run(addresses, scalars, LIBRARY.stream(gpu.ordinal) if gpu else 0)
 
     def key_of(self, args: Sequence[Any], addresses: list[int]) -> tuple[Any, ...]:
         """All that a plan depends on. Numbers go by their text, which tells 1 from 1.0."""
@@ -197,6 +195,9 @@ class Region:
             return ir.Output(node, result.strides(node))
 
         return ir.Graph(inputs, tuple(map(output, self.results)), passed, self.tf32)
+
+
+_guard = partial(TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def _geometry(tensors: Any, scalars: Any, numbers: Any) -> Geometry:

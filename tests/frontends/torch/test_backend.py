@@ -167,7 +167,7 @@ def test_products_fuse_with_what_follows_on_the_simulated_gpu():
 @pytest.mark.parametrize(
     ("channels", "window", "layout"),
     [
-        (8, 1, torch.channels_last),
+        (1, 2, torch.contiguous_format),
         (3, (4, 2), torch.channels_last),
         (3, 3, torch.contiguous_format),
     ],
