@@ -2,8 +2,10 @@
 
     Dynamo -> AOTAutograd -> a forward and a backward graph of ATen ops -> regions -> `ir.Graph`s
 
+In Dynamo's graph, `attention` and `convolutions` choose faster forms of those two calls.
 `decompositions` names the ops that PyTorch first rewrites as simpler ones, and `table` translates
-those. `support` says which nodes stay with PyTorch, `partition` groups the others into regions,
-`region` compiles one for each shape that it meets, and `backend` puts the pieces in order.
+those. `writes` puts writes back in place, `support` says which nodes stay with PyTorch, `partition`
+groups the others into regions, and `region` compiles one for each shape that it meets. `backend`
+puts the pieces in order, `writer` makes them one function, and `cuda_graphs` may replay that.
 `scalars`, `signs` and `layouts` look after the cases in which a trace would stray from eager mode.
 """

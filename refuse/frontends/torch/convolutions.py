@@ -22,7 +22,7 @@ FEW_CHANNELS = 8  # cuDNN first pads fewer, and turns the image over
 def as_products(module: GraphModule, settings: Settings) -> None:
     for call in nodes.named_calls(module, torch.conv2d, PARAMETERS):
         options: Any = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1} | call.kwargs
-        x, weight, result = traced(options["input"]), traced(options["weight"]), traced(call)
+        weight, result = traced(options["weight"]), traced(call)
         if not (
             settings.multiplies_halves(result)
             and result.ndim == 4
