@@ -310,11 +310,7 @@ class _Segmenter:
 
     def is_running_statistic(self, old: Node, member: ScheduledStage, writer: Segment) -> bool:
         """Whether only the thread that stores a row's new value has any use for the old."""
-        others = (
-            user
-            for user in (*self.users[old], *self.users[member.node])
-            if user is not member.stage
-        )
+        others = {*self.users[old], *self.users[member.node]} - {member.stage}
         is_plain = not any(isinstance(x.node, ir.Scan | ir.Matmul) for x in writer.stages)
         is_private = all(self.owner[user.node] is not writer for user in others)
         return member.role is Role.ROW and is_plain and is_private

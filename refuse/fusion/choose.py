@@ -22,7 +22,7 @@ MAX_INLINED_PARTS = 4  # an inlined concatenation tests every part for every ele
 COSTLY = 48  # instructions per element that take as long as storing and rereading it
 FUNCTION = 10  # instructions of the cheapest transcendental op
 LARGE = 1 << 20  # elements from which a second launch costs little
-MANY_ROWS = 256
+MANY_ROWS = 256  # of a thin product, each of which would compute its vector again
 HUGE = 1 << 24  # elements from which a virtual value is computed again, whatever that costs
 
 Nodes = frozenset[Node]
@@ -51,9 +51,7 @@ def choose_stages(
                     chosen[base] = "a matmul reads its operands many times over"
     for node in (output.node for output in graph.outputs if output.overwrites):
         if isinstance(node, ir.Pointwise) and graph.users[node]:
-            chosen.setdefault(
-                node, "its users could not compute it from an argument that it replaces"
-            )
+            chosen.setdefault(node, "it replaces the argument that it is computed from")
     for node in graph.live:
         if isinstance(node, ir.Matmul):
             _end_epilogue(graph, node, chosen)
@@ -126,10 +124,9 @@ def _reused_vectors(nodes: Sequence[Node]) -> Iterator[Node]:
     """The vectors of thin products. One that follows a reduction is best made in that kernel."""
     for node in nodes:
         if isinstance(node, ir.Reduce) and ir.is_op(node.source, "multiply"):
+            terms = sz.estimate(node.source.size)
             for vector in map(stored_base, node.source.operands):
-                is_reused = sz.estimate(node.source.size) >= max(
-                    LARGE, MANY_ROWS * sz.estimate(vector.size)
-                )
+                is_reused = terms >= max(LARGE, MANY_ROWS * sz.estimate(vector.size))
                 if is_reused and sz.same(vector.size, node.length):
                     yield vector
 

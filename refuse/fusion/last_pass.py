@@ -33,9 +33,7 @@ def check_last_pass(
         if roles == {Role.ROW} and step_of(address, space.row) == 1 and pitch % SECTOR:
             raise Refusal(f"strips of rows of {pitch:,} B would be stored in parts of sectors")
         if step_of(address, space.row) == 1 and footprint(member.node) > SPLIT_BYTES:
-            raise Refusal(
-                "blocks share out these columns, and a last pass would load short vectors"
-            )
+            raise Refusal("blocks share these columns, and a last pass would load short vectors")
         # What has columns of its own, such as a chain's sums, makes no pass over the row.
         is_pass = Role.ELEMENT in roles and member.col == space.col
         if is_pass and sz.least(space.col.extent) * size > target.on_chip_bytes:

@@ -577,7 +577,7 @@ REFUSALS = {
         """,
     ),
     "a large outer norm": Case(
-        "blocks share out these columns, and a last pass would load short vectors",
+        "blocks share these columns, and a last pass would load short vectors",
         lambda x: centred(x, 0),
         [(40000, 64)],
         """

@@ -43,9 +43,8 @@ def find_chains(graph: Graph, able: set[Node]) -> Chains:
 
 
 def _keeps_elements(node: Node) -> bool:
-    return nodes.is_view(node) or not (
-        nodes.is_product(node) or nodes.shrinks(node) or nodes.written(node)
-    )
+    ends_the_frame = nodes.is_product(node) or nodes.shrinks(node) or nodes.written(node)
+    return nodes.is_view(node) or not ends_the_frame
 
 
 def _is_narrow(fold: Node, frame: set[Node]) -> bool:

@@ -11,7 +11,6 @@ from refuse.frontends.torch import nodes
 from refuse.frontends.torch.nodes import aten, example
 from refuse.frontends.torch.region import MIN_PADDED_ROW
 
-_AFFINE = ("add", "sub", "mul")
 EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
 
 
@@ -41,31 +40,28 @@ def save_what_extremes_are_sought_in(joint: Graph) -> None:
 def recompute_signs(joint: Graph) -> None:
     """ReLU's gradient tests its result. After a norm, it had better test the norm's input again:
     the norm's own gradient reads that anyway, so the result need not be read at all."""
-    backward = nodes.closure(
-        (x for x in joint.find_nodes(op="placeholder") if x.name.startswith("tangents")),
-        lambda node: set(node.users),
-    )
+    tangents = (x for x in joint.find_nodes(op="placeholder") if x.name.startswith("tangents"))
+    backward = nodes.closure(tangents, lambda node: set(node.users))
     for test in joint.find_nodes(op="call_function", target=aten.le.Scalar):
-        relu = test.args[0]
+        relu, limit = test.args
         while relu.target is aten.alias.default:
             relu = relu.args[0]
-        if (
-            relu.target is not aten.relu.default
-            or test.args[1] != 0
-            or not backward >= {*test.users}
-        ):
-            continue
-        size = nodes.size(relu)
-
-        def operands(node: Node, size: int = size) -> set[Node]:
-            is_cheap = nodes.is_cast(node) or nodes.name(node) in _AFFINE
-            return {x for x in node.all_input_nodes if is_cheap and nodes.size(x) == size}
-
-        path = nodes.closure([relu.args[0]], operands)
-        is_one_source = sum(not operands(node) for node in path) == 1
-        path |= {user for node in path for user in node.users if nodes.is_cast(user)}
-        if is_one_source and any(nodes.name(x) == "var_mean" for node in path for x in node.users):
+        is_gradient = relu.target is aten.relu.default and limit == 0 and backward >= {*test.users}
+        if is_gradient and _is_normalized(relu.args[0]):
             test.update_arg(0, relu.args[0])
+
+
+def _is_normalized(value: Node) -> bool:
+    """Whether it is one tensor of its size, shifted and scaled, whose statistics are taken."""
+
+    def operands(node: Node) -> set[Node]:
+        is_affine = nodes.is_cast(node) or nodes.name(node) in ("add", "sub", "mul")
+        return {x for x in node.all_input_nodes if is_affine and nodes.size(x) == nodes.size(value)}
+
+    path = nodes.closure([value], operands)
+    has_one_source = sum(not operands(node) for node in path) == 1
+    path |= {user for node in path for user in node.users if nodes.is_cast(user)}
+    return has_one_source and any(nodes.name(x) == "var_mean" for node in path for x in node.users)
 
 
 def widen_totals(joint: Graph) -> None:

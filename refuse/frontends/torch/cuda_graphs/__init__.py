@@ -39,11 +39,10 @@ def replayed(run: Boxed, module: fx.GraphModule, kind: Pass) -> Boxed:
     given = graph.find_nodes(op="placeholder")
     written = {nodes.base(x) for node in graph.nodes for x in nodes.written(node)}
     traced = getattr(TracingContext.try_get(), "fw_metadata", None)
-    static = (
-        {given[k] for k in traced.static_input_indices} if traced and kind != "backward" else ()
-    )
-    saved = [x for x in given if kind == "backward" and not x.name.startswith("tangents")]
-    in_place = {*written, *static, *saved}
+    if kind == "backward":
+        in_place = written | {x for x in given if not x.name.startswith("tangents")}
+    else:
+        in_place = written | {given[k] for k in (traced.static_input_indices if traced else ())}
 
     def those(test: Callable[[fx.Node], bool]) -> list[int]:
         return [k for k, node in enumerate(given) if test(node)]
@@ -64,9 +63,8 @@ def replayed(run: Boxed, module: fx.GraphModule, kind: Pass) -> Boxed:
 
 def _warn(node: fx.Node, reason: str) -> None:
     message = f"this is not replayed as a CUDA graph, since {reason}"
-    warn(
-        message, hint="move that out of the function, or leave out mode=", where=nodes.origin(node)
-    )
+    hint = "move that out of the function, or leave out mode="
+    warn(message, hint=hint, where=nodes.origin(node))
 
 
 class _Replayer:
