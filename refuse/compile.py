@@ -5,7 +5,7 @@ front end -> Graph -> passes -> stages -> segments -> kernels -> Executable -> P
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from refuse import ir
 from refuse.errors import ArgumentError
@@ -15,22 +15,22 @@ from refuse.fusion.few_buffers import cuts_for_buffers
 from refuse.fusion.stages import StagedGraph, make_stages
 from refuse.kernel import Target
 from refuse.passes.chains.factors import move_row_factors, move_scales
-from refuse.passes.chains.find import find_chains
+from refuse.passes.chains.find import Chains, find_chains
 from refuse.passes.chains.powers import move_peak_scales
 from refuse.passes.chains.recompute import Sizes, recompute_frames, sizes_of
 from refuse.passes.chains.reductions import as_row_reductions
 from refuse.passes.cuts import cut_after
-from refuse.passes.float64 import without_float64
+from refuse.passes.float64 import undo_accidental_float64, without_float64
 from refuse.passes.markers import drop_markers
 from refuse.passes.matmul_operands import legalize_matmuls
-from refuse.passes.precision import decide_precision, undo_accidental_float64
+from refuse.passes.precision import decide_precision
 from refuse.passes.product_parts import distribute_over_parts, split_products, trim_products
 from refuse.passes.scatters import legalize_scatters
 from refuse.passes.short_axes import unroll_short_axes
 from refuse.passes.simplify import simplify
 from refuse.passes.writes import trim_writes
 from refuse.runtime.executable import LONG, Executable, KernelLaunch
-from refuse.sched import Tuner, check_topics, schedule_segment
+from refuse.sched import Tuner, chains_to_break, check_topics, schedule_segment
 from refuse.sched.buckets import guard_index_width
 from refuse.sched.decisions import PLAIN, Choices, Chooser
 from refuse.sched.link import link
@@ -90,7 +90,8 @@ def schedule(
     """`forced` choices hold for every kernel that meets them. A `tuner` adds some per segment."""
     forced = dict(forced or {})
     guard_index_width(graph)
-    if not (chained := forced.get("chain") is not False):
+    chained = forced.get("chain") is not False
+    if not chained:
         del forced["chain"]
     try:
         return _schedule(graph, target, forced, tuner, chained)
@@ -131,44 +132,56 @@ def _planned(
     chains = find_chains(graph, target)
     if not chained:
         chains = chains.without(dict.fromkeys(chains.makers, "what was forced rules out a chain"))
-    chosen = choose_stages(graph, target, chains, store_operands=PLAIN in forced)
-    precision = decide_precision(graph)
-    staged = make_stages(graph, chosen, precision)
-    while cuts := cuts_for_buffers(staged, target.max_buffers):
-        chosen |= cuts
-        staged = make_stages(graph, chosen, precision)
-    unshared = bind_buffers(staged)
+    staged = _staged(graph, target, chains, store_operands=PLAIN in forced)
+    plan = _segmented(staged, target, chains, forced, tuner)
+    check_topics({name: x for name, x in forced.items() if name != SHARED}, plan.kernels)
+    return _with_shared_launches(plan, forced)
 
-    # A chain that does not pay is broken, and a segment whose kernel would pass the device's limits
-    # is cut smaller, until all are well.
+
+def _staged(graph: ir.Graph, target: Target, chains: Chains, store_operands: bool) -> StagedGraph:
+    chosen = choose_stages(graph, target, chains, store_operands)
+    precision = decide_precision(graph)
+    while True:
+        staged = make_stages(graph, chosen, precision)
+        if not (cuts := cuts_for_buffers(staged, target.max_buffers)):
+            return staged
+        chosen |= cuts
+
+
+def _segmented(
+    staged: StagedGraph, target: Target, chains: Chains, forced: Choices, tuner: Tuner | None
+) -> Schedule:
+    """Segment and build, and do it again if a chain does not pay or a kernel passes a limit."""
+    unshared = bind_buffers(staged)
     most_stages: dict[ir.Node, int] = {}
     while True:
         segmentation = segment(staged, unshared, target, most_stages, chains)
-        bindings = reuse_arguments(graph, segmentation.results, unshared)
+        bindings = reuse_arguments(staged.graph, segmentation.results, unshared)
         views = [
             SegmentView(staged, segmentation, bindings, target, each.spaces)
             for each in segmentation.segments
         ]
-        if chained_views := [view for view in views if view.spaces[0].is_chain]:
-            from refuse.sched.chain.choose import unprofitable
-
-            if reasons := unprofitable(chained_views, forced):
-                if in_vain := chains.made_again.intersection(reasons):
-                    raise _StoredAfterAllError(*in_vain)
-                chains = chains.without(reasons)
-                continue
+        if reasons := chains_to_break(views, forced):
+            if in_vain := chains.made_again.intersection(reasons):
+                raise _StoredAfterAllError(*in_vain)
+            chains = chains.without(reasons)
+            continue
         built = [schedule_segment(view, forced, tuner) for view in views]
+        if all(built):
+            kernels = [kernel for each in built for kernel in each]
+            return Schedule(target, staged, segmentation, bindings, kernels)
         too_large = [view.inside for view, kernels in zip(views, built, strict=True) if not kernels]
-        if not too_large:
-            break
         most_stages |= {node: len(inside) // 2 for inside in too_large for node in inside}
-    kernels = [kernel for each in built for kernel in each]
-    check_topics({name: x for name, x in forced.items() if name != SHARED}, kernels)
-    if Chooser(forced).decide(SHARED, len(kernels) >= LONG, "it is on or off", [True, False]):
-        lasting = {bindings[node].buffer for node in (*graph.inputs, *segmentation.results)}
-        by_parts = {bindings[whole].buffer for whole in staged.parts}
-        kernels = share_launches(kernels, target, lasting, by_parts)
-    return Schedule(target, staged, segmentation, bindings, kernels)
+
+
+def _with_shared_launches(plan: Schedule, forced: Choices) -> Schedule:
+    is_long = len(plan.kernels) >= LONG
+    if not Chooser(forced).decide(SHARED, is_long, "it is on or off", [True, False]):
+        return plan
+    bindings = plan.bindings
+    lasting = {bindings[node].buffer for node in (*plan.graph.inputs, *plan.segmentation.results)}
+    by_parts = {bindings[whole].buffer for whole in plan.staged.parts}
+    return replace(plan, kernels=share_launches(plan.kernels, plan.target, lasting, by_parts))
 
 
 def assemble(plan: Schedule, emit: Emit) -> Executable:

@@ -14,20 +14,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from refuse import ir, sizes as sz
-from refuse.fusion import placement, products
-from refuse.fusion.buffers import Bindings, memory_order, overwritten_buffers, reuse_arguments
-from refuse.fusion.choose import MAX_INLINED_OPS
-from refuse.fusion.last_pass import check_last_pass
+from refuse.fusion import placement
+from refuse.fusion.buffers import Bindings, overwritten_buffers, reuse_arguments
 from refuse.fusion.placement import IterationSpace, Refusal, Role, ScheduledStage
-from refuse.fusion.stages import LOOP_NAMES, Stage, StagedGraph, footprint
+from refuse.fusion.rules import MAX_STAGES, KernelRules
+from refuse.fusion.stages import Stage, StagedGraph, footprint
 from refuse.ir import LOOPS, Element, Node
 from refuse.kernel import Target
 from refuse.passes.chains.find import NO_CHAINS, Chains
 
-MAX_OPS = 2 * MAX_INLINED_OPS
-MAX_STAGES = 64
-MAX_ARGUMENTS = 256
-MAX_PASSES = 8  # over a row: each computes again what those before it did
 MAX_SPACES = 32  # in one launch: each is more code to compile
 RECENT_READERS = 4  # how many kernels that read an operand are asked, which keeps planning linear
 
@@ -75,18 +70,12 @@ def segment(
     chains: Chains = NO_CHAINS,
 ) -> Segmentation:
     """`most_stages` limits the kernels of those stages that were found to need too much."""
-    return _Segmenter(staged, bindings, target, most_stages, chains).run()
+    return _Segmenter(KernelRules(staged, bindings, target, most_stages, chains)).run()
 
 
-@dataclass
 class _Segmenter:
-    staged: StagedGraph
-    bindings: Bindings
-    target: Target
-    most_stages: Mapping[Node, int]
-    chains: Chains
-
-    def __post_init__(self) -> None:
+    def __init__(self, rules: KernelRules) -> None:
+        self.rules, self.staged, self.chains = rules, rules.staged, rules.chains
         self.clock = itertools.count()
         self.owner: dict[Node, Segment] = {}
         self.users: dict[Node, list[Stage]] = defaultdict(list)
@@ -99,7 +88,7 @@ class _Segmenter:
             if stage.node not in write_backs:
                 self.add(stage)
         results = tuple(map(self.finish, staged.results, staged.graph.outputs))
-        self.fuse_horizontally(reuse_arguments(staged.graph, results, self.bindings))
+        self.fuse_horizontally(reuse_arguments(staged.graph, results, self.rules.bindings))
         cuts = [
             Cut(value, user.node, self.reasons.get((value, user.node), "it is stored part by part"))
             for value, users in self.users.items()
@@ -129,11 +118,8 @@ class _Segmenter:
             producer.readers.add(own)
         for user in self.users.get(self.staged.initials.get(stage.node, stage.node), ()):
             self.owner[user.node].readers.add(own)  # so that it is not delayed past the scatter
-        operands = dict.fromkeys(read.node for read in stage.reads)
-        large = [value for value in operands if 4 * footprint(value) >= sz.estimate(stage.size)]
-        readers = (reversed(self.users[value][-RECENT_READERS:]) for value in large or operands)
-        siblings = [x for each in readers for x in each if large or _reduce_alike(x, stage)]
-        siblings.sort(key=lambda sibling: not _reduce_alike(sibling, stage))
+        operands = list(dict.fromkeys(read.node for read in stage.reads))
+        siblings = self.siblings(stage, operands)
         for value in operands:
             self.users[value].append(stage)
 
@@ -150,22 +136,28 @@ class _Segmenter:
                         self.reasons[value, stage.node] = str(refusal)
         for other in dict.fromkeys(self.owner[sibling.node] for sibling in siblings):
             if len(own.stages) == 1 and other not in producers:
-                try:
+                with suppress(Refusal):
                     own = self.merge([other, own], may_delay=False)
-                except Refusal:
-                    continue
+
+    def siblings(self, stage: Stage, operands: Sequence[Node]) -> list[Stage]:
+        """Recent stages with which this one could share a large read, or the work of its terms."""
+        large = [value for value in operands if 4 * footprint(value) >= sz.estimate(stage.size)]
+        readers = (reversed(self.users[value][-RECENT_READERS:]) for value in large or operands)
+        found = [x for each in readers for x in each if large or _reduce_alike(x, stage)]
+        return sorted(found, key=lambda sibling: not _reduce_alike(sibling, stage))
 
     def chain_behind(self, stage: Stage) -> list[Segment]:
         """The kernels on the way from a chain's makers to this stage, if it reduces or folds."""
+        if not (isinstance(stage.node, ir.Reduce) or stage.node in self.chains.folds):
+            return []
         found: dict[Node, Segment] = {}
-        stack = (
-            [stage] if isinstance(stage.node, ir.Reduce) or stage.node in self.chains.folds else []
-        )
+        stack = [stage]
         while stack and len(found) < MAX_STAGES:
             for node in {read.node for read in stack.pop().reads} - set(found):
                 if self.chains.makers.intersection(self.chains.frames.get(node, ())):
                     found[node] = self.owner[node]
-                    stack += [] if isinstance(node, ir.Matmul) else [self.staged.stages[node]]
+                    if not isinstance(node, ir.Matmul):
+                        stack.append(self.staged.stages[node])
         return list(set(found.values()))
 
     def merge(self, segments: Sequence[Segment], may_delay: bool = True) -> Segment:
@@ -179,7 +171,7 @@ class _Segmenter:
             time = others[-1].time
         else:
             raise Refusal("another kernel has to run between the two")
-        space = self.place([segment.spaces[0] for segment in segments])
+        space = self.rules.join([segment.spaces[0] for segment in segments])
         for other in others:
             self.unite(first, other, [space], time)
         first.readers -= set(segments)
@@ -194,78 +186,6 @@ class _Segmenter:
         early.spaces, early.time = spaces, time
         early.readers = (early.readers | late.readers) - {early, late}
         return early
-
-    def place(self, spaces: Sequence[IterationSpace]) -> IterationSpace:
-        stages = [stage for space in spaces for stage in space.stages]
-        self.check_size(stages)
-        self.check_loops(stages)
-        folds = products.folds_among(stages, self.chains)
-        products.check_products(stages, folds, self.chains, self.target)
-        space = products.extend(max(spaces, key=self.rank), stages, folds)
-        members = space.members.values()
-        down = [m.stage for m in members if m.role is Role.COLUMN and isinstance(m.node, ir.Reduce)]
-        columns = len(down)
-        loops = [m.node for m in members if isinstance(m.node, LOOPS)]
-        if len(loops) > 1 and any(isinstance(node, ir.Scan) for node in loops):
-            self.check_whole_rows(space, columns)
-        if isinstance(space.root.node, ir.Reduce):
-            elements = (m for m in members if m.role is Role.ELEMENT and m.col != space.col)
-            if any(m.node in self.staged.write_backs for m in elements):
-                raise Refusal("in rows of another width, it could not be stored over its argument")
-            check_last_pass(space, self.staged.results, self.bindings, self.target)
-        if columns and not self.runs_along_memory(space.root):
-            raise Refusal("neither reduction runs along memory")
-        if any(map(self.runs_along_memory, down)):
-            raise Refusal("both reductions run along memory, so one would read across it")
-        held, room = max(columns, 2) * space.col.extent, self.target.column_results
-        if columns and held > room:
-            raise Refusal(f"{held:,} running column sums exceed the {room:,} that fit")
-        return space
-
-    def check_whole_rows(self, space: IterationSpace, columns: int) -> None:
-        """A scan shares a kernel with other loops only if no row need be split between blocks."""
-        target, rows, cols = self.target, space.row.extent, space.col.extent
-        if columns or any(m.col != space.col for m in space.members.values()):
-            raise Refusal("a scan shares a kernel only with work on its own rows")
-        is_parallel = (
-            self.runs_along_memory(space.root) and sz.estimate(rows) >= 4 * target.processors
-        )
-        if cols > target.serial_terms * (target.threads if is_parallel else 1):
-            raise Refusal(f"a scan's rows of {cols:,} are better split between blocks")
-
-    def rank(self, space: IterationSpace) -> tuple[int, ...]:
-        """The space with the highest rank becomes the kernel's."""
-        root, size = space.root, sz.estimate(space.root.size)
-        looping = isinstance(root.node, LOOPS)
-        return space.is_chain, space.reduces_rows, looping, self.runs_along_memory(root), size
-
-    def runs_along_memory(self, stage: Stage) -> bool:
-        node = stage.node
-        if not isinstance(node, ir.Reduce | ir.Scan):
-            return False
-        order = [x for x in memory_order(stage, self.bindings) if sz.most(stage.shape[x]) > 1]
-        return order[-1] in (node.axes if isinstance(node, ir.Reduce) else (node.axis,))
-
-    def check_size(self, stages: Sequence[Stage]) -> None:
-        nodes = {stage.node for stage in stages}
-        reads = {read.node for stage in stages for read in stage.reads}
-        if any(nodes.intersection(self.staged.parts.get(value, ())) for value in reads):
-            raise Refusal("a concatenation is complete only when all its parts are stored")
-        ops, arrays = sum(len(stage.inlined) for stage in stages), len(nodes | reads)
-        if ops > MAX_OPS or len(stages) > MAX_STAGES or arrays > MAX_ARGUMENTS:
-            raise Refusal(f"{ops} ops on {arrays} arrays would take too long to compile")
-        if any(len(stages) > self.most_stages.get(node, MAX_STAGES) for node in nodes):
-            raise Refusal(f"a larger kernel would pass the limits of {self.target.arch}")
-
-    def check_loops(self, stages: Sequence[Stage]) -> None:
-        loops = [stage.node for stage in stages if isinstance(stage.node, LOOPS)]
-        kinds = sorted({LOOP_NAMES[type(node)] for node in loops})
-        if "scatter" in kinds:
-            raise Refusal("a scatter's threads learn from its indices which elements they have")
-        if "scan" in kinds and "matmul" in kinds:
-            raise Refusal("a matmul and a scan spread their threads in different ways")
-        if len(loops) > MAX_PASSES and (passes := _passes(stages, self.staged)) > MAX_PASSES:
-            raise Refusal(f"each of {passes} reductions in a row would redo the work before it")
 
     def finish(self, value: Node, output: ir.Output) -> Node:
         """Store over an argument in place, if no thread can still want it; else copy last."""
@@ -285,7 +205,7 @@ class _Segmenter:
 
     def has_room(self, segment: Segment, stage: Stage) -> bool:
         with suppress(Refusal):
-            self.check_size([*segment.stages, stage])
+            self.rules.check_size([*segment.stages, stage])
             return len(segment.spaces) < MAX_SPACES
         return False
 
@@ -328,7 +248,7 @@ class _Segmenter:
             for early in (latest[buffer] for buffer in buffers if buffer in latest):
                 if early.time > ready and len(early.spaces) < MAX_SPACES:
                     try:
-                        self.check_size(early.stages + late.stages)
+                        self.rules.check_size(early.stages + late.stages)
                     except Refusal:
                         continue
                     late = self.unite(early, late, early.spaces + late.spaces, early.time)
@@ -341,12 +261,3 @@ def _reduce_alike(first: Stage, second: Stage) -> bool:
     a, b = first.node, second.node
     are_reductions = isinstance(a, ir.Reduce) and isinstance(b, ir.Reduce)
     return are_reductions and sz.same((first.shape, a.shape), (second.shape, b.shape))
-
-
-def _passes(stages: Sequence[Stage], staged: StagedGraph) -> int:
-    """The longest chain of loops among these stages, each of which waits for the one before."""
-    depths: dict[Node, int] = {}
-    for stage in sorted(stages, key=lambda stage: staged.order[stage.node]):
-        before = max((depths.get(read.node, 0) for read in stage.reads), default=0)
-        depths[stage.node] = before + 1 if isinstance(stage.node, LOOPS) else before
-    return max(depths.values())

@@ -134,8 +134,9 @@ class Target:
 
     @property
     def on_chip_bytes(self) -> int:
-        """The longest row that a cluster keeps. Two blocks share an SM, so that one can load."""
-        return self.max_cluster * self.shared_bytes * 15 // 33
+        """The longest row that a cluster keeps in shared memory."""
+        halves = self.max_cluster * self.shared_bytes // 2  # so that an SM's other block can load
+        return halves * 10 // 11  # the rest is for the all-reduce and the driver
 
     @property
     def column_results(self) -> int:

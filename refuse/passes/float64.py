@@ -1,26 +1,84 @@
-"""For a device that has no float64: what is float64 only by accident is computed in f32.
+"""What is float64 only by accident is computed in f32.
 
 NumPy makes float64 of `x * np.sqrt(2)` and of `np.where(mask, 1.0, 0.1)`, although f32 holds all
-the data. Such a value keeps its dtype, and arithmetic on it has the precision of f32. Any other
-float64 can only be moved, or converted to f32, and arithmetic on it is refused.
+the data. Both passes give such a value a twin in f32. One uses the twin wherever the value ends in
+16 bits, and the other everywhere, for a device that has no float64.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from refuse import ir, sizes as sz
-from refuse.dtypes import BOOL, F32, F64, holds_exactly, is_float
+from refuse.dtypes import BOOL, F32, F64, holds_exactly, is_float, is_half
 from refuse.errors import DTypeError
 from refuse.graph.build import cast
 from refuse.ir import Node, is_op
-from refuse.passes.precision import f32_literal
+from refuse.ops import DISCONTINUOUS
 
 EXACT = 2**24  # f32 holds every integer up to here
 _CONVERSIONS = ("cast", "coerce", "promote")
+_F32 = np.finfo(F32)
+
+
+def undo_accidental_float64(graph: ir.Graph) -> ir.Graph:
+    """The graph with each `coerce` and `promote` a plain cast, the latter bypassed to 16 bits.
+
+    With ml_dtypes 0.5, `np.where(mask, x, -np.inf)` makes float64 of a bfloat16 `x`, and all that
+    follows is float64 too. Where such a value is cast back to 16 bits, we compute it in f32 like
+    any other 16-bit value. A float64 that the user asked for, or gets to see, is left alone.
+    """
+    if not any(is_op(node, "coerce", "promote") for node in graph.nodes):
+        return graph
+    twins: dict[Node, Node] = {}  # in f32, for the float64 values that can have one
+    accidents: set[Node] = set()
+
+    def rule(node: Node, new: Callable[[Node], Node]) -> Node:
+        if is_op(node, "coerce"):
+            return cast(new(node.operands[0]), F64)
+        if is_op(node, "promote"):
+            kept = cast(new(node.operands[0]), F64)
+            twins[node] = cast(new(node.operands[0]), F32)
+            accidents.add(node)
+            return kept
+        if is_op(node, "cast") and is_half(node.dtype) and node.operands[0] in accidents:
+            return cast(twins[node.operands[0]], node.dtype)
+        kept, wide = ir.rebuilt(node, new), [x for x in node.operands if x.dtype == F64]
+        ready = node.dtype == F64 and all(x in twins for x in wide)
+        if ready and (twin := _twin(node, {x: twins.get(x, new(x)) for x in node.operands})):
+            twins[node] = twin
+            if accidents.intersection(wide):
+                accidents.add(node)
+        return kept
+
+    return ir.rewrite(graph, rule)
+
+
+def _twin(node: Node, operands: dict[Node, Node]) -> Node | None:
+    match node:
+        case ir.Constant():
+            return _f32_literal(node)
+        case ir.Scalar():
+            return cast(node, F32)
+        case ir.Pointwise(op, args) if op != "cast" and op not in DISCONTINUOUS:
+            return replace(node, args=tuple(operands[x] for x in args), type=F32)
+        case ir.Pointwise() | ir.Input():
+            return None
+    return ir.rebuilt(node, operands.__getitem__)
+
+
+def _f32_literal(node: ir.Constant) -> Node | None:
+    """The nearest f32, unless the number lies beyond their range."""
+    size = abs(node.value)
+    if np.isfinite(size) and size and not float(_F32.tiny) <= size <= float(_F32.max):
+        return None
+    return replace(node, value=float(F32.type(node.value)), type=F32)
 
 
 def without_float64(graph: ir.Graph, device: str) -> ir.Graph:
+    """An accident keeps its dtype. Any other float64 can only be moved, or converted to f32."""
     if not any(node.dtype == F64 for node in graph.nodes):
         return graph
     twins: dict[Node, Node] = {}  # in f32, for each accident
@@ -55,9 +113,9 @@ def without_float64(graph: ir.Graph, device: str) -> ir.Graph:
 def _accident(node: Node, new: Callable[[Node], Node]) -> Node | None:
     """The f32 twin of a float64 that is made from no other, unless the user has asked for that."""
     if isinstance(node, ir.Constant):
-        return f32_literal(node)
+        return _f32_literal(node)
     if isinstance(node, ir.Input) and node.literals:
-        fits = all(f32_literal(ir.Constant(number, F64)) for number in node.literals)
+        fits = all(_f32_literal(ir.Constant(number, F64)) for number in node.literals)
         return cast(node, F32) if fits else None
     if isinstance(node, ir.Scalar):
         return cast(node, F32)

@@ -44,6 +44,16 @@ def _chain_scheduler() -> Scheduler:
     return Scheduler(choose.choose_chain, build.build_chain)
 
 
+def chains_to_break(views: Sequence[SegmentView], forced: Choices) -> dict[ir.Node, str]:
+    """The makers of the chains that do not pay, each with the reason."""
+    chains = [view for view in views if view.spaces[0].is_chain]
+    if not chains:
+        return {}
+    from refuse.sched.chain.choose import unprofitable
+
+    return unprofitable(chains, forced)
+
+
 def schedule_segment(
     view: SegmentView, forced: Choices, tuner: Tuner | None
 ) -> list[ScheduledKernel]:

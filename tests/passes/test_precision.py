@@ -8,7 +8,8 @@ from refuse import ir
 from refuse.dtypes import BF16, BOOL, F16, F32, F64, I32
 from refuse.graph.build import cast, where
 from refuse.ir import pointwise
-from refuse.passes.precision import decide_precision, undo_accidental_float64
+from refuse.passes.float64 import undo_accidental_float64
+from refuse.passes.precision import decide_precision
 from tests.support.graphs import array, check_left_alone, check_pass, graph_of, purely
 from tests.support.printing import assert_text, graph_text
 
