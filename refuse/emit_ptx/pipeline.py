@@ -50,9 +50,10 @@ class Pipeline:
                 ptx(code, f"setmaxnreg.dec.sync.aligned.u32 {producer.registers};")
             with code.when(self.warp.equals(warps)), code.when(elect(code)):
                 self.lowering.block(producer.body)
-                for ring in producer.rings if self.cluster > 1 else ():
-                    for _ in range(ring.stages):  # the barriers must outlive the peers' releases
-                        self._next_empty(ring)
+                if self.cluster > 1:  # the barriers must outlive the peers' releases
+                    for ring in producer.rings:
+                        for _ in range(ring.stages):
+                            self._next_empty(ring)
             code.emit("ret void")
             code.emit(f"{code.fresh('unreached')}:")
 

@@ -19,8 +19,7 @@ from refuse.index import Index, Var
 from refuse.ir import Element, Node
 from refuse.passes.precision import Precision
 
-LOOP_NAMES: dict[type, str] = {ir.Reduce: "reduction", ir.Scan: "scan", ir.Matmul: "matmul"}
-LOOP_NAMES[ir.Scatter] = "scatter"
+LOOP_NAMES = {ir.Reduce: "reduction", ir.Scan: "scan", ir.Matmul: "matmul", ir.Scatter: "scatter"}
 
 
 def loop_reason(node: Node) -> str:
@@ -39,8 +38,11 @@ class Stage:
 
     def __post_init__(self) -> None:
         node = self.node
-        looped = node.source if isinstance(node, ir.Reduce) else getattr(node, "updates", node)
-        self.shape = looped.shape
+        match node:
+            case ir.Reduce(source=looped) | ir.Scatter(updates=looped):
+                self.shape = looped.shape
+            case _:
+                self.shape = node.shape
         self.size = math.prod(self.shape)
         self.axes = ix.variables_of(self.shape)
         self.index = tuple(var.index for var in self.axes)

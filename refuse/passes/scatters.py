@@ -54,7 +54,8 @@ def legalize_scatters(graph: ir.Graph, target: Target) -> ir.Graph:
 
 def _as_selection(node: ir.Scatter, found: Footprint) -> Node | None:
     """If each axis of the updates collides, or is a whole one of the target's, as a batch is."""
-    own, places = list(zip(unflatten(found.position, node.shape), node.shape, strict=True)), {}
+    own = list(zip(unflatten(found.position, node.shape), node.shape, strict=True))
+    places = {}
     for axis in set(found.indexed + found.carried) - set(found.colliding):
         var = found.variables[axis]
         same = (k for k, (i, n) in enumerate(own) if i == var.index and sz.same(n, var.extent))
@@ -149,7 +150,8 @@ def _sorted(node: ir.Scatter, found: Footprint) -> Node:
     carried = {found.variables[axis] for axis in found.carried}
     unit = 0  # by a multiple of which any two rows' positions differ
     for atom, k in found.position.terms:
-        unit = unit if atom in carried else sz.gcd(unit, k) if unit else abs(k)
+        if atom not in carried:
+            unit = sz.gcd(unit, k) if unit else abs(k)
     unit = unit if unit and sz.is_multiple(node.size, unit) else 1
     first, nowhere = build.flatten(_at_start(node.positions, found.carried)), node.size // unit
     valid = build.flatten(_at_start(scatters.are_in_range(node.positions), found.carried))

@@ -98,9 +98,8 @@ def _narrow_products(survey: _Survey) -> Rules:
         is_helped = survey.has_fast_multiplier(node)
         is_virtual = backing.is_virtual(max(node.operands, key=lambda x: sz.estimate(x.size)))
         is_narrow = any(not sz.varies(n) and n <= FEW for n in node.shape[-2:])
-        is_tiny = (
-            sz.most(node.shape[-2] * node.shape[-1]) <= FEW_RESULTS and sz.most(node.depth) < DEEP
-        )
+        results = node.shape[-2] * node.shape[-1]
+        is_tiny = sz.most(results) <= FEW_RESULTS and sz.most(node.depth) < DEEP
         if (is_narrow and is_virtual) or ((is_narrow or is_tiny) and not is_helped):
             rules[node] = as_sum
     return rules
@@ -182,14 +181,15 @@ def _stays_small(node: ir.Reduce) -> bool:
         own, at, _ = stack.pop()
         if isinstance(own, ir.Reduce) and length > FEW and sz.same(own.source.size, source.size):
             return False  # a loop over the same terms is there anyway
-        times[own] += isinstance(own, ir.Pointwise) and bool(own.shape)
+        if isinstance(own, ir.Pointwise) and own.shape:
+            times[own] += 1
         if sum(i.size for i in at) <= 2 * MOST_TERMS:  # a more intricate one is cut later
             needs = dict.fromkeys(Element(x.node, x.index) for x in own.needs(at, ()))
             stack += (x for x in needs if x not in seen)
             seen.update(needs)
     cost = sum(OPS[x.op].cost * n for x, n in times.items() if isinstance(x, ir.Pointwise))
     is_brief = length <= SHORT or length * cost <= MOST_INSTRUCTIONS
-    return not stack and is_brief and length * max(times.values()) <= MOST_TERMS
+    return not stack and is_brief and length * max(times.values(), default=0) <= MOST_TERMS
 
 
 def _pieces(x: Node, axes: tuple[int, ...], is_only_user: bool) -> list[Node]:

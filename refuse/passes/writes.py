@@ -1,5 +1,6 @@
 """Finding the part of an argument that a function changes, so that the rest is left alone."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from refuse import ir, sizes as sz
@@ -14,7 +15,12 @@ def trim_writes(graph: ir.Graph) -> ir.Graph:
     writes = [_writes(output) for output in graph.outputs]
     mixed = (chain for chain in writes if any(isinstance(x, ir.Scatter) for x in chain))
     if slices := {x for chain in mixed for x in chain if not isinstance(x, ir.Scatter)}:
-        graph = ir.rewrite(graph, lambda x, new: _as_scatter(ir.rebuilt(x, new), x in slices))
+
+        def rule(old: Node, new: Callable[[Node], Node]) -> Node:
+            node = ir.rebuilt(old, new)
+            return _as_scatter(node) if old in slices else node
+
+        graph = ir.rewrite(graph, rule)
     return replace(graph, outputs=tuple(map(_trimmed, graph.outputs)))
 
 
@@ -32,9 +38,9 @@ def _writes(output: ir.Output) -> list[Node]:
     return chain
 
 
-def _as_scatter(node: Node, applies: bool) -> Node:
+def _as_scatter(node: Node) -> Node:
     """Beside a scatter no box holds all changes, so each slice is written by itself."""
-    if not (applies and (update := _as_update(node))):
+    if not (update := _as_update(node)):
         return node
     old, box = update
     positions = views.sliced(scatters.flat_positions(node.shape), box)

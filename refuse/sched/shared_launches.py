@@ -149,7 +149,8 @@ def _joined(parts: list[ScheduledKernel]) -> SharedLaunch:
             let("greater_equal", block, first, dtype=BOOL),
             is_below(block, start + kernel.grid),
         ]
-        tests += [is_below(thread, kernel.block)] if kernel.block < launch.block else []
+        if kernel.block < launch.block:
+            tests.append(is_below(thread, kernel.block))
         while len(tests) > 1:
             tests.append(let("bitwise_and", tests.pop(), tests.pop(), dtype=BOOL))
         launch.body.append(st.If(tests[0], [_renumbered(x, block, first) for x in kernel.body]))

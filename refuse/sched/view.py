@@ -52,8 +52,8 @@ class ScheduledKernel:
 
     @property
     def instructions(self) -> int:
-        is_merging = self.is_final  # and so runs none of the loops again
-        return sum(self.costs[x] for x in self.nodes if not (is_merging and isinstance(x, LOOPS)))
+        is_final = self.is_final
+        return sum(self.costs[x] for x in self.nodes if not (is_final and isinstance(x, LOOPS)))
 
     def workspace(self, written: bool) -> list[Buffer]:
         """The partial results that it leaves to a later launch, or takes from an earlier one."""
@@ -182,11 +182,9 @@ class SegmentView:
         for stage in (stage for space in spaces or self.spaces for stage in space.stages):
             for node, times in Counter(stage.inlined).items():
                 each = 1 if isinstance(node, LOOPS) else self.instructions(node)
-                count = (
-                    stage.size
-                    if node is stage.node
-                    else min(node.size, times * stage.size, key=sz.estimate)
-                )
+                count = stage.size
+                if node is not stage.node:
+                    count = min(node.size, times * stage.size, key=sz.estimate)
                 costs[node] = max(costs.get(node, 0), each * count, key=sz.estimate)
         nodes = sorted(costs, key=lambda x: x.serial)
         b.kernel.name = kernel_name(nodes)

@@ -66,9 +66,11 @@ def _keeps_elements(node: Node) -> bool:
 def find_chains(graph: ir.Graph, target: Target) -> Chains:
     """A product plays one part at most. Those with the largest results choose first."""
     behind = products_behind(graph)
+    if not behind:
+        return NO_CHAINS
     reduced: set[Node] = set()
     folded: dict[Node, dict[ir.Matmul, int]] = defaultdict(dict)
-    for node in graph.live if behind else ():
+    for node in graph.live:
         if isinstance(node, ir.Reduce):
             sources = behind.get(node.source, ())
             reduced.update(
@@ -106,9 +108,8 @@ def spans_rows(node: ir.Reduce, product: Node) -> bool:
     if node.op not in ("add", "maximum", "minimum") or node.source.ndim - 1 not in node.axes[1:]:
         return False
     length = node.source.shape[-1]
-    return sz.same(length, product.shape[-1]) and LEAST_LENGTH <= sz.most(length) < sz.most(
-        node.length
-    )
+    is_product_row = sz.same(length, product.shape[-1])
+    return is_product_row and LEAST_LENGTH <= sz.most(length) < sz.most(node.length)
 
 
 def _has_rows_of(product: Node, length: int) -> bool:

@@ -35,7 +35,6 @@ class _Group:
     bit: int
     members: list[Node] = field(default_factory=list)
     widths: list[int] = field(default_factory=list)  # of the folds
-
     makers: set[Node] = field(default_factory=set)
 
     def has_room(self, widths: list[int], makers: tuple[Node, ...]) -> bool:
@@ -86,9 +85,9 @@ def _together(graph: ir.Graph, groups: dict[Node, _Group]) -> list[Node]:
 def _frame_of(node: Node, chains: Chains) -> Node | None:
     """The frame that it reduces or folds, if it does."""
     side = 0 if isinstance(node, ir.Reduce) else chains.folds.get(node)
-    return (
-        node.operands[side] if side is not None and node.operands[side] in chains.frames else None
-    )
+    if side is None or node.operands[side] not in chains.frames:
+        return None
+    return node.operands[side]
 
 
 def _made_with(frame: Node, chains: Chains) -> list[Node]:
@@ -96,7 +95,9 @@ def _made_with(frame: Node, chains: Chains) -> list[Node]:
     found, stack = {frame}, [frame]
     while stack:
         node = stack.pop()
-        for x in () if isinstance(node, ir.Matmul) else set(node.operands) - found:
+        if isinstance(node, ir.Matmul):
+            continue
+        for x in set(node.operands) - found:
             is_elementwise = isinstance(x, ir.Pointwise | ir.View) and sz.same(x.size, frame.size)
             if x in chains.frames or is_elementwise:
                 found.add(x)
@@ -114,22 +115,25 @@ def _groups(graph: ir.Graph, chains: Chains, sizes: Collection[Sizes]) -> dict[N
         for x in node.operands:
             behind[node] |= behind[x]
             finished[node] |= finished[x]
-        own = 0
-        if (frame := _frame_of(node, chains)) and not stored.intersection(chains.frames[frame]):
-            known, along = groups[chains.frames[frame][0]], _direction(node, chains)
+        own, frame = 0, _frame_of(node, chains)
+        if frame and not stored.intersection(makers := chains.frames[frame]):
+            known, along = groups[makers[0]], _direction(node, chains)
             widths = [fold_width(node, chains.folds[node])] if node in chains.folds else []
-            open_ = (x for x in known if x.along == along and not x.bit & finished[node])
-            if not (
-                group := next((x for x in open_ if x.has_room(widths, chains.frames[frame])), None)
-            ):
-                known.append(group := _Group(along, 1 << count))
+            unfinished = (x for x in known if x.along == along and not x.bit & finished[node])
+            group = next((x for x in unfinished if x.has_room(widths, makers)), None)
+            if group is None:
+                group = _Group(along, 1 << count)
+                known.append(group)
                 count += 1
             group.members.append(node)
             group.widths += widths
-            group.makers.update(chains.frames[frame])
-            behind[node] |= (own := group.bit)
-        if isinstance(node, ir.LOOPS):
-            finished[node] |= behind[node] & (-1 if node in chains.folds else ~own)
+            group.makers.update(makers)
+            own = group.bit
+            behind[node] |= own
+        if node in chains.folds:
+            finished[node] |= behind[node]
+        elif isinstance(node, ir.LOOPS):
+            finished[node] |= behind[node] & ~own
     shared = {group for each in groups.values() if len(each) > 1 for group in each}
     return {member: group for group in shared for member in group.members}
 
@@ -144,15 +148,13 @@ def _stored_anyway(graph: ir.Graph, chains: Chains, sizes: Collection[Sizes]) ->
             _frame_of(x, chains) is node and _direction(x, chains) is not None for x in others
         )
         # Another kernel may add in another order, and then finds nothing equal to a maximum.
-        is_searched = is_op(node, "equal") and all(number_of(x) is None for x in node.operands)
-        if (
-            node in graph.results
-            or not is_reduced
-            or (is_searched and is_float(node.operands[0].dtype))
-        ):
+        compares_floats = is_op(node, "equal") and is_float(node.operands[0].dtype)
+        is_searched = compares_floats and all(number_of(x) is None for x in node.operands)
+        if node in graph.results or not is_reduced or is_searched:
             found.update(makers)
     for makers in chains.frames.values():
-        found.update(makers if found.intersection(makers) else ())
+        if found.intersection(makers):
+            found.update(makers)
     return found
 
 

@@ -55,13 +55,10 @@ def _as_pick(node: ir.Gather | ir.Slice) -> _Pick | None:
     if len(known) == len(found):
         return _as_diagonal(source, row, ix.flatten(known, source.shape))
     axis = next(k for k, i in enumerate(found) if isinstance(i, ix.Lookup))
-    if (
-        isinstance(node, ir.Gather)
-        and len(known) == len(found) - 1
-        and _has_rows(source, row, axis)
-    ):
+    has_one_lookup = isinstance(node, ir.Gather) and len(known) == len(found) - 1
+    if has_one_lookup and _has_rows(source, row, axis):
         is_in_order = ix.flatten(known, build.replaced(source.shape, axis)) == row.index
-        return _Pick(source, axis, node.indices[axis]) if is_in_order else None
+        return _Pick(source, axis, node.operands[1 + axis]) if is_in_order else None
     return None
 
 

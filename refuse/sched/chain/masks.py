@@ -134,9 +134,11 @@ def _conditions(
         """The element is the greatest of these."""
         while isinstance(element.node, ir.View) and (needs := _needs(view, space, element)):
             (element,) = needs
-        is_size = ir.is_op(element.node, "absolute") and not view.is_loaded(element.node)
-        index = view.position(view.needs(element)[0] if is_size else element, as_limit)
-        return [] if index is None or index.has_lookup else [index, index * -1][: 1 + is_size]
+        is_absolute = ir.is_op(element.node, "absolute") and not view.is_loaded(element.node)
+        index = view.position(view.needs(element)[0] if is_absolute else element, as_limit)
+        if index is None or index.has_lookup:
+            return []
+        return [index, index * -1] if is_absolute else [index]
 
     found, stack = {}, [space.source_of(term) for term in terms]
     seen = set(stack)

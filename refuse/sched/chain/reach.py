@@ -111,10 +111,10 @@ def _joined(op: str, first: Spans, second: Spans) -> Spans:
 
 def _varies(index: Index) -> bool:
     numbers = index.const, *(k for _, k in index.terms)
+    if any(map(sz.varies, numbers)):
+        return True
     quotients = (atom for atom, _ in index.terms if isinstance(atom, Div))
-    return any(map(sz.varies, numbers)) or any(
-        sz.varies(x.divisor) or _varies(x.numerator) for x in quotients
-    )
+    return any(sz.varies(x.divisor) or _varies(x.numerator) for x in quotients)
 
 
 def _extreme(index: Index, var: Var, first: Index, last: Index, best: bool) -> Index:

@@ -80,8 +80,9 @@ class Rows:
     def finish(self) -> None:
         """Store the rows' own results, and what follows from the folds."""
         b, chain, is_whole = self.b, self.chain, self.config.splits == 1
-        for row in self.numbers if is_whole else ():
-            self.evaluator(self.at_row(row), row, {}).write(chain.per_row, self._leader)
+        if is_whole:
+            for row in self.numbers:
+                self.evaluator(self.at_row(row), row, {}).write(chain.per_row, self._leader)
         if not self.folded:
             return
         first = next(iter(self.folded.values()))

@@ -86,9 +86,8 @@ class Tile:
         b, chain, values, are_small = self.b, self.config.chain, {}, None
         evaluator = Evaluator(b, chain.view, chain.space, guarded(SCALAR, {chain.frame.z: self.z}))
         for element, var in self.config.masks.limits.items():
-            raised = b.let(
-                "add", b.cast(evaluator.evaluate(element), I64), b.const(LARGEST_LIMIT, I64)
-            )
+            limit = b.cast(evaluator.evaluate(element), I64)
+            raised = b.let("add", limit, b.const(LARGEST_LIMIT, I64))
             is_small = b.let("less", b.cast(raised, U64), b.const(var.extent, U64))
             value = b.select(is_small, b.cast(raised, I32), self.zero)
             values[var], are_small = b.bind("limit", var.extent, value), b.both(are_small, is_small)
@@ -116,7 +115,8 @@ class Tile:
         ahead = b.let("add", self.turn, b.cast(b.index(number), I32))
         wrapped = b.let("subtract", ahead, self.count)
         step = b.select(b.let("less", ahead, self.high), ahead, wrapped)
-        return b.bind("step", config.steps + self.may_be_empty, step) * config.tiling.cols
+        extent = config.steps + 1 if self.may_be_empty else config.steps  # see `_part`
+        return b.bind("step", extent, step) * config.tiling.cols
 
     def every_step(self) -> Iterator[Step]:
         """One loop, for work that masks make no difference to."""
@@ -132,7 +132,7 @@ class Tile:
         if self.config.masks_every_step:
             yield from self._run(start, self.count, True)
             return
-        if most is None or most > peels_first:
+        if most is None or most > (1 if peels_first else 0):
             yield from self._run(start, middle, True)
         yield from self._run(middle, self.count, False)
 

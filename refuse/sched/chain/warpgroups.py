@@ -45,7 +45,8 @@ def borrowed_slices(chain: Chain, tiling: Tiling) -> dict[Product, Product]:
         is_whole = tiling.keeps_left(maker) and depth == chain.fold_width(8)
         if is_alike and is_whole and not tiling.overlaps and maker not in found.values():
             address = other.access.address.substitute({other.k: own.side.index})
-            found |= {fold: maker} if other.access._replace(address=address) == own.access else {}
+            if other.access._replace(address=address) == own.access:
+                found[fold] = maker
     return found
 
 
@@ -121,9 +122,8 @@ class WarpgroupLoop(MainLoop):
                     else:
                         wgmma.fetch_slices(self.feeds[maker], config.tiling.slices(maker), places)
                 for feed in self.extras:
-                    feed.fill(
-                        [Place(tile.z, tile.m * int(x.has_rows), step.column) for x in feed.stacks]
-                    )
+                    tops = [tile.m if stack.has_rows else ZERO for stack in feed.stacks]
+                    feed.fill([Place(tile.z, top, step.column) for top in tops])
                 for fold in (x for x in self.chain.folds_of(passes) if x in self.feeds):
                     self.feeds[fold].fill([Place(tile.z, ZERO, step.column)])
 
@@ -156,8 +156,9 @@ class WarpgroupLoop(MainLoop):
         yield
         self._turn(self.holds_turn, take=False)
         self.rounds_left -= 1
-        for feed in () if self.rounds_left else self.lefts.values():
-            feed.release()
+        if self.rounds_left == 0:
+            for feed in self.lefts.values():
+                feed.release()
         if self.behind:
             self._start_folds(self.behind, self.turns_to_make)
             self._turn(self.turns_to_make, take=False)

@@ -65,7 +65,8 @@ def warp_shared_bytes(chain: Chain, main_loop: str, tiling: Tiling) -> int:
     for fold in chain.folds:
         left, right = folding.shapes(fold, tiling.rows, chain.fold_width(16), tiling.cols)
         total += right.nbytes * tiling.stages
-        total += 0 if keeps_weights(making, folding, fold) else left.nbytes
+        if not keeps_weights(making, folding, fold):
+            total += left.nbytes
     return total
 
 
@@ -75,8 +76,8 @@ class WarpLoop(MainLoop):
     def __init__(self, config: ChainConfig) -> None:
         chain, tiling, stages = config.chain, config.tiling, config.tiling.stages
         self.config, self.chain, threads = config, chain, tiling.rows // tiling.warp_rows * 32
-        resident = int(chain.view.target.has.launch_bounds)
-        self.b = b = chain.view.builder(config.blocks, threads, resident)
+        min_blocks = 1 if chain.view.target.has.launch_bounds else 0
+        self.b = b = chain.view.builder(config.blocks, threads, min_blocks)
         self.making = Units(chain.makers, config.main_loop)
         self.folding = Units(chain.folds, config.main_loop)
         self.stores = [EpilogueStores(b, frame) for frame in (chain.frame, chain.folded)]

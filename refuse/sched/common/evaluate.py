@@ -18,9 +18,8 @@ from refuse.kernel import Buffer, statements as st
 from refuse.kernel.builder import SCALAR, Builder
 from refuse.kernel.statements import Value
 from refuse.ops import APPROXIMATE, COMPARISONS, DISCONTINUOUS
-from refuse.sched.common import memory, philox
+from refuse.sched.common import memory, philox, positions
 from refuse.sched.common.memory import Access
-from refuse.sched.common.positions import fits
 from refuse.sched.view import SegmentView
 
 # Kernels set this word when an index array points out of range. The runtime provides it.
@@ -176,7 +175,7 @@ class Evaluator:
     def _pointwise(self, node: ir.Pointwise, element: Element) -> Computation:
         b, op, needs = self.b, node.op, self.view.needs(element)
         staged = self.view.staged
-        if (op in COMPARISONS or op == "cast") and (value := self._of_positions(element)):
+        if (op in COMPARISONS or op == "cast") and (value := self._of_positions(node, element)):
             return value
         if op == "philox":
             return (yield from self._random_word(*needs))
@@ -193,8 +192,10 @@ class Evaluator:
             return b.widen(b.let(op, *bits, dtype=node.dtype))
         if ir.is_widening(node) and not is_float(args[0].dtype):
             return b.cast(args[0], widened(node.dtype))
-        if op in ("cast", "demote"):
-            return b.widen(b.cast(args[0], node.dtype)) if op == "cast" else args[0]
+        if op == "cast":
+            return b.widen(b.cast(args[0], node.dtype))
+        if op == "demote":
+            return args[0]
         if op in APPROXIMATE and node in staged.precision.approximate:
             by_large = op == "divide" and _at_least_one(node.args[1])
             op = "divide_by_large" if by_large else APPROXIMATE[op]
@@ -216,31 +217,23 @@ class Evaluator:
         has_rows = space.row.index != ZERO and not (space.products or self.b.target.has.serial)
         return has_rows and bool(self.coords.guards.get(space.col)) and any(along)
 
-    def _of_positions(self, element: Element) -> Value | None:
-        """Compare or convert positions. What differs within a thread is then a literal."""
-        b, node = self.b, element.node
-        assert isinstance(node, ir.Pointwise)
+    def _of_positions(self, node: ir.Pointwise, element: Element) -> Value | None:
+        """A comparison or a cast in index arithmetic, if its operands are made of positions."""
         sides = [element] if node.op == "cast" else self.view.needs(element)
         found = [index for side in sides if (index := self.view.position(side)) is not None]
         if len(found) < len(sides) or not any(index.terms for index in found):
             return None
         whole = ix.dot(found, (1, -1)[: len(found)]).substitute(self.coords.values)
-        own = b.literal_part(whole)
-        if node.op != "cast":
-            pair = b.index(whole - own), b.index(own * -1, size=False)
-            wider = max((side.dtype for side in pair), key=lambda dtype: dtype.itemsize)
-            return b.let(node.op, *(b.cast(side, wider) for side in pair))
-        if not (own.terms and is_float(node.dtype) and fits(own, node) and fits(whole - own, node)):
-            return b.cast(b.index(whole), node.dtype)
-        parts = b.index(whole - own), b.index(own, size=False)
-        return b.let("add", *(b.cast(part, node.dtype) for part in parts))
+        if node.op == "cast":
+            return positions.converted(self.b, whole, node)
+        return positions.compared(self.b, node.op, whole)
 
     def _fused(self, op: str, side: int, needs: list[Element]) -> Computation:
         """x * y + z, x * y - z or z - x * y, rounded once."""
         first, second = self.view.needs(needs[side])
         x, y, z = (yield first), (yield second), (yield needs[1 - side])
         if op == "subtract":
-            x, z = (self.b.let("negative", x), z) if side else (x, self.b.let("negative", z))
+            x, z = (self.b.let("negative", x), z) if side == 1 else (x, self.b.let("negative", z))
         return self.b.let("fma", x, y, z)
 
     def _gather(self, node: ir.Gather, element: Element) -> Computation:

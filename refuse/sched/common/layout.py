@@ -62,8 +62,16 @@ class Layout:
 
     @property
     def grid_iterations(self) -> int:
-        each = self.rows_per_block * (self.max_groups or 0)
-        return ceil_div(self.row.extent, each) if each else 1
+        if self.max_groups is None:
+            return 1
+        return ceil_div(self.row.extent, self.rows_per_block * self.max_groups)
+
+    @property
+    def first_column(self) -> Index:
+        """Where a row's first vector starts."""
+        if self.head is not None:
+            return self.head
+        return ZERO if self.lead is None else self.lead * -1
 
     @property
     def vectors(self) -> int:
@@ -145,8 +153,9 @@ class Threads:
         layout, col, cols = self.layout, self.layout.col, ZERO + self.layout.col.extent
         stride = layout.threads_per_row * layout.cluster
         start = self.cluster_rank * layout.threads_per_row + self.in_row
-        head = (layout.head or (layout.lead or ZERO) * -1).substitute(row.values)
-        lanes, run = 1 if layout.outer else layout.lanes, layout.unroll if layout.adjacent else 1
+        head = layout.first_column.substitute(row.values)
+        lanes = 1 if layout.outer else layout.lanes
+        run = layout.unroll if layout.adjacent else 1
 
         def body(slot: Index) -> Coordinates:
             turn = self.split * (layout.iterations * layout.unroll) + slot

@@ -10,6 +10,8 @@ from refuse import ir, sizes as sz
 from refuse.dtypes import is_float, is_half, limits
 from refuse.index import ZERO, Index
 from refuse.ir import Element, Node
+from refuse.kernel.builder import Builder
+from refuse.kernel.statements import Value
 
 DEEPEST = 16
 EXACT_FLOATS = 1 << 23  # whole numbers below this add exactly in f32
@@ -25,7 +27,7 @@ def as_index(
 ) -> Index | None:
     found = _from_operands(element, needs, unknown, depth)
     found = unknown(element) if found is None else found
-    return found if found is not None and fits(found, element.node) else None
+    return found if found is not None and _fits(found, element.node) else None
 
 
 def _from_operands(element: Element, needs: Needs, unknown: Unknown, depth: int) -> Index | None:
@@ -48,10 +50,27 @@ def _from_operands(element: Element, needs: Needs, unknown: Unknown, depth: int)
     return _apply(getattr(node, "op", "cast"), *args)
 
 
-def fits(index: Index, node: Node) -> bool:
+def _fits(index: Index, node: Node) -> bool:
     least, most = (-EXACT_FLOATS, EXACT_FLOATS) if is_float(node.dtype) else limits(node.dtype)
     low, high = index.bounds
     return sz.least(low) >= max(least, -(2**62)) and sz.most(high) <= min(most, 2**62)
+
+
+def compared(b: Builder, op: str, difference: Index) -> Value:
+    """`op(difference, 0)`. What differs within a thread goes to the right, as a literal."""
+    own = b.literal_part(difference)
+    pair = b.index(difference - own), b.index(own * -1, size=False)
+    wider = max((side.dtype for side in pair), key=lambda dtype: dtype.itemsize)
+    return b.let(op, *(b.cast(side, wider) for side in pair))
+
+
+def converted(b: Builder, index: Index, cast: Node) -> Value:
+    """A thread converts to a float once, and adds a literal for each of its elements."""
+    own = b.literal_part(index)
+    if not (own.terms and is_float(cast.dtype) and _fits(own, cast) and _fits(index - own, cast)):
+        return b.cast(b.index(index), cast.dtype)
+    parts = b.index(index - own), b.index(own, size=False)
+    return b.let("add", *(b.cast(part, cast.dtype) for part in parts))
 
 
 def _ops_on(node: Node) -> tuple[str, ...]:

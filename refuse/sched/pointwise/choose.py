@@ -156,7 +156,8 @@ def _idle_share(target: Target, width: int, vectors: Vectors) -> float:
         return 0
     count = ceil_div(width, vectors.lanes)
     threads = min(ceil_power(count), target.warp)
-    lanes = ceil_div(count, threads) * vectors.lanes + (vectors.head is not None)
+    peeled = 0 if vectors.head is None else 1
+    lanes = ceil_div(count, threads) * vectors.lanes + peeled
     return lanes * threads / width - 1
 
 

@@ -68,9 +68,8 @@ class Patches(Config):
                     if access in records:
                         records[access].append(value)
                     else:
-                        memory.store(
-                            b, coords.moved(y, row, ()).writing(access, is_own), value, lane
-                        )
+                        spot = coords.moved(y, row, ()).writing(access, is_own)
+                        memory.store(b, spot, value, lane)
             for access, rows in records.items():
                 self._store_records(b, access, rows, at_x * self.lanes)
 

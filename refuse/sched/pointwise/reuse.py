@@ -91,9 +91,8 @@ def choose_patches(
         each.name: each for each in options if each is best or replace(each, height=height).fits
     }
     name = chooser.decide("patch axis", best.name, "neighbours along it share most", named)
-    best = (
-        replace(named[name], height=height) if (name, height) != (best.name, best.height) else best
-    )
+    if (name, height) != (best.name, best.height):
+        best = replace(named[name], height=height)
     x = best.axes[2]
     lanes = choose.decide_vectors(chooser, best.rows, target, x, best.vectors, peel=False).lanes
     registers = 128 if best.loads * height * lanes > CROWDED else 64
@@ -237,9 +236,8 @@ class _Option:
 def _options(view: SegmentView, space: IterationSpace, work: Work) -> Iterator[_Option]:
     """Rows along each axis but the last, and the fields of records that the last axes make up."""
     shape = [n for n in space.root.shape if sz.most(n) > 1]
-    shape = (
-        [math.prod(shape[: 1 - MOST_AXES]), *shape[1 - MOST_AXES :]] if shape[MOST_AXES:] else shape
-    )
+    if len(shape) > MOST_AXES:
+        shape = [math.prod(shape[: 1 - MOST_AXES]), *shape[1 - MOST_AXES :]]
     size = sz.estimate(space.col.extent)
     filling = [n for n in HEIGHTS if n == HEIGHTS[-1] or size >= n * view.target.wave]
 

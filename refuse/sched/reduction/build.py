@@ -21,7 +21,7 @@ from refuse.sched.reduction.accumulators import RunningState, State
 from refuse.sched.reduction.allreduce import all_reduce
 from refuse.sched.reduction.online import Reduction
 from refuse.sched.reduction.packed import PackedRows
-from refuse.sched.reduction.passes import Pass
+from refuse.sched.reduction.passes import Pass, count_passes
 from refuse.sched.reduction.split import FinalConfig, Workspace, Workspaces
 from refuse.sched.scan.prefix import RunningScan
 from refuse.sched.view import ScheduledKernel, SegmentView
@@ -101,7 +101,7 @@ class _RowKernel:
             self._write_columns(reduction)
 
         moved = self._traffic([*patterns, AccessPattern.of(view, space, per_row)])
-        name = "norm" if sum(map(bool, self.config.passes)) > 1 else "row"
+        name = "norm" if count_passes(self.config.passes) > 1 else "row"
         return view.finish(b, "column" if layout.outer else name, self.config, moved)
 
     def _keep(self, parts: list[RowPart]) -> Kept:

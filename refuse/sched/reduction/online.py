@@ -101,9 +101,8 @@ class Matcher:
     def plain(self, element: Element) -> Element:
         """The element behind the views and casts that leave its value as it is."""
         while self.is_computed(element := self.space.source_of(element)):
-            if not (
-                ir.is_same_register(element.node) or isinstance(element.node, ir.View | ir.Copy)
-            ):
+            node = element.node
+            if not (ir.is_same_register(node) or isinstance(node, ir.View | ir.Copy)):
                 break
             (element,) = self.view.needs(element)
         return element
@@ -135,9 +134,9 @@ class Matcher:
             return self._power(member, term, factors)
         if op == "cast" and self.space.is_chain and is_float(term.node.dtype):
             return self.softmax(member, needs[0], factors)
-        sides = (
-            {"multiply": (0, 1), "divide": (0,)}.get(op, ()) if len(factors) < MOST_FACTORS else ()
-        )
+        if len(factors) >= MOST_FACTORS:
+            return None
+        sides = {"multiply": (0, 1), "divide": (0,)}.get(op, ())
         found = (self.softmax(member, needs[k], (*factors, needs[1 - k])) for k in sides)
         return next(filter(None, found), None)
 

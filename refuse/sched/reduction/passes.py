@@ -1,5 +1,6 @@
 """A reduction kernel's work, sorted into passes over the row: each waits for the one before."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from refuse import ir
@@ -76,6 +77,10 @@ def sort_into_passes(view: SegmentView, space: IterationSpace, online: bool) -> 
         last = max((k for k, work in enumerate(passes) if work), default=0)
         passes[max(last, *(earliest(m.result) for m in writes))].writes.append(member)
     return passes
+
+
+def count_passes(passes: Sequence[Pass]) -> int:
+    return sum(1 for work in passes if work)
 
 
 def _accumulator(view: SegmentView, node: Node) -> Accumulator:

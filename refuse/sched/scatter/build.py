@@ -66,7 +66,7 @@ class Updates:
         entries = self.node.destination(self.index)[1].values()
         loads = self.view.loads(self.space, [self.value, *entries, *filter(None, [self.runs])])
         is_read = self.node.op != "assign" and self.fill is None
-        return AccessPattern(loads + [self.destination] * is_read, [self.destination])
+        return AccessPattern([*loads, self.destination] if is_read else loads, [self.destination])
 
 
 @dataclass(frozen=True)
