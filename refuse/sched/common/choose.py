@@ -157,7 +157,7 @@ def decide_occupancy(chooser: Chooser, target: Target, block: int, registers: in
     """
     if not target.has.launch_bounds:
         return 0
-    reason = f"occupancy is then {occupancy(target, block, registers) * block} threads per SM"
+    reason = f"occupancy is then {occupancy(target, block, registers) * block:,} threads per SM"
     fitting = (n for n in REGISTER_CAPS if n * block <= target.register_file)
     limit = f"an SM shares out {target.register_file:,} registers in these steps"
     return occupancy(target, block, chooser.decide("registers", registers, reason, fitting, limit))

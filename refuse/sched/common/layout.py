@@ -96,7 +96,7 @@ class Layout:
 
     def describe(self) -> str:
         threads, blocks = counted(self.threads_per_row, "thread"), self.cluster * self.splits
-        spread = f"{blocks} blocks of {threads}" if sz.most(blocks) > 1 else threads
+        spread = f"{blocks:,} blocks of {threads}" if sz.most(blocks) > 1 else threads
         each = counted(self.iterations * self.unroll, "vector")
         return f"{counted(self.rows_per_block, 'row')} per block, {spread} per row, {each} each"
 

@@ -12,6 +12,7 @@ from refuse import sizes as sz
 from refuse.fusion.placement import Role
 from refuse.index import ZERO, ceil_div, ceil_power
 from refuse.kernel import Target
+from refuse.phrases import counted
 from refuse.sched.common.accesses import in_memory_order
 from refuse.sched.common.choose import decide_occupancy
 from refuse.sched.decisions import Chooser
@@ -133,8 +134,8 @@ def _memory_space(
     elif passes == 1:
         best, reason = "global", "the row is needed only once"
     elif fits["shared"]:
-        best = "shared"
-        reason = f"{row_bytes:,} B are too many for registers, and within {room:,} B"
+        best, blocks = "shared", counted(problem.target.max_cluster, "block")
+        reason = f"{row_bytes:,} B are too many for registers, and {blocks} can keep {room:,} B"
     else:
         best = "global"
         reason = f"{row_bytes:,} B do not fit on chip, and are read {passes} times"

@@ -26,8 +26,10 @@ def choose_scatter(view: SegmentView, chooser: Chooser) -> ScatterConfig:
     reason = "no later kernel reads the old values" if is_own else "it starts from a fresh array"
     chooser.decide("in place", is_own, reason)
     chooser.decide("collisions", *_collisions(updates))
-    lanes = 1 if updates.is_atomic else _widest(updates)
-    reason = "it is the widest vector that the target allows"
+    if updates.is_atomic:
+        lanes, reason = 1, "an atomic adds one element"
+    else:
+        lanes, reason = _widest(updates), "it is the widest vector that an update fills, aligned"
     layout = Layout(row, col, chooser.decide("lanes", lanes, reason, ix.powers(1, lanes)))
     if target.has.serial:
         layout = replace(layout, splits=enough_splits(layout.vectors, CPU_VECTORS))
