@@ -7,6 +7,7 @@ theme:
   highlightjs: false # it would be fetched from another site
   navigation_depth: 2
 extra_css: [site.css]
+markdown_extensions: [md_in_html] # for the folded answers
 hooks: [tools/source_pages.py]
 validation:
   omitted_files: warn
@@ -26,7 +27,8 @@ nav:
       - book/9-extending.md
       - book/10-sizes.md
       - book/11-chains.md
-      - book/12-mending.md
+      - book/12-indices.md
+      - book/13-mending.md
   - The manual:
       - api.md
       - operations.md

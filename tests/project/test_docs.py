@@ -1,11 +1,14 @@
 """The examples in the docs run, and print what the docs show. `make docs` updates that."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 
 from tools import docs
+
+CHAPTERS = sorted((docs.ROOT / "docs/book").glob("*.md"), key=lambda x: int(x.name.split("-")[0]))
 
 STALE = """\
 ```python
@@ -23,6 +26,21 @@ def test_a_page_shows_what_its_examples_print(page):
     assert is_well, report
     if docs.UNAVAILABLE in report:
         pytest.skip(report)
+
+
+def test_each_chapter_has_an_exercise_that_runs_and_a_folded_answer():
+    block = r"```python\n[^`]+```\n"
+    answer = rf"<details markdown><summary>Answer</summary>\n\n{block}```text\n[^`]+```\n"
+    exercise = rf"\*\*Try it\.\*\* [^\n]+\n\n{block}\n{answer}.+</details>"
+    assert [x.name for x in CHAPTERS if not re.search(exercise, x.read_text("utf-8"), re.S)] == []
+
+
+def test_the_book_names_each_decision_before_a_report_shows_it():
+    book = "".join(chapter.read_text("utf-8") for chapter in CHAPTERS)
+    reports = re.finditer(r"scheduler launches .*?\n  It ", book, re.S)
+    shown = [(x, at) for at in reports for x in re.findall(r"^    (\w[\w ]*?)  ", at[0], re.M)]
+    assert len(shown) > 50
+    assert {topic for topic, at in shown if f"`{topic}`" not in book[: at.start()]} == set()
 
 
 def test_stale_output_fails_the_check_until_it_is_rewritten(tmp_path, monkeypatch):
