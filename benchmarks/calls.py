@@ -20,6 +20,8 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import refuse
+from benchmarks.cases import Case
+from benchmarks.chains import cases_of
 from benchmarks.results import row
 from benchmarks.workloads import GROUPS, WORKLOADS
 
@@ -122,25 +124,34 @@ def importing(who: Contender, size: str) -> Figures:
         yield "import after NumPy, ms", 1e3 * min(map(float, runs))
 
 
-def first_calls(who: Contender, size: str) -> Figures:
+def first_call(who: Contender, case: Case) -> float:
+    """In ms. The result is then checked."""
     from benchmarks import contenders
 
+    tensors = case.tensors(who.device)
+    call = contenders.CONTENDERS[who.name](case, tensors)
+    who.wait(())
+    start = time.perf_counter()
+    who.wait(results := call())
+    milliseconds = 1e3 * (time.perf_counter() - start)
+    who.check(results, contenders.reference(case, tensors))
+    return milliseconds
+
+
+def first_calls(who: Contender, size: str) -> Figures:
     def start_up(x: Any) -> Any:
         return x * 3 + 1
 
     yield "a process's first call, ms", 1e3 * who.once(start_up, who.jit(start_up), who.random(64))
-    times = []
-    for name in GROUPS["memory"]:
-        case = WORKLOADS[name].case(size)
-        tensors = case.tensors(who.device)
-        call = contenders.CONTENDERS[who.name](case, tensors)
-        who.wait(())
-        start = time.perf_counter()
-        who.wait(results := call())
-        times.append(1e3 * (time.perf_counter() - start))
-        who.check(results, contenders.reference(case, tensors))
-        yield f"  {name}", times[-1]
-    yield "first call, median ms", statistics.median(times)
+    times = {name: first_call(who, WORKLOADS[name].case(size)) for name in GROUPS["memory"]}
+    yield from ((f"  {name}", milliseconds) for name, milliseconds in times.items())
+    yield "first call, median ms", statistics.median(times.values())
+
+
+def first_chains(who: Contender, size: str) -> Figures:
+    if who.name == "refuse":
+        for case in cases_of("eight", size):
+            yield f"  {case.name}", first_call(who, case)
 
 
 def warm_calls(who: Contender, size: str) -> Figures:
@@ -239,7 +250,7 @@ def starting(who: Contender, size: str) -> Figures:
             yield f"start, {name}, warm, ms", 1e3 * statistics.median(warm)
 
 
-PARTS = {"import": importing, "first": first_calls, "warm": warm_calls}
+PARTS = {"import": importing, "first": first_calls, "chains": first_chains, "warm": warm_calls}
 PARTS |= {"shapes": new_sizes, "start": starting}
 _contender: Contender
 

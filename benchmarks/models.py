@@ -16,13 +16,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from benchmarks.model_workloads import MODELS, Workload
-from benchmarks.results import geometric_mean, row
+from benchmarks.results import Result, geometric_mean, row, save
 from refuse.pytorch import backend
 
 CONTENDERS: dict[str, Callable[[Any], Any]] = {
@@ -114,18 +115,29 @@ def _entries(models: list[str], contender: str) -> list[Entry]:
     return [(x, contender) for x in models] + [(x, f"{contender}, graphs") for x in replayed]
 
 
+def _best_steps(model: str, results: dict[Entry, Measurement]) -> Result:
+    """Each contender's step, with CUDA graphs if those are faster."""
+    result = Result(model, model, "bfloat16", [], torch.cuda.get_device_name())
+    for (name, contender), measurement in results.items():
+        if name == model:
+            peer, step = contender.removesuffix(", graphs"), 1e6 * measurement.step
+            result.microseconds[peer] = min(step, result.microseconds.get(peer, step))
+    return result
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--peers", nargs="*", choices=["compile"], default=["compile"])
     parser.add_argument("--jobs", type=int, default=1, help="how many compile side by side")
     parser.add_argument("--kernels", action="store_true", help="show each kernel's time")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
 
     print(f"On {torch.cuda.get_device_name()}, with PyTorch {torch.__version__}:")
-    print(" " * 8 + row("", "step, ms", "first, s", "peak, GB", "launches", "error"))
+    print(" " * 8 + row("", "step, ms", "first, s", "peak, GB", "GPU, ms", "launches", "error"))
     results: dict[Entry, Measurement] = {}
     errors: list[float] = []
     for contender in ("eager", *options.peers, "refuse"):
@@ -138,11 +150,10 @@ def main() -> int:
                 show(entry, result, error, options.kernels)
                 errors += [error] if contender == "refuse" else []  # Inductor draws other numbers
 
-    def best(model: str, ours: bool) -> float:
-        own = (x for x in results if x[0] == model and x[1].startswith("refuse") == ours)
-        return min(results[x].step for x in own)
-
-    ratios = {model: best(model, False) / best(model, True) for model in options.models}
+    compared = [_best_steps(model, results) for model in options.models]
+    if options.json:
+        save(compared, options.json)
+    ratios = {result.name: result.speed_up() for result in compared}
     print("\nTimes the best peer:")
     for name, ratio in (*ratios.items(), ("geometric mean", geometric_mean(ratios.values()))):
         print(row(name, ratio, digits=2))
@@ -153,7 +164,8 @@ def main() -> int:
 
 
 def show(entry: Entry, result: Measurement, error: float, with_kernels: bool) -> None:
-    figures = 1e3 * result.step, result.first_step, result.peak_bytes / 1e9
+    busy = sum(microseconds for _, _, microseconds in result.kernels) / 1e3
+    figures = 1e3 * result.step, result.first_step, result.peak_bytes / 1e9, busy
     launches = sum(count for _, count, _ in result.kernels)
     print(row(", ".join(entry).ljust(36), *figures, launches, f"{error:.1e}", digits=2), flush=True)
     for kernel, count, microseconds in result.kernels if with_kernels else ():

@@ -1,42 +1,54 @@
-"""Draw the JSON of `benchmarks.run` as a bar chart, or that of `benchmarks.sweep` as curves."""
+"""Draw the JSON files of the benchmarks: an overview of several, or the curves of a sweep."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.results import Result, load
+from benchmarks.chained_workloads import EIGHT
+from benchmarks.everyday import PROGRAMS
+from benchmarks.model_workloads import MODELS
+from benchmarks.results import Result, geometric_mean, load
 from benchmarks.sweep import ITEM_SIZES, OPS
 from benchmarks.workloads import GROUPS
 
 LABELS = {"refuse": "refuse", "compile": "torch.compile", "xla": "XLA", "eager": "eager PyTorch"}
 COLOURS = {"refuse": "#0072b2", "compile": "#e69f00", "xla": "#009e73", "eager": "#b0b0b0"}
+OVERVIEW = {
+    "memory-bound workloads": GROUPS["memory"],
+    "products with epilogues": GROUPS["gemm"],
+    "chains, such as attention": EIGHT,
+    "everyday programs": PROGRAMS,
+    "PyTorch models": MODELS,
+}
 
 
-def headline(results: Sequence[Result]) -> Figure:
-    """Memory-bound workloads against a copy, and GEMMs against their best peer."""
-
-    def percent_of_best_peer(result: Result, contender: str) -> float:
-        return 100 * result.speed_up() * result.time("refuse") / result.time(contender)
-
-    panels = [
-        (members, label, score)
-        for group, label, score in [
-            ("memory", "% of copy speed", Result.percent_of_copy),
-            ("gemm", "% of the best peer's speed", percent_of_best_peer),
-        ]
-        if (members := [result for result in results if result.name in GROUPS[group]])
-    ]
-    figure = Figure(figsize=(11, 3.8 * len(panels)), layout="constrained")
-    for position, (members, label, score) in enumerate(panels, start=1):
-        axes = figure.add_subplot(len(panels), 1, position)
-        _draw_bars(axes, members, score)
-        _finish(axes, label)
-    _add_title_and_legend(figure, results)
+def overview(results: Sequence[Result]) -> Figure:
+    """A dot for each workload, at its speed over the best peer's."""
+    groups = {
+        label: speed_ups
+        for label, names in OVERVIEW.items()
+        if (speed_ups := [result.speed_up() for result in results if result.name in names])
+    }
+    figure = Figure(figsize=(9, 1 + 0.45 * len(groups)), layout="constrained")
+    axes, rng = figure.add_subplot(), np.random.default_rng(0)
+    for place, speed_ups in enumerate(groups.values()):
+        heights, mean = place + rng.uniform(-0.2, 0.2, len(speed_ups)), geometric_mean(speed_ups)
+        axes.scatter(speed_ups, heights, s=16, color=COLOURS["refuse"], alpha=0.6, linewidths=0)
+        axes.vlines(mean, place - 0.35, place + 0.35, color=COLOURS["compile"], linewidth=2.5)
+    axes.axvline(1, color="black", linewidth=0.6, linestyle="--")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set_yticks(range(len(groups)), [f"{len(x)} {label}" for label, x in groups.items()])
+    axes.invert_yaxis()
+    device = max(result.device for result in results)
+    axes.set_xlabel(f"Speed over the best peer's, on an {device}. Bars are geometric means.")
+    axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 
@@ -58,20 +70,6 @@ def sweep(results: Sequence[Result]) -> Figure:
 
 def _contenders(results: Sequence[Result]) -> list[str]:
     return [name for name in LABELS if any(name in result.microseconds for result in results)]
-
-
-def _draw_bars(
-    axes: Axes, results: Sequence[Result], score: Callable[[Result, str], float]
-) -> None:
-    names = _contenders(results)
-    places = np.arange(len(results))
-    for position, name in enumerate(names):
-        width = 0.8 / len(names)
-        offset = (position + 0.5) * width - 0.4
-        heights = [score(result, name) for result in results]
-        axes.bar(places + offset, heights, width, label=LABELS[name], color=COLOURS[name])
-    axes.set_xticks(places, [result.name for result in results], rotation=35, ha="right")
-    axes.margins(x=0.01)
 
 
 def _draw_curves(axes: Axes, results: Sequence[Result]) -> None:
@@ -106,16 +104,18 @@ def _add_title_and_legend(figure: Figure, results: Sequence[Result]) -> None:
     )
 
 
-CHARTS = {"headline": headline, "sweep": sweep}
+CHARTS = {"overview": overview, "sweep": sweep}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
     parser.add_argument("chart", choices=list(CHARTS))
-    parser.add_argument("results", type=Path, help="a JSON file")
+    parser.add_argument("results", type=Path, nargs="+", help="JSON files")
     parser.add_argument("picture", type=Path, help="the SVG or PNG file to write")
     options = parser.parse_args()
-    CHARTS[options.chart](load(options.results)).savefig(options.picture, dpi=130)
+    results = [result for path in options.results for result in load(path)]
+    with rc_context({"svg.fonttype": "none"}):  # text stays text, and the file small
+        CHARTS[options.chart](results).savefig(options.picture, dpi=130)
 
 
 if __name__ == "__main__":

@@ -234,6 +234,7 @@ def test_bytes_accumulate_in_int32(device, target, layout, dtype):
     assert jitted(a, b)[0].dtype == I32
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("loop", ["wgmma", "mma", "fma"])
 @pytest.mark.parametrize("device", GPU_LIKE)
 def test_two_products_meet_in_one_kernel(device, loop):
@@ -248,6 +249,7 @@ def test_two_products_meet_in_one_kernel(device, loop):
     assert_same(jitted(x, w, v), exactly(fn, x, w, v), rtol=2e-3, atol=1e-6)
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("loop", ["wgmma", "mma", "fma"])
 @pytest.mark.parametrize("device", GPU_LIKE)
 def test_deep_products_are_split_and_sum_in_f32(device, loop):

@@ -18,7 +18,8 @@ from tests.support import as_tuple, assert_same, widen
 from tests.support.schedule_cases import CASES, TRANSPOSES
 
 NAMES = [
-    pytest.param(name, marks=[pytest.mark.sanitize] * case.sample) for name, case in CASES.items()
+    pytest.param(name, marks=pytest.mark.sanitize) if case.sample else name
+    for name, case in CASES.items()
 ]
 
 

@@ -37,6 +37,7 @@ def scattered(xs, scale):
     return tuple(x.max() for x in xs)
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("function", [unrelated, clipped, scattered])
 def test_sharing_changes_no_result(function, device):
     jitted = shared(function, device)

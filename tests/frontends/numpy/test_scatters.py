@@ -144,6 +144,7 @@ def masks(x, i, v, p):
     return x[x > 1.5].mean(), np.sum(v[i < 0] ** 2)
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("name", CASES)
 def test_it_gives_numpys_result(name, device):
     check(CASES[name], arguments(), device)
