@@ -27,7 +27,10 @@ def build_matmul(view: SegmentView, config: Config) -> list[ScheduledKernel]:
     epilogue = Epilogue(problem, config.parts)
     b = MAIN_LOOPS[config.main_loop](config, epilogue)
     moved = traffic(access for operand in problem.operands for access in operand.loads)
-    moved += sum(x.nbytes for x in epilogue.workspaces.values()) or problem.pattern.traffic
+    if epilogue.workspaces:
+        moved += sum(workspace.nbytes for workspace in epilogue.workspaces.values())
+    else:
+        moved += problem.pattern.traffic
     main = replace(
         view.finish(b, f"matmul ({config.main_loop})", config, moved),
         flops=2 * problem.k.extent * sum(product.size for product in problem.products),

@@ -32,13 +32,13 @@ class Epilogue:
         sums = [b.cast(value, problem.sum_type) for value in sums]
         if not self.workspaces:
             evaluator.results = dict(zip(problem.products, sums, strict=True))
-            return evaluator.write(self.written)
+            evaluator.write(self.written)
+            return
         axes = (problem.z, problem.m, problem.n)
         at = ix.flatten([coords.values[var] for var in axes], [var.extent for var in axes])
         for workspace, value in zip(self.workspaces.values(), sums, strict=True):
             state = (b.cast(value, workspace.accumulator.dtype),)
             workspace.write(b, state, split, at, coords.valid, coords.lane.extent)
-        return None
 
 
 class WarpTile:

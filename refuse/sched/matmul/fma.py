@@ -71,7 +71,8 @@ def build_fma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
             b.emit(st.AwaitCopies(pending=0))
         b.emit(st.Barrier("block"))
         fetch(step + 1)
-        run = min(own := config.depth // config.teams, UNROLLED)
+        own = config.depth // config.teams
+        run = min(own, UNROLLED)
         with b.loop("loop", own // run) as part, b.loop("k", run, unrolled=True) as turn:
             k = (part * run + turn) * config.teams + team
             rows = [[each.read(step, k, at) for at in ys] for each in lefts]
@@ -140,7 +141,7 @@ class _Slices:
     ) -> None:
         self.b, self.operand, self.start, self.side = b, operand, start, side
         self.depth, self.stages, dtype = config.depth, config.stages, config.dtype
-        self.pitch = self.side + SQUARE  # the padding spreads a transposing store over the banks
+        self.pitch = side + SQUARE  # the padding spreads a transposing store over the banks
         self.shared = b.shared("slice", dtype, self.stages * self.depth * self.pitch)
         self.held = Held(b, operand, LANE, ix.ceil_div(self.side * self.depth, THREADS * SQUARE))
         operand_fits = operand.stored == dtype and not operand.formula

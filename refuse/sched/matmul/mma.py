@@ -36,9 +36,8 @@ def build_mma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
         [Slices(b, x, mma_shape(x, side, depth, config.dtype), stages) for x in operands]
         for operands, side in ((problem.lefts, tile.rows), (problem.rights, tile.cols))
     )
-    sums = [
-        Sums.of(b, share, working_type(problem.sum_type), WARP_COLUMNS) for _ in problem.products
-    ]
+    sum_type = working_type(problem.sum_type)
+    sums = [Sums.of(b, share, sum_type, WARP_COLUMNS) for _ in problem.products]
     for each in sums:
         each.clear()
 

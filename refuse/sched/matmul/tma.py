@@ -84,7 +84,9 @@ class Stack:
         for operand in dict.fromkeys(operands):
             axes, one_run = operand_axes(operand), operand.access.address.stride(operand.side)
             assert axes is not None
-            rows = depth if not self.along_k else side if one_run or side % 64 else 64
+            rows = depth
+            if self.along_k:
+                rows = side if one_run or side % 64 else 64
             self.maps[operand] = map_of(b, operand.access, axes, rows // senders, False, tf32), axes
 
     def boxes(self, places: Sequence[Place]) -> Iterator[Box]:

@@ -65,12 +65,10 @@ def build_wgmma(config: MatmulConfig, epilogue: Epilogue) -> Builder:
         fetch_slices(feed, config.steps, lambda step: config.places(corner, step))
     with consumers(b, is_crowded), tiles() as corner:
         share, parts = quads(b, b.thread // 32 * 16, 16), len(problem.rights)
-        sums = [
-            Sums.of(b, share, working_type(problem.sum_type), tile.cols * parts) for _ in stacks
-        ]
-        warp_tile = WarpTile(
-            epilogue, corner, [x.part(j, parts) for x in sums for j in range(parts)]
-        )
+        sum_type = working_type(problem.sum_type)
+        sums = [Sums.of(b, share, sum_type, tile.cols * parts) for _ in stacks]
+        by_product = [each.part(j, parts) for each in sums for j in range(parts)]
+        warp_tile = WarpTile(epilogue, corner, by_product)
         warp_tile.prefetch()
         multiply_slices(feed, config.steps, sums)
         warp_tile.load_ahead(registers)  # while the last step is being multiplied
