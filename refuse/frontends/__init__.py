@@ -7,7 +7,7 @@ from typing import Any
 from refuse import ir
 from refuse.errors import ArgumentError
 from refuse.runtime.arrays import Spec, info_of, library_of
-from refuse.sizes.template import Geometry, arrays
+from refuse.sizes.template import Geometry, Template, arrays
 
 
 def as_input(array: Any, name: str = "") -> ir.Input:
@@ -24,6 +24,12 @@ def as_input(array: Any, name: str = "") -> ir.Input:
 def geometry_of(inputs: Sequence[ir.Input], family: Hashable = None) -> Geometry:
     numbers = [n for x in inputs for n in (*x.shape, *x.strides)]
     return Geometry(family, tuple(x.ndim for x in inputs), numbers)
+
+
+def template_of(inputs: Sequence[ir.Input]) -> Template:
+    """How their shapes and strides follow from the Dims in them, if there are any."""
+    _, ranks, numbers = geometry_of(inputs)
+    return Template.of(ranks, numbers)
 
 
 def with_numbers(inputs: Sequence[ir.Input], numbers: Sequence[int]) -> list[ir.Input]:

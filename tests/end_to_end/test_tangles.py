@@ -48,7 +48,8 @@ def test_one_function_at_a_run_of_sizes(device, target, lengths, count):
 @settings(max_examples=examples(120))
 @given(tangles(), shapes(SMALL[:6]))
 def test_a_kernel_visits_every_point_of_its_stages_once(tangle, shape):
-    graph = refuse.jit(tangle.function())._invocation(tangle.specs(shape), {}).trace().graph
+    call = refuse.jit(tangle.function())._dispatcher.invocation(tangle.specs(shape), {})
+    graph = call.trace().graph
     segments = schedule(graph, H100).segmentation.segments
     for space in itertools.chain.from_iterable(each.spaces for each in segments):
         for member in space.members.values():

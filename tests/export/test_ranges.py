@@ -172,7 +172,7 @@ def test_a_plan_shows_the_variant_of_the_largest_sizes():
 @pytest.mark.parametrize("name", ["any product", "softmax"])
 def test_every_size_has_one_variant(name):
     fn, (dtype, *shapes), _, _ = CASES[name]
-    call = refuse.jit(fn)._invocation(tuple(Spec(shape, dtype) for shape in shapes), {})
+    call = refuse.jit(fn)._dispatcher.invocation(tuple(Spec(shape, dtype) for shape in shapes), {})
     template = Template.of(*geometry_of(call.inputs)[1:])
     found = all_variants(
         template, lambda *args: (call.trace(*args).graph, None), partial(schedule, target=H100)

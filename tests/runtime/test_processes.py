@@ -115,7 +115,7 @@ def test_ctrl_c_does_not_wait_for_a_whole_kernel(cores, monkeypatch):
     monkeypatch.setattr(cpu, "CORES", cores)
 
     def interrupt_once_it_runs():
-        while not pairs._plans._entries.entries:
+        while not pairs._dispatcher.plans._entries.entries:
             time.sleep(0.01)
         time.sleep(0.2)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

@@ -10,7 +10,7 @@ def dry_run(fn, calls, emitter):
     cache, entries = PlanCache(), []
     cache.emitter = lambda device: emitter
     for specs in calls:
-        call = refuse.jit(fn)._invocation(tuple(specs), {})
+        call = refuse.jit(fn)._dispatcher.invocation(tuple(specs), {})
 
         def translate(numbers, region, call=call):
             return call.trace(numbers, region).graph, lambda executable, ref: None

@@ -17,6 +17,6 @@ from refuse.frontends.numpy import (  # noqa: F401
     writing,
 )
 from refuse.frontends.numpy.tracer import Tracer
-from refuse.frontends.numpy.tracing import Trace, is_traced, trace
+from refuse.frontends.numpy.tracing import is_traced, trace
 
-__all__ = ["Trace", "Tracer", "is_traced", "trace"]
+__all__ = ["Tracer", "is_traced", "trace"]

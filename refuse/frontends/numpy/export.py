@@ -14,22 +14,25 @@ from numpy.typing import NDArray
 from refuse import ir, sizes as sz
 from refuse.compile import assemble
 from refuse.errors import UnsupportedError, warn
-from refuse.frontends import geometry_of
+from refuse.frontends import template_of
+from refuse.frontends.numpy.attempts import Attempts, Trace
 from refuse.frontends.numpy.calls import (
     Invocation,
-    Traced,
     is_array_or_spec,
     named_parameters,
     positional_names,
 )
+from refuse.frontends.numpy.dispatcher import Dispatcher
+from refuse.frontends.numpy.previews import device_of
 from refuse.jitting import backends
 from refuse.jitting.kernels import translate_all
 from refuse.jitting.plans import PlanCache
 from refuse.jitting.variants import Variant, all_variants, in_a_line
+from refuse.kernel.target import H100
 from refuse.runtime.arguments import FLOATS, is_host_value
 from refuse.runtime.call import content_key
 from refuse.runtime.executable import Code, Executable
-from refuse.runtime.exported import archive, hardware, records
+from refuse.runtime.exported import archive, as_path, hardware, records
 from refuse.runtime.exported.literals import literal, nest
 from refuse.sizes.formulas import Writer
 from refuse.sizes.region import Region
@@ -38,15 +41,21 @@ from refuse.sizes.tree import Tree
 
 QUIET_SECONDS = 2.0  # between two lines of progress
 
-Trace = Callable[[list[int], Region | None], Traced]
+
+def export(dispatcher: Dispatcher, call: Invocation, path: Any, arch: str | None) -> None:
+    if arch is None:
+        device = device_of(dispatcher, call)
+        arch = dispatcher.plans.emitter(device).target.arch if device else H100.arch
+    attempts = Attempts(call, dispatcher.watch, is_watched=True)
+    attempts.with_constants(partial(_write, as_path(path), call, arch, dispatcher.plans))
 
 
-def export(path: Path, call: Invocation, trace: Trace, arch: str, plans: PlanCache[Any]) -> None:
-    emitter = backends.emitter_for(arch)
-    _, ranks, numbers = geometry_of(call.inputs)
-    template = Template.of(ranks, numbers)
+def _write(path: Path, call: Invocation, arch: str, plans: PlanCache[Any], trace: Trace) -> None:
+    emitter, template = backends.emitter_for(arch), template_of(call.inputs)
+    manifest: dict[str, Any]
     manifest = {"format": "refuse", "version": archive.VERSION, "name": call.name, "arch": arch}
-    manifest |= {"processor": hardware.processor()} if arch == "cpu" else {}
+    if arch == "cpu":
+        manifest["processor"] = hardware.processor()
     manifest |= _parameters(call, template)
     with archive.writing(path) as members:
         members[archive.MANIFEST] = b""  # so that it comes first
@@ -122,7 +131,8 @@ def _warn_of_failures(name: str, failures: list[tuple[Region, Exception]]) -> No
     if failures:
         (region, error), *others = failures
         sizes = ", ".join(map(str, region.tightest_guards()))
-        sizes += ", and at other sizes" if others else ""
+        if others:
+            sizes += ", and at other sizes"
         message = f"{name} fails wherever {sizes}, and so will the file: {in_a_line(error)}"
         warn(message, hint="if those sizes never occur, leave them out of the Dims")
 
@@ -142,7 +152,8 @@ class _Contents:
     def trace(
         self, trace: Trace, numbers: list[int], region: Region | None
     ) -> tuple[ir.Graph, Any]:
-        graph, captured, convention, specialized, _ = trace(numbers, region)
+        traced, _ = trace(numbers, region)
+        graph, captured, convention, specialized, _ = traced
         constants = list(map(self._constant, captured))
 
         def store(executable: Executable, ref: Callable[[Any], Any]) -> str:
