@@ -69,12 +69,7 @@ def jit(
     Unless `dynamic`, each shape gets kernels of its own, so no result depends on earlier calls.
     With `keep_bfloat16`, bfloat16 promotes as float16 does, and not to float32 as in `ml_dtypes`.
     """
-    options = {
-        "autotune": autotune,
-        "tf32": tf32,
-        "dynamic": dynamic,
-        "keep_bfloat16": keep_bfloat16,
-    }
+    options = dict(autotune=autotune, tf32=tf32, dynamic=dynamic, keep_bfloat16=keep_bfloat16)
     devices.check_name(device)
     if fn is None:
         return partial(jit, device=device, **options)
@@ -105,6 +100,9 @@ class Jitted:
         self._by_object: dict[int, Jitted] = {}  # as a method, it has a copy for each object
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            # A graph break: torch.compile must not trace our compiler.
+            return sys.modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
         if ACTIVE.get():  # called by a function that is being traced, so it joins that one's graph
             return self._fn(*args, **kwargs)
         return self._dispatcher.run(args, kwargs)
@@ -115,9 +113,8 @@ class Jitted:
         With `arch`, it is what a first call would launch there, and needs no GPU. With Dims, it is
         the variant that `export` would make for their largest sizes.
         """
-        return self._dispatcher.nested_or_whole(
-            partial(plan_of, self._dispatcher, arch), args, kwargs
-        )
+        dispatcher = self._dispatcher
+        return dispatcher.nested_or_whole(partial(plan_of, dispatcher, arch), args, kwargs)
 
     def export(self, path: Any, /, *args: Any, arch: str | None = None, **kwargs: Any) -> None:
         """Compile for these arrays or Specs, and all sizes of their Dims, into a file for `load`.

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from refuse import errors, sizes as sz
+from refuse.api import jit
 from refuse.dtypes import F64, DType, is_float, widened
 from refuse.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from refuse.frontends.numpy import Tracer, is_traced
@@ -32,18 +33,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def _on_any_array(function: Function) -> Function:
     """Lets a function that is written for NumPy take the arrays of other libraries."""
 
-    @functools.cache
-    def jitted() -> Callable[..., Any]:
-        from refuse.api import jit
-
-        return jit(wrapper)
-
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values())
         is_tracing = any(map(is_traced, values))
         if not is_tracing and any(map(is_foreign, values)):
-            return jitted()(*args, **kwargs)
+            return jitted(*args, **kwargs)
         if is_tracing:
             with errors.located(errors.ORIGIN.get() or errors.user_line(function.__name__)):
                 keywords = {name: _captured(value) for name, value in kwargs.items()}
@@ -55,6 +50,7 @@ def _on_any_array(function: Function) -> Function:
             error.locate(error.where or errors.user_line())
             raise
 
+    jitted = jit(wrapper)
     return cast(Function, wrapper)
 
 

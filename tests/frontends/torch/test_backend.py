@@ -39,6 +39,12 @@ def test_the_report_names_each_op_left_to_pytorch_and_why(place):
     assert "conv1d(x.sin(), w).softmax(-1)" in list(report.plans)[1].explain()
 
 
+def test_a_jitted_function_is_a_graph_break():
+    jitted, x = refuse.jit(lambda x: x + 1, device="sim"), torch.ones(4)
+    torch.compiler.reset()
+    assert_close(torch.compile(lambda x: jitted(x * 2) * 3, backend="eager")(x), x * 9)
+
+
 def test_dropout_draws_the_same_numbers_as_in_eager(place):
     model = nn.Sequential(nn.Tanh(), nn.Dropout(0.3), nn.GELU())
     report = check_training(model, torch.randn(8, 16, device=place))
