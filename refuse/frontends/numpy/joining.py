@@ -27,9 +27,9 @@ from refuse.runtime import trees
 
 def _promoted(arrays: Sequence[Any], dtype: Any, casting: str) -> list[Node]:
     parts = [as_node(x) for x in arrays]
-    dtypes = list(dict.fromkeys(part.dtype for part in parts))
+    dtypes = [part.dtype for part in parts]  # with bfloat16, even repeats sway NumPy's promotion
     common = operands.common_dtype(*dtypes) if dtype is None else operands.checked_dtype(dtype)
-    for source in dtypes:
+    for source in dict.fromkeys(dtypes):
         operands.check_cast(source, common, casting)
     convert = operands.coerced if dtype is None else build.cast
     return [convert(part, common) for part in parts]

@@ -81,7 +81,7 @@ def operand(value: Any, is_multiplied: bool = False) -> Any:
         return ir.constant(value, BOOL) if type(value) is bool else value
     if holds_tracer(value):
         parts = [as_node(part) for part in value]
-        dtype = common_dtype(*{part.dtype for part in parts})
+        dtype = functools.reduce(common_dtype, (part.dtype for part in parts))  # as np.array does
         return views.stack([build.cast(part, dtype) for part in parts], 0)
     array = to_host(value)
     checked_dtype(array.dtype)

@@ -35,6 +35,15 @@ def arrays(dtype):
     return (x / 4).astype(dtype), (w / 4).astype(dtype), i.astype(np.int8)
 
 
+def test_joining_promotes_in_numpys_order():
+    def fn(double, long, brain, unsigned, signed, half):
+        stacked = np.stack([double, double, long, brain])
+        return stacked, np.array([unsigned, signed, half], like=half)
+
+    args = [np.ones(2, dtype) for dtype in ("f8", "i8", BF16, "u1", "i1", "f2")]
+    assert_same(refuse.jit(fn, "sim")(*args), fn(*args))
+
+
 @pytest.mark.parametrize("source", SOURCES)
 def test_bfloat16_is_kept_wherever_float16_is(source, device):
     fn = eval(f"lambda x, w, i, rate: ({source},)")
