@@ -61,7 +61,8 @@ def value_and_grad(
         chosen = {f"argument {k}": args[k] for k in places}
         value, pull, aux = call_watched(of_chosen, chosen)
         found = pull(_seed(value))
-        return (value, aux) if has_aux else value, found[0] if type(argnums) is int else found
+        gradient = found[0] if type(argnums) is int else found
+        return ((value, aux) if has_aux else value), gradient
 
     return _traced(both, fn, "value_and_grad")
 
@@ -78,7 +79,8 @@ def vjp(fn: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
         named = {f"argument {k}": x for k, x in enumerate(primals)}
         return call_watched(lambda *given: _with_aux(fn(*given), has_aux), named)
 
-    return (watched(*primals) if ACTIVE.get() else _in_two_calls(watched, primals))[: 2 + has_aux]
+    value, pull, aux = watched(*primals) if ACTIVE.get() else _in_two_calls(watched, primals)
+    return (value, pull, aux) if has_aux else (value, pull)
 
 
 def _in_two_calls(watched: Function, primals: Sequence[Any]) -> tuple[Any, Function, Any]:

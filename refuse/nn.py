@@ -384,8 +384,7 @@ def cross_entropy(
     classes = x.shape[axis]
     _check_shapes("cross_entropy", (classes,), "one value per class", weight=weight)
 
-    surprise = -log_softmax(x, axis)
-    weighted = _affine(surprise, weight, None, per_channel=True)
+    weighted = _affine(-log_softmax(x, axis), weight, None, per_channel=True)
     if is_float(target.dtype):
         _check_shapes("cross_entropy", x.shape, "as it holds probabilities", target=target)
         loss = (weighted * _like(x, target)).sum(axis)
@@ -394,7 +393,7 @@ def cross_entropy(
         kept = target != ignore_index
         labels = _labels(x, target, kept, axis)
         share = _array(kept).astype(x.dtype) if weight is None else _like(x, weight)[labels] * kept
-        loss = np.where(kept, _surprise_at(x, labels, axis) * share, 0)
+        loss = np.where(kept, _negative_log_likelihood(x, labels, axis) * share, 0)
     if label_smoothing:
         uniform = np.where(kept, weighted.sum(axis), 0)
         loss = (1 - label_smoothing) * loss + label_smoothing / classes * uniform
@@ -422,7 +421,7 @@ def _labels(x: Array, target: Array, kept: Array, axis: int) -> Array:
     return labels
 
 
-def _surprise_at(x: Array, labels: Array, axis: int) -> Array:
+def _negative_log_likelihood(x: Array, labels: Array, axis: int) -> Array:
     """-log_softmax(x)[labels]. Gathering from `x` itself leaves nothing large to store."""
     peak = x.max(axis, keepdims=True)
     total = np.exp(x - peak).sum(axis, keepdims=True)

@@ -20,15 +20,19 @@ LN2, LN10, ERF_SLOPE = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 def _extreme(loses: str, skips_nan: bool = False) -> Callable[..., Any]:
     def share(g: Node, own: Node, other: Node) -> Node:
         is_lost = pointwise(loses, own, other)
-        is_lost = is_lost | is_nan(own) if skips_nan else is_lost
+        if skips_nan:
+            is_lost |= is_nan(own)
         return where(is_lost, 0, where(equal(own, other), g * 0.5, g))
 
     return lambda g, y, a, b: (share(g, a, b), share(g, b, a))
 
 
 def _power(g: Node, y: Node, x: Node, n: Node) -> tuple[Node | None, Node | None]:
-    if (number := number_of(n)) is not None:
-        return g * (literal_power(x, number - 1) * number) if number else None, None
+    number = number_of(n)
+    if number == 0:
+        return None, None
+    if number is not None:
+        return g * (literal_power(x, number - 1) * number), None
     lower = pointwise("power", x, where(equal(n, 0) & equal(x, 0), 1, n - 1))
     return g * (n * lower), g * (y * log(where(equal(x, 0), 1, x)))
 
@@ -54,8 +58,9 @@ def _sqrt(g: Node, y: Node, x: Node) -> Node:
 def _is_sum_of_squares(x: Node) -> bool:
     while isinstance(x, ir.Reshape) or ir.is_op(x, "cast", "demote", "divide"):
         x = x.operands[0]
-    terms = x.operands[0] if isinstance(x, ir.Reduce) and x.op == "add" else x
-    return terms is not x and ir.is_op(terms, "multiply") and len(set(terms.operands)) == 1
+    if not (isinstance(x, ir.Reduce) and x.op == "add"):
+        return False
+    return ir.is_op(x.source, "multiply") and len(set(x.source.operands)) == 1
 
 
 DERIVATIVES: dict[str, Callable[..., Any]] = {

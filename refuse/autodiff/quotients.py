@@ -7,6 +7,8 @@ If the row y goes on into a product o = y @ v, then sum(g * y) equals the same s
 o, since scaling y scales o. That row is short, and it is all that attention's gradient keeps.
 """
 
+import itertools
+
 from refuse import ir, sizes as sz
 from refuse.autodiff.tape import CONVERSIONS, Tape, summed_to
 from refuse.dtypes import BF16, F32, is_float
@@ -52,9 +54,8 @@ def _as_sigmoid(divisor: Node) -> tuple[float, Node] | None:
 
 def product_operand(g: Node, product: Node) -> Node:
     """A product of bfloat16 takes its cotangent as bfloat16 too, and so keeps its tensor cores."""
-    is_promoted = product.dtype == F32 and {stored_base(x).dtype for x in product.operands} == {
-        BF16
-    }
+    is_of_bfloat16 = all(stored_base(x).dtype == BF16 for x in product.operands)
+    is_promoted = product.dtype == F32 and is_of_bfloat16
     return widen(build.cast(g, BF16)) if is_promoted and stored_base(g).dtype != BF16 else g
 
 
@@ -62,19 +63,20 @@ def _narrow_terms(node: Node, total: Node, tape: Tape) -> Node | None:
     """`sum(g * y)` along the row, taken from a product that folds it."""
     own = build.with_rank(total, node.ndim).shape
     axes = [axis for axis, n in enumerate(own) if not sz.same(n, node.shape[axis])]
-    path = [(node, axes[-1])] if axes else []
-    while path and not isinstance(path[-1][0], ir.Matmul):
+    if not axes:
+        return None
+    path = [(node, axes[-1])]  # each value on the way to the product, and the axis of its row
+    while not isinstance(path[-1][0], ir.Matmul):
         user = _only_user(path[-1][0], tape)
         if user is None or (axis := _scaled_row(user, *path[-1])) is None:
             return None
         path.append((user, axis))
-    if not path or (product := path[-1][0]) not in tape.cotangents:
-        return None
-    if sz.estimate(product.size) >= sz.estimate(node.size):
+    product, row_axis = path[-1]
+    if product not in tape.cotangents or sz.estimate(product.size) >= sz.estimate(node.size):
         return None
     g = product_operand(tape.cotangents[product], product)
-    terms = build.reduce("add", widen(g) * widen(_as_kept(product, tape)), (path[-1][1],))
-    for (user, _), (value, axis) in zip(path[:0:-1], path[-2::-1], strict=True):
+    terms = build.reduce("add", widen(g) * widen(_as_kept(product, tape)), (row_axis,))
+    for (user, _), (value, axis) in itertools.pairwise(reversed(path)):
         terms = _undone(user, terms, build.replaced(value.shape, axis, 1))
     return build.cast(terms, widen(node).dtype)
 
@@ -92,9 +94,8 @@ def _scaled_row(user: Node, node: Node, axis: int) -> int | None:
         return axis if axis == node.ndim - 1 - user.operands.index(node) else None
     is_masked = is_op(user, "where") and 0 in map(number_of, user.operands[1:])
     is_divided = is_op(user, "divide") and user.operands[0] is node
-    return (
-        axis if is_masked or is_divided or _is_conversion(user) or is_op(user, "multiply") else None
-    )
+    is_linear = is_masked or is_divided or _is_conversion(user) or is_op(user, "multiply")
+    return axis if is_linear else None
 
 
 def _is_conversion(node: Node) -> bool:
@@ -108,12 +109,12 @@ def _as_kept(product: Node, tape: Tape) -> Node:
         path.append(user)
     if not (user and _is_conversion(user) and user.dtype.itemsize < product.dtype.itemsize):
         return product
-    for view in path[:0:-1]:
+    for view in reversed(path[1:]):
         user = _undone(view, user, view.operands[0].shape)
     return build.cast(user, product.dtype)
 
 
 def _undone(view: Node, x: Node, shape: ir.Shape) -> Node:
-    return (
-        views.unpermute(x, view.axes) if isinstance(view, ir.Permute) else build.reshape(x, shape)
-    )
+    if isinstance(view, ir.Permute):
+        return views.unpermute(x, view.axes)
+    return build.reshape(x, shape)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from refuse import ir, sizes as sz
-from refuse.autodiff.derivatives import DERIVATIVES, nonzero
+from refuse.autodiff.derivatives import DERIVATIVES, LN2, nonzero
 from refuse.autodiff.quotients import divide, product_operand
 from refuse.autodiff.tape import CONVERSIONS, Tape, converted
 from refuse.dtypes import BOOL, I32, I64, is_float
@@ -70,7 +70,8 @@ def _pad(node: ir.Pad, g: Node, tape: Tape) -> None:
 
 def _concat(node: ir.Concat, g: Node, tape: Tape) -> None:
     for part, start in zip(node.parts, node.starts, strict=True):
-        ranges = [sz.span(start * (axis == node.axis), n) for axis, n in enumerate(part.shape)]
+        corner = build.replaced((0,) * node.ndim, node.axis, start)
+        ranges = [sz.span(*each) for each in zip(corner, part.shape, strict=True)]
         tape.add(part, views.sliced(g, ranges))
 
 
@@ -129,7 +130,7 @@ def _reduce(node: ir.Reduce, g: Node, tape: Tape) -> None:
     x = node.source
     if node.op in ("maximum", "minimum") and len(node.axes) == 1 and _is_of_a_product(x):
         # Made again, the product may round otherwise, and nothing would equal the extreme.
-        winner = build.reduce(f"arg{node.op[:3]}", x, node.axes)
+        winner = build.reduce("argmax" if node.op == "maximum" else "argmin", x, node.axes)
         g = where(equal(build.iota(x.shape, *node.axes), winner), g, 0)
     elif node.op in _EXTREMES:
         wins = equal(x, node)
@@ -145,9 +146,9 @@ def _reduce(node: ir.Reduce, g: Node, tape: Tape) -> None:
 def _is_of_a_product(x: Node) -> bool:
     level = {x}
     for _ in range(DEEPEST):
-        moves = (node for node in level if isinstance(node, ir.Pointwise | ir.Reshape | ir.Permute))
         if any(isinstance(node, ir.Matmul) for node in level):
             return True
+        moves = (node for node in level if isinstance(node, ir.Pointwise | ir.Reshape | ir.Permute))
         level = {operand for node in moves for operand in node.operands if operand.shape}
     return False
 
@@ -167,7 +168,8 @@ def _product_of_the_others(x: Node, axes: build.Axes) -> Node:
 
 
 def _scan(node: ir.Scan, g: Node, tape: Tape) -> None:
-    op, axis, g, x, y = node.op, node.axis, widen(g), widen(node.source), widen(node)
+    op, axis = node.op, node.axis
+    g, x, y = widen(g), widen(node.source), widen(node)
 
     def from_here_on(terms: Node, op: str = "add") -> Node:
         return views.flip(build.scan(op, views.flip(terms, (axis,)), axis), (axis,))
@@ -176,7 +178,8 @@ def _scan(node: ir.Scan, g: Node, tape: Tape) -> None:
         here = where(equal(node.source, node), build.iota(x.shape, axis), 0)
         winners = build.scan("maximum", here, axis)
         positions = views.take_along_axis(scatters.flat_positions(x.shape), winners, axis)
-        return tape.add_at(node.source, positions, g)
+        tape.add_at(node.source, positions, g)
+        return
     if op == "multiply":  # only the first zero has a gradient: later ones meet that one
         is_zero = equal(x, 0)
         is_first = is_zero & equal(build.scan("add", cast(is_zero, I64), axis), 1)
@@ -185,7 +188,8 @@ def _scan(node: ir.Scan, g: Node, tape: Tape) -> None:
     elif op == "hypot":
         g = x * from_here_on(g / nonzero(y))
     elif op != "add":  # sums of exp(x - y) would overflow, so each sign is summed as logarithms
-        x, y = (v if op == "logaddexp" else v * math.log(2) for v in (x, y))
+        if op == "logaddexp2":
+            x, y = x * LN2, y * LN2
 
         def positive(g: Node) -> Node:
             terms = where(less(0, g), log(maximum(g, 1e-37)) - y, -1e30)
@@ -194,7 +198,7 @@ def _scan(node: ir.Scan, g: Node, tape: Tape) -> None:
         g = positive(g) - positive(-g)
     else:
         g = from_here_on(g)
-    return tape.add(node.source, g)
+    tape.add(node.source, g)
 
 
 def _matmul(node: ir.Matmul, g: Node, tape: Tape) -> None:

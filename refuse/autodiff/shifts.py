@@ -15,7 +15,7 @@ from refuse.index import Index
 from refuse.ir import Node
 from refuse.passes.chains.rows import number_of
 
-MOST_NODES = 128
+MOST_NODES = 128  # that the effect is followed through
 
 
 class _Effect(NamedTuple):
@@ -32,14 +32,12 @@ class _UnknownEffectError(Exception):
 
 
 def cancels(peak: Node, tape: Tape) -> bool:
+    """Whether this is a maximum or a minimum on which no result depends."""
     is_bounded = ir.is_op(peak, "maximum", "minimum", "where")  # as against a row of -inf
     if not any(map(_is_extreme, peak.operands if is_bounded else [peak])):
         return False
-    effects = {
-        peak: _Effect(
-            False, 1, ix.flatten([x.index for x in ix.variables_of(peak.shape)], peak.shape)
-        )
-    }
+    row = ix.flatten(_index_of(peak), peak.shape)
+    effects = {peak: _Effect(is_scale=False, rate=1, row=row)}
     waiting, seen = [(peak.serial, peak)], {peak}
     try:
         while waiting:
@@ -58,6 +56,10 @@ def cancels(peak: Node, tape: Tape) -> bool:
     return True
 
 
+def _index_of(node: Node) -> ir.Indices:
+    return tuple(var.index for var in ix.variables_of(node.shape))
+
+
 def _is_extreme(node: Node) -> bool:
     while isinstance(node, ir.Reshape) or ir.is_same_register(node):
         node = node.operands[0]
@@ -73,15 +75,14 @@ def _effect_on(node: Node, effects: dict[Node, _Effect]) -> _Effect:
     known = [(k, x, effects[x]) for k, x in enumerate(node.operands) if x in effects]
     side, operand, effect = known[0]
     if isinstance(node, ir.Pointwise):
-        _require(all(other[2:] == effect[2:] for *_, other in known))
-        _require(all(other.is_scale == effect.is_scale for *_, other in known))
+        _require(all(other._replace(rate=effect.rate) == effect for *_, other in known))
         return _through(node, effect, [effects[x].rate if x in effects else 0 for x in node.args])
     axes = ix.variables_of(operand.shape)
     if isinstance(node, ir.View):
-        index = node.source_index(tuple(x.index for x in ix.variables_of(node.shape)))
+        index = node.source_index(_index_of(node))
         return effect._replace(row=effect.row.substitute(dict(zip(axes, index, strict=True))))
     if isinstance(node, ir.Matmul):
-        summed = [axes[-1 - side]]
+        summed = [axes[-1] if side == 0 else axes[-2]]
     else:
         _require(isinstance(node, ir.Reduce) and node.op == "add")
         summed = [var for var, n in zip(axes, node.shape, strict=True) if sz.same(n, 1)]

@@ -55,9 +55,9 @@ class Tape:
         self._slices: dict[Node, list[tuple[ir.Slice, Node]]] = defaultdict(list)
         self._gathered: dict[Node, list[tuple[Node, Node]]] = defaultdict(list)
 
-    def add(self, node: Node, part: Node | None) -> None:
+    def add(self, node: Node, part: Node) -> None:
         """A part of a cotangent. Where it was broadcast, it is summed."""
-        if part is not None and node in self.wanted:
+        if node in self.wanted:
             part = summed_to(part, node.shape) if part.shape else build.expand(part, node.shape)
             part = converted(part, node.dtype)
             self._sums[node] = self._sums[node] + part if node in self._sums else part
