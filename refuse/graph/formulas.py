@@ -190,7 +190,8 @@ def mean(x: Values, axes: Axes, mask: Node | None = None, correction: float = 0)
         if not sz.varies(count):
             return narrow(total / max(count - correction, 0), x.dtype)
         divisor = ir.constant(count, total.dtype)
-        divisor = maximum(divisor - correction, 0) if correction else divisor
+        if correction:
+            divisor = maximum(divisor - correction, 0)
         return narrow(total / divisor, x.dtype)
     picked, wide = build.expand(mask, x.shape), widen(x)
     counts = cast(build.reduce("add", cast(picked, I64), axes), wide.dtype)

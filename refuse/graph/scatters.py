@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from refuse import index as ix, ir, sizes as sz
 from refuse.dtypes import BOOL, I32, I64, U64
 from refuse.graph import build
 from refuse.graph.build import Axes
 from refuse.index import Index, Var
-from refuse.ir import Node, Shape, pointwise
+from refuse.ir import Node, Shape
 
 
 def flat_positions(shape: Shape) -> Node:
@@ -45,6 +45,7 @@ def into_argument(output: ir.Output) -> list[ir.Scatter]:
 
 
 def _repeated(step: Node, source: Node) -> Node:
+    """The same view or gather, of another source."""
     _, *others = ir.arguments(step, lambda operand: operand)
     return type(step)(*[source, *others])
 
@@ -61,14 +62,15 @@ def are_in_range(positions: Node) -> Node:
     """Where every index on the way is within its axis."""
     valid = None
     for step in path(positions):
-        valid = valid and _repeated(step, valid)
+        if valid:
+            valid = _repeated(step, valid)
         for axis in _looked_up(step):
             index, length = step.operands[1 + axis], step.operands[0].shape[axis]
             wide = build.cast(index, I64)
             if index.dtype.kind == "i":
                 wide = build.where(build.less(wide, 0), wide + length, wide)
             own = build.less(build.cast(wide, U64), length)
-            valid = pointwise("bitwise_and", valid, own) if valid else own
+            valid = valid & own if valid else own
     return valid or build.full(positions.shape, True, BOOL)
 
 
@@ -104,8 +106,8 @@ def footprint(node: ir.Scatter) -> Footprint:
     else:
         colliding = (0,) if node.runs.shape else ()
     looked_up = frozenset[Var]().union(*(lookup.variables for lookup in entries))
-    carried = those(lambda var: bool(position.stride(var)) and var not in looked_up)
-    carried = tuple(axis for axis in carried if axis not in colliding)
+    strided = those(lambda var: bool(position.stride(var)) and var not in looked_up)
+    carried = tuple(axis for axis in strided if axis not in colliding)
     indexed = tuple(sorted({*axes, *colliding} - set(carried)))
     return Footprint(colliding, indexed, carried, variables, position)
 
@@ -125,8 +127,9 @@ def _determining(atom: ix.Atom) -> ix.Atom:
     """The variable that can be told from its value: a looked-up `start + arange(n)` has one."""
     if not (isinstance(atom, ix.Lookup) and len(atom.at) == 1 and len(atom.variables) == 1):
         return atom
-    (array, _), (var,) = atom.array, atom.variables  # type: ignore[misc]
-    moving = [x for x in array.operands if x.shape]  # type: ignore[has-type]
-    is_run = ir.is_op(array, "add") and [type(x) for x in moving] == [ir.Iota]  # type: ignore[has-type]
+    array, _ = cast(tuple[Node, ix.Mask], atom.array)
+    (var,) = atom.variables
+    moving = [x for x in array.operands if x.shape]
+    is_run = ir.is_op(array, "add") and [type(x) for x in moving] == [ir.Iota]
     is_short = sz.least(atom.high - var.high) >= 0  # or else -1 and its twin might both occur
     return var if is_run and is_short and atom.at[0] == var.index else atom

@@ -10,7 +10,7 @@ from refuse.dtypes import I32, I64, DType
 from refuse.graph import build, scatters, views
 from refuse.graph.build import cast, equal, iota, less, reshape, unsqueeze
 from refuse.index import ceil_div
-from refuse.ir import Node, pointwise
+from refuse.ir import Node
 
 MOST_BITS = 8  # of a digit
 CHUNK = 256
@@ -38,7 +38,7 @@ def argsort(keys: Node, limit: int) -> Node:
     width = ceil_div(bits, ceil_div(bits, MOST_BITS))
     for shift in range(0, bits, width):
         current = views.take(keys, order, 0) if shift else keys
-        digits = ir.Copy(cast((current >> shift) & (1 << width) - 1, I32))
+        digits = ir.Copy(cast((current >> shift) & ((1 << width) - 1), I32))
         order = _moved(order, _places(digits, 1 << width, dtype))
     return order
 
@@ -54,7 +54,7 @@ def _places(digits: Node, radix: int, dtype: DType) -> Node:
 
 
 def _is_earlier(length: int) -> Node:
-    return pointwise("less", iota((length, length), 1), iota((length, length), 0))
+    return less(iota((length, length), 1), iota((length, length), 0))
 
 
 def _count(holds: Node, dtype: DType) -> Node:

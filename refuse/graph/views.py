@@ -114,8 +114,10 @@ def cycle(x: Node, axis: int, start: int, length: int) -> Node:
     period = x.shape[axis]
     if period == 0:
         return x
-    start = start + period if start < 0 else start
-    start = start if 0 <= start < period else start % period
+    if start < 0:
+        start += period
+    if not 0 <= start < period:  # a size that varies is divided only if it must be
+        start %= period
     copies = (start + length + period - 1) // period
     return slice_axis(_duplicate(x, copies, axis, axis), axis, slice(start, start + length))
 

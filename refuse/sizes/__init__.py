@@ -141,8 +141,11 @@ def part_of(positions: range, part: slice) -> range:
         if i is None:
             return default
         i = integer(i)
-        i = i + n if i < 0 else i
-        return low if i < low else high if i > high else i
+        if i < 0:
+            i += n
+        if i < low:
+            return low
+        return high if i > high else i
 
     first = clamped(part.start, low if step > 0 else high)
     last = clamped(part.stop, high if step > 0 else low)

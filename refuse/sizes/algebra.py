@@ -222,4 +222,4 @@ class Algebra:
         if symbol.operation != "floor_divide":
             return f"{symbol.operation}({symbol.a})"
         is_product = "*" in f"{symbol.b}" or "/" in f"{symbol.b}"
-        return f"({symbol.a} // {f'({symbol.b})' if is_product else symbol.b})"
+        return f"({symbol.a} // ({symbol.b}))" if is_product else f"({symbol.a} // {symbol.b})"

@@ -41,7 +41,8 @@ class Bounds:
         if key not in self._found:
             assumed = [self._assumed[key]] if key in self._assumed else []
             best = max([*assumed, *self._rules(core)])
-            self._found[key] = best + -best % self._steps.get(key, 1)
+            step = self._steps.get(key, 1)
+            self._found[key] = best + (-best % step)  # up to the next multiple
         return math.ceil(times * self._found[key] + const)
 
     def most(self, terms: Terms) -> int:
@@ -110,7 +111,8 @@ class Bounds:
             return
         if any(len(monomial) > 1 for monomial in core):
             yield from self._as_products(core)
-            yield from [self._from_least_corner(core)] if others else []
+            if others:
+                yield self._from_least_corner(core)
         yield from itertools.islice(self._without_a_floor(core), 1)
 
     def _as_products(self, core: Terms) -> Iterator[int]:

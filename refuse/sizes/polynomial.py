@@ -30,8 +30,9 @@ def add(a: Terms, b: Terms, times: Any = 1) -> Terms:
     """`a + times * b`."""
     total = dict(a)
     for monomial, k in b.items():
-        if k := total.get(monomial, 0) + times * k:
-            total[monomial] = k if type(k) is int or k.denominator > 1 else k.numerator
+        new = total.get(monomial, 0) + times * k
+        if new:
+            total[monomial] = new if type(new) is int or new.denominator > 1 else new.numerator
         else:
             total.pop(monomial, None)
     return total

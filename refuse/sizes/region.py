@@ -40,7 +40,9 @@ class Guard(NamedTuple):
             if poly.add(terms, whole) == terms_of(floor.a):
                 left, right = f"{floor.a} % {floor.b}", 0
         if type(left) is int:
-            left, right, signs = right, left, signs if self.is_equality else (">", "<=")
+            left, right = right, left
+            if not self.is_equality:
+                signs = ">", "<="
         return f"{left} {signs[self.outcome]} {right}"
 
 
@@ -84,11 +86,14 @@ class Region(Algebra):
     # Questions
 
     def ask(self, size: Size, is_equality: bool = False) -> bool:
+        """Whether `size >= 0`, or else `size == 0`. What is not yet known becomes a guard."""
         low, high = self.ends(size)
-        if high < 0 or low == high:
-            return low == 0 or (low > 0 and not is_equality)
-        if low > 0 or (low == 0 and not is_equality):
+        if low > 0:
             return not is_equality
+        if low == 0 and (high <= 0 or not is_equality):
+            return True
+        if high < 0:
+            return False
         if is_equality:
             _, times, const = poly.primitive(size.terms)
             if const % times or poly.key(poly.unsigned(size.terms)) in self._nonzero:

@@ -37,7 +37,9 @@ def _arithmetic(function: Callable[[Any, Any], Any], exact: Any = None) -> tuple
         if gives_float and region.as_scalar:
             own = region.as_scalar(size)
         else:
-            own, other = int(size), int(other) if kind is Size else other
+            own = int(size)
+            if kind is Size:
+                other = int(other)
         return function(other, own) if reflected else function(own, other)
 
     return apply, lambda size, other: apply(size, other, reflected=True)
@@ -56,7 +58,9 @@ def _multiply(region: Any, a: Any, b: Any) -> Any:
     a, b = (a, b) if type(a) is Size else (b, a)
     if type(b) is Size:
         return region.size(poly.multiply(a.terms, b.terms))
-    return 0 if b == 0 else a if b == 1 else Size(poly.scale(a.terms, b), region)
+    if b == 0:
+        return 0
+    return a if b == 1 else Size(poly.scale(a.terms, b), region)
 
 
 def _floor_divide(region: Any, a: Any, b: Any) -> Any:
