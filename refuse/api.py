@@ -69,14 +69,14 @@ def jit(
     Unless `dynamic`, each shape gets kernels of its own, so no result depends on earlier calls.
     With `keep_bfloat16`, bfloat16 promotes as float16 does, and not to float32 as in `ml_dtypes`.
     """
-    options = dict(autotune=autotune, tf32=tf32, dynamic=dynamic, keep_bfloat16=keep_bfloat16)
     devices.check_name(device)
+    options = {"tf32": tf32, "dynamic": dynamic, "keep_bfloat16": keep_bfloat16}
     if fn is None:
-        return partial(jit, device=device, **options)
+        return partial(jit, device=device, autotune=autotune, **options)
     if not callable(fn):
         hint = 'name options, as in jit(device="cuda")'
         raise DTypeError(f"jit takes a function, not {fn!r}", hint=hint)
-    return Jitted(fn, None if device is None else str(device), None, None, **options)
+    return Jitted(fn, None if device is None else str(device), None, None, autotune, **options)
 
 
 class Jitted:

@@ -88,7 +88,8 @@ class Storage:
         self._check_writable(view_ops)
         positions = scatters.flat_positions(self.node.shape)
         for each in view_ops:
-            positions = positions if isinstance(each, Reinterpreted) else each.read(positions)
+            if not isinstance(each, Reinterpreted):
+                positions = each.read(positions)
         target = build.bitcast(self.node, updates.dtype)
         new = scatters.scatter(op, target, pick(positions), updates, distinct)
         self._become(build.bitcast(new, self.node.dtype))
@@ -262,6 +263,7 @@ class ReadOnly(ViewOp):
     def strides(self, shape: Shape, strides: Strides) -> Strides | None:
         if self.in_numpy is None:
             return None
-        if any(map(sz.varies, shape + strides + self.function(ir.Input(shape, U8, strides)).shape)):
+        view = self.function(ir.Input(shape, U8, strides))
+        if any(map(sz.varies, shape + strides + view.shape)):
             return _strides_through(self.function, shape, strides)
         return self.in_numpy(_never_read(shape, strides)).strides

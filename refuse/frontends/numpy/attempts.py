@@ -14,7 +14,7 @@ from refuse.sizes.region import Region
 
 T = TypeVar("T")
 
-Trace = Callable[[list[int], Region | None], tuple[Traced, Any]]
+TraceFunction = Callable[[list[int], Region | None], tuple[Traced, Any]]
 """For the numbers of a geometry: a trace, and a `Snapshot` if it is watched."""
 
 
@@ -25,7 +25,10 @@ class Attempts:
     is_watched: bool  # nothing is said of the state of a trace that will never run
 
     def with_arguments(
-        self, device: str | None, may_move: bool, work: Callable[[Invocation, str | None, Trace], T]
+        self,
+        device: str | None,
+        may_move: bool,
+        work: Callable[[Invocation, str | None, TraceFunction], T],
     ) -> T:
         """`work`, for the call with the attributes that a first trace shows it to use.
 
@@ -37,15 +40,16 @@ class Attempts:
             if not loan.roles:
                 return work(replace(self.call, loan=loan), device, partial(self._trace, loan))
             first = self._trace(loan, [], None)
-            loan = loan.recast(woken := first[0].woken, "passed")
-            gpu = next((x.device for x in woken if x.device != "cpu"), None)
+            used = first[0].used
+            loan = loan.recast(used, "passed")
+            gpu = next((x.device for x in used if x.device != "cpu"), None)
             trace = partial(self._again, loan, first)
             return work(replace(self.call, loan=loan), gpu or device, trace)
 
         loan = held.first_loan(self._survey(), values, None if may_move else device)
         return held.settle(loan, attempt)
 
-    def with_constants(self, work: Callable[[Trace], T]) -> T:
+    def with_constants(self, work: Callable[[TraceFunction], T]) -> T:
         """`work`, with attributes as plain constants, or as traced ones if it needs that."""
         places = self._survey()
         stored = held.Loan(places, {x: "stored" for x in places.held if x.device})
@@ -74,8 +78,8 @@ class Attempts:
         if region is None:
             return first
         traced, state = self._trace(loan, numbers, region)
-        if traced.woken:
-            raise UnsupportedError(f"it uses {traced.woken[0].name} only for some sizes")
+        if traced.used:
+            raise UnsupportedError(f"it uses {traced.used[0].name} only for some sizes")
         return traced, state
 
     def _trace(

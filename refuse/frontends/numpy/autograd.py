@@ -32,13 +32,13 @@ class Recorded:
     def __init__(self, graph: ir.Graph, arrays: Sequence[Any], plans: PlanCache[Any]) -> None:
         self.plans, self.inputs = plans, graph.inputs[: len(arrays)]
         self.wanted = [k for k, x in enumerate(arrays) if is_recorded(x)]
+        self.arguments = [self.inputs[k] for k in self.wanted]
         fresh = [output for output in graph.outputs if not output.overwrites]
         written = [output for output in graph.outputs if output.overwrites]
         self._check(written)
         self.count, results = len(fresh), [output.node for output in fresh]
-        arguments = [self.inputs[k] for k in self.wanted]
         floats = [node for node in results if is_float(node.dtype)]
-        gradients = pull_back(floats, list(map(_placeholder, floats)), arguments)
+        gradients = pull_back(floats, list(map(_placeholder, floats)), self.arguments)
         needed = set(ir.ancestors(gradients))
         # PyTorch notices if a tensor changes before the backward pass. Other arrays are copied.
         changing = {output.overwrites for output in written}
@@ -47,15 +47,14 @@ class Recorded:
         copies = [x for x in self.inputs if x in needed and x in changing]
         self.residuals = _worth_storing(graph, gradients) + copies
         self.results = results + self.residuals
-        self.varying = Tape(self.results, arguments).wanted
+        self.varying = Tape(self.results, self.arguments).wanted
         self.graph = replace(graph, outputs=(*map(ir.Output, self.results), *written))
         self._backward: dict[Any, Call | Recorded] = {}
 
     def _check(self, written: list[ir.Output]) -> None:
-        arguments = [self.inputs[k] for k in self.wanted]
-        varying = Tape([output.node for output in written], arguments).wanted
+        varying = Tape([output.node for output in written], self.arguments).wanted
         for old, new in ((x.overwrites, x.node) for x in written):
-            if old and (old in arguments or new in varying):
+            if old and (old in self.arguments or new in varying):
                 message = f"autograd would miss a write into {old.name}, which needs a gradient"
                 hint = "return the new value, or write its refuse.stop_gradient, or use no_grad()"
                 raise UnsupportedError(message, hint=hint)
@@ -64,7 +63,7 @@ class Recorded:
         with torch.no_grad():
             self.call = make()
         if self.call.kind is not LIBRARY:
-            name = self.inputs[self.wanted[0]].name
+            name = self.arguments[0].name
             message = f"{name} requires grad, and the results would be no tensors to carry that"
             raise UnsupportedError(message, hint="pass a tensor as the first array, or detach()")
         self.kind, self.program = self.call.kind, self.call.program
@@ -77,7 +76,8 @@ class Recorded:
         """From the saved inputs and the residuals, the gradient of each wanted input."""
         present = [k for k, x in enumerate(cotangents) if x is not None]
         given = Arguments([*kept, *(cotangents[k].resolve_neg() for k in present)], {})
-        if (key := (*present, None, *given.key)) not in self._backward:
+        key = (*present, None, *given.key)
+        if key not in self._backward:
             self._backward[key] = self._compile(present, given.arrays)
         return self._backward[key].run(given.arrays, given.addresses, scalars)
 
@@ -86,11 +86,8 @@ class Recorded:
         inputs = [
             as_input(x, "saved" if k < len(olds) else "cotangent") for k, x in enumerate(arrays)
         ]
-        results, arguments = (
-            [self.results[k] for k in present],
-            [self.inputs[k] for k in self.wanted],
-        )
-        gradients = pull_back(results, inputs[len(olds) :], arguments)
+        results = [self.results[k] for k in present]
+        gradients = pull_back(results, inputs[len(olds) :], self.arguments)
         stored: dict[Node, Node] = dict(zip(olds, inputs, strict=False))
         constants = self.graph.inputs[len(self.inputs) :]
         graph = replace(
@@ -135,7 +132,8 @@ def _placeholder(like: Node) -> Node:
 
 def _worth_storing(graph: ir.Graph, gradients: list[Node]) -> list[Node]:
     """The products that the gradients need, unless a chain would sooner make them again."""
-    forward, found, seen, stack = set(graph.nodes), [], set(gradients), list(gradients)
+    forward, found = set(graph.nodes), []
+    seen, stack = set(gradients), list(gradients)
     users: dict[Node, set[Node]] = {}
     while stack:
         node = stack.pop()
@@ -145,8 +143,9 @@ def _worth_storing(graph: ir.Graph, gradients: list[Node]) -> list[Node]:
             continue
         for operand in node.operands:
             users.setdefault(operand, set()).add(node)
-            stack += [] if operand in seen else [operand]
-            seen.add(operand)
+            if operand not in seen:
+                seen.add(operand)
+                stack.append(operand)
 
     def narrowest(node: Node) -> Node:
         """The product, or the conversion that is all the gradients see of it."""
@@ -156,7 +155,8 @@ def _worth_storing(graph: ir.Graph, gradients: list[Node]) -> list[Node]:
             if node not in forward or not isinstance(node, ir.Pointwise | ir.Reshape):
                 break
             is_smaller = node.size == best.size and node.nbytes < best.nbytes
-            best = node if is_smaller and is_float(node.dtype) else best
+            if is_smaller and is_float(node.dtype):
+                best = node
         return best
 
     return list(dict.fromkeys(map(narrowest, sorted(found, key=lambda node: node.serial))))

@@ -37,7 +37,7 @@ class Traced(NamedTuple):
     captured: Sequence[Any]
     convention: Convention
     specialized: tuple[int, ...]  # the float arguments whose values it has read
-    woken: Sequence[Held] = ()  # the idle arrays that it uses, which follow its other inputs
+    used: Sequence[Held] = ()  # the idle arrays that it uses, which follow its other inputs
 
 
 def is_array_or_spec(value: Any) -> bool:
@@ -119,7 +119,7 @@ class Invocation:
         beside = {as_input(held.value, held.name): held for held in self._held("idle")}
         beside |= {_dense_input(held): held for held in self._held("stored")}
         inputs = iter([*(with_numbers(self.inputs, numbers) if region else self.inputs), *beside])
-        values = [value for _, value in self.leaves if _is_traced(value)]
+        values = [value for _, value in self.leaves if _gets_a_tracer(value)]
         values += [held.value for held in self._held("passed", "idle", "stored")]
         leaves = [value if is_host_value(value) else next(inputs) for value in values]
         is_swapped = any(_must_be_copied(x) and not x.dtype.isnative for _, x in self.arrays)
@@ -135,7 +135,8 @@ class Invocation:
 
         COUNTERS.traces += 1
         found = trace(run, leaves, is_swapped, region, self.keep_bfloat16)
-        convention = Convention(found.scalars, found.results, *structures)
+        (structure,) = structures
+        convention = Convention(found.scalars, found.results, structure)
         graph = replace(found.graph, tf32=self.tf32)
         traced = Traced(graph, found.captured, convention, tuple(sorted(found.specialized)))
         return self._pruned(traced, beside) if beside else traced
@@ -156,7 +157,7 @@ class Invocation:
         """The positional and the keyword arguments, with the first of these tracers in them."""
         remaining = iter(tracers)
         return trees.map_leaves(
-            lambda value, _: next(remaining) if _is_traced(value) else value,
+            lambda value, _: next(remaining) if _gets_a_tracer(value) else value,
             (self.args[self.unkeyed :], self.kwargs),
             is_leaf=self.is_constant,
             seen={},
@@ -189,20 +190,20 @@ class Invocation:
         """Without the idle and stored arrays that it does not use."""
         graph, convention = traced.graph, traced.convention
         written = {x.overwrites for x in graph.outputs if x.overwrites}
-        used = {*written, *graph.nodes}
-        inputs = tuple(x for x in graph.inputs if x in used or x not in beside)
+        needed = {*written, *graph.nodes}
+        inputs = tuple(x for x in graph.inputs if x in needed or x not in beside)
         results = tuple(
             Result("argument", inputs.index(graph.inputs[x.value])) if x.source == "argument" else x
             for x in convention.results
         )
         graph, convention = replace(graph, inputs=inputs), convention._replace(results=results)
-        woken = [held for x, held in beside.items() if x in used]
+        used = [held for x, held in beside.items() if x in needed]
         if not self._held("stored"):
-            return Traced(graph, traced.captured, convention, traced.specialized, woken)
+            return Traced(graph, traced.captured, convention, traced.specialized, used)
         for x in written & beside.keys():
             message = f"{self.name} writes into {x.name}, which a file would hold as a constant"
             raise LostWriteError(message, hint="pass that array as an argument")
-        captured = [*(arrays.to_numpy(held.value) for held in woken), *traced.captured]
+        captured = [*(arrays.to_numpy(held.value) for held in used), *traced.captured]
         return Traced(graph, captured, convention, traced.specialized)
 
 
@@ -211,7 +212,7 @@ def _dense_input(held: Held) -> ir.Input:
     return ir.Input(shape, dtype, dense_strides(shape), 0, held.name)
 
 
-def _is_traced(value: Any) -> bool:
+def _gets_a_tracer(value: Any) -> bool:
     return is_host_value(value) or is_array_or_spec(value)
 
 

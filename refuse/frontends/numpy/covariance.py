@@ -35,7 +35,9 @@ def cov(
     *,
     dtype: Any = None,
 ) -> Any:
-    lost = int(not bias) if ddof is None else specialize(ddof)
+    if ddof is None:
+        ddof = 0 if bias else 1
+    lost = specialize(ddof)
     if lost != int(lost):
         raise ArgumentError(f"ddof must be a whole number, not {lost}")
     table = _variables(m, y, rowvar, operands.optional_dtype(dtype))

@@ -100,7 +100,7 @@ def arange(*args: Any, dtype: Any = None, device: Any = None, **bounds: Any) -> 
 
 
 def _is_modest_integer(value: Any) -> bool:
-    return (type(value) is int or sz.varies(value)) and -(2**62) < value < 2**62
+    return operands.is_python_integer(value) and -(2**62) < value < 2**62
 
 
 @implements(np.linspace)
@@ -121,7 +121,8 @@ def linspace(
     varies = any(isinstance(x, HostScalar) or sz.varies(x) for x in (start, stop, num))
     if operands.holds_tracer([start, stop]) or (varies and not is_rounded):
         node, step = _spaced(start, stop, sz.integer(num), endpoint)
-        node = build.elementwise("floor", node) if is_rounded else node
+        if is_rounded:
+            node = build.elementwise("floor", node)
     else:
         start, stop, num = specialize([start, stop, num])
         values, step = np.linspace(start, stop, num, endpoint, retstep=True, dtype=wanted)
@@ -224,7 +225,9 @@ def copy(a: Tracer, order: str = "K", subok: bool = False) -> Tracer:
 def array(
     object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", ndmin: int = 0
 ) -> Tracer:
-    is_array = hasattr(object, "__dlpack__") or isinstance(object, Tracer) and not object.is_scalar
+    is_array = hasattr(object, "__dlpack__") or (
+        isinstance(object, Tracer) and not object.is_scalar
+    )
     if is_array and not copy:
         a = operands.as_tracer(object)
         result = _converted(a, checked_dtype(dtype or a.dtype), order, copy=False)

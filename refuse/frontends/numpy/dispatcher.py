@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from refuse import ir
 from refuse.errors import ArgumentError, DTypeError, UnsupportedError
 from refuse.frontends.numpy.advice import warn_of_promoted_products
-from refuse.frontends.numpy.attempts import Attempts, Trace
+from refuse.frontends.numpy.attempts import Attempts, TraceFunction
 from refuse.frontends.numpy.calls import Invocation
 from refuse.frontends.numpy.frozen import Snapshot, Watch
 from refuse.frontends.numpy.readers import Readers
@@ -175,7 +175,7 @@ class Dispatcher:
                 return _Prepared(given, entry, is_warm=warm is not None)
         return None
 
-    def _compile(self, call: Invocation, device: str | None, trace: Trace) -> _Prepared:
+    def _compile(self, call: Invocation, device: str | None, trace: TraceFunction) -> _Prepared:
         assert device is not None
         reader, given = self.readers.of_loan(call)
         attributes = len(given.arrays) - len(call.arguments().arrays)
@@ -212,7 +212,7 @@ class Dispatcher:
         self,
         call: Invocation,
         device: str | None,
-        work: Callable[[Invocation, str | None, Trace], T],
+        work: Callable[[Invocation, str | None, TraceFunction], T],
         is_watched: bool = False,
     ) -> T:
         """`work`, once it is known which attributes the call takes as arguments."""

@@ -8,7 +8,6 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from refuse import sizes as sz
 from refuse.dtypes import BOOL, F64, is_float, is_half, limits
 from refuse.frontends.numpy import operands
 from refuse.frontends.numpy.operands import ABSENT, as_node, common_dtype, kind_of, operand
@@ -67,8 +66,10 @@ def clip(
     high = a_max if max is None else max
     if x.dtype.kind in "iu":  # a Python integer beyond the dtype's range is no bound
         lowest, highest = limits(x.dtype)
-        low = None if _is_integer(low) and low <= lowest else low
-        high = None if _is_integer(high) and high >= highest else high
+        if operands.is_python_integer(low) and low <= lowest:
+            low = None
+        if operands.is_python_integer(high) and high >= highest:
+            high = None
     if low is None:
         return x if high is None else apply(np.minimum, x, high)
     if high is None:
@@ -76,10 +77,6 @@ def clip(
     bounds = [operand(low), operand(high)]
     dtype = operands.result_dtype(np.clip, x.dtype, *map(kind_of, bounds))
     return formulas.clamp(*operands.all_coerced([x, *bounds], [dtype] * 3))
-
-
-def _is_integer(value: Any) -> bool:
-    return type(value) is int or sz.varies(value)
 
 
 @implements(np.round, np.around)

@@ -15,7 +15,7 @@ from refuse import ir, sizes as sz
 from refuse.compile import assemble
 from refuse.errors import UnsupportedError, warn
 from refuse.frontends import template_of
-from refuse.frontends.numpy.attempts import Attempts, Trace
+from refuse.frontends.numpy.attempts import Attempts, TraceFunction
 from refuse.frontends.numpy.calls import (
     Invocation,
     is_array_or_spec,
@@ -50,7 +50,9 @@ def export(dispatcher: Dispatcher, call: Invocation, path: Any, arch: str | None
     attempts.with_constants(partial(_write, as_path(path), call, arch, dispatcher.plans))
 
 
-def _write(path: Path, call: Invocation, arch: str, plans: PlanCache[Any], trace: Trace) -> None:
+def _write(
+    path: Path, call: Invocation, arch: str, plans: PlanCache[Any], trace: TraceFunction
+) -> None:
     emitter, template = backends.emitter_for(arch), template_of(call.inputs)
     manifest: dict[str, Any]
     manifest = {"format": "refuse", "version": archive.VERSION, "name": call.name, "arch": arch}
@@ -150,7 +152,7 @@ class _Contents:
         self._shown = time.monotonic()
 
     def trace(
-        self, trace: Trace, numbers: list[int], region: Region | None
+        self, trace: TraceFunction, numbers: list[int], region: Region | None
     ) -> tuple[ir.Graph, Any]:
         traced, _ = trace(numbers, region)
         graph, captured, convention, specialized, _ = traced

@@ -64,7 +64,8 @@ def _shape(size: Any, *parameters: Node) -> Shape:
 def _drawn(node: Node, size: Any, out: Any = None) -> Node:
     """With no size, NumPy gives a Python float, which takes the dtype of the arrays beside it."""
     if size is None and out is None and not node.shape:
-        active().weak.add(node := build.cast(node, F64))
+        node = build.cast(node, F64)
+        active().weak.add(node)
     return node
 
 
@@ -119,7 +120,8 @@ def _integers(
         raise DTypeError(f"integers cannot be drawn as {wanted}")
     low, high = (0, low) if high is None else (low, high)
     least, most = limits(wanted)
-    if _is_ever(np.less, low, least) or _is_ever(np.greater, high, most + (not endpoint)):
+    highest = most if endpoint else most + 1
+    if _is_ever(np.less, low, least) or _is_ever(np.greater, high, highest):
         raise ArgumentError(f"low or high is out of bounds for {wanted}")
     if _is_ever(np.greater if endpoint else np.greater_equal, low, high):
         raise ArgumentError("low > high" if endpoint else "low >= high")

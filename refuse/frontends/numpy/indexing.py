@@ -81,9 +81,9 @@ def _axes_used(entry: Any) -> int:
     return entry.ndim if is_mask(entry) else 1
 
 
-def _entries(key: Any, ndim: int) -> tuple[list[Any], int]:
+def _entries(items: tuple[Any, ...], ndim: int) -> tuple[list[Any], int]:
     """The entries with exactly one `...`, and how many axes that stands for."""
-    entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
+    entries = [_entry(item) for item in items]
     ellipses = sum(entry is ... for entry in entries)
     used = sum(map(_axes_used, entries))
     if ellipses > 1:
@@ -94,7 +94,8 @@ def _entries(key: Any, ndim: int) -> tuple[list[Any], int]:
 
 
 def select(a: Tracer, key: Any) -> Selection:
-    entries, skipped = _entries(key, a.ndim)
+    items = key if isinstance(key, tuple) else (key,)
+    entries, skipped = _entries(items, a.ndim)
     ranges = [sz.span(0, n) for n in a.shape]
     shape: list[int] = []
     arrays: dict[int, IndexArray] = {}
@@ -130,7 +131,7 @@ def select(a: Tracer, key: Any) -> Selection:
 
     view = a.through(Sliced(tuple(ranges))).through(Reshaped(tuple(shape)))
     adjacent = bool(starts) and max(starts) - min(starts) < len(starts)
-    has_ellipsis = any(item is ... for item in (key if isinstance(key, tuple) else (key,)))
+    has_ellipsis = any(item is ... for item in items)
     return Selection(view, arrays, min(starts.values()) if adjacent else 0, not has_ellipsis)
 
 

@@ -76,7 +76,8 @@ class Masked(NDArrayOperatorsMixin):
         out = kwargs.pop("out", ())
         if not all(isinstance(x, Masked) for x in out):
             raise self.error
-        kwargs |= {"out": tuple(map(self._whole, out))} if out else {}
+        if out:
+            kwargs["out"] = tuple(map(self._whole, out))
         return Masked(function(*map(self._whole, args), **kwargs), self.mask, self.trailing)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **kwargs: Any) -> Any:
@@ -87,11 +88,8 @@ class Masked(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function in (np.clip, np.where) and len(args) == 3 and not kwargs:
             return self._elementwise(function, args, {})
-        if (
-            function not in _REDUCTIONS.values()
-            or len(args) > 1
-            or kwargs.keys() - {"dtype", "ddof"}
-        ):
+        is_of_the_whole = len(args) <= 1 and kwargs.keys() <= {"dtype", "ddof"}
+        if function not in _REDUCTIONS.values() or not is_of_the_whole:
             raise self.error
         return function(self.values, where=fresh(self.spread), **kwargs)
 

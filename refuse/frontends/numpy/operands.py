@@ -44,6 +44,11 @@ def optional_dtype(dtype: Any) -> DType | None:
     return None if dtype is None else checked_dtype(dtype)
 
 
+def is_python_integer(value: Any) -> bool:
+    """A size that varies counts as one, and a bool does not."""
+    return type(value) is int or sz.varies(value)
+
+
 def holds_tracer(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(holds_tracer, value))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from refuse import ir
-from refuse.dtypes import BOOL, I64, is_float
+from refuse.dtypes import BOOL, I64, is_float, unsigned
 from refuse.graph import build, views
 from refuse.ir import Node, Shape
 
@@ -36,7 +36,7 @@ def as_matrices(
     """A mask with a run in each row, matrices with constant diagonals, or a band."""
     if array.ndim < 2 or min(array.shape[-2:]) < LEAST_SIDE:
         return None
-    bits = array.view(f"u{array.itemsize}")
+    bits = array.view(unsigned(array.dtype))
     is_one = array.size == array.shape[-2] * array.shape[-1]
     if is_one and (mask := _as_mask(bits.reshape(array.shape[-2:]), array.dtype, shape[-2:])):
         return mask
@@ -54,7 +54,7 @@ def _banded(matrices: Node, array: np.ndarray) -> Node:
     (height, width), offset = array.shape[-2:], views.diagonals(*matrices.shape[-2:])
     corners = array[..., 0, -LEAST_SIDE:], array[..., -LEAST_SIDE:, 0]
     for number in (0, -np.inf) if is_float(array.dtype) else (0,):
-        blank, bits = np.array(number, array.dtype), f"u{array.itemsize}"
+        blank, bits = np.array(number, array.dtype), unsigned(array.dtype)
         if not any((corner.view(bits) == blank.view(bits)).all() for corner in corners):
             continue
         used = (array.view(bits) != blank.view(bits)).reshape(-1, height, width).any(0)
@@ -82,8 +82,10 @@ def _as_line(diagonals: np.ndarray, shape: Shape, main: int) -> Node | None:
             is_same = line.astype(diagonals.dtype).tobytes() == diagonals.tobytes()
         if is_same:
             offset = views.diagonals(*shape)
-            offset = ir.pointwise(op, offset) if op == "absolute" else offset
-            offset = offset if step == 1 else offset * step
+            if op == "absolute":
+                offset = ir.pointwise(op, offset)
+            if step != 1:
+                offset = offset * step
             return build.cast(offset + start if start else offset, diagonals.dtype)
     return None
 
@@ -96,10 +98,14 @@ def _as_mask(bits: np.ndarray, dtype: np.dtype, shape: Shape) -> Node | None:
     holds = bits.view(BOOL) if dtype == BOOL else bits == inside
     if dtype != BOOL and not (holds | (bits == outside)).all():
         return None
-    if (found := _as_runs(holds, shape)) is None:
-        inside, outside, found = outside, inside, _as_runs(~holds, shape)
-    if found is None or dtype == BOOL:
-        return found and (found if inside else ir.pointwise("invert", found))
+    found = _as_runs(holds, shape)
+    if found is None:
+        inside, outside = outside, inside
+        found = _as_runs(~holds, shape)
+    if found is None:
+        return None
+    if dtype == BOOL:
+        return found if inside else ir.pointwise("invert", found)
     numbers = np.array([inside, outside]).view(dtype)
     if is_float(dtype) and np.isnan(numbers).any():
         return None
@@ -122,16 +128,21 @@ class _Stairs(NamedTuple):
     def exceeds(self, j: Node, i: Node, width: int) -> Node:
         """Where it is above `j`, which lies in `range(width)`."""
         step = i + self.shift if self.shift else i
-        step = step if self.run == 1 else ir.pointwise("floor_divide", step, self.run)
+        if self.run != 1:
+            step = ir.pointwise("floor_divide", step, self.run)
         found = build.less(j, step * self.rise + self.start)
-        found = found & build.less(j, self.high) if self.high < width else found
-        return found | build.less(j, self.low) if self.low > 0 else found
+        if self.high < width:
+            found &= build.less(j, self.high)
+        if self.low > 0:
+            found |= build.less(j, self.low)
+        return found
 
 
 def _as_runs(holds: np.ndarray, shape: Shape) -> Node | None:
     """`first(i) <= j < end(i)`, where both ends are stairs."""
-    (height, width), counts = holds.shape, np.count_nonzero(holds, axis=1)
-    firsts, rows, used = holds.argmax(1), np.arange(height), np.flatnonzero(counts)
+    height, width = holds.shape
+    firsts, counts = holds.argmax(1), np.count_nonzero(holds, axis=1)
+    rows, used = np.arange(height), np.flatnonzero(counts)
     first, end = (_stairs(used, ends[used], width) for ends in (firsts, firsts + counts))
     start, stop = first.at(rows), end.at(rows)
     if (np.maximum(stop - start, 0) != counts).any() or (start != firsts)[used].any():
@@ -140,7 +151,8 @@ def _as_runs(holds: np.ndarray, shape: Shape) -> Node | None:
         return None
     i, j = build.iota(shape, 0), build.iota(shape, 1)
     conditions = [end.exceeds(j, i, width)] if stop.min() < width else []
-    conditions += [ir.pointwise("invert", first.exceeds(j, i, width))] if start.any() else []
+    if start.any():
+        conditions.append(ir.pointwise("invert", first.exceeds(j, i, width)))
     return functools.reduce(operator.and_, conditions)
 
 

@@ -12,7 +12,7 @@ from refuse.errors import DTypeError
 from refuse.explain import Plan
 from refuse.explain.profile import Profile, profile
 from refuse.frontends import geometry_of, template_of
-from refuse.frontends.numpy.attempts import Attempts, Trace
+from refuse.frontends.numpy.attempts import Attempts, TraceFunction
 from refuse.frontends.numpy.calls import Invocation
 from refuse.frontends.numpy.dispatcher import Dispatcher, arrays_and_names, check_has_data
 from refuse.jitting.backends import target_named
@@ -50,14 +50,14 @@ def plan_of(dispatcher: Dispatcher, arch: str | None, call: Invocation) -> Plan:
         target = plans.emitter(device).target if device else target_named(arch or H100.arch)
         return partial(plans.schedule_for, target=target)
 
-    def fixed(call: Invocation, device: str | None, trace: Trace) -> Schedule:
+    def fixed(call: Invocation, device: str | None, trace: TraceFunction) -> Schedule:
         if device and not arch:
             return _to_be_compiled(dispatcher, call, device, trace).plan
         schedule = planner(None)
         traced, _ = trace([], None)
         return schedule(traced.graph)
 
-    def largest(trace: Trace) -> Schedule:
+    def largest(trace: TraceFunction) -> Schedule:
         return largest_variant(template, partial(_graph_of, trace), planner(device))
 
     if template.dims:
@@ -94,7 +94,7 @@ def _already_compiled(dispatcher: Dispatcher, call: Invocation) -> _Preview | No
 
 
 def _to_be_compiled(
-    dispatcher: Dispatcher, call: Invocation, device: str | None, trace: Trace
+    dispatcher: Dispatcher, call: Invocation, device: str | None, trace: TraceFunction
 ) -> _Preview:
     assert device is not None
     _, given = dispatcher.readers.of_loan(call)
@@ -109,6 +109,8 @@ def _to_be_compiled(
     return _Preview(plan, device, given, traced.captured, traced.convention.with_slots(numbers))
 
 
-def _graph_of(trace: Trace, numbers: list[int], region: Region | None) -> tuple[ir.Graph, Any]:
+def _graph_of(
+    trace: TraceFunction, numbers: list[int], region: Region | None
+) -> tuple[ir.Graph, Any]:
     traced, _ = trace(numbers, region)
     return traced.graph, traced

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,11 +61,18 @@ class Pullback:
         return replace(self, results=results, arguments=list(nodes))
 
 
+class _Primal(NamedTuple):
+    given: Any  # what the caller has passed
+    old: Node  # what its storage held then
+    copy: Tracer  # what the function gets
+    marker: Node  # the copy's first value, by which the gradient is taken
+
+
 def call_watched(
     fn: Callable[..., tuple[Any, Any]], primals: dict[str, Any]
 ) -> tuple[Any, Pullback, Any]:
-    """`fn` gives a value and an aside. It gets copies, whose uses can be told from any others."""
-    originals: list[tuple[Any, Node, Tracer, Node]] = []
+    """`fn` gives a value and an aux. It gets copies, whose uses can be told from any others."""
+    originals: list[_Primal] = []
 
     def watched(leaf: Any, path: str) -> Any:
         if leaf is None or _is_setting(leaf, path):
@@ -73,15 +80,14 @@ def call_watched(
         node = _as_float(leaf, path)
         own = fresh(markers.distinct(node), [leaf], isinstance(leaf, np.generic | float))
         own.storage.is_argument = isinstance(leaf, Tracer) and leaf.storage.is_argument
-        originals.append(
-            (leaf, leaf.storage.node if isinstance(leaf, Tracer) else node, own, own.node)
-        )
+        old = leaf.storage.node if isinstance(leaf, Tracer) else node
+        originals.append(_Primal(leaf, old, own, own.node))
         return own
 
     given = tuple(trees.map_leaves(watched, x, name) for name, x in primals.items())
     nest = trees.map_leaves(lambda leaf, _: leaf if isinstance(leaf, Tracer) else None, given)
     before = trees.outline(given)
-    value, aside = fn(*given)
+    value, aux = fn(*given)
     if trees.outline(given) != before:
         message = "a function changes a list or dict that it is differentiated by"
         raise ArgumentError(message, hint="change a copy of it", where=user_line())
@@ -96,11 +102,12 @@ def call_watched(
         path: leaf.node if isinstance(leaf, Tracer) and is_float(leaf.dtype) else None
         for path, leaf in trees.named_leaves(value)
     }
-    return value, Pullback(results, [marker for *_, marker in originals], nest), aside
+    return value, Pullback(results, [x.marker for x in originals], nest), aux
 
 
 def _as_cotangent(value: Any, result: Node) -> Node:
-    if (node := as_node(value, result.dtype)).shape != result.shape:
+    node = as_node(value, result.dtype)
+    if node.shape != result.shape:
         raise ShapeError(f"a cotangent of shape {node.shape} is for a result of {result.shape}")
     return node
 
@@ -114,7 +121,8 @@ def _is_setting(leaf: Any, path: str) -> bool:
 def _as_float(leaf: Any, path: str) -> Node:
     is_number = isinstance(leaf, int | float | np.generic)
     if is_number or isinstance(leaf, Tracer) or is_array_or_spec(leaf):
-        if is_float((node := as_node(leaf)).dtype):
+        node = as_node(leaf)
+        if is_float(node.dtype):
             return node
         hint = "convert it to a float, or leave it out of argnums"
         message = f"a gradient is taken by floats, and {path} is {node.dtype}"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refuse import ir, sizes as sz
-from refuse.dtypes import F32, DType
+from refuse.dtypes import F32, DType, unsigned
 from refuse.errors import UnsupportedError, user_line
 from refuse.frontends.numpy.positions import as_matrices, as_progression
 from refuse.graph import build
@@ -42,7 +42,6 @@ class Recording:
         self.deliberate: set[ir.Node] = set()  # values that are float32 because the user says so
         self.wanted: list[Any] = []  # tracers whose values were asked for, in vain
         self.masks: list[ir.Node] = []  # those that were read through
-        self.methods: list[tuple[Any, ir.Node]] = []  # each method called, and on what
         self.weak: set[ir.Node] = set()  # traced values that NumPy would have as Python's floats
         self.better_known: list[ir.Node] = []  # values with which more could be done, if known
         self.slices: list[tuple[ir.Node, int, int]] = []  # a traced start, a length, and its axis's
@@ -88,7 +87,7 @@ class Recording:
             return build.full(array.shape, 0, array.dtype)
         distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
         flat = distinct.ravel()
-        bits = flat.view(f"u{flat.itemsize}")
+        bits = flat.view(unsigned(flat.dtype))
         if bits[0] == bits[-1] and (bits == bits[0]).all():
             return build.full(self.recognised(array.shape), flat[0].item(), array.dtype)
         shape = self.recognised(distinct.shape)
@@ -119,7 +118,7 @@ def _literals(array: np.ndarray) -> tuple[float, ...]:
     """Those of `np.where(mask, a, b)`, which NumPy has computed if the mask is not traced."""
     if array.dtype.itemsize < 4 or array.dtype == F32 or array.size <= 2:
         return ()
-    bits = array.view(f"u{array.itemsize}")
+    bits = array.view(unsigned(array.dtype))
     ends = np.array([bits.min(), bits.max()])
     return tuple(ends.view(array.dtype).tolist()) if np.isin(bits, ends).all() else ()
 

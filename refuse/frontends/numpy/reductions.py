@@ -228,7 +228,8 @@ def _deviation(function: Any, skip_nan: bool) -> Callable[..., Node]:
         x, result = _prepared(function, a, dtype)
         axes = build.checked_axes(axis, x.ndim)
         chosen = _chosen(x, where, skip_nan)
-        x = build.where(chosen, x, 0) if chosen else x  # so that the gradient meets no NaN
+        if chosen:
+            x = build.where(chosen, x, 0)  # so that the gradient meets no NaN
         centre = None if mean is None else as_node(mean, x.dtype)
         lost = float(ddof if correction is None else correction)
         *_, spread = formulas.moments(x, axes, chosen, lost, centre)

@@ -25,7 +25,8 @@ def specialize(value: Any) -> Any:
     """`value` with each tracer replaced by its number, on which the plan then depends."""
     if type(value) in (list, tuple):
         return type(value)(map(specialize, value))
-    if not isinstance(value := settled(value), HostScalar):
+    value = settled(value)
+    if not isinstance(value, HostScalar):
         return int(value) if sz.varies(value) else value
     recording = value.recording
     recording.check_active()

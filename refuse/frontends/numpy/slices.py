@@ -10,7 +10,7 @@ from refuse.frontends.numpy.tracer import unsupported
 from refuse.ir import Node
 from refuse.passes.simplify import simplify
 
-DEEPEST = 12
+DEEPEST = 12  # ops that are followed back from an end
 
 
 def traced_slice(part: slice) -> tuple[Node, int]:
@@ -50,9 +50,11 @@ def _terms(node: Node, depth: int) -> Counter[Any]:
     if not (depth and is_linear and node.dtype.kind in "iu"):
         return Counter({node: 1})
     first, *others = (_terms(x, depth - 1) for x in node.operands)
+    if ir.is_op(node, "subtract"):
+        first.subtract(*others)
+        return first
     if not ir.is_op(node, "multiply"):
-        for other in others:
-            (first.subtract if ir.is_op(node, "subtract") else first.update)(other)
+        first.update(*others)
         return first
     number, other = sorted((first, *others), key=lambda terms: set(terms) != {None})
     if set(number) != {None}:

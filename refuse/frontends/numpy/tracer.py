@@ -80,7 +80,7 @@ def _run(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise ours(str(error)) from error
     if not isinstance(result, Node):
         return result
-    out = _argument("out", implementation, args, kwargs)
+    out = _out_argument(implementation, args, kwargs)
     if isinstance(out, tuple):  # as the methods of ufuncs pass it
         (out,) = out
     if out is None:
@@ -100,10 +100,10 @@ def _name(function: Any) -> str:
     return f"{getattr(function, '__module__', 'numpy')}.{function.__qualname__}"
 
 
-def _argument(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _out_argument(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     code = function.__code__
     positional = dict(zip(code.co_varnames[: code.co_argcount], args, strict=False))
-    return kwargs.get(name, positional.get(name))
+    return kwargs.get("out", positional.get("out"))
 
 
 def _fill(out: Tracer, result: Node) -> Tracer:
@@ -126,14 +126,12 @@ def overrides(kind: type, hook: str) -> bool:
     return getattr(kind, hook, plain) is not plain and not kind.__module__.startswith("refuse.")
 
 
-def yields_to(kind: type, hook: str) -> bool:
+def _goes_first(kind: type, hook: str) -> bool:
     """One that we can read as an array gets no turn: it would ask for the tracer's values."""
+    if hasattr(kind, "goes_before_tracers"):
+        return True
     is_readable = hasattr(kind, "__dlpack__") or hasattr(kind, "__array__")
     return overrides(kind, hook) and (issubclass(kind, np.ndarray) or not is_readable)
-
-
-def _goes_first(kind: type, hook: str) -> bool:
-    return hasattr(kind, "goes_before_tracers") or yields_to(kind, hook)
 
 
 def destination(out: Any) -> Tracer:

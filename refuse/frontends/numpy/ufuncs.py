@@ -108,8 +108,9 @@ def _results(
     if name == "power" and not is_float(loop[0]):
         _check_exponent(inputs[1])
     results = [of_scipy(*args)] if of_scipy else _lower(name, args, core_axes)
-    is_of_draws = any(isinstance(x, Node) for x in given) and dtype is None
-    if name in _OPERATORS and is_of_draws and all(type(kind_of(x)) is type for x in given):
+    is_traced = any(isinstance(x, Node) for x in given)
+    are_weak = not any(isinstance(kind_of(x), np.dtype) for x in given)
+    if name in _OPERATORS and dtype is None and is_traced and are_weak:
         active().weak.update(results)  # as arithmetic on Python's numbers gives another
     return results
 

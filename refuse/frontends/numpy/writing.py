@@ -19,7 +19,7 @@ from refuse.graph import build, formulas, scatters, views
 from refuse.ir import Node, Shape, pointwise
 from refuse.ops import OPS, PREDICATES
 
-SPARSE = 4
+SPARSE = 4  # a write is sparse if it picks at most one element in so many
 _LOGICAL = {f"logical_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")}
 
 
@@ -122,13 +122,16 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, *b: Any) -> None:
     op = _LOGICAL.get(op, op) if a.dtype == BOOL else op
     if op not in OPS or op in PREDICATES or op == "ldexp" or len(b) != 1:
         raise unsupported(f"{ufunc.__name__}.at", "use that of add, multiply, maximum or the like")
-    dtype = result_dtype(ufunc, a.dtype, kind_of(value := operand(b[0])))
+    value = operand(b[0])
+    dtype = result_dtype(ufunc, a.dtype, kind_of(value))
     is_modular = op in ("add", "subtract", "multiply") and {dtype.kind, a.dtype.kind} <= set("iu")
     if not (dtype == a.dtype or is_modular or (is_float(a.dtype) and is_float(dtype))):
         hint = f"convert the values to {a.dtype} first"
         raise unsupported(f"{op}.at in {dtype} on an array of {a.dtype}", hint)
     updates = as_node(value, a.dtype)
-    _scatter(*(("add", selection, -updates) if op == "subtract" else (op, selection, updates)))
+    if op == "subtract":
+        op, updates = "add", -updates
+    _scatter(op, selection, updates)
 
 
 @implements(np.put_along_axis)
@@ -156,7 +159,8 @@ def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
         index = formulas.clamp(index, 0, target.size - 1)
     elif mode != "raise":
         raise ArgumentError(f"mode must be raise, wrap or clip, not {mode!r}")
-    if (values := build.flatten(as_node(v, target.dtype))).size:
+    values = build.flatten(as_node(v, target.dtype))
+    if values.size:
         put_along_axis(target, index, views.cycle(values, 0, 0, index.size), None)
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from refuse.errors import UnsupportedError, warn
-from refuse.frontends.numpy.frozen.chance import Chance
+from refuse.frontends.numpy.frozen.nondeterminism import Nondeterminism
 from refuse.frontends.numpy.frozen.reach import CONTAINERS, Reach
 from refuse.frontends.numpy.frozen.snapshot import Snapshot
 from refuse.runtime.arguments import FLOATS
@@ -55,14 +55,14 @@ class Watch:
         The objects with the ids `followed` are not frozen.
         """
         names, roots = reach.names, reach.roots
-        before, chance = Snapshot(reach, followed), Chance(reach)
-        with chance.listening():
+        before, draws = Snapshot(reach, followed), Nondeterminism(reach)
+        with draws.listening():
             traced = run()
         changed = before.changes(roots)
         reach = Reach(names, roots, self._package, with_assigned=False)
         after = Snapshot(reach, followed)
         self._tell(
-            chance.drawn(reach),
+            draws.drawn(reach),
             "{function} draws from {names} only when it is traced, so later calls repeat the draw",
             "draw from a np.random.Generator that is an argument or an attribute",
         )

@@ -93,5 +93,6 @@ def _find_type_checks(steps: list[dis.Instruction], found: Mentions, file: str) 
         found.beside_type.update(line)
         if not line & {"IS_OP", "COMPARE_OP"}:
             found.typed.add(str(argument.argval))
-        if [x.opname for x in steps[k + 2 : k + 5] if "CALL" not in x.opname][:1] == ["STORE_FAST"]:
+        following = [x.opname for x in steps[k + 2 : k + 5] if "CALL" not in x.opname]
+        if following[:1] == ["STORE_FAST"]:
             found.beside_type.update(found.attributes & {"ndarray"})  # it is compared later

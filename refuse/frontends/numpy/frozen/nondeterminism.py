@@ -25,7 +25,7 @@ _CLOCKS = {"datetime.now", "datetime.utcnow", "date.today"} | {
 }
 
 
-class Chance:
+class Nondeterminism:
     """It is made before the function runs."""
 
     def __init__(self, reach: Reach) -> None:

@@ -88,7 +88,8 @@ class Reach:
         self.mentions = Mentions(attributes={"__wrapped__"})
         self.unexplored: list[str] = []
         known = -1  # new names lead to new attributes, and so to new code
-        while not self.unexplored and known < (known := len(self.mentions)):
+        while not self.unexplored and known < len(self.mentions):
+            known = len(self.mentions)
             self.parts = [Part("", None, 0, lambda _: None)]
             self.parts += [Part(x, roots[k], 0, itemgetter(k)) for k, x in enumerate(names)]
             self.aliases: dict[int, int] = {}  # for a part that was reached before, its number then
@@ -134,14 +135,17 @@ class Reach:
         elif issubclass(kind, ModuleType) and not self.is_users(value.__name__):
             return
         for wrapper, keys in WRAPPERS.items():
-            for key in keys if issubclass(kind, wrapper) else ():
-                yield "self" if key == "__self__" and part.holder == 0 else name, attrgetter(key)
+            if issubclass(kind, wrapper):
+                for key in keys:
+                    is_self = key == "__self__" and part.holder == 0
+                    yield ("self" if is_self else name), attrgetter(key)
         yield from _items(value, name)
         yield from self._attributes(value, name)
 
     def _variables(self, function: FunctionType) -> Found:
         code, scope = function.__code__, function.__globals__
-        self.mentions.add(own := mentions(code))
+        own = mentions(code)
+        self.mentions.add(own)
         for name in sorted(own.globals):
             is_fixed = hasattr(builtins, name) and name not in scope
             if not is_fixed and (id(scope), name) not in self._scopes:
@@ -161,8 +165,11 @@ class Reach:
         members = {key: member for base in bases.values() for key, member in vars(base).items()}
         special = {x for x in members if x[:2] == "__" and inspect.isroutine(members[x])}
         for base in self._libraries_bases(kind):  # whose call may lead to an override
-            special |= members.keys() & _methods(base) if "__call__" in vars(base) else set()
-        special -= _NOT_COMPUTING | (set() if is_callable else _CONSTRUCTORS)
+            if "__call__" in vars(base):
+                special |= members.keys() & _methods(base)
+        special -= _NOT_COMPUTING
+        if not is_callable:
+            special -= _CONSTRUCTORS
         for key in sorted(special | self._named(members, kind.__name__)):
             for k, base in bases.items():
                 if k == 0 or key in vars(base):
@@ -175,10 +182,12 @@ class Reach:
             return
         members = {k: x for base in kind.__mro__[-2::-1] for k, x in vars(base).items()}
         keys = self._named(own, name, is_users)
-        keys |= self.mentions.probed if is_users or not callable(value) else set()
+        if is_users or not callable(value):
+            keys |= self.mentions.probed
         if is_users or issubclass(kind, SimpleNamespace):  # it may be given these later
             keys |= self._named(members, name)
-            keys |= self.mentions.assigned if self.with_assigned else set()
+            if self.with_assigned:
+                keys |= self.mentions.assigned
         for key in sorted(keys):
             member = members.get(key)
             if inspect.ismemberdescriptor(member) or not hasattr(type(member), "__get__"):
@@ -228,6 +237,11 @@ def _methods(kind: type) -> set[str]:
 def _is_installed(package: str) -> bool:
     file = Path(str(stored("__file__", sys.modules.get(package))))
     return "-packages" in str(file) or any(file.parent.parent.glob(f"{package}-*.dist-info"))
+
+
+def contents(holder: Any) -> list[Any]:
+    """The items of one of the CONTAINERS, after its keys if it has some."""
+    return [*holder, *holder.values()] if issubclass(type(holder), MAPPINGS) else list(holder)
 
 
 def _items(value: Any, name: str) -> Found:

@@ -15,14 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from refuse.frontends.numpy.frozen.chance import is_generator
+from refuse.frontends.numpy.frozen.nondeterminism import is_generator
 from refuse.frontends.numpy.frozen.reach import (
     CONTAINERS,
-    MAPPINGS,
     MISSING,
     UNKNOWN,
     WRAPPERS,
     Reach,
+    contents,
     is_plain,
 )
 from refuse.frontends.numpy.tracing import is_traced
@@ -112,7 +112,7 @@ class Snapshot:
 
     def _test_of_contents(self, value: Any) -> Test:
         self._spend(ITEM_COST * len(value))
-        kind, items = type(value), _contents(value)
+        kind, items = type(value), contents(value)
         hidden = [k for k, item in enumerate(items) if not is_plain(item)]  # parts of their own
 
         def shown(items: list[Any]) -> list[Any]:
@@ -123,7 +123,10 @@ class Snapshot:
         then = shown(items)
 
         def test(now: Any) -> bool:
-            if type(now) is not kind or len(items := _contents(now)) != len(then):
+            if type(now) is not kind:
+                return False
+            items = contents(now)
+            if len(items) != len(then):
                 return False
             pairs = zip(shown(items), then, strict=True)
             return all(map(is_, items, then)) or all(exact_key(x) == exact_key(y) for x, y in pairs)
@@ -164,10 +167,6 @@ def _test_of_bytes(value: Any, as_array: Callable[[Any], Any]) -> Test:
 
     kind, then = type(value), checksum(value)
     return lambda now: type(now) is kind and checksum(now) == then
-
-
-def _contents(holder: Any) -> list[Any]:
-    return [*holder, *holder.values()] if isinstance(holder, MAPPINGS) else list(holder)
 
 
 def _is_buffer(value: Any) -> bool:

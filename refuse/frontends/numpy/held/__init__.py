@@ -44,7 +44,9 @@ def first_loan(places: Places, arguments: Collection[Any], device: str | None) -
     def role(held: Held) -> Role:
         if id(held.value) in given:
             return "tied"
-        return "passed" if held.device is None else "pinned" if _is_mask(held.value) else "idle"
+        if held.device is None:
+            return "passed"
+        return "pinned" if _is_mask(held.value) else "idle"
 
     return Loan(places, {held: role(held) for held in places.held if held.device in usable})
 
@@ -72,7 +74,8 @@ def settle(loan: Loan, attempt: Callable[[Loan], T]) -> T:
         except (Warning, LostWriteError):
             raise
         except TraceAgainError as again:
-            unwary = unwary or (None if again.is_certain else replace(loan, is_wary=False))
+            if not (unwary or again.is_certain):
+                unwary = replace(loan, is_wary=False)
             loan = loan.recast(again.blamed, None)
         except Exception as error:
             blamed = loan.blame.of_failure(error) if loan.blame else set()

@@ -2,6 +2,7 @@
 
 import dis
 import gc
+import itertools
 import traceback
 from collections.abc import Collection, Iterable
 from types import FunctionType, ModuleType, TracebackType
@@ -77,7 +78,7 @@ class Blame:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         if not is_ours(frames[-1]):
             return self._in_expression(error.__traceback__)
-        while frames and is_ours(frame := frames.pop()):
+        for frame in itertools.takewhile(is_ours, reversed(frames)):
             values = [x for value in frame.f_locals.values() for x in _with_items(value)]
             indices = [x for x in values if isinstance(x, Tracer) and x.dtype.kind in "biu"]
             if found := self.alone(indices) or self.alone(values):

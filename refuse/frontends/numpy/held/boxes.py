@@ -65,10 +65,8 @@ def _boxes(value: Any, name: str, held: set[int]) -> Iterator[tuple[Any, Box]]:
     if kind is FunctionType:
         for key, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             if id(_cell(cell)[None]) in held:
-                yield (
-                    id(cell),
-                    Box(cell, key, "{0}", partial(_cell, cell), partial(_set_cell, cell)),
-                )
+                read, write = partial(_cell, cell), partial(_set_cell, cell)
+                yield id(cell), Box(cell, key, "{0}", read, write)
     elif issubclass(kind, type):
         for base in value.__mro__[:-1]:
             if base is value or held & {*map(id, vars(base).values())}:

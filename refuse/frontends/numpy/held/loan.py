@@ -77,15 +77,14 @@ class Loan:
         try:
             for box, contents in zip(boxes, lent, strict=True):
                 box.fill(contents)
-            read = self.places.read
-            _insist({k for k, x in stand_ins.items() if any(read(n) is not x for n in k.parts)})
+            _keep_constant({held for held, x in stand_ins.items() if not self._lies_at(held, x)})
             yield
             known = {id(box.holder) for box in boxes}
             real = {id(x): held.value for held, x in stand_ins.items()}
             kept = zip(boxes, before, lent, strict=True)
             contents_after = [self._taken_back(*each, blame, real, known) for each in kept]
             if self.is_wary:
-                _insist(blame.of_success(), is_certain=False)
+                _keep_constant(blame.of_success(), is_certain=False)
             after = contents_after
         finally:
             for box, contents in zip(boxes, after or before, strict=True):
@@ -93,6 +92,10 @@ class Loan:
             for array, copy in copies:
                 if after is None and array.tobytes() != copy.tobytes():
                     array[...] = copy
+
+    def _lies_at(self, held: Held, stand_in: Any) -> bool:
+        """Whether the stand-in could be put in every place of what it stands for."""
+        return all(self.places.read(number) is stand_in for number in held.parts)
 
     def _taken_back(
         self,
@@ -120,17 +123,17 @@ class Loan:
             if tracers:
                 sources = blame.alone(tracers)
                 if self.is_wary and not any(map(blame.is_written, sources)):
-                    _insist(sources, is_certain=False)  # it may be a cache, which constants fill
+                    _keep_constant(sources, is_certain=False)  # it may be a cache, which they fill
                 self.dropped.append(box.name_of(key))
                 if isinstance(box.holder, list | deque):
                     return before
                 continue
-            _insist(olds)  # it was replaced with a constant, which only a trace will do
+            _keep_constant(olds)  # it was replaced with a constant, which only a trace will do
             after[key] = real.get(id(new), new)
         return {key: x for key, x in after.items() if x is not MISSING}
 
 
-def _insist(blamed: set[Held], is_certain: bool = True) -> None:
+def _keep_constant(blamed: set[Held], is_certain: bool = True) -> None:
     if blamed:
         raise TraceAgainError(blamed, is_certain)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refuse.frontends.numpy.frozen import LENDING
-from refuse.frontends.numpy.frozen.reach import CONTAINERS, MAPPINGS, MISSING, Reach, stored
+from refuse.frontends.numpy.frozen.reach import CONTAINERS, MISSING, Reach, contents, stored
 from refuse.frontends.numpy.tracing import is_traced
 from refuse.runtime import arrays
 from refuse.runtime.arguments import FLOATS, is_host_value
@@ -43,8 +43,9 @@ class Places:
                 continue
             if (device := _device(value)) or is_host_value(value):
                 found[id(value)] = Held(name, value, device)
-        for known in _numbers(reach) if "id" in reach.mentions.identity_checks else ():
-            found.pop(known, None)  # the function may know it by its id, which no tracer has
+        if "id" in reach.mentions.identity_checks:
+            for known in _numbers(reach):
+                found.pop(known, None)  # the function may know it by its id, which no tracer has
         for number, part in enumerate(parts):
             if id(part.value) in found:
                 found[id(part.value)].parts.append(number)
@@ -70,7 +71,8 @@ def _behind_attributes(reach: Reach) -> set[int]:
     """The parts that are an object's attributes, or their items. A module's are only globals."""
     found: set[int] = set()
     count = -1
-    while count < (count := len(found)):
+    while count < len(found):
+        count = len(found)
         for number, part in enumerate(reach.parts):
             is_global = issubclass(type(reach.parts[part.holder].value), ModuleType)
             if (part.is_attribute and not is_global) or (part.is_item and part.holder in found):
@@ -82,7 +84,7 @@ def _numbers(reach: Reach) -> set[int]:
     """The integers that are parts, or their keys or items."""
     values = [part.value for part in reach.parts]
     for holder in [x for x in values if issubclass(type(x), CONTAINERS)]:
-        values += [*holder, *holder.values()] if issubclass(type(holder), MAPPINGS) else holder
+        values += contents(holder)
     return {x for x in values if type(x) is int}
 
 

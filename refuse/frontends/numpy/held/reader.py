@@ -26,7 +26,8 @@ class Reader:
         holders = places.leading_to(ends) - {*ends}
         for number, earlier in reach.aliases.items():  # an object that is reached twice
             is_code = issubclass(type(reach.parts[number].value), (type, FunctionType, ModuleType))
-            ends += (number, earlier) if earlier in holders and not is_code else ()
+            if earlier in holders and not is_code:
+                ends += number, earlier
         empty = [number for number in sorted(places.behind) if reach.parts[number].value is None]
         numbers = sorted(places.leading_to(ends + empty))
         position = dict(zip(numbers, count()))

@@ -163,7 +163,9 @@ def _example(value: Any) -> Any:
         return torch.ones((1,) * value.ndim, dtype=value.dtype, device="cpu")
     if is_really(value, np.ndarray):
         return np.ones((1,) * value.ndim, value.dtype)
-    return value.example if isinstance(value, HostScalar) else 1 if sz.varies(value) else value
+    if isinstance(value, HostScalar):
+        return value.example
+    return 1 if sz.varies(value) else value
 
 
 def _same_in_numpy(name: str, w: TensorTracer, args: Any, kwargs: dict[str, Any]) -> Any:
