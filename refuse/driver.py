@@ -1,4 +1,4 @@
-"""The CUDA driver: contexts, modules, memory, streams and launches. Nothing else imports it."""
+"""CUDA's contexts, memory, streams, modules and launches. Only this file imports its bindings."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import cache, lru_cache
-from operator import itemgetter
 from typing import Any
 
 from refuse.concurrency import DRIVER_LOCK, submit
@@ -26,7 +25,7 @@ NON_BLOCKING = 1  # a stream that does not take turns with the default stream
 SLEEPING = 1  # an event for which a thread waits without spinning
 UNTIMED = 2  # an event that only orders work
 RELAXED = 2  # the capture mode in which a thread may allocate and wait
-MOST_RETIRED = 256
+MOST_RETIRED = 256  # handles, after which releasing them is worth a wait
 PORTABLE_CLUSTER = 8  # blocks: every GPU that has clusters runs so many
 
 _EMPTY_KERNEL = b".version 7.8 .target sm_90 .address_size 64 .visible .entry empty() { ret; }"
@@ -37,7 +36,6 @@ _RELEASES = {
     "graph": "cuGraphDestroy",
     "replay": "cuGraphExecDestroy",
 }
-_BYTES = itemgetter(2)
 Items = Sequence[Any]
 
 
@@ -152,7 +150,7 @@ class Device:
         self._retired: list[tuple[str, Any, int]] = []
         self._is_untidy = False
         self._keeper = ThreadPoolExecutor(1, "refuse")
-        with _Current(self):
+        with Current(self):
             self._pool = self._new_pool()
             # Kernels set this word of host memory, so we can read it without waiting for them.
             self.error_address = int(call("cuMemHostAlloc", 4, 0))
@@ -177,15 +175,11 @@ class Device:
         _unpack("cuCtxPopCurrent", *self._api.cuCtxPopCurrent())
 
     def run(self, name: str, *args: Any) -> Any:
-        with _Current(self):
+        with Current(self):
             return _unpack(name, *getattr(self._api, name)(*args))
 
-    def synchronize(self) -> None:
-        self.run("cuCtxSynchronize")
-        self._release_retired()
-        self.check_indices()
-
     def check_indices(self) -> None:
+        """Raise if a kernel has met an index out of range since the last check."""
         if self._error.value:
             self._error.value = 0
             message = f"an index array was out of bounds in an earlier call on cuda:{self.ordinal}"
@@ -232,7 +226,7 @@ class Device:
         """Free the arrays that only reference cycles keep, and what the pool keeps at hand."""
         gc.collect()
         self._release_retired()
-        with _Current(self):
+        with Current(self):
             if self._pool is not None and not self._is_default_stream_barred():
                 self.run("cuStreamSynchronize", 0)
                 self.run("cuMemPoolTrimTo", self._pool, 0)
@@ -240,11 +234,13 @@ class Device:
     def free(self, address: int, nbytes: int) -> None:
         """Free memory that only the default stream has used."""
         if self._pool is None:
-            return self.run("cuMemFree", address)
-        with _Current(self):
+            self.run("cuMemFree", address)
+            return
+        with Current(self):
             if self._is_default_stream_barred():
-                return self.retire("memory", address, nbytes)
-            return _unpack("cuMemFreeAsync", *self._api.cuMemFreeAsync(address, 0))
+                self.retire("memory", address, nbytes)
+            else:
+                _unpack("cuMemFreeAsync", *self._api.cuMemFreeAsync(address, 0))
 
     def retire(self, kind: str, handle: Any, nbytes: int = 0) -> None:
         """Note one of the `_RELEASES` that nothing refers to, and any stream may still be using.
@@ -252,9 +248,9 @@ class Device:
         Releasing it needs an idle GPU. Finalisers call this, and must not wait for that: they run
         at any time, even in the middle of someone's graph capture.
         """
-        retired = self._retired
-        retired.append((kind, handle, nbytes))
-        if len(retired) >= MOST_RETIRED or sum(map(_BYTES, retired)) > self._total_bytes // 64:
+        self._retired.append((kind, handle, nbytes))
+        are_many = len(self._retired) >= MOST_RETIRED
+        if are_many or sum(size for _, _, size in self._retired) > self._total_bytes // 64:
             self._is_untidy = True
 
     def tidy(self) -> None:
@@ -277,14 +273,6 @@ class Device:
         self.run("cuMemcpyHtoDAsync", address, host, nbytes, stream)
         self.run("cuStreamSynchronize", stream)
 
-    def fill(self, address: int, nbytes: int, host: int, period: int) -> None:
-        """Repeat `period` bytes of host memory."""
-        self.upload(address, host, period, 0)
-        while period < nbytes:
-            length = min(period, nbytes - period)
-            self.copy(address + period, address, length)
-            period *= 2
-
     def copy(self, address: int, source: int, nbytes: int) -> None:
         self.run("cuMemcpyDtoDAsync", address, source, nbytes, 0)
 
@@ -300,11 +288,13 @@ class Device:
 
     def is_capturing(self, stream: int) -> bool:
         """Whether launches on the stream are going into a CUDA graph."""
-        return bool(self._api.cuStreamIsCapturing(self._stream_object(stream))[1])
+        _, capture = self._api.cuStreamIsCapturing(self._stream_object(stream))
+        return bool(capture)
 
     def _is_default_stream_barred(self) -> bool:
         """While a blocking stream captures a graph, work on the default one would spoil it."""
-        return bool(self._api.cuStreamIsCapturing(self._stream_object(0))[0])
+        error, _ = self._api.cuStreamIsCapturing(self._stream_object(0))
+        return bool(error)
 
     def keep(self, things: object, stream: int) -> None:
         """Keep objects alive until the stream has done all that it has been given."""
@@ -320,41 +310,10 @@ class Device:
         self.run("cuEventRecord", event, stream)
         return event
 
-    def seconds(self, work: Callable[[int], None], repeats: int) -> float:
-        """How long the GPU takes over the launches of `work(stream)`, repeated.
-
-        They are replayed as a CUDA graph, since Python is slower to launch than many are to run.
-        """
-        mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with _Current(self), ExitStack() as cleanup:
-            call("cuStreamSynchronize", 0)
-            stream = self.new_stream()
-            cleanup.callback(call, "cuStreamDestroy", stream)
-            call("cuStreamBeginCapture", stream, mode)
-            try:
-                for _ in range(repeats):
-                    work(stream)
-            finally:
-                graph = call("cuStreamEndCapture", stream)
-                cleanup.callback(call, "cuGraphDestroy", graph)
-            replay = call("cuGraphInstantiate", graph, 0)
-            cleanup.callback(call, "cuGraphExecDestroy", replay)
-            events = []
-            for _ in range(2):  # the first replay warms up, and hides the second's launch
-                call("cuGraphLaunch", replay, stream)
-                events.append(self.record(stream, 0))
-                cleanup.callback(call, "cuEventDestroy", events[-1])
-            call("cuStreamSynchronize", stream)
-            # The bindings look for a later version of this, which older drivers lack.
-            elapsed = procedure(b"cuEventElapsedTime", 2000, *[ctypes.c_void_p] * 3)
-            milliseconds = ctypes.c_float()
-            status = elapsed(ctypes.byref(milliseconds), *map(int, events))
-            _unpack("cuEventElapsedTime", self._api.CUresult(status))
-            return milliseconds.value / 1e3
-
     def order(self, earlier: int, later: int) -> None:
         """What `later` is given from now on waits for all that `earlier` has been given."""
-        if earlier != later and earlier + later != 1:  # 0 and 1 both name the default stream
+        are_both_default = {earlier, later} == {0, 1}  # which has two names
+        if earlier != later and not are_both_default:
             event = self.record(earlier)
             self.run("cuStreamWaitEvent", later, event, 0)
             self.run("cuEventDestroy", event)
@@ -364,7 +323,7 @@ class Device:
     def load(
         self, ptx: bytes, symbol: str, cluster: int, arguments: struct.Struct, maps: int
     ) -> Function:
-        with _Current(self):
+        with Current(self):
             module = _load_module(ptx)
             handle, _ = self._function(module, symbol, cluster > PORTABLE_CLUSTER)
         function = Function(self, handle, arguments, maps)
@@ -373,10 +332,10 @@ class Device:
 
     def largest_cluster(self) -> int:
         """How many blocks can form a cluster on this card, if each fills an SM."""
-        cu = self._api
-        with _Current(self), ExitStack() as cleanup:
-            module, launch = _load_module(_EMPTY_KERNEL), cu.CUlaunchConfig()
+        with Current(self), ExitStack() as cleanup:
+            module = _load_module(_EMPTY_KERNEL)
             cleanup.callback(call, "cuModuleUnload", module)
+            launch = self._api.CUlaunchConfig()
             handle, launch.sharedMemBytes = self._function(module, "empty", large_clusters=True)
             launch.gridDimX, launch.gridDimY, launch.gridDimZ = 1024, 1, 1
             launch.blockDimX, launch.blockDimY, launch.blockDimZ = 1024, 1, 1
@@ -398,7 +357,7 @@ class Device:
         return handle, most
 
 
-class _Current:
+class Current:
     """In this block a GPU's context is current, and our calls are no part of any graph capture."""
 
     def __init__(self, gpu: Device) -> None:

@@ -1,13 +1,16 @@
 """A benchmark harness. It times launches on scratch memory, so no array of the user's is harmed."""
 
+import ctypes
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from refuse import driver
 from refuse.dtypes import U8
 from refuse.kernel import Buffer, Emitter
 from refuse.runtime.arrays import ArrayInfo, DeviceArray, library_of, resident
@@ -19,7 +22,8 @@ Work = Callable[[int], None]
 """Launches some kernels on the stream that it is given."""
 
 BURST_SECONDS = 1e-3  # long enough for a clock, and too short to heat a GPU
-MOST_REPEATS = 50
+BURSTS = 3
+MOST_REPEATS = 50  # in a burst
 
 
 @dataclass
@@ -55,12 +59,18 @@ class Harness:
     def keep_only(self, buffers: Iterable[Buffer]) -> None:
         self.memory = {buffer: self.memory[buffer] for buffer in buffers if buffer in self.memory}
 
-    def seconds(self, work: Work, bursts: int = 3) -> float:
+    def seconds(self, work: Work) -> float:
         """The time of one run, in the fastest of a few bursts of runs."""
-        device = self.gpu or self.device_memory
-        clock = _host_seconds if device is None else device.seconds
-        repeats = round(BURST_SECONDS / max(clock(work, 1), BURST_SECONDS / MOST_REPEATS)) or 1
-        return min(clock(work, repeats) for _ in range(bursts)) / repeats
+        once = max(self._burst_seconds(work, 1), BURST_SECONDS / MOST_REPEATS)
+        repeats = max(round(BURST_SECONDS / once), 1)
+        return min(self._burst_seconds(work, repeats) for _ in range(BURSTS)) / repeats
+
+    def _burst_seconds(self, work: Work, repeats: int) -> float:
+        if self.gpu:
+            return _cuda_seconds(self.gpu, work, repeats)
+        if self.device_memory is not None:
+            return self.device_memory.seconds(work, repeats)
+        return _host_seconds(work, repeats)
 
     def _address(self, buffer: Buffer) -> int:
         if buffer not in self.memory:
@@ -77,7 +87,7 @@ class Harness:
         if pattern is not None and nbytes:
             pattern = pattern.view(U8)[:nbytes]
             if self.gpu:
-                self.gpu.fill(start + lead, nbytes, pattern.ctypes.data, pattern.nbytes)
+                _fill(self.gpu, start + lead, nbytes, pattern)
             else:
                 owner[lead : lead + nbytes] = np.resize(pattern, nbytes)  # type: ignore[index]
         address = start + lead - buffer.span.start * size
@@ -85,6 +95,45 @@ class Harness:
             return owner, address
         copy = resident.upload(room, start, self.device, start % 16)
         return copy, copy._address + address - start
+
+
+def _fill(gpu: driver.Device, address: int, nbytes: int, pattern: NDArray[Any]) -> None:
+    """The pattern is sent once, and the GPU doubles it."""
+    filled = pattern.nbytes
+    gpu.upload(address, pattern.ctypes.data, filled, 0)
+    while filled < nbytes:
+        gpu.copy(address + filled, address, min(filled, nbytes - filled))
+        filled *= 2
+
+
+def _cuda_seconds(gpu: driver.Device, work: Work, repeats: int) -> float:
+    """The launches are replayed as a CUDA graph, as Python starts many slower than they run."""
+    cu, call = driver.api(), driver.call
+    with driver.Current(gpu), ExitStack() as cleanup:
+        call("cuStreamSynchronize", 0)
+        stream = gpu.new_stream()
+        cleanup.callback(call, "cuStreamDestroy", stream)
+        call("cuStreamBeginCapture", stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            for _ in range(repeats):
+                work(stream)
+        finally:
+            graph = call("cuStreamEndCapture", stream)
+            cleanup.callback(call, "cuGraphDestroy", graph)
+        replay = call("cuGraphInstantiate", graph, 0)
+        cleanup.callback(call, "cuGraphExecDestroy", replay)
+        events = []
+        for _ in range(2):  # the first replay warms up, and hides the second's launch
+            call("cuGraphLaunch", replay, stream)
+            events.append(gpu.record(stream, 0))
+            cleanup.callback(call, "cuEventDestroy", events[-1])
+        call("cuStreamSynchronize", stream)
+        # The bindings look for a later version of this, which older drivers lack.
+        elapsed = driver.procedure(b"cuEventElapsedTime", 2000, *[ctypes.c_void_p] * 3)
+        milliseconds = ctypes.c_float()
+        if status := elapsed(ctypes.byref(milliseconds), *map(int, events)):
+            raise driver.failure("cuEventElapsedTime", cu.CUresult(status))
+        return milliseconds.value / 1e3
 
 
 def _host_seconds(work: Work, repeats: int) -> float:

@@ -16,7 +16,7 @@ from refuse.dtypes import BF16, F32, SHORT_NAMES
 from refuse.runtime import tensor_maps
 from refuse.runtime.arrays import dlpack
 from refuse.sched import link
-from tests.support import assert_same, check
+from tests.support import assert_same, check, synchronize
 from tests.support.fake_driver import bindings
 
 X = np.random.default_rng(0).standard_normal((24, 40)).astype(F32)
@@ -412,7 +412,7 @@ def test_dlpack(cu, dtype, code, max_version):
     assert not tensor.strides or tensor.strides[:2] == [40, 1]
     assert cu.objects[tensor.data].content.tobytes() == host.tobytes()
     del capsule
-    driver.device(1).synchronize()
+    synchronize(1)
     assert cu.gpus[1].used_bytes == 0
 
 
@@ -426,7 +426,7 @@ def test_dlpack_orders_the_borrowers_stream(cu):
     cu.calls.clear()
     del x
     assert not cu.calls
-    driver.device(1).synchronize()
+    synchronize(1)
     assert cu.calls.index("cuMemFreeHost") < cu.calls.index("cuMemFree")  # which waits for all
 
 

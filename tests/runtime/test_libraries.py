@@ -14,7 +14,7 @@ from refuse import driver, nn
 from refuse.dtypes import BF16, F32
 from refuse.runtime import call, program
 from refuse.runtime.arrays import device as device_array, foreign
-from tests.support import assert_same, forget_kernels
+from tests.support import assert_same, forget_kernels, synchronize
 
 X = np.random.default_rng(0).standard_normal((24, 40)).astype(F32)
 
@@ -250,7 +250,7 @@ def test_a_graph_outlives_the_function_that_was_captured_at_its_first_call(cu, c
     y, graph = capture(first_call)
     forget_kernels()
     gc.collect()
-    driver.device(0).synchronize()
+    synchronize(0)
     refuse.jit(double_in_place)(x)
     cu.replay(graph)
     assert_same(y.numpy(), 2 * X * X)
@@ -299,7 +299,7 @@ def test_dropping_an_array_spares_the_capture_of_a_blocking_stream(cu):
     cu.blocking, cu.capturing[stream] = {stream}, []
     del x
     del cu.capturing[stream]
-    driver.device(0).synchronize()
+    synchronize(0)
     assert cu.gpus[0].used_bytes == 0
 
 

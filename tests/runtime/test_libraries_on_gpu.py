@@ -10,7 +10,7 @@ import refuse
 from refuse import driver, nn
 from refuse.dtypes import BF16, F32
 from tests.runtime.test_libraries import ByDLPack, ByInterface, double, double_in_place
-from tests.support import assert_same, forget_kernels, succeeds_in_a_fork
+from tests.support import assert_same, forget_kernels, succeeds_in_a_fork, synchronize
 
 pytestmark = pytest.mark.gpu
 X = np.random.default_rng(0).standard_normal((512, 256)).astype(F32)
@@ -95,7 +95,7 @@ def test_capture_in_pytorchs_graph(torch, name, warm):
     del fused
     forget_kernels()
     gc.collect()
-    driver.device(0).synchronize()
+    synchronize(0)
     x.copy_(torch.from_numpy(X))
     graph.replay()
     torch.testing.assert_close(results, refuse.jit(CAPTURED[name])(x), rtol=0, atol=0)
@@ -141,7 +141,7 @@ def test_retired_memory_waits_for_every_stream_and_spares_a_capture(torch):
 
 def test_retired_memory_is_not_freed_under_its_borrower(torch):
     gpu, busy = driver.device(0), torch.cuda.Stream()
-    gpu.synchronize()
+    synchronize(0)
     refuse.to_device(X).__dlpack__()
     stall(torch, busy.cuda_stream)
     gpu._release_retired()

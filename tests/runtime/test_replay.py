@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import refuse
-from refuse import driver
 from refuse.errors import DeviceError
 from refuse.runtime.executable import LONG
-from tests.support import assert_same
+from tests.support import assert_same, synchronize
 
 
 @pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.gpu)])
@@ -67,7 +66,7 @@ def test_the_graph_goes_with_its_function(cu):
     assert len(cu.all("replay")) == len(cu.all("graph")) == 1
     del fused
     gc.collect()
-    driver.device(0).synchronize()
+    synchronize(0)
     assert not cu.all("replay") + cu.all("graph")
 
 

@@ -40,7 +40,7 @@ def timed(cu, monkeypatch):
     seen = []
 
     def seconds(bench, work):
-        with driver._Current(bench.gpu):
+        with driver.Current(bench.gpu):
             work(0)
         seen.append(work)
         return 1e-3 / len(seen)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import refuse
+from refuse import driver
 from refuse.dtypes import F64, is_float, is_half
 from refuse.jitting import kernels
 
@@ -35,6 +36,14 @@ def examples(count):
 def forget_kernels():
     """Empty the process's kernel cache, which every jitted function and every test shares."""
     kernels._versions.entries.clear()
+
+
+def synchronize(ordinal):
+    """Wait for a GPU, release all that is retired, and raise any error that its kernels noted."""
+    gpu = driver.device(ordinal)
+    gpu.run("cuCtxSynchronize")
+    gpu._release_retired()
+    gpu.check_indices()
 
 
 def succeeds_in_a_fork(work, seconds=60):
