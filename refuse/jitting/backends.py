@@ -12,7 +12,7 @@ from refuse.kernel import DeviceMemory, Emitter, Kernel, Target
 from refuse.kernel.target import GPUS, host, named
 from refuse.llvm import native
 from refuse.runtime import cpu
-from refuse.runtime.devices import OUTSIDE, CudaLoader, gpu_of, is_built_in, plugged_in
+from refuse.runtime.devices import PLUGGED_IN, CudaLoader, gpu_of, is_built_in, plugged_in
 from refuse.simulator import Simulator
 
 
@@ -37,12 +37,12 @@ def register_emitter(name: str, emitter: Emitter) -> None:
         raise DTypeError(f"{memory!r} is no device memory", hint=f"it needs {', '.join(methods)}")
     if is_built_in(name) or name.startswith("cuda"):
         raise ArgumentError(f"the device name {name!r} is refuse's own", hint="choose another")
-    registered = OUTSIDE.setdefault(name, _Outside(name, emitter))
-    if not (isinstance(registered, _Outside) and registered.emitter is emitter):
+    registered = PLUGGED_IN.setdefault(name, _Registered(name, emitter))
+    if not (isinstance(registered, _Registered) and registered.emitter is emitter):
         raise ArgumentError(f"another emitter is registered as {name!r}", hint="choose another")
 
 
-class _Outside:
+class _Registered:
     """Someone else's emitter. Its name keeps its entries in the disk cache apart from others'."""
 
     def __init__(self, name: str, emitter: Emitter) -> None:
@@ -71,7 +71,7 @@ def emitter_for(arch: str) -> Emitter:
 
 def must_translate_each(emitter: Emitter) -> bool:
     """Whether its code may depend on a kernel's grid and the sizes of its buffers."""
-    return isinstance(emitter, _Outside) and emitter.version is None
+    return isinstance(emitter, _Registered) and emitter.version is None
 
 
 def emitter(device: str, target: Target | None = None) -> Emitter:
@@ -96,18 +96,19 @@ def describe(gpu: driver.Device) -> Target:
     """The newest architecture we know that the GPU runs, with this card's own sizes."""
     known = [target for target in GPUS.values() if target.has.compute_capability <= gpu.capability]
     clock, width = gpu.attribute("MEMORY_CLOCK_RATE"), gpu.attribute("GLOBAL_MEMORY_BUS_WIDTH")
-    pins = 2e3 * clock * width / 8  # bytes per second
-    cluster = known[-1].max_cluster
+    peak = 2e3 * clock * width / 8  # bytes per second: the clock is in kHz, and both edges count
+    newest = known[-1]
+    cluster = newest.max_cluster
     if cluster > 1:  # a part of a GPU, or a small one, runs fewer blocks together
         cluster = floor_power(min(cluster, gpu.largest_cluster()))
     return replace(
-        known[-1],
+        newest,
         max_cluster=cluster,
         processors=gpu.attribute("MULTIPROCESSOR_COUNT"),
         resident_threads=gpu.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
         shared_bytes=gpu.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         cache_bytes=gpu.attribute("L2_CACHE_SIZE"),
-        bandwidth=0.9 * pins or known[-1].bandwidth,  # a copy gets 90% of it
+        bandwidth=0.9 * peak if peak else newest.bandwidth,  # a copy gets 90% of it
     )
 
 

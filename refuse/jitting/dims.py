@@ -17,7 +17,7 @@ Numbers = Sequence[int]
 def form_of(geometry: Geometry) -> Hashable:
     """Calls are compared only if their arrays lie alike, as one kernel would suit them badly."""
     _, ranks, numbers = geometry
-    form: list[Any] = [(n > 0) - (n < 0) for n in numbers[2 * sum(ranks) :]]
+    form: list[Any] = [(n > 0, n < 0) for n in numbers[2 * sum(ranks) :]]  # the integers' signs
     for shape, strides in ((numbers[a], numbers[b]) for a, b in arrays(ranks)):
         used = {axis: strides[axis] for axis, n in enumerate(shape) if n > 1}
         order = by_stride([abs(used.get(axis, 0)) for axis in range(len(shape))])

@@ -21,6 +21,8 @@ from refuse.sched.view import ScheduledKernel
 Kernels = Sequence[ScheduledKernel]
 
 MAX_KEYS = 1024
+RECENT_VERSIONS = 7  # that a key keeps, between its first and its newest
+LOADING_THREADS = 8
 MAX_PARAMETERS = 96  # numbers that one kernel takes in place of constants
 
 
@@ -64,7 +66,7 @@ def emit_all(emitter: Emitter, dynamic: bool, kernels: Kernels) -> list[KernelLa
 
     Loading runs in other threads, so the driver's JIT overlaps with the next translation.
     """
-    with COMPILER_LOCK, ThreadPoolExecutor(8) as pool:
+    with COMPILER_LOCK, ThreadPoolExecutor(LOADING_THREADS) as pool:
         start = partial(submit, pool) if len(kernels) > 1 else at_once
         emitted, loading = [], {}
         for each in kernels:
@@ -82,10 +84,11 @@ def translate_all(emitter: Emitter, kernels: Kernels) -> list[KernelLaunch]:
         return [_emit(emitter, False, each) for each in kernels]
 
 
-def foresee(emitter: Emitter, dynamic: bool, kernels: Kernels) -> list[ScheduledKernel]:
+def preview_all(emitter: Emitter, dynamic: bool, kernels: Kernels) -> list[ScheduledKernel]:
     """The kernels with the `parameters` that `emit_all` would give them. It changes no cache."""
     pending: _Pending = {}
-    found, is_cached = [], getattr_static(emitter, "version", "") is not None  # and load no LLVM
+    is_cached = getattr_static(emitter, "version", "") is not None  # reading it might load LLVM
+    found = []
     for each in kernels:
         if is_cached and not each.library:
             match = _match(emitter, dynamic, each.kernel, pending)
@@ -103,11 +106,14 @@ def _match(emitter: Emitter, dynamic: bool, kernel: Kernel, pending: _Pending) -
     if version := next((v for v in versions if not v.misfits(texts)), None):
         return _Match(key, signature, numbers, version, versions)
     # Its parameters are the numbers that have differed.
-    needed = versions[-1].parameters | versions[-1].misfits(texts) if versions else frozenset()
+    needed: frozenset[int] = frozenset()
+    if versions:
+        needed = versions[-1].parameters | versions[-1].misfits(texts)
     room = (emitter.target.parameter_bytes - kernel.parameter_bytes) // 16  # a divisor takes 16
     parameters = needed if len(needed) <= min(MAX_PARAMETERS, room) else frozenset()
     version = _Version(["?" if k in parameters else x for k, x in enumerate(texts)], parameters)
-    return _Match(key, signature, numbers, version, [*versions[:1], *versions[1:][-7:], version])
+    kept = [*versions[:1], *versions[1:][-RECENT_VERSIONS:], version]
+    return _Match(key, signature, numbers, version, kept)
 
 
 def _emit(emitter: Emitter, dynamic: bool, scheduled: ScheduledKernel) -> KernelLaunch:

@@ -16,7 +16,7 @@ from refuse import ir, sizes as sz
 from refuse.compile import Schedule, assemble, schedule
 from refuse.jitting import backends
 from refuse.jitting.dims import form_of, propose
-from refuse.jitting.kernels import emit_all, foresee
+from refuse.jitting.kernels import emit_all, preview_all
 from refuse.jitting.tuning import Autotuner
 from refuse.jitting.variants import Load, Translate, Variant, in_a_line, plan_variant
 from refuse.kernel import Emitter, Target
@@ -66,6 +66,8 @@ class Source(NamedTuple):
 
 @dataclass
 class _Growing:
+    """A template, and the decision tree of the variants that have been planned for it so far."""
+
     template: Template
     tree: Tree
     obstacle: str = ""  # why some call could be planned only with its sizes fixed
@@ -187,7 +189,7 @@ class PlanCache(Generic[T]):
         return self._as_compiled(replace(self.schedule(graph, device), serves=obstacle), device)
 
     def _as_compiled(self, plan: Schedule, device: str) -> Schedule:
-        kernels = foresee(self.emitter(device), self.options.dynamic, plan.kernels)
+        kernels = preview_all(self.emitter(device), self.options.dynamic, plan.kernels)
         return replace(plan, kernels=kernels)
 
     def _assemble(self, plan: Schedule, device: str) -> Executable:
@@ -195,7 +197,7 @@ class PlanCache(Generic[T]):
 
     def _growing(self, source: Source, remember: bool) -> _Growing | None:
         """The tree in which a call belongs, unless it is to have a plan of its own."""
-        family, ranks, numbers = geometry = source.geometry
+        family, ranks, numbers = source.geometry
         if not self._varies or backends.must_translate_each(self.emitter(source.device)):
             return None
         trees = self._families.get(family) or []
@@ -203,15 +205,18 @@ class PlanCache(Generic[T]):
             return found
         if any(0 in numbers[shape] for shape, _ in arrays(ranks)):
             return None
-        form = form_of(geometry)
+        form = form_of(source.geometry)
         calls = self._calls.get(form) or []
-        template = propose(ranks, calls, source.names) if calls else None
-        if template is None or template.match(numbers) is None:
-            calls = [*calls[:1], *calls[1:][-MOST_CALLS:], numbers]
-            template = propose(ranks, calls, source.names) if template else None
         growing = None
-        if template and template.match(numbers):
-            growing = _Growing(template, Tree(len(template.dims)))
+        if not calls:  # the first of its form, which shows no number to vary
+            calls = [numbers]
+        else:
+            template = propose(ranks, calls, source.names)
+            if template.match(numbers) is None:
+                calls = [*calls[:1], *calls[1:][-MOST_CALLS:], numbers]
+                template = propose(ranks, calls, source.names)
+            if template.match(numbers):  # and it has a Dim
+                growing = _Growing(template, Tree(len(template.dims)))
         if remember:
             self._calls.put(form, calls)
             self._families.put(family, [*trees, growing] if growing else trees)
@@ -232,7 +237,7 @@ class PlanCache(Generic[T]):
         variant, load = self._plan_variant(growing, source)
         region, device = variant.region, source.device
 
-        def make(writer: Writer) -> Entry[T]:
+        def make(executable: Executable, writer: Writer) -> Entry[T]:
             loaded = load(sz.replaced(executable, writer.ref), writer.ref)
             return Entry(variant.plan.graph, device, loaded, variant)
 
@@ -240,7 +245,7 @@ class PlanCache(Generic[T]):
             executable = self._assemble(variant.plan, device)
             is_shared = not region.needed and growing.tree.leaves < MAX_PLANS
             tree = growing.tree if is_shared else Tree(len(region.dims))
-            tree.graft(region.guards if is_shared else (), make)
+            tree.graft(region.guards if is_shared else (), partial(make, executable))
         finally:
             region.is_closed = True
         values = list(region.example or ())

@@ -18,7 +18,7 @@ from refuse.concurrency import submit
 from refuse.dtypes import is_float
 from refuse.errors import ArgumentError
 from refuse.jitting.harness import Harness
-from refuse.jitting.kernels import COUNTERS
+from refuse.jitting.kernels import COUNTERS, LOADING_THREADS
 from refuse.kernel import Buffer, Emitter
 from refuse.kernel.specialize import signature
 from refuse.runtime import disk
@@ -62,8 +62,8 @@ class Autotuner:
                 return usual.kernels
             disk.write(key, record)
         choices, reason = json.loads(_winners.put(key, record))
-        winner = _attempt(build, {t: v for t, v in changes if choices.get(t) == repr(v)}, reason)
-        return (winner or usual).kernels
+        chosen = {topic: value for topic, value in changes if choices.get(topic) == repr(value)}
+        return (_attempt(build, chosen, reason) or usual).kernels
 
     def _key(self, kernels: Sequence[ScheduledKernel]) -> str:
         """Sizes count by their bit length, so a growing input is tuned once per doubling."""
@@ -88,14 +88,14 @@ class Autotuner:
             return {}, ""
 
         nodes = {node for each in candidates for x in each.kernels for node in x.scalars}
-        bench = Harness(self.emitter, self.device, _contents, dict.fromkeys(nodes, 1))
-        self._time(bench, candidates)
+        harness = Harness(self.emitter, self.device, _contents, dict.fromkeys(nodes, 1))
+        self._time(harness, candidates)
         together: dict[str, Any] = {}
         for each in sorted(candidates, key=lambda each: -each.seconds):
             if each.seconds < MARGIN * usual.seconds:
                 together |= each.choices
         if len(together) > 1 and (last := _attempt(build, together)):
-            self._time(bench, [last])
+            self._time(harness, [last])
             candidates.append(last)
 
         best = min(candidates, key=lambda each: each.seconds) if together else usual
@@ -103,10 +103,10 @@ class Autotuner:
         reason = f"it was the fastest of {len(candidates)} plans: {times}"
         return {topic: repr(value) for topic, value in best.choices.items()}, reason
 
-    def _time(self, bench: Harness, candidates: Sequence[_Candidate]) -> None:
+    def _time(self, harness: Harness, candidates: Sequence[_Candidate]) -> None:
         """Losers stay out of the kernel caches, where they would pass for changing shapes."""
         emitted, loading = [], []
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(LOADING_THREADS) as pool:
             for number, each in enumerate(candidates, 1):
                 self._show(each, f"compiling plan {number} of {len(candidates)}")
                 emitted.append(list(map(self._emit, each.kernels)))
@@ -115,8 +115,8 @@ class Autotuner:
             future.result()
         shared = [buffer for x in candidates[0].kernels for buffer in x.kernel.buffers]
         for each, launches in zip(candidates, emitted, strict=True):
-            each.seconds = bench.seconds(bench.bind(each.kernels, launches))
-            bench.keep_only(shared)
+            each.seconds = harness.seconds(harness.bind(each.kernels, launches))
+            harness.keep_only(shared)
 
     def _emit(self, scheduled: ScheduledKernel) -> KernelLaunch:
         kernel = scheduled.kernel
@@ -127,7 +127,8 @@ class Autotuner:
 
     def _show(self, candidate: _Candidate, doing: str) -> None:
         if time.monotonic() - self.start > QUIET_SECONDS:
-            self.start, name = time.monotonic(), candidate.kernels[0].kernel.name
+            self.start = time.monotonic()
+            name = candidate.kernels[0].kernel.name
             logging.getLogger("refuse").warning("refuse: tuning %s, %s", name, doing)
 
 

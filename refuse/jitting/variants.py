@@ -124,8 +124,9 @@ def is_a_bug(error: Exception) -> bool:
 def in_a_line(error: Exception) -> str:
     if not isinstance(error, RefuseError):
         return f"{type(error).__name__}: {error}"
-    where = error.where and f", at {os.path.basename(error.where.file)}:{error.where.line}"
-    return error.message + (where or "")
+    if error.where is None:
+        return error.message
+    return f"{error.message}, at {os.path.basename(error.where.file)}:{error.where.line}"
 
 
 def _too_many(template: Template, guards: Sequence[Guard]) -> ShapeError:

@@ -48,17 +48,14 @@ def exact_key(value: Any) -> Any:
         if kind in SIMPLE or kind.__hash__ is None or kind.__eq__ is object.__eq__:
             continue
         if issubclass(kind, _NUMBERS):
-            key += _bits(part) if part == 0 else ()
+            if part == 0:
+                key += _bits(part)
         elif id(part) in seen:
             key.append(seen[id(part)])
         else:
             seen[id(part)] = len(key)
             parts += _fields(part)
     return tuple(key)
-
-
-def _are_text(names: tuple[Any, ...]) -> bool:
-    return {str}.issuperset(map(type, names))
 
 
 def _bits(number: Any) -> tuple[Any, bytes]:
@@ -73,11 +70,12 @@ def _fields(value: Any) -> Iterable[Any]:
     if type(kind) is not type and isinstance(value, Enum):
         return ()
     own = getattr(value, "__dict__", {}).values()
-    return (*own, *(getattr(value, name, None) for name in _slots(kind))) if _slots(kind) else own
+    return (*own, *(getattr(value, name, None) for name in _members(kind)))
 
 
 @lru_cache(1024)
-def _slots(kind: Any) -> list[str]:
+def _members(kind: Any) -> list[str]:
+    """The names of its slots, and of the fields of a built-in class such as `range`."""
     members = (item for base in kind.__mro__ for item in vars(base).items())
     return [name for name, member in members if ismemberdescriptor(member)]
 
@@ -102,9 +100,8 @@ def is_settings(record: Any, is_data: Callable[[Any], bool] = is_data) -> bool:
     kind: Any = type(record)
     if kind.__hash__ is None:
         return False
-    fields = (
-        trees.attributes(record) if _slots(kind) else getattr(record, "__dict__", {})
-    ).values()
+    attributes = trees.attributes(record) if _members(kind) else getattr(record, "__dict__", {})
+    fields = attributes.values()
     if _PLAIN.issuperset(map(type, fields)):
         return True
     try:
@@ -192,7 +189,8 @@ class Arguments:
                 self._add_subclass(value, value)
             elif isinstance(value, dict):
                 names = tuple(value)
-                key += kind, names if _are_text(names) else tuple(map(exact_key, names))
+                are_text = {str}.issuperset(map(type, names))
+                key += kind, names if are_text else tuple(map(exact_key, names))
                 self.add(value.values())
                 if kind is not dict:
                     self._add_subclass(value, value.values())
@@ -244,5 +242,6 @@ class Arguments:
         self.floats = [self.floats[k] for k in floats]
 
     def bits(self, positions: Sequence[int]) -> tuple[bytes, ...]:
+        """A key for some of the floats, which keeps the sign of a zero and of a NaN."""
         numbers = (self.floats[k] for k in positions)
         return tuple(struct.pack("d", x) for x in numbers if type(x) in FLOATS)

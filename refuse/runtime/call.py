@@ -33,7 +33,7 @@ def choose_device(asked: str | None, given: Arrays, names: Sequence[str]) -> str
         first_on.setdefault(arrays.info_of(array).device, name)
     gpus = sorted(set(first_on) - {"cpu"})
     if len(gpus) > 1 or (len(first_on) > 1 and asked is None):
-        first, second, *_ = *gpus, "cpu"
+        first, second = [*gpus, "cpu"][:2]
         message = f"{first_on[first]} is on {first} and {first_on[second]} is on {second}"
         raise ArgumentError(message, hint="move the arrays to one device")
     if asked is None or (asked == "cuda" and all(x.startswith("cuda") for x in gpus)):
@@ -82,7 +82,8 @@ class Call:
         constants: Arrays = (),
         held: int = 0,
     ) -> None:
-        self.device, inputs, on_cuda = device, executable.inputs, device.startswith("cuda")
+        self.device = device
+        inputs, on_cuda = executable.inputs, device.startswith("cuda")
         on_gpu = on_cuda or memory_of(device) is not None
         self.ours, self.upload = (OURS, upload) if on_cuda else (resident.RESIDENT, resident.upload)
         self.names = [x.name or "an array" for x in inputs]
@@ -92,25 +93,28 @@ class Call:
             library.check_argument(array, name)
 
         self.uploaded = {k for k, x in enumerate(self.info) if on_gpu and x.device == "cpu"}
-        there = [lib for k, lib in enumerate(libraries) if k not in self.uploaded]
-        # Results are of the first array's kind, unless some arrays are on the GPU and it is not.
+        in_place = {k: lib for k, lib in enumerate(libraries) if k not in self.uploaded}
+        # Results are of the first array's library, unless some arrays are on the GPU and it is not.
+        # Attributes count for that only in a call that has no other arrays.
         arguments = len(examples) - held
-        leading = [
-            x for k, x in enumerate(libraries[: arguments or None]) if k not in self.uploaded
-        ]
-        self.kind = (leading + libraries + [NUMPY])[0]
+        leading = [lib for k, lib in in_place.items() if k < arguments or arguments == 0]
+        self.kind = next(iter(leading or libraries), NUMPY)  # the library of the results
         self.downloads = on_gpu and not leading
         owner = self.ours if self.downloads else self.kind
         self.program = Program(executable, device, owner, constants)
         self.gpu, self.stream = self.program.gpu, owner.stream
         # Our own arrays have no current stream, so they join whichever capture is under way.
         self.follows_captures = on_cuda and (owner is OURS or owner.lends)
-        self.others = ({*there, self.ours} if self.uploaded else set(there)) - {owner}
+        self.others = set(in_place.values())  # the libraries whose streams we must order ours with
+        if self.uploaded:
+            self.others.add(self.ours)
+        self.others.discard(owner)
 
         self.mutated = {k for k, x in enumerate(inputs) if x.kind == "updated"}
         self.mirrored = {k for k in self.uploaded - self.mutated if k >= arguments}
         self.overlaps = Overlaps(self.info, self.mutated)
-        self.is_mixed = bool(self.others or self.uploaded or self.downloads or self.kind.lends)
+        self.adopts = self.downloads or self.kind.lends  # the results, from our arrays
+        self.is_mixed = bool(self.others or self.uploaded or self.adopts)
         self.is_plain = not (self.is_mixed or self.mutated)
 
     def resized(self, values: Values, given: Arrays) -> "Call":
@@ -127,7 +131,8 @@ class Call:
         if gpu:
             gpu.check_indices()
             stream = self.stream(gpu.ordinal)
-            capturing = self.follows_captures and _capturing_stream(gpu, addresses)
+            if self.follows_captures:
+                capturing = _capturing_stream(gpu, addresses)
         if self.is_plain and not capturing:
             return self.program.run(addresses, scalars, stream)
 
@@ -146,7 +151,7 @@ class Call:
             self.libraries[k].mutated(given[k])
         if self.downloads:
             results = list(map(self.ours.host_copy, results))
-        return list(map(self.kind.adopt, results)) if self.downloads or self.kind.lends else results
+        return list(map(self.kind.adopt, results)) if self.adopts else results
 
     def _capture(
         self, given: Arrays, addresses: list[int], scalars: Sequence[Any], stream: int
@@ -168,17 +173,17 @@ class Call:
 
     def _run_with_copies(
         self, given: Arrays, addresses: list[int], scalars: Sequence[Any], stream: int
-    ) -> Any:
+    ) -> list[Any]:
         """Arrays on the host go to the device, and back if they are written into."""
         places, copies = list(addresses), {}
         for k in self.uploaded:
             planned = self.program.executable.buffers[k]
             misalignment = planned.misalignment * planned.dtype.itemsize
             send = partial(self.upload, self.info[k], addresses[k], self.device, misalignment)
-            is_mirrored = k in self.mirrored
-            copies[k] = (
-                self._mirror(k, given).updated(addresses[k], send) if is_mirrored else send()
-            )
+            if k in self.mirrored:
+                copies[k] = self._mirror(k, given).updated(addresses[k], send)
+            else:
+                copies[k] = send()
             places[k] = copies[k]._address
         if self.gpu:
             results = self._run_between_streams(self.gpu, places, scalars, stream)

@@ -44,7 +44,8 @@ def load(kernel: Kernel, code: bytes) -> Launch:
         packed, grid = pack(*arguments), kernel.grid
         threads = min(CORES, grid, kernel.nbytes // PARALLEL_BYTES)
         if threads <= 1:
-            return _in_portions(entry, packed, lambda: False, 0, grid)
+            _in_portions(entry, packed, lambda: False, 0, grid)
+            return
         ends = [grid * k // threads for k in range(threads + 1)]
         others, stop = [], threading.Event()
         share = partial(_in_portions, entry, packed, stop.is_set)
@@ -56,7 +57,6 @@ def load(kernel: Kernel, code: bytes) -> Launch:
         finally:  # after Ctrl-C, the arrays must outlive the portions that are under way
             stop.set()
             wait(others)
-        return None
 
     launch.keeps_code_alive = _Library(library)  # type: ignore[attr-defined]
     return launch
@@ -68,8 +68,9 @@ def _in_portions(entry: Any, packed: bytes, stop: Callable[[], bool], start: int
     while start < end and not stop():
         began, last = time.perf_counter(), min(start + count, end)
         entry(packed, start, last)
-        is_quick = time.perf_counter() - began < PORTION_SECONDS / GROWTH
-        start, count = last, count * GROWTH if is_quick else count
+        start = last
+        if time.perf_counter() - began < PORTION_SECONDS / GROWTH:
+            count *= GROWTH
 
 
 @cache

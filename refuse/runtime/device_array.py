@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from refuse import driver
 from refuse.errors import ArgumentError
 from refuse.runtime import arrays, devices
 from refuse.runtime.arrays import resident
@@ -31,5 +30,6 @@ def to_device(array: Any, device: str = "cuda") -> DeviceArray:
         copy = resident.dense_copy(host, device)
         memory.submit()
         return copy
-    driver.device(int(device[5:])).tidy()
+    if gpu := devices.gpu_of(device):
+        gpu.tidy()
     return dense_copy(host, device)

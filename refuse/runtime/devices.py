@@ -18,7 +18,7 @@ from refuse.runtime.resizing import launch_library
 from refuse.runtime.tensor_maps import encoded
 
 _BUILT_IN = re.compile(r"cpu|sim|cuda(:\d+)?")
-OUTSIDE: dict[str, Emitter] = {}  # the emitters that are known only by their protocol
+PLUGGED_IN: dict[str, Emitter] = {}  # the emitters that are known only by their protocol
 
 Load = Callable[[Kernel, bytes], Launch]
 _loaded: weakref.WeakKeyDictionary[Code, dict[Load, Launch]] = weakref.WeakKeyDictionary()
@@ -29,7 +29,7 @@ def is_built_in(device: str) -> bool:
 
 
 def check_name(device: object) -> None:
-    others = dict.fromkeys(("webgpu", *OUTSIDE))
+    others = dict.fromkeys(("webgpu", *PLUGGED_IN))
     if device is not None and not (is_built_in(str(device)) or str(device) in others):
         names = ", ".join(f'"{name}"' for name in ("cuda", "cuda:N", "cpu", "sim", *others))
         raise ArgumentError(f"unknown device {device!r}", hint=f"choose one of {names}")
@@ -47,12 +47,12 @@ def loader(device: str) -> Load:
 
 def plugged_in(device: str) -> Emitter:
     """The emitter of a device that is not built in. "webgpu" is ours, unless a user's took it."""
-    if device == "webgpu" and device not in OUTSIDE:
+    if device == "webgpu" and device not in PLUGGED_IN:
         from refuse.emit_wgsl import default_emitter
 
         with COMPILER_LOCK:
-            OUTSIDE.setdefault(device, default_emitter())
-    return OUTSIDE[device]
+            PLUGGED_IN.setdefault(device, default_emitter())
+    return PLUGGED_IN[device]
 
 
 def memory_of(device: str) -> DeviceMemory | None:
@@ -92,9 +92,9 @@ class CudaLoader:
         places = [kernel.buffers.index(x.buffer) for x in kernel.maps]
 
         def launch(kernel: Kernel, arguments: Sequence[Any], stream: int) -> None:
-            maps = places and [
-                encoded(x, arguments[k]) for x, k in zip(kernel.maps, places, strict=True)
-            ]
+            maps: Sequence[Any] = ()
+            if places:
+                maps = [encoded(x, arguments[k]) for x, k in zip(kernel.maps, places, strict=True)]
             start(kernel.grid, kernel.block, kernel.shared_bytes, arguments, stream, maps)
 
         return launch

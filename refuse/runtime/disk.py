@@ -70,7 +70,8 @@ def write(key: str, data: bytes) -> None:
             os.replace(part, path)
         finally:
             Path(part).unlink(missing_ok=True)
-        if not 0 < _written < MAX_BYTES // 16:
+        is_first_write = _written == 0
+        if is_first_write or _written >= MAX_BYTES // 16:
             _written = 0
             _trim(path.parent)
         _written += len(data)

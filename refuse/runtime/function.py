@@ -107,7 +107,7 @@ class Function:
         if not self.takes_sizes:
             return resizing.changed(self, call=call)
         convention = self.convention.with_slots(lambda slots: at(slots, values))
-        scalars = self.scalars and convention.scalars
+        scalars = convention.scalars if self.scalars else None
         return resizing.changed(self, call=call, convention=convention, scalars=scalars)
 
     def run(self, given: Arguments) -> Any:

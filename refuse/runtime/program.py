@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -36,43 +35,48 @@ class Program:
     def __init__(
         self, executable: Executable, device: str, library: Library, constants: Sequence[Any] = ()
     ) -> None:
-        self.executable, self.gpu, self.constants = executable, gpu_of(device), constants
-        self.device, self.memory = device, memory_of(device)
-        self.library, self.rounding = library, list(map(rounder, executable.scalars))
-        passed, scalars = len(executable.inputs) - len(constants), len(executable.scalars)
-        slots = [k if k < passed else k + scalars for k in range(len(executable.buffers))]
+        self.executable, self.device = executable, device
+        self.library, self.constants = library, constants
+        self.gpu, self.memory = gpu_of(device), memory_of(device)
+        self.rounding = list(map(rounder, executable.scalars))
+        passed = len(executable.inputs) - len(constants)
+        scalars = range(passed, passed + len(executable.scalars))  # their slots
+        slots = [k if k < passed else k + len(scalars) for k in range(len(executable.buffers))]
+        # The first contents of the slots that follow the scalars.
         self.rest = [library_of(x).key_and_address(x)[1] for x in constants]
 
-        self.kinds = {ArrayInfo((executable.scratch_bytes,), U8, (1,), device): 0}  # of arrays
-        self.scratch: list[tuple[int, int]] = []
+        # Arrays that are alike share an allocator, and this has its number. The scratch's is 0.
+        self.layouts = {ArrayInfo((executable.scratch_bytes,), U8, (1,), device): 0}
+        self.scratch: list[tuple[int, int]] = []  # each a slot and an offset
         self.results: list[int] = []
         self.error_slot = None  # unless the GPU has a word of its own for that
         allocations, finished = defaultdict(list), defaultdict(list)  # by launch; None for empty
         for slot, x in zip(slots, executable.buffers, strict=True):
-            if not x.is_input:
-                self.rest.append(self.gpu.error_address if self.gpu and x.kind == "error" else 0)
-            if x.kind == "scratch" and self.memory is not None:  # which binds whole allocations
-                x = replace(x, kind="intermediate")
-            if x.kind in ("output", "intermediate"):
+            if x.is_input:
+                continue
+            self.rest.append(self.gpu.error_address if self.gpu and x.kind == "error" else 0)
+            binds_whole_allocations = self.memory is not None
+            kind = "intermediate" if x.kind == "scratch" and binds_whole_allocations else x.kind
+            if kind in ("output", "intermediate"):
                 info = ArrayInfo(x.shape, x.dtype, x.strides, device)
-                kind = self.kinds.setdefault(info, len(self.kinds))
-                allocations[x.lifetime[0] if x.lifetime else None].append((slot, kind))
-            if x.kind == "output":
+                layout = self.layouts.setdefault(info, len(self.layouts))
+                allocations[x.lifetime[0] if x.lifetime else None].append((slot, layout))
+            if kind == "output":
                 self.results.append(slot)
-            elif x.kind == "intermediate":
+            elif kind == "intermediate":
                 finished[x.lifetime[-1]].append(slot)
-            elif x.kind == "scratch":
+            elif kind == "scratch":
                 self.scratch.append((slot, x.offset))
-            elif x.kind == "error" and not self.gpu:
+            elif kind == "error" and not self.gpu:
                 self.error_slot = slot
         self.empty = allocations[None]
         self.allocators: list[Any] = [
-            None if has_refs(*x.shape, *x.strides) else library.allocator(x) for x in self.kinds
+            None if has_refs(*x.shape, *x.strides) else library.allocator(x) for x in self.layouts
         ]
 
         self.steps = []
         for k, each in enumerate(executable.launches):
-            start = passed + scalars + len(self.rest)
+            start = scalars.stop + len(self.rest)
             self.rest += each.constants
             arguments = [*(slots[x] for x in each.buffers), *(passed + x for x in each.scalars)]
             picker = _picker([*arguments, *range(start, start + len(each.constants))])
@@ -84,20 +88,18 @@ class Program:
         self.allocations = [each for own in allocations.values() for each in own]
         # A graph cannot free an intermediate between two launches.
         is_replayed = len(self.steps) >= LONG and not any(finished.values())
-        own = self.steps, range(passed, passed + scalars)
-        self.replay = Replay(self.gpu, *own) if self.gpu and is_replayed else None
+        self.replay = Replay(self.gpu, self.steps, scalars) if self.gpu and is_replayed else None
 
     def resized(self, values: Values) -> Program:
         """The program of a variant, ready to run at the sizes of one call."""
-        make, allocators = self.library.allocator, self.allocators.copy()
-        for (shape, dtype, strides, device), k in self.kinds.items():
-            if not allocators[k]:
-                allocators[k] = make(
-                    ArrayInfo(at(shape, values), dtype, at(strides, values), device)
-                )
+        allocators = self.allocators.copy()
+        for (shape, dtype, strides, device), k in self.layouts.items():
+            if allocators[k] is None:
+                info = ArrayInfo(at(shape, values), dtype, at(strides, values), device)
+                allocators[k] = self.library.allocator(info)
         kernels = [resize(values) for resize in self._resizers]
         rest, old = [*at(self.rest, values)], self.replay
-        replay = old and Replay(old.gpu, old.steps, old.scalars)
+        replay = Replay(old.gpu, old.steps, old.scalars) if old else None
         return changed(self, allocators=allocators, kernels=kernels, rest=rest, replay=replay)
 
     @cached_property
@@ -130,8 +132,8 @@ class Program:
                 for slot, offset in self.scratch:
                     slots[slot] = start + offset
             if replay and replay.is_due():
-                for slot, kind in self.allocations:
-                    arrays[slot], slots[slot] = allocators[kind]()
+                for slot, layout in self.allocations:
+                    arrays[slot], slots[slot] = allocators[layout]()
                 replay.run(self.kernels, slots, stream)
             else:
                 self._launch_each(arrays, slots, stream)
@@ -147,16 +149,17 @@ class Program:
     def _launch_each(self, arrays: dict[int, Any], slots: list[Any], stream: int) -> None:
         allocators, kernels = self.allocators, self.kernels
         for k, (launch, _, arguments, allocations, finished) in enumerate(self.steps):
-            for slot, kind in allocations:
-                arrays[slot], slots[slot] = allocators[kind]()
+            for slot, layout in allocations:
+                arrays[slot], slots[slot] = allocators[layout]()
             launch(kernels[k], arguments(slots), stream)
             for slot in finished:
                 del arrays[slot]
-        for slot, kind in self.empty:
-            arrays[slot], _ = allocators[kind]()
+        for slot, layout in self.empty:
+            arrays[slot], _ = allocators[layout]()
 
 
 def _picker(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """Gives a sequence even for one slot, where `itemgetter` would give the bare item."""
     return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
 
 
@@ -166,7 +169,7 @@ def rounder(dtype: DType) -> Callable[[Any], Any]:
         return lambda number: number
 
     def rounded(number: float) -> float:
-        if abs(number) < 6e4:
+        if abs(number) < 6e4:  # which no float overflows at, and `errstate` is slow
             return float(dtype.type(number))
         with np.errstate(over="ignore"):
             return float(dtype.type(number))

@@ -47,7 +47,7 @@ class Replay:
             last, self._slots = self._slots, []
             changed = {*compress(count(), map(ne, slots, last)), *self.scalars}
             for k, step in enumerate(self.steps):
-                if not (last and changed.isdisjoint(step.slots)):
+                if not last or not changed.isdisjoint(step.slots):
                     node: Any = partial(self._set, k)
                     step.launch(kernels[k], step.arguments(slots), node)
             self._slots = slots
@@ -63,13 +63,15 @@ class Replay:
     def _set(self, k: int, function: Any, grid: int, block: int, shared: int, table: int) -> None:
         """The driver copies the arguments that the table points at."""
         if self._executable is not None:
-            return driver.call("cuGraphExecKernelNodeSetParams", self._executable, *self._nodes[k])
+            driver.call("cuGraphExecKernelNodeSetParams", self._executable, *self._nodes[k])
+            return
         if k < len(self._nodes):  # an earlier run failed before the graph was whole
-            return self.gpu.run("cuGraphKernelNodeSetParams", *self._nodes[k])
+            self.gpu.run("cuGraphKernelNodeSetParams", *self._nodes[k])
+            return
         new = driver.api().CUDA_KERNEL_NODE_PARAMS()
         new.func, new.sharedMemBytes, new.kernelParams = function, shared, table
         new.gridDimX, new.gridDimY, new.gridDimZ = grid, 1, 1
         new.blockDimX, new.blockDimY, new.blockDimZ = block, 1, 1
         after = [node for node, _ in self._nodes[-1:]]
         node = self.gpu.run("cuGraphAddKernelNode", self._graph, after, len(after), new)
-        return self._nodes.append((node, new))
+        self._nodes.append((node, new))

@@ -23,7 +23,9 @@ def changed(thing: T, **attributes: Any) -> T:
 def resizer(kernel: Kernel, code: Code | LibraryCall) -> Callable[[Values], Kernel]:
     """What gives a launch's sizes for one call. All that calls share is kept in their class."""
     fixed = {name: x for name, x in vars(kernel).items() if name not in vars(ResizedKernel)}
-    fixed |= {"_general": kernel, "_code": code} | ({} if kernel.maps else {"maps": []})
+    fixed |= {"_general": kernel, "_code": code}
+    if not kernel.maps:
+        fixed["maps"] = []
     kind = type(ResizedKernel.__name__, (ResizedKernel,), fixed)
     slot = kernel.grid.slot if isinstance(kernel.grid, Ref) else None
 

@@ -5,7 +5,7 @@ import pytest
 
 import refuse
 from refuse.errors import BoundsError, DTypeError
-from refuse.runtime.devices import OUTSIDE
+from refuse.runtime.devices import PLUGGED_IN
 from refuse.simulator import Simulator
 from tests.support import assert_same
 
@@ -55,7 +55,7 @@ class Remote:
 def memory():
     refuse.register_emitter("remote", Remote(memory := Memory()))
     yield memory
-    del OUTSIDE["remote"]
+    del PLUGGED_IN["remote"]
 
 
 X = np.arange(70, dtype=np.float32).reshape(7, 10)

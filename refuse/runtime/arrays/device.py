@@ -40,9 +40,10 @@ class DeviceArray:
     def __init__(self, info: ArrayInfo, span: range | None = None, misalignment: int = 0) -> None:
         if not isinstance(info, ArrayInfo):
             raise DTypeError("a DeviceArray is not built directly", hint="use refuse.to_device")
-        self._info, size = info, info.dtype.itemsize
-        self._gpu = gpu = driver.device(int(info.device[5:]))
+        self._info = info
+        self._gpu = gpu = driver.device(int(info.device.removeprefix("cuda:")))
         self._span = span = info.span if span is None else span
+        size = info.dtype.itemsize
         lead = (misalignment + span.start * size) % 16
         nbytes = lead + len(span) * size
         is_kept = _for_a_graph.get()

@@ -50,7 +50,8 @@ def aligned_allocator(info: ArrayInfo) -> Allocate:
     def allocate() -> tuple[Any, int]:
         memory = np.empty(nbytes + 64, np.uint8)
         start = memory.ctypes.data
-        return np.ndarray(shape, dtype, memory, -start % 64, in_bytes), start + -start % 64
+        skipped = -start % 64
+        return np.ndarray(shape, dtype, memory, skipped, in_bytes), start + skipped
 
     return allocate
 

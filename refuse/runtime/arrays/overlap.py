@@ -22,12 +22,13 @@ class Overlaps:
     def among(self, addresses: Sequence[int]) -> Iterator[tuple[int, int]]:
         """The pairs of arrays that share memory, and of which at least one is written."""
         spans = sorted([(addresses[k] + a, addresses[k] + b, k) for k, a, b in self.extents])
-        furthest = 0
+        furthest = 0  # that the earlier arrays reach
         for count, (start, stop, k) in enumerate(spans):
-            for _, end, other in spans[:count] if start < furthest else ():
-                matters = start < end and (k in self.written or other in self.written)
-                if matters and self._share_elements((other, k), addresses):
-                    yield other, k
+            if start < furthest:
+                for _, end, other in spans[:count]:
+                    matters = start < end and (k in self.written or other in self.written)
+                    if matters and self._share_elements((other, k), addresses):
+                        yield other, k
             if stop > furthest:
                 furthest = stop
 

@@ -32,8 +32,9 @@ class PyTorch(Library):
         try:
             strides, address, kind = array.stride(), array.data_ptr(), type(array)
             may_be_tracked = array.requires_grad or forward_ad._current_level >= 0
-            use = "negated" if array.is_neg() else may_be_tracked and _is_tracked(array)
-            return (array.shape, strides, array.dtype, array.device, use, kind), address
+            is_tracked, is_neg = may_be_tracked and _is_tracked(array), array.is_neg()
+            key = array.shape, strides, array.dtype, array.device, is_tracked, is_neg, kind
+            return key, address
         except RuntimeError as error:
             raise _no_memory() from error
 
@@ -56,7 +57,7 @@ class PyTorch(Library):
     def allocator(self, info: ArrayInfo) -> Allocate:
         shape, strides, dtype = info.shape, info.strides, TO_TORCH[info.dtype]
         where, ordinal = _place(info.device)
-        quick = ordinal is not None and _empty_on_current_device
+        quick = None if ordinal is None else _empty_on_current_device
 
         def allocate() -> tuple[Any, int]:
             try:

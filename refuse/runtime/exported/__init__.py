@@ -109,7 +109,9 @@ class Exported:
 
     def _prepare(self, given: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Ready:
         key, _, numbers = given.geometry()
-        family = self._families.get(key) or self._families.put(key, self._meet(given, args, kwargs))
+        family = self._families.get(key)
+        if family is None:
+            family = self._families.put(key, self._new_family(given, args, kwargs))
         if family.order:
             given.reorder(*family.order)
             numbers = given.geometry().numbers
@@ -124,7 +126,7 @@ class Exported:
         function, specialized, order = family.variants[leaf]
         return _Ready(function.resized(values, given.arrays), specialized, order)
 
-    def _meet(self, given: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Family:
+    def _new_family(self, given: Arguments, args: Sequence[Any], kwargs: dict[str, Any]) -> _Family:
         """Check all that the calls of a family have in common."""
         parameters = self._parameters
         order = parameters.bind(args, kwargs)

@@ -6,7 +6,7 @@ import os
 import secrets
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,8 @@ MAX_UNPACKED_BYTES = 512 << 20  # of all that is compressed, which constants are
 MAX_MEMBERS = 1 << 16
 
 # What reading malformed bytes or records raises, from `zipfile`, `json` or our own indexing.
-_MALFORMED = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, LookupError, TypeError)
-_MALFORMED += (AttributeError, ArithmeticError, RuntimeError)  # type: ignore[assignment]
+_BAD_BYTES = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
+_BAD_RECORDS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def writing(path: Path) -> Iterator[dict[str, bytes]]:
     try:
         with file:
             yield members
-            _check_size(path, {name: len(x) for name, x in members.items() if _is_packed(name)})
+            _check_size(path, [len(x) for name, x in members.items() if _is_packed(name)])
             with _explained(f"cannot write {path}"):
                 with zipfile.ZipFile(file, "w") as archive:
                     for name, data in members.items():
@@ -62,7 +62,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
         stored = {x for x in entries if x.compress_type == zipfile.ZIP_STORED}
         if sum(x.file_size for x in stored) > size:
             raise ValueError("its members are larger than itself")
-        _check_size(path, {str(k): x.file_size * (x not in stored) for k, x in enumerate(entries)})
+        _check_size(path, [0 if x in stored else x.file_size for x in entries])
         if MANIFEST not in archive.namelist():
             raise FileError(f"{path} is a zip, but no exported function: it has no {MANIFEST}")
         manifest = json.loads(archive.read(MANIFEST))
@@ -84,7 +84,7 @@ def trusting(path: Path) -> Iterator[None]:
         yield
     except FileError:
         raise
-    except (*_MALFORMED, RefuseError) as error:
+    except (*_BAD_BYTES, *_BAD_RECORDS, RefuseError) as error:
         cause = f"{type(error).__name__}: {error}"
         message = f"{path} is truncated, damaged, or no exported function ({cause})"
         raise FileError(message, hint="copy or export it again") from error
@@ -104,11 +104,11 @@ def _is_packed(name: str) -> bool:
     return not name.endswith(".npy")
 
 
-def _check_size(path: Path, packed: Mapping[str, int]) -> None:
-    total = sum(packed.values())
-    if total > MAX_UNPACKED_BYTES or len(packed) > MAX_MEMBERS:
+def _check_size(path: Path, sizes: Sequence[int]) -> None:
+    total = sum(sizes)
+    if total > MAX_UNPACKED_BYTES or len(sizes) > MAX_MEMBERS:
         raise FileError(
-            f"{path} is too large: its {len(packed):,} members unpack to {total:,} B beside the "
+            f"{path} is too large: its {len(sizes):,} members unpack to {total:,} B beside the "
             f"constants, and the limits are {MAX_MEMBERS:,} and {MAX_UNPACKED_BYTES:,} B"
         )
 

@@ -67,8 +67,9 @@ def _check_processor(path: Path, manifest: dict[str, Any]) -> None:
 def check_kernels(path: Path, executable: Executable, device: str) -> None:
     """A newer card may have less shared memory, and a part of a card smaller clusters."""
     gpu = gpu_of(device)
-    for kernel in (launch.sizes for launch in executable.launches) if gpu else ():
-        assert gpu is not None
+    if gpu is None:
+        return
+    for kernel in (launch.sizes for launch in executable.launches):
         needs = ""
         if kernel.shared_bytes > gpu.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"):
             needs = f"{kernel.shared_bytes:,} B of shared memory"

@@ -45,17 +45,18 @@ class Parameters:
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Order:
         """Check all but the sizes. Keywords may come in any order that the function cannot see."""
         named = [*zip(self.positional, args, strict=False), *kwargs.items()]
-        names = [name for name, _ in named] + ["..."] * (len(args) - len(self.positional))
+        names = [name for name, _ in named] + ["..." for _ in args[len(self.positional) :]]
         if sorted(names) != sorted(self.arguments):
             takes, got = ", ".join(self.arguments), ", ".join(names)
             raise DTypeError(f"{self.function} takes ({takes}), and got ({got})")
         if [name for name in kwargs if name in self.gathered] != self.gathered:
             raise ArgumentError(f"the keywords {self.gathered} must come in that order", hint=_SEEN)
-        counters = count(), count()
+        array_numbers, float_numbers = count(), count()
 
         def numbered(value: Any, _: str) -> Any:
-            is_counted = type(value) in FLOATS or arrays.is_array(value)
-            return _Numbered(value, next(counters[type(value) in FLOATS]) if is_counted else -1)
+            if type(value) in FLOATS:
+                return _Numbered(value, next(float_numbers))
+            return _Numbered(value, next(array_numbers) if arrays.is_array(value) else -1)
 
         given = {name: trees.map_leaves(numbered, x, is_leaf=trees.is_record) for name, x in named}
         order = Order([], [])

@@ -87,8 +87,8 @@ def _write_memory(x: Memory) -> Record:
 
 
 def _read_memory(x: Record) -> Memory:
-    shape, strides, lifetime = _read_numbers(x["shape"]), _read_numbers(x["strides"]), x["lifetime"]
-    place = range(*lifetime), x["misalignment"], x["offset"]
+    shape, strides = _read_numbers(x["shape"]), _read_numbers(x["strides"])
+    place = range(*x["lifetime"]), x["misalignment"], x["offset"]
     return Memory(x["kind"], x["name"], shape, DTYPES[x["dtype"]], strides, *place)
 
 
@@ -217,16 +217,18 @@ def _read_result(data: Record) -> Result:
 
 
 def write_tree(tree: Tree) -> list[Record]:
-    nodes, records = [node for node in tree.top if node], []
-    for node in nodes:
+    nodes = [node for node in tree.top if node]
+    records = []
+    for node in nodes:  # which grow as the walk goes on
         record: Record = {"steps": list(node.formulas.steps)}
         if isinstance(node, Leaf):
             record |= node.variant
         else:
             record |= {"test": node.test, "equality": node.is_equality}
             for name, side in zip(("no", "yes"), node.sides, strict=True):
-                record[name] = side and len(nodes)
-                nodes += [side] if side else []
+                record[name] = len(nodes) if side else None
+                if side:
+                    nodes.append(side)
         records.append(record)
     return records
 

@@ -14,7 +14,7 @@ from refuse.dtypes import BF16
 from refuse.errors import ShapeError
 from refuse.frontends.nvfuser.table import MISSING, TABLE
 from refuse.jitting import plans
-from refuse.jitting.kernels import foresee
+from refuse.jitting.kernels import preview_all
 from refuse.kernel.text import as_text
 from refuse.nvfuser import DataType, FusionDefinition, compute_contiguity, compute_tensor_descriptor
 from refuse.nvfuser.pytorch_utils import (
@@ -302,7 +302,7 @@ def test_a_plan_shows_what_the_next_call_launches_and_changes_nothing():
     with mock.patch.object(plans, "emit_all", wraps=plans.emit_all) as emitted:
         fd.execute([second])
     emitter, dynamic, scheduled = emitted.call_args.args
-    launched = [as_text(each.as_compiled) for each in foresee(emitter, dynamic, scheduled)]
+    launched = [as_text(each.as_compiled) for each in preview_all(emitter, dynamic, scheduled)]
     assert foreseen == launched != alone
     assert planned(fd, second, arch="cpu") == alone
 
