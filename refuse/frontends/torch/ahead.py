@@ -11,14 +11,15 @@ from torch import Tensor, fx
 
 from refuse.errors import RefuseError
 from refuse.frontends.torch import nodes
-from refuse.frontends.torch.region import Region, may_be_padded
+from refuse.frontends.torch.extract import may_be_padded
+from refuse.frontends.torch.region import Region
 from refuse.jitting import backends
 from refuse.jitting.kernels import emit_all
 from refuse.kernel.target import LINE
 
 
 def compile_ahead(calls: Sequence[tuple[Region, list[fx.Node]]], ours: set[fx.Node]) -> None:
-    expected = dict.fromkeys((region, _foresee(region, given, ours)) for region, given in calls)
+    expected = dict.fromkeys((region, _predict(region, given, ours)) for region, given in calls)
     for device in {region.device for region, _ in expected}:
         with suppress(RefuseError):  # it is raised again by the call that needs the region
             graphs = {
@@ -34,7 +35,8 @@ def compile_ahead(calls: Sequence[tuple[Region, list[fx.Node]]], ours: set[fx.No
                 region.plans.put(key, entry)
 
 
-def _foresee(region: Region, given: list[fx.Node], ours: set[fx.Node]) -> tuple[Any, ...] | None:
+def _predict(region: Region, given: list[fx.Node], ours: set[fx.Node]) -> tuple[Any, ...] | None:
+    """The key of the region's first call, if the fake tensors tell it."""
     fakes = list(map(nodes.example, given))
     if not all(isinstance(x, Tensor) and nodes.is_fixed(x) for x in fakes):
         return None

@@ -4,7 +4,6 @@ This looks at Dynamo's graph, since PyTorch chooses that kernel as soon as AOTAu
 """
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -12,93 +11,24 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn.functional import scaled_dot_product_attention
 
+from refuse import ir
 from refuse.dtypes import BOOL, DType
 from refuse.frontends.torch import nodes
-from refuse.frontends.torch.constants import Constants
 from refuse.frontends.torch.layouts import hold_to_prediction
 from refuse.frontends.torch.nodes import traced
 from refuse.frontends.torch.settings import Settings
 from refuse.frontends.torch.table import TABLE, typed
 from refuse.graph import build, views
-from refuse.ir import Node as Value, pointwise
-from refuse.runtime.lru import LRUCache
 
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 FEW_QUERIES = 4  # of a decoding step, for which PyTorch's masked kernels leave most SMs idle
-MOST_SIZES = 4096  # for which the masks are known to have kept their meaning, or not
 
 Meaning = Literal["all", "causal"] | None
-Check = Callable[[Sequence[Any]], bool]
+"""What a mask lets each query see, if a flag could say the same."""
 
 
 def calls_in(module: GraphModule) -> list[Node]:
     return nodes.named_calls(module, scaled_dot_product_attention, PARAMETERS)
-
-
-# Masks that depend on no input
-
-
-def read_masks(
-    module: GraphModule, inputs: Sequence[Any]
-) -> tuple[dict[Node, Meaning], Check | None]:
-    """The calls whose masks say no more than a flag would, and a check of that for other sizes."""
-    masked = [call for call in calls_in(module) if _may_drop_mask(call)]
-    if not masked:
-        return {}, None
-    constants, masks = Constants(module), {call: call.kwargs["attn_mask"] for call in masked}
-
-    def meanings(calls: Sequence[Node], args: Sequence[Any]) -> dict[Node, Meaning]:
-        known: dict[Any, Meaning] = {}  # layers share their mask
-        for call in calls:
-            if (recipe := recipes[call]) and recipe not in known:
-                known[recipe] = _meaning(constants.evaluate(recipe, masks[call], args))
-        return {call: known[recipes[call]] for call in calls if known.get(recipes[call])}
-
-    recipes = {call: constants.recipe(masks[call], call) for call in masked}
-    found = {call: x for call, x in meanings(masked, inputs).items() if x == "all" or _spans(call)}
-    if not (found and constants.symbols):
-        return found, None
-    checked: LRUCache[bool] = LRUCache(MOST_SIZES)
-
-    def still_hold(args: Sequence[Any]) -> bool:
-        sizes = tuple([args[k] for k in constants.symbols.values()])
-        known = checked.get(sizes)
-        return checked.put(sizes, meanings(list(found), args) == found) if known is None else known
-
-    return found, still_hold
-
-
-def _may_drop_mask(call: Node) -> bool:
-    """Another kernel would draw other numbers for dropout. If the program asks whether it is being
-    compiled, as `transformers` does before it builds a mask, eager mode has that other kernel."""
-    mask, query = call.kwargs.get("attn_mask"), traced(call.kwargs["query"])
-    if mask is None or call.kwargs.get("is_causal") or traced(mask).requires_grad:
-        return False
-    if not nodes.is_fixed(traced(mask)) and _has_few_queries(call):
-        return False  # it grows at each step, and would be checked at each
-    draws = call.kwargs.get("dropout_p") and query.is_cuda
-    return not draws or any("is_compiling" in code.co_names for code in nodes.traced_code())
-
-
-def _meaning(mask: Tensor | None) -> Meaning:
-    if mask is None or mask.ndim < 2 or mask.numel() == 0:
-        return None
-    mask = mask[tuple(slice(None if step else 1) for step in mask.stride()[:-2])]
-    seen = mask if mask.dtype == torch.bool else mask == 0
-    if seen.all():
-        return "all"
-    causal = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril()
-    is_exact = mask.dtype == torch.bool or (seen | mask.isneginf()).all()
-    return "causal" if is_exact and (seen == causal).all() else None
-
-
-def _spans(call: Node) -> bool:
-    """Whether the mask has a row for each query and a column for each key, and is not broadcast."""
-    mask, query, key = (traced(call.kwargs[name]) for name in ("attn_mask", "query", "key"))
-    return nodes.shape_of(mask)[-2:] == (nodes.shape_of(query)[-2], nodes.shape_of(key)[-2])
-
-
-# The calls
 
 
 def simplify_calls(module: GraphModule, meanings: dict[Node, Meaning], settings: Settings) -> None:
@@ -135,10 +65,10 @@ def _is_decoding(call: Node) -> bool:
     q, k, v = map(nodes.shape_of, operands)
     is_grouped = 0 not in q + k + v and q[0] == k[0] and k[:2] == v[:2] and q[1] % k[1] == 0
     has_usual_mask = traced(options["attn_mask"]).dtype in (torch.bool, result.dtype)
-    return is_grouped and has_usual_mask and _has_few_queries(call)
+    return is_grouped and has_usual_mask and has_few_queries(call)
 
 
-def _has_few_queries(call: Node) -> bool:
+def has_few_queries(call: Node) -> bool:
     count = traced(call).shape[-2]
     return isinstance(count, int) and count <= FEW_QUERIES
 
@@ -193,7 +123,9 @@ def _(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, scale: float
     return query.new_empty(*query.shape[:-1], value.shape[-1])
 
 
-def _attend(out: DType, q: Value, k: Value, v: Value, mask: Value, scale: float | None) -> Value:
+def _attend(
+    out: DType, q: ir.Node, k: ir.Node, v: ir.Node, mask: ir.Node, scale: float | None
+) -> ir.Node:
     """The queries of a group of heads are the rows of one product. A row with no key gives 0."""
     (batch, heads, queries, depth), (_, groups, keys, width) = q.shape, v.shape
     frame = (batch, groups, heads // groups * queries, keys)
@@ -206,7 +138,7 @@ def _attend(out: DType, q: Value, k: Value, v: Value, mask: Value, scale: float 
     else:
         scores = scores + typed(mask, scores.dtype)
     peak = build.reduce("maximum", scores, (3,))
-    weights = pointwise("exp", scores - peak)
+    weights = ir.pointwise("exp", scores - peak)
     total = build.matmul(build.widen(build.cast(weights, out)), build.widen(v))
     total = build.where(build.equal(peak, -math.inf), 0, total / build.reduce("add", weights, (3,)))
     return build.reshape(build.cast(total, out), (batch, heads, queries, width))

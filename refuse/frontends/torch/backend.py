@@ -17,6 +17,7 @@ from refuse.frontends.torch import (
     attention,
     convolutions,
     cuda_graphs,
+    masks,
     nodes,
     report,
     rewrites,
@@ -24,17 +25,14 @@ from refuse.frontends.torch import (
 )
 from refuse.frontends.torch.ahead import compile_ahead
 from refuse.frontends.torch.decompositions import decompositions
+from refuse.frontends.torch.extract import region_of
 from refuse.frontends.torch.layouts import are_layouts_known, settle_layouts
 from refuse.frontends.torch.partition import Group, partition
-from refuse.frontends.torch.region import region_of
 from refuse.frontends.torch.settings import Settings
 from refuse.frontends.torch.signs import keep_signs
 from refuse.frontends.torch.support import CONTROL_FLOW, sort_out
-from refuse.frontends.torch.writer import Writer
+from refuse.frontends.torch.writer import Boxed, Writer
 from refuse.frontends.torch.writes import keep_apart, write_in_place
-
-Boxed = Callable[[list[Any]], Any]
-"""A function that empties its list of arguments, so that each is freed after its last use."""
 
 
 def backend(
@@ -47,7 +45,7 @@ def backend(
     settings = Settings.of(mode or "default", options or {})
     if not settle_layouts(module):
         return _uncompiled(module)
-    meanings, still_hold = attention.read_masks(module, inputs)
+    meanings, still_hold = masks.read_masks(module, inputs)
     if still_hold is None:
         return _traced(settings, meanings, module, inputs)
     with_masks = _copied(module)
@@ -77,7 +75,7 @@ def _traced(
         each.recompile()
     # Left on, a checkpointed dropout would get a generator of its own, and not draw as in eager.
     with functorch_config.patch(graphsafe_rng_functionalization=False):
-        return aot_autograd(**compilers(*settings))(module, inputs)
+        return aot_autograd(**compilers(settings))(module, inputs)
 
 
 def _uncompiled(module: fx.GraphModule) -> Callable[..., Any]:
@@ -93,9 +91,8 @@ def _uncompiled(module: fx.GraphModule) -> Callable[..., Any]:
     return run
 
 
-def compilers(*args: Any, **options: Any) -> dict[str, Any]:
-    """What AOTAutograd needs, for these `Settings`."""
-    settings = Settings(*args, **options)
+def compilers(settings: Settings) -> dict[str, Any]:
+    """The keywords that AOTAutograd takes."""
     return {
         "inference_compiler": partial(_compile_pass, settings, "inference"),
         "fw_compiler": partial(_compile_pass, settings, "forward"),
@@ -110,7 +107,7 @@ def _split(joint: fx.GraphModule, *args: Any, **more: Any) -> tuple[fx.GraphModu
     keep_signs(joint.graph)
     rewrites.widen_totals(joint.graph)
     rewrites.recompute_signs(joint.graph)
-    rewrites.save_what_extremes_are_sought_in(joint.graph)
+    rewrites.save_operands_of_extremes(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **more)
     rewrites.preserve_saved_arguments(forward.graph, more["num_fwd_outputs"])
     forward.recompile()
@@ -136,13 +133,15 @@ def compile_graph(module: fx.GraphModule, settings: Settings, judge: scalars.Jud
     rewrites.align_operands(graph, ours)
     _warn_of_flex_attention(graph)
 
-    writer, calls = Writer(module, ours), []
+    writer = Writer(module, ours)
+    calls = []
     for name in _bodies(graph):
         writer.bodies[name] = compile_graph(module.get_submodule(name), settings, judge)
     for step in partition(graph, ours, chains):
         if isinstance(step, Group):
-            calls.append(region_of(step, ours, settings))
-            writer.call(*calls[-1], step.outputs)
+            region, arguments = region_of(step, ours, settings)
+            calls.append((region, arguments))
+            writer.call(region, arguments, step.outputs)
         else:
             writer.value(step)
     compile_ahead(calls, ours)

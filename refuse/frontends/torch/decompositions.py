@@ -15,10 +15,8 @@ from torch._decomp import get_decompositions
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from refuse.frontends.torch import pooling
-from refuse.frontends.torch.nodes import typical
+from refuse.frontends.torch.nodes import aten, typical
 from refuse.frontends.torch.scalars import unless_overflowing
-
-aten = torch.ops.aten
 
 BY_PYTORCH = """
     native_layer_norm native_layer_norm_backward native_group_norm_backward

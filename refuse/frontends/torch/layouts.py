@@ -116,8 +116,11 @@ def are_layouts_known(module: GraphModule) -> bool:
 
 
 def _changes_strides(node: Node) -> bool:
-    op = getattr(nodes.aten, nodes.name(node), None) if nodes.name(node).endswith("_") else None
-    return torch.Tag.inplace_view in getattr(getattr(op, "default", None), "tags", ())
+    name = nodes.name(node)
+    if not name.endswith("_"):
+        return False
+    op = getattr(getattr(nodes.aten, name, None), "default", None)
+    return torch.Tag.inplace_view in getattr(op, "tags", ())
 
 
 def hold_to_prediction(node: Node, trust: bool = False) -> None:
@@ -126,9 +129,7 @@ def hold_to_prediction(node: Node, trust: bool = False) -> None:
     if _is_given(node) or not (nodes.has_memory(fake) and nodes.is_compact(fake)):
         return
     users = list(node.users)
-    with node.graph.inserting_after(node):
-        held = node.graph.call_function(_in_order, (node, nodes.memory_order(fake), trust))
-    held.meta = dict(node.meta)
+    held = nodes.insert_after(node, _in_order, (node, nodes.memory_order(fake), trust))
     for user in users:
         user.replace_input_with(node, held)
 

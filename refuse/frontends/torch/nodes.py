@@ -1,10 +1,10 @@
-"""Questions about the nodes of an FX graph, and the fake tensors that they carry."""
+"""Helpers for the nodes of an FX graph, and the fake tensors that they carry."""
 
 import math
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -18,6 +18,7 @@ from refuse.errors import Origin
 aten = torch.ops.aten
 
 PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
+HALVES = (torch.float16, torch.bfloat16)
 UNKNOWN_SIZE = 1024  # taken for a size that depends on data
 
 
@@ -175,14 +176,24 @@ def is_cast(node: Node) -> bool:
     return node.target in (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
+def has_mask(indices: Iterable[Node | None]) -> bool:
+    """Whether any index of an `index` or an `index_put` picks elements by truth values."""
+    return any(example(x).dtype in (torch.bool, torch.uint8) for x in indices if x is not None)
+
+
+def arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """Each parameter of an op's schema, with what a call gives for it, or else None."""
+    for k, parameter in enumerate(op._schema.arguments):
+        yield parameter, args[k] if k < len(args) else kwargs.get(parameter.name)
+
+
 def written(node: Node) -> list[Node]:
     """The arguments that the node writes into."""
     if not (is_op(node) and node.target._schema.is_mutable):
         return []
     found: list[Node] = []
-    for k, parameter in enumerate(node.target._schema.arguments):
+    for parameter, given in arguments(node.target, node.args, node.kwargs):
         if parameter.alias_info and parameter.alias_info.is_write:
-            given = node.args[k] if k < len(node.args) else node.kwargs.get(parameter.name)
             torch.fx.map_arg(given, found.append)
     return found
 
@@ -211,6 +222,16 @@ def readers(node: Node) -> list[Node]:
 def is_private(node: Node, ours: set[Node]) -> bool:
     """Whether PyTorch never sees the tensor, which leaves its layout to us."""
     return all(ours.issuperset(view.users) for view in views(node))
+
+
+def insert_after(
+    node: Node, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+) -> Node:
+    """A new call, which has the node's fake tensor and its line."""
+    with node.graph.inserting_after(node):
+        new = node.graph.call_function(function, args, kwargs)
+    new.meta = dict(node.meta)
+    return new
 
 
 def closure(start: Iterable[Node], step: Callable[[Node], set[Node]]) -> set[Node]:

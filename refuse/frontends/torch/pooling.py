@@ -21,16 +21,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from refuse import ir, sizes as sz
 from refuse.dtypes import I32, I64, DType, widened
-from refuse.frontends.torch.movement import Sizes, Window, fold, unfold
-from refuse.frontends.torch.nodes import memory_order
-from refuse.frontends.torch.table import TABLE
+from refuse.frontends.torch.nodes import aten, memory_order
+from refuse.frontends.torch.table import TABLE, Sizes
+from refuse.frontends.torch.windows import Window, fold, unfold
 from refuse.graph import build, formulas, views
 from refuse.graph.build import cast, narrow, where, widen
 from refuse.ir import Node, pointwise
 from refuse.ops import identity
 from refuse.runtime.arrays.pytorch import FROM_TORCH
 
-aten, ours = torch.ops.aten, torch.ops.refuse
+ours = torch.ops.refuse
 
 MOST_TERMS = 32  # that are written out for one element: windows that hold it, or a window's taps
 
@@ -38,15 +38,17 @@ MOST_TERMS = 32  # that are written out for one element: windows that hold it, o
 # Our ops
 
 
-def _op(parameters: str = "", results: str = "Tensor") -> Callable[[Any], Any]:
-    """Defines an op by its translation. The result has `size`, and its axes lie in `order`."""
+def _op(parameters: str = "", dtype: Any = None, has_offsets: bool = False) -> Callable[[Any], Any]:
+    """Defines an op by its translation. The result has `size`, and its axes lie in `order`.
+
+    Its `dtype` is that of `x` unless given. Offsets are a second result, of the last argument's.
+    """
 
     def define(translate: Callable[..., Any]) -> Any:
         def allocate(x: Tensor, size: Sizes, order: Sizes, numbers: Sizes, *rest: Any) -> Any:
             empty = partial(torch.empty_permuted, size, order, device=x.device)
-            if results != "Tensor":
-                return empty(dtype=x.dtype), empty(dtype=rest[-1])
-            return empty(dtype=torch.int64 if translate is positions else x.dtype)
+            result = empty(dtype=dtype or x.dtype)
+            return (result, empty(dtype=rest[-1])) if has_offsets else result
 
         def translation(out: DType, x: Node, size: Sizes, _: Sizes, *rest: Any) -> Any:
             numbers, *others = rest
@@ -55,6 +57,7 @@ def _op(parameters: str = "", results: str = "Tensor") -> Callable[[Any], Any]:
 
         name = f"refuse::{translate.__name__}"
         schema = f"(Tensor x, SymInt[] size, int[] order, SymInt[] windows{parameters})"
+        results = "(Tensor, Tensor)" if has_offsets else "Tensor"
         torch.library.define(name, f"{schema} -> {results}")
         torch.library.register_fake(name, allocate)
         TABLE[name.replace("::", ".")] = translation
@@ -85,7 +88,7 @@ def _offsets(windows: Sequence[Window]) -> Node:
     return cast(build.reshape(ir.Iota(math.prod(taps)), taps), I32)
 
 
-@_op(", ScalarType offsets", "(Tensor, Tensor)")
+@_op(", ScalarType offsets", has_offsets=True)
 def max_pool(x: Node, _: Sizes, windows: list[Window], dtype: torch.dtype) -> tuple[Node, Node]:
     """The maxima, and their offsets in their windows: that of the last NaN, or else the first."""
     taps = unfold(x, windows, identity("maximum", x.dtype))
@@ -100,9 +103,10 @@ def max_pool(x: Node, _: Sizes, windows: list[Window], dtype: torch.dtype) -> tu
         terms = [reduce(lambda y, i: views.select(y, x.ndim, i), at, taps) for at in places]
         best = reduce(formulas.maximum, terms)
         offset = build.full(best.shape, 0, I32)
-        claims = [(k, build.equal(term, best)) for k, term in enumerate(terms)][::-1]
-        for k, claim in claims + list(enumerate(map(formulas.is_nan, terms))):
-            offset = where(claim, k, offset)
+        ties = [(k, build.equal(term, best)) for k, term in enumerate(terms)]
+        nans_at = [(k, formulas.is_nan(term)) for k, term in enumerate(terms)]
+        for k, holds in [*reversed(ties), *nans_at]:  # the last one that holds wins
+            offset = where(holds, k, offset)
     least = ir.constant(0, I32)  # the padding ties with -inf, and must not win
     for start, w in zip(_starts(best.shape[-len(windows) :], windows), windows, strict=True):
         gap = formulas.maximum(cast(w.dilation - 1 - start, I32), 0)
@@ -110,7 +114,7 @@ def max_pool(x: Node, _: Sizes, windows: list[Window], dtype: torch.dtype) -> tu
     return best, cast(formulas.maximum(offset, least), FROM_TORCH[dtype])
 
 
-@_op(", SymInt[] lengths")
+@_op(", SymInt[] lengths", torch.int64)
 def positions(offsets: Node, _: Sizes, windows: list[Window], lengths: Sizes) -> Node:
     """From offsets in windows to ATen's indices, which count through all the pooled axes."""
     rest, index = cast(offsets, I32), ir.constant(0, I64)
@@ -129,14 +133,16 @@ def max_pool_backward(grad: Node, lengths: Sizes, windows: list[Window], offsets
 
 def _divisors(x: Node, lengths: Sizes, windows: list[Window], pads: bool, divisor: int) -> Node:
     """For the windows that `x` has a value of, their taps, with those on the padding or without."""
-    count = ir.constant(divisor or 1, I64)
+    if divisor:
+        return cast(ir.constant(divisor, I64), widened(x.dtype))
+    count = ir.constant(1, I64)
     starts = _starts(x.shape[-len(windows) :], windows)
     for start, w, n in zip(starts, windows, lengths, strict=True):
         margin = w.padding if pads else 0
-        if not divisor and (w.ceil or margin != w.padding):
+        if w.ceil or margin != w.padding:
             end = pointwise("minimum", start + w.taps, n + margin)
             count *= end - formulas.maximum(start, -margin)
-        elif not divisor:
+        else:
             count *= w.taps
     return cast(count, widened(x.dtype))
 
@@ -170,7 +176,8 @@ def pad_backward(grad: Node, _: Sizes, __: Any, widths: Sizes, reflects: bool) -
         head, x, tail = (widen(views.slice_axis(x, axis, part)) for part in parts)
         for margin in (each for each in (head, tail) if each.shape[axis]):
             back = views.flip(margin, (axis,)) if reflects else build.reduce("add", margin, (axis,))
-            gaps = int(reflects), x.shape[axis] - back.shape[axis] - reflects
+            edge = 1 if reflects else 0  # a reflection leaves the edge itself out
+            gaps = edge, x.shape[axis] - back.shape[axis] - edge
             x += views.pad_axis(back, axis, *(gaps if margin is head else gaps[::-1]))
     return narrow(x, grad.dtype)
 

@@ -61,11 +61,14 @@ def why_not_multiply(product: Node, settings: Settings, chains: Chains) -> str |
     if is_thin(product) or (product in chains and result.dtype != torch.float64):
         return None
     is_tf32 = settings.tf32 and result.dtype == torch.float32
-    if not is_tf32 and result.dtype not in (torch.float16, torch.bfloat16):
+    if not is_tf32 and result.dtype not in nodes.HALVES:
         return f"without tensor cores, cuBLAS multiplies {result.dtype} faster"
-    sizes = (nodes.typical(n) for n in example(product.args[-1]).shape[-2:])
-    rows = nodes.typical(result.shape[-2]) if example(product.args[-2]).stride(-1) != 1 else 0
-    if any(n * result.itemsize % 16 for n in (*sizes, rows)) or _has_epilogue(product):
+    left, right = map(example, product.args[-2:])
+    row_lengths = [*right.shape[-2:]]
+    if left.stride(-1) != 1:  # it is transposed
+        row_lengths.append(result.shape[-2])
+    is_misaligned = any(nodes.typical(n) * result.itemsize % 16 for n in row_lengths)
+    if is_misaligned or _has_epilogue(product):
         return None
     return "the product has nothing to fuse with"
 

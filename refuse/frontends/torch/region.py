@@ -13,10 +13,7 @@ from torch._C._dynamo.guards import TensorGuards
 from refuse import ir
 from refuse.dtypes import DType
 from refuse.errors import Origin, located
-from refuse.frontends.torch import nodes, table
-from refuse.frontends.torch.nodes import example
-from refuse.frontends.torch.partition import Group
-from refuse.frontends.torch.settings import Settings
+from refuse.frontends.torch import table
 from refuse.frontends.torch.signs import signed
 from refuse.index import dense_strides
 from refuse.jitting.kernels import COUNTERS
@@ -27,22 +24,17 @@ from refuse.runtime.arrays.base import ArrayInfo
 from refuse.runtime.arrays.overlap import Overlaps
 from refuse.runtime.arrays.pytorch import FROM_TORCH, LIBRARY
 from refuse.runtime.executable import Executable
-from refuse.runtime.lru import LRUCache
 from refuse.runtime.program import Program
 from refuse.sizes.formulas import Values, at
-from refuse.sizes.region import Region as Sizes
+from refuse.sizes.region import Region as SizeRegion
 from refuse.sizes.template import Geometry, arrays
 
-MAX_REGIONS = 4096
 MIN_PADDED_ROW = 8 * LINE  # bytes: padding a shorter row would waste too much
-
-# Keywords that only describe an op's result, as its fake tensor does too.
-DESCRIPTIVE = {"dtype", "layout", "device", "pin_memory", "memory_format", "requires_grad"}
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Stands for an argument of the region, or the result of an instruction. They count on."""
+    """Stands for a value. The region's arguments are numbered first, and then its instructions."""
 
     number: int
 
@@ -120,7 +112,8 @@ class Region:
             else:
                 key = self.key_of(args, addresses)
                 entry = self.plans.get(key) or self.add(key)
-                if is_aligned and not (usual or self.symbolic or args[tensors + scalars :]):
+                may_vary = self.symbolic or len(args) > tensors + scalars
+                if is_aligned and not usual and not may_vary:
                     usual = _guard(*args), entry
             program, overlaps = entry.loaded
             # Dynamo does not notice when arguments come to share memory.
@@ -152,7 +145,7 @@ class Region:
         def resized(base: Compiled, values: Values) -> Compiled:
             return Compiled.of(base.program.resized(values), self.device, values)
 
-        def translate(numbers: list[int], sizes: Sizes | None) -> tuple[ir.Graph, Load]:
+        def translate(numbers: list[int], sizes: SizeRegion | None) -> tuple[ir.Graph, Load]:
             graph = self.translate(*_with_numbers(numbers, *key))
             return graph, self._load_variant if sizes else self.load
 
@@ -219,46 +212,3 @@ def _with_numbers(sizes: list[int], tensors: Any, scalars: Any, numbers: Any) ->
         scalars,
         [(next(integers) if type(number) is int else number, text) for number, text in numbers],
     )
-
-
-def may_be_padded(node: fx.Node, ours: set[fx.Node]) -> bool:
-    """Whether only we see this result of ours, and a product would like its rows aligned."""
-    is_operand = any(map(nodes.is_product, nodes.readers(node)))
-    return node in ours and is_operand and nodes.is_private(node, ours)
-
-
-_regions: LRUCache[Region] = LRUCache(MAX_REGIONS)
-
-
-def region_of(group: Group, ours: set[fx.Node], settings: Settings) -> tuple[Region, list[fx.Node]]:
-    """The region, which equal groups share, and the nodes that are its arguments."""
-    own: Any = nodes.device(group.outputs[0])
-    operands = dict.fromkeys(x for node in group.members for x in node.all_input_nodes)
-    inside = set(group.members)
-    outside = [x for x in operands if x not in inside]
-    tensors = [x for x in outside if nodes.device(x) == own]
-    scalars = [x for x in outside if nodes.device(x) not in (own, None)]
-    arguments = tensors + scalars + [x for x in outside if nodes.device(x) is None]
-    slots = {node: Slot(k) for k, node in enumerate(arguments + group.members)}
-
-    def instruction(node: fx.Node) -> Instruction:
-        kwargs = {name: x for name, x in node.kwargs.items() if name not in DESCRIPTIVE}
-        kwargs.pop("non_blocking", None)
-        args, kwargs = fx.map_arg((node.args, kwargs), slots.get)
-        dtype = FROM_TORCH[nodes.tensors(node)[0].dtype]
-        return Instruction(node.target, dtype, args, kwargs, nodes.origin(node))
-
-    def result(node: fx.Node) -> Result:
-        padded = may_be_padded(node, ours)
-        overwrites = slots[node.args[0]] if nodes.written(node) else None
-        return Result(slots[node], nodes.memory_order(example(node)), padded, overwrites)
-
-    instructions, results = list(map(instruction, group.members)), list(map(result, group.outputs))
-    device = settings.device if settings.device and own.type == "cpu" else str(own)
-    numbers = [n for x in tensors for n in (*example(x).shape, *example(x).stride())]
-    symbolic = any(isinstance(n, torch.SymInt) for n in (*numbers, *map(example, outside)))
-    tuned = settings.tuned and own.type == "cuda" and not symbolic  # or each size would be planned
-    counts = len(tensors), len(scalars)
-    region = Region(device, settings.tf32, *counts, instructions, results, symbolic, tuned)
-    key = repr(region)
-    return _regions.get(key) or _regions.put(key, region), arguments

@@ -57,7 +57,8 @@ class Report:
             lines.append(f"{count:6} x {', '.join(kernel.name for kernel in plan.kernels)}")
         lines.append(f"Ops left to PyTorch: {sum(fallbacks.values())}")
         lines += [f"{count:6} x {op}: {reason}" for (op, reason), count in fallbacks.items()]
-        lines += [f"CUDA graphs replayed: {self._replays}"] if self._replays else []
+        if self._replays:
+            lines.append(f"CUDA graphs replayed: {self._replays}")
         return "\n".join(lines)
 
 

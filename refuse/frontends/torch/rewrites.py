@@ -23,7 +23,7 @@ def preserve_saved_arguments(forward: Graph, results: int) -> None:
             write.update_arg(0, old)
 
 
-def save_what_extremes_are_sought_in(joint: Graph) -> None:
+def save_operands_of_extremes(joint: Graph) -> None:
     """The gradient of a maximum goes to the elements that equal it, so those must keep their bits.
 
     Computed again, a product might join an FMA that it did not before, and then none would.
@@ -74,25 +74,19 @@ def widen_totals(joint: Graph) -> None:
         if not (_is_half_total(quotient.args[1]) and narrow.dtype.itemsize == 2):
             continue
         for total in filter(_is_half_total, quotient.all_input_nodes):
-            wide = _after(total, aten.sum.default, total.args, {"dtype": torch.float32})
+            wide = nodes.insert_after(total, aten.sum.default, total.args, {"dtype": torch.float32})
             wide.meta["val"] = example(total).float()
             quotient.replace_input_with(total, wide)
         if narrow.ndim == 0:  # else its axes outrank the totals, and it has 16 bits as before
-            rounded = _after(quotient, aten._to_copy.default, (quotient,), {"dtype": narrow.dtype})
+            options = {"dtype": narrow.dtype}
+            rounded = nodes.insert_after(quotient, aten._to_copy.default, (quotient,), options)
             quotient.replace_all_uses_with(rounded, lambda user, new=rounded: user is not new)
             quotient.meta["val"] = narrow.float()
 
 
 def _is_half_total(node: Any) -> bool:
     is_total = isinstance(node, Node) and node.target is aten.sum.default
-    return is_total and example(node).dtype in (torch.float16, torch.bfloat16)
-
-
-def _after(node: Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
-    with node.graph.inserting_after(node):
-        new = node.graph.call_function(op, args, kwargs)
-    new.meta = dict(node.meta)
-    return new
+    return is_total and example(node).dtype in nodes.HALVES
 
 
 def align_operands(graph: Graph, ours: set[Node]) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import SymFloat, SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-aten = torch.ops.aten
+from refuse.frontends.torch.nodes import arguments, aten
 
 Judge = Callable[[Any], bool]
 """Decides a condition on symbolic numbers. Where it cannot, it answers no."""
@@ -32,8 +32,7 @@ def all_fit(
 ) -> bool:
     """Whether the call's numbers are safe in `dtype`. Sizes and axes do not count."""
     kinds = ("Tensor", "number", "float") if dtype.is_floating_point else ("Tensor", "number")
-    for k, parameter in enumerate(op._schema.arguments):
-        given = args[k] if k < len(args) else kwargs.get(parameter.name)
+    for parameter, given in arguments(op, args, kwargs):
         kind = str(parameter.type).removeprefix("Optional[").removesuffix("]")
         is_number = isinstance(given, int | float | SymInt | SymFloat)
         is_value = is_number and kind in kinds

@@ -124,9 +124,9 @@ def why_not_scatter(node: fx.Node, on_gpu: bool) -> str | None:
     is_scaled = op == "embedding_dense_backward" and args[4]
     if is_scaled or "mean" in args[4:] or not node.kwargs.get("include_self", True):
         return "it counts the updates of each element"
-    indices = [*filter(None, args[1])] if op == "index_put" else [args[2 if op in SCATTERS else 1]]
-    if op == "index_put" and any(example(x).dtype in (torch.bool, torch.uint8) for x in indices):
+    if op == "index_put" and nodes.has_mask(args[1]):
         return None if _is_selection(node) else "the number of its updates depends on a mask"
+    indices = [*filter(None, args[1])] if op == "index_put" else [args[2 if op in SCATTERS else 1]]
     shape = torch.broadcast_shapes(*(nodes.shape_of(example(x)) for x in indices))
     return "we would sort its indices, and be slower" if on_gpu and _is_slow(node, shape) else None
 

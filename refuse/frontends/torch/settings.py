@@ -43,5 +43,5 @@ class Settings(NamedTuple):
 
     def multiplies_halves(self, x: torch.Tensor) -> bool:
         """Whether we may take products of such tensors, on tensor cores."""
-        is_half = x.dtype in (torch.float16, torch.bfloat16)
-        return is_half and (x.is_cuda or self.device == "sim") and self.products != "none"
+        is_on_gpu = x.is_cuda or self.device == "sim"
+        return x.dtype in nodes.HALVES and is_on_gpu and self.products != "none"

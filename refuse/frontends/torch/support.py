@@ -14,6 +14,7 @@ from refuse.frontends.torch import (  # noqa: F401  # importing translations fil
     reductions,
     scalars,
     table,
+    windows,
 )
 from refuse.frontends.torch.decompositions import decompositions
 from refuse.frontends.torch.layouts import READERS
@@ -87,11 +88,9 @@ def _obstacle(node: Node, on_gpu: bool) -> str | None:
         return "our truth values are 0 or 1, and these bytes may be anything"
     if node.kwargs.get("pin_memory"):
         return "it pins memory"
-    indices = filter(None, node.args[1]) if node.target is aten.index.Tensor else ()
-    if any(example(x).dtype in (torch.bool, torch.uint8) for x in indices):
+    if node.target is aten.index.Tensor and nodes.has_mask(node.args[1]):
         return "the size of its result depends on a mask"
-    users = () if nodes.is_view(node) else (x for view in nodes.views(node) for x in view.users)
-    if any(map(_reads_storage, users)) and not all(map(nodes.is_compact, nodes.tensors(node))):
+    if _has_gaps_that_are_read(node):
         return "as_strided reads the gaps in its result"
     reason = _why_not_overwrite(node.args[0]) if nodes.written(node) else None
     return reason or why_not_scatter(node, on_gpu)
@@ -130,8 +129,12 @@ def _kind(node: Node) -> str:
     return next(found, "refuse has no translation for it")
 
 
-def _reads_storage(node: Node) -> bool:
-    return nodes.is_op(node) and node.target.overloadpacket.__name__ in READERS
+def _has_gaps_that_are_read(node: Node) -> bool:
+    if nodes.is_view(node):
+        return False
+    users = (user for view in nodes.views(node) for user in view.users)
+    is_read_as_memory = any(nodes.is_op(x) and nodes.name(x) in READERS for x in users)
+    return is_read_as_memory and not all(map(nodes.is_compact, nodes.tensors(node)))
 
 
 def _why_not_overwrite(target: Node) -> str | None:

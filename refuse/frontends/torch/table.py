@@ -4,7 +4,7 @@ A translation takes the dtype of the op's (first) result, which PyTorch has alre
 and then the op's own arguments, with nodes for tensors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ from refuse.ir import Node
 Translation = Callable[..., Any]
 Function = TypeVar("Function", bound=Translation)
 Value = Node | float
+Sizes = Sequence[int]
 
 TABLE: dict[str, Translation] = {}
 """By the op's name, as in "aten.sum", or by one overload's, as in "aten.max.dim"."""
@@ -43,7 +44,7 @@ def typed(value: Value, dtype: DType) -> Node:
     if isinstance(value, Node):
         return build.cast(value, dtype)
     if sz.varies(value):
-        return build.cast(ir.constant(value, I64 if not is_float(dtype) else dtype), dtype)
+        return build.cast(ir.constant(value, dtype if is_float(dtype) else I64), dtype)
     if dtype != BOOL and not is_float(dtype):
         value = np.array(int(value) % 2**64, np.uint64).astype(dtype).item()
     return ir.constant(value, dtype)

@@ -11,11 +11,14 @@ from refuse.frontends.torch.nodes import example
 from refuse.frontends.torch.region import Region
 from refuse.runtime.arrays.pytorch import strided_view
 
+Boxed = Callable[[list[Any]], Any]
+"""A function that empties its list of arguments, so that each is freed after its last use."""
+
 
 class Writer:
     def __init__(self, module: fx.GraphModule, ours: set[fx.Node]) -> None:
         self.module, self.ours, self.graph = module, ours, fx.Graph()
-        self.bodies: dict[str, Callable[[list[Any]], Any]] = {}  # compiled, by their names
+        self.bodies: dict[str, Boxed] = {}  # compiled, by their names
         args = self.graph.placeholder("arguments")
         given = module.graph.find_nodes(op="placeholder")
         self.values = {node: self.graph.call_method("pop", (args,)) for node in reversed(given)}
@@ -55,7 +58,7 @@ class Writer:
         for k, node in enumerate(fresh):
             self.values[node] = self.graph.call_function(operator.getitem, (results, k))
 
-    def finish(self) -> Callable[[list[Any]], Any]:
+    def finish(self) -> Boxed:
         return fx.GraphModule(self.module, self.graph).forward
 
 

@@ -48,10 +48,8 @@ def keep_apart(args: list[Any], written: set[int]) -> None:
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    first, second = (x.data_ptr() for x in (a, b))
-    return (
-        first < second + nodes.span(b) * b.itemsize and second < first + nodes.span(a) * a.itemsize
-    )
+    a_end, b_end = (x.data_ptr() + nodes.span(x) * x.itemsize for x in (a, b))
+    return a.data_ptr() < b_end and b.data_ptr() < a_end
 
 
 def _is_update(node: Node) -> bool:
@@ -61,7 +59,8 @@ def _is_update(node: Node) -> bool:
 
 def _updates(copy: Node) -> list[Node]:
     """The partial updates that lead from an argument to its new value, if it may take each."""
-    (argument, node, *_), found = copy.args, []
+    argument, node = copy.args[:2]
+    found = []
     while _is_update(node):
         old, inner = node.args[0], _innermost(node)
         is_read_later = any(reader > node and reader is not copy for reader in nodes.readers(old))
@@ -76,8 +75,11 @@ def _updates(copy: Node) -> list[Node]:
 
 def _innermost(update: Node) -> Node:
     """A write into a view is an update of that view, which is then put back in its place."""
-    while update.target in VIEWS and _is_update(inner := update.args[1]) and len(inner.users) == 1:
-        view, (whole, _, *place) = inner.args[0], update.args
+    while update.target in VIEWS:
+        whole, inner, *place = update.args
+        if not _is_update(inner) or len(inner.users) != 1:
+            break
+        view = inner.args[0]
         if view.target is not VIEWS[update.target] or [*view.args] != [whole, *place]:
             break
         update = inner

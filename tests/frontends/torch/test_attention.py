@@ -12,7 +12,7 @@ attention = F.scaled_dot_product_attention
 @pytest.fixture
 def flags(monkeypatch):
     """For each attention of the last graph that was traced: "causal", "all", or "masked"."""
-    from refuse.frontends.torch import attention as ours
+    from refuse.frontends.torch import masks as ours
 
     found, original = [], ours.read_masks
 

@@ -19,6 +19,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from refuse.frontends.torch.backend import compilers
+from refuse.frontends.torch.settings import Settings
 from refuse.pytorch import Report
 
 
@@ -100,10 +101,10 @@ def results_and_gradients(function, tensors):
 
 def check(op, sample, device):
     function, tensors = as_function(op, sample)
-    options = {"products": "all", "device": "sim" if device == "sim" else None}
+    settings = Settings(products="all", device="sim" if device == "sim" else None)
     expected = results_and_gradients(function, tensors)
     with Report() as report:
-        actual = results_and_gradients(aot_function(function, **compilers(**options)), tensors)
+        actual = results_and_gradients(aot_function(function, **compilers(settings)), tensors)
     # Eager PyTorch rounds to 16 bits after every step of a composite op.
     rough = any(x.dtype in (torch.float16, torch.bfloat16) for x in (*tensors, *expected[0]))
     tolerance = 3e-2 if rough else 1e-4
@@ -130,7 +131,7 @@ def test_op_matches_eager(op, kind):
 
 def check_fused(function, *tensors, tolerance=0):
     with Report() as report:
-        actual = aot_function(function, **compilers())(*tensors)
+        actual = aot_function(function, **compilers(Settings()))(*tensors)
     torch.testing.assert_close(actual, function(*tensors), rtol=tolerance, atol=tolerance)
     assert not report.fallbacks
 
@@ -143,7 +144,7 @@ def test_bit_casts_keep_every_bit_and_stay_views(place):
 
     x = torch.randint(-(2**31), 2**31, (3, 64), dtype=torch.int32, device=place)
     check_fused(function, x)
-    view, _ = aot_function(lambda x: (x.view(torch.int16), x + 1), **compilers())(x)
+    view, _ = aot_function(lambda x: (x.view(torch.int16), x + 1), **compilers(Settings()))(x)
     assert view.data_ptr() == x.data_ptr()
 
 

@@ -39,11 +39,13 @@ def test_random_writes_match_eager(seed, place):
     from torch._functorch.aot_autograd import aot_function
 
     from refuse.frontends.torch.backend import compilers
+    from refuse.frontends.torch.settings import Settings
 
     source, names = source_of(random.Random(seed)), {"torch": torch}
     exec(source, names)
     data, at = torch.randn(3, 6, 6, device=place), torch.tensor([4, 1], device=place)
     eager, ours = ([x.clone() for x in data] for _ in range(2))
-    fused = aot_function(names["function"], **compilers(device="sim" if seed % 2 else None))
+    settings = Settings(device="sim" if seed % 2 else None)
+    fused = aot_function(names["function"], **compilers(settings))
     actual, expected = (fused(*ours, at), ours), (names["function"](*eager, at), eager)
     assert_close(actual, expected, 1e-3, msg=lambda text: f"{source}\n{text}")

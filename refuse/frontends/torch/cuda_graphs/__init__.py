@@ -17,10 +17,10 @@ from refuse.errors import warn
 from refuse.frontends.torch import nodes
 from refuse.frontends.torch.cuda_graphs.obstacles import why_not_record
 from refuse.frontends.torch.cuda_graphs.recording import Arena, Recording, free_arena
+from refuse.frontends.torch.writer import Boxed
 from refuse.runtime.lru import LRUCache
 
 Pass = Literal["inference", "forward", "backward"]
-Boxed = Callable[[list[Any]], Any]
 
 MOST_RECORDINGS = 128  # of one graph
 # Recording is slow. After each so many, a call must be seen once more before it is worth it.
@@ -67,6 +67,10 @@ def _warn(node: fx.Node, reason: str) -> None:
     warn(message, hint=hint, where=nodes.origin(node))
 
 
+def _number_key(value: Any) -> str:
+    return repr(value.item() if isinstance(value, Tensor) else value)
+
+
 class _Replayer:
     def __init__(
         self,
@@ -97,11 +101,12 @@ class _Replayer:
         arena = free_arena(self.device)
         addresses = [args[k].data_ptr() for k in self.fixed]
         alignments = [args[k].data_ptr() % 16 for k in self.moving]
-        numbers = [repr(x.item() if isinstance(x := args[k], Tensor) else x) for k in self.numbers]
+        numbers = [_number_key(args[k]) for k in self.numbers]
         key = (arena, *addresses, *alignments, *numbers)
         if recording := self.recordings.get(key):
             return recording.replay(args)
-        earlier = self.sightings.put(key, (self.sightings.get(key) or 0) + 1) - 1
+        earlier = self.sightings.get(key) or 0
+        self.sightings.put(key, earlier + 1)
         is_due = earlier > min(len(self.arenas) // READY_RECORDINGS, MOST_PATIENCE)
         if not (is_due and arena and all(args[k].is_cuda for k in self.fixed)):
             return None

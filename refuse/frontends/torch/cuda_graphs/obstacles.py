@@ -19,8 +19,9 @@ def why_not_record(module: GraphModule, gpus: int) -> tuple[Node, str] | None:
         if node.op == "call_function" and (reason := _obstacle(node)):
             return node, f"{nodes.name(node)} {reason}"
     output = module.graph.output_node()
-    for node in filter(_is_on_host, output.all_input_nodes):
-        return node, "it returns a tensor on the CPU"
+    for node in output.all_input_nodes:
+        if _is_on_host(node):
+            return node, "it returns a tensor on the CPU"
     for node in (*module.graph.find_nodes(op="placeholder"), *output.all_input_nodes):
         if any(x.is_conj() or x.is_neg() or not nodes.has_memory(x) for x in nodes.tensors(node)):
             return node, "it takes, returns or saves a tensor that is more than its memory"
@@ -73,5 +74,5 @@ def _is_on_host(node: Node) -> bool:
 
 
 def _has_dropout(node: Node) -> bool:
-    names = (parameter.name for parameter in node.target._schema.arguments)
-    return bool((dict(zip(names, node.args, strict=False)) | node.kwargs).get("dropout_p"))
+    given = nodes.arguments(node.target, node.args, node.kwargs)
+    return any(value for parameter, value in given if parameter.name == "dropout_p")

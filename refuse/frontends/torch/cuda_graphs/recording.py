@@ -5,7 +5,7 @@ instead, and until all of that has been dropped, no graph runs in the same memor
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, Literal, NamedTuple
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from refuse.frontends.torch import nodes, report
+from refuse.frontends.torch.writer import Boxed
 from refuse.runtime.arrays.pytorch import LIBRARY, strided_view
 from refuse.runtime.devices import gpu_of
 
@@ -52,12 +53,7 @@ def free_arena(device: torch.device) -> Arena | None:
 
 class Recording:
     def __init__(
-        self,
-        run: Callable[[list[Any]], Any],
-        args: list[Any],
-        moving: list[int],
-        results: int | None,
-        arena: Arena,
+        self, run: Boxed, args: list[Any], moving: list[int], results: int | None, arena: Arena
     ) -> None:
         self.arena, self.graph = arena, torch.cuda.CUDAGraph()
         self.gpu: Any = gpu_of(f"cuda:{torch.cuda.current_device()}")
@@ -89,7 +85,7 @@ class Recording:
         self._idle = self._uses()
         arena.last = self
 
-    def _capture(self, run: Callable[[list[Any]], Any], args: list[Any]) -> Sequence[Any]:
+    def _capture(self, run: Boxed, args: list[Any]) -> Sequence[Any]:
         """cuBLAS must take its workspace from the pool, and may not keep it for other graphs."""
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()  # which cannot be done if memory runs out during the capture
