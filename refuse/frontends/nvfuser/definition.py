@@ -32,10 +32,13 @@ from refuse.runtime import arrays, call, devices
 from refuse.sizes.region import Region
 
 # These steer nvFuser's own compiler, and are accepted so that scripts need no change.
-_IGNORED_OPTIONS = frozenset(
-    {"_enable_options", "_disable_options", "profile", "capture_debug_output"}
-    | {"override_user_schedule"}
-)
+_IGNORED_OPTIONS = {
+    "_enable_options",
+    "_disable_options",
+    "profile",
+    "capture_debug_output",
+    "override_user_schedule",
+}
 
 
 class FusionDefinition:

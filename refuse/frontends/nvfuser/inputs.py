@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from refuse import ir
-from refuse.dtypes import I64, DType, limits
+from refuse.dtypes import I64, DType, exact_text, limits
 from refuse.errors import ArgumentError, DTypeError, RangeError, RefuseError
 from refuse.frontends import as_input, with_numbers
 from refuse.frontends.nvfuser.layout import Promise
-from refuse.frontends.nvfuser.program import Handle, Program, Statement, plain, source
+from refuse.frontends.nvfuser.program import Handle, Program, Statement, plain
 from refuse.frontends.nvfuser.promotion import category, exact, our_dtype
 from refuse.ir import Node
 from refuse.runtime import arrays
+from refuse.runtime.arguments import Arguments
 from refuse.runtime.arrays.host import addressable_copy, is_addressable
 from refuse.sizes.dims import Dim, Product
 from refuse.sizes.template import Geometry
@@ -65,25 +66,16 @@ class Inputs:
 
     def key(self, tensors: Sequence[Any], device: str | None) -> tuple[Hashable, list[int]]:
         """All that a plan depends on, and the addresses of the tensors."""
-        found = [arrays.library_of(x).key_and_address(x) for x in tensors]
-        layouts = ((own, address & 15) for own, address in found)
-        key = (len(self.program.statements), device, *layouts, *map(source, self.sizes.values()))
-        return key, [address for _, address in found]
+        given = Arguments(tensors, {})
+        sizes = map(exact_text, self.sizes.values())
+        return (len(self.program.statements), device, *given.key, *sizes), given.addresses
 
     def geometry(self, tensors: Sequence[Any], device: str | None) -> Geometry:
         """The key, with its shapes, its strides and the integers that give sizes set apart."""
-        family: list[Any] = [len(self.program.statements), device]
-        ranks, numbers = [], []
-        for tensor in tensors:
-            library = arrays.library_of(tensor)
-            own, address = library.key_and_address(tensor)
-            shape, strides, rest = library.split_key(own)
-            family += rest, len(shape), address & 15
-            ranks.append(len(shape))
-            numbers += [*shape, *strides]
-        family += [None if type(x) is int else source(x) for x in self.sizes.values()]
-        numbers += [x for x in self.sizes.values() if type(x) is int]
-        return Geometry(tuple(family), tuple(ranks), numbers)
+        integers = [x for x in self.sizes.values() if type(x) is int]
+        others = (None if type(x) is int else exact_text(x) for x in self.sizes.values())
+        found = Arguments(tensors, {}).geometry((len(self.program.statements), device, *others))
+        return found._replace(numbers=found.numbers + integers)
 
     def leaves(self, numbers: Sequence[int] | None = None) -> dict[Handle, Node]:
         """A node for each input, with the `numbers` of a geometry if those are given.
@@ -94,7 +86,7 @@ class Inputs:
         sizes, taken = dict(self.sizes), 0
         if numbers is not None:
             varying = [handle for handle, x in sizes.items() if type(x) is int]
-            sizes.update(zip(varying[::-1], numbers[::-1], strict=False))
+            sizes.update(zip(varying, numbers[len(numbers) - len(varying) :], strict=True))
         for position, statement in enumerate(self.program.inputs):
             for handle in statement.results:
                 if handle in sizes:
@@ -124,7 +116,8 @@ def _with_vectors(program: Program, values: Sequence[Any]) -> list[Any]:
     for k, statement in enumerate(program.inputs):
         if statement.method != "define_vector" or k > len(grouped):
             continue
-        count, first = len(statement.results), plain(grouped[k]) if k < len(grouped) else None
+        count = len(statement.results)
+        first = plain(grouped[k]) if k < len(grouped) else None
         is_one_list = isinstance(first, list) and (count > 0 or not first)
         if not is_one_list:
             grouped[k : k + count] = [grouped[k : k + count]]

@@ -20,7 +20,9 @@ Strides = tuple[int, ...]
 
 def memory_order(stride_order: Sequence[int], ndim: int) -> list[int]:
     """The axes, slowest first. `stride_order` ranks each axis, 0 being the fastest."""
-    ranks = [rank + ndim if rank < 0 else rank for rank in stride_order] or range(ndim)[::-1]
+    ranks = [rank + ndim if rank < 0 else rank for rank in stride_order]
+    if not ranks:
+        return list(range(ndim))
     if sorted(ranks) != list(range(ndim)):
         message = f"stride_order {list(stride_order)} does not rank each of {ndim} axes once"
         raise ArgumentError(message)
@@ -119,7 +121,8 @@ class Promise:
                 return f"{found}, and contiguity None promised an expanded axis, of stride 0"
             if contiguous and stride != gapless:
                 return f"{found}, and contiguity True promised {gapless}"
-            gapless = gapless if contiguous is None else size * stride
+            if contiguous is not None:
+                gapless = size * stride
         return None
 
 

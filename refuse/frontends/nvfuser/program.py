@@ -288,10 +288,10 @@ class Program:
 
 
 def _checked_arguments(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments by today's names, without those that say "not given"."""
+    """The arguments by the table's names, without those that say "not given"."""
     signature = TABLE[name].signature
     parameters = signature.parameters
-    if name in ("reshape", "view", "squeeze"):  # these once took the operand's own shape, second
+    if name in ("reshape", "view", "squeeze"):  # in older scripts, the old shape comes second
         has_two_lists = len(args) == 3 and isinstance(args[2], list | tuple)
         args = (args[0], args[2]) if has_two_lists else args
         kwargs = {key: value for key, value in kwargs.items() if key != "original_shape"}

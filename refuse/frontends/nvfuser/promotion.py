@@ -40,15 +40,19 @@ class DataType(enum.Enum):
 
 _OURS = {DataType(x.name): x for x in (F64, F32, F16, BF16, I64, I32, U64, BOOL)}
 _OURS[DataType.Index] = I64
+_BUILT_IN: dict[object, str] = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
 _DIVISIONS = {"floor_divide": operator.floordiv, "fmod": operator.mod, "remainder": operator.mod}
 _ON_SIZES: dict[str, Any] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
+    "cast": operator.pos,
+    "negative": operator.neg,
+    "maximum": max,
+    "minimum": min,
+    **_DIVISIONS,
 }
-_ON_SIZES |= {"cast": operator.pos, "negative": operator.neg, "maximum": max, "minimum": min}
-_ON_SIZES |= _DIVISIONS
 
 
 def our_dtype(dtype: object, caller: str) -> DType:
@@ -62,8 +66,7 @@ def our_dtype(dtype: object, caller: str) -> DType:
 
 def data_type(dtype: object) -> DataType:
     """The DataType of a PyTorch or NumPy dtype, or of a Python number's type."""
-    python: dict[object, str] = {bool: "bool", int: "int64", float: "float64"}
-    name = "complex128" if dtype is complex else python.get(dtype, str(dtype))
+    name = _BUILT_IN.get(dtype, str(dtype))
     try:
         return DataType(name.removeprefix("torch."))
     except ValueError:
@@ -107,9 +110,12 @@ def _as_size(node: Node) -> Node | None:
     if not isinstance(node, ir.Pointwise) or node.op not in _ON_SIZES or node.dtype.kind != "i":
         return None
     values = [x.value for x in operands if isinstance(x, ir.Constant) and x.dtype.kind == "i"]
-    if len(values) < len(operands) or (node.op in _DIVISIONS and (values[0] < 0 or values[1] < 1)):
+    if len(values) < len(operands):
         return None
-    value, (lowest, highest) = _ON_SIZES[node.op](*values), limits(node.dtype)
+    if node.op in _DIVISIONS and (values[0] < 0 or values[1] < 1):  # C and Python may then differ
+        return None
+    value = _ON_SIZES[node.op](*values)
+    lowest, highest = limits(node.dtype)
     return exact(value, node.dtype) if lowest <= value <= highest else None
 
 

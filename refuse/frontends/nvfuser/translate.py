@@ -40,7 +40,7 @@ class _Translator:
         self.nodes = dict(inputs)
         self.sizes: dict[Handle, Node] = {}  # scalars that give a size, worked out in float64
         self.outputs: list[ir.Output] = []
-        self.random_state = [ir.Scalar(U64) for _ in RANDOM_STATE if program.draws]
+        self.random_state = [ir.Scalar(U64) for _ in RANDOM_STATE] if program.draws else []
         self.draws = 0
 
     def run(self, statement: Statement) -> None:
