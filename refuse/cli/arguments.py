@@ -23,7 +23,8 @@ def parse(texts: Sequence[str], dims: Sequence[str]) -> tuple[list[Any], dict[st
     """The positional arguments and the keywords."""
     known = {dim.name: dim for dim in map(_dim, dims)}
     pairs = [_argument(text, known) for text in texts]
-    return [value for name, value in pairs if not name], dict(pair for pair in pairs if pair[0])
+    args = [value for name, value in pairs if not name]
+    return args, {name: value for name, value in pairs if name}
 
 
 def _dim(text: str) -> Dim:
@@ -36,7 +37,7 @@ def _dim(text: str) -> Dim:
 
 def _argument(text: str, dims: Mapping[str, Dim]) -> tuple[str, Any]:
     """Its keyword, if it has one, and its value."""
-    name, _, value = text.partition("=") if re.match(r"\w+=", text) else ("", "", text)
+    name, value = text.split("=", 1) if re.match(r"\w+=", text) else ("", text)
     array = _ARRAY.fullmatch(value)
     try:
         if not array:

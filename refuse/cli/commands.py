@@ -26,7 +26,7 @@ from refuse.llvm import native
 from refuse.phrases import counted
 from refuse.runtime import devices, disk
 
-MAX_ELEMENTS = {"sim": 2**24, "real": 2**31}  # of an array that is made up for a profile
+MAX_ELEMENTS, MAX_SIMULATED = 2**31, 2**24  # of an array that is made up for a profile
 PACKAGES = ("numpy", "llvmlite", "ml_dtypes", "cuda-bindings", "wgpu", "torch")
 
 
@@ -146,7 +146,7 @@ def explain(
         except OSError as error:
             raise ArgumentError(f"cannot write {html}: {error.strerror}") from None
     if profile:
-        made = functools.partial(made_up, most=MAX_ELEMENTS["sim" if profile == "sim" else "real"])
+        made = functools.partial(made_up, most=MAX_SIMULATED if profile == "sim" else MAX_ELEMENTS)
         keywords = {name: made(value) for name, value in kwargs.items()}
         print(f"\n{fused.profile(*map(made, args), **keywords)}")
 

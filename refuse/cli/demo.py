@@ -31,7 +31,7 @@ def run(device: str | None = None) -> int:
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
     device = device or _best_device()
     args: list[Any] = arrays if device == "cpu" else [refuse.to_device(x, device) for x in arrays]
-    where = "on the CPU" if device == "cpu" else "in WebGPU" if device == "webgpu" else "on the GPU"
+    where = {"cpu": "on the CPU", "webgpu": "in WebGPU"}.get(device, "on the GPU")
 
     print(f"Fusing a residual sum and a layer norm, on {ROWS} rows of {WIDTH} float32 values.\n")
     fused = refuse.jit(add_layer_norm)

@@ -181,9 +181,9 @@ class Function(values.Code):
     def wrap(self, text: str, dtype: DType) -> Value:
         """`let`, for a result that may have more bits than a narrow type has."""
         is_narrow = dtype.itemsize < 4 and dtype != BOOL
-        return self.let(
-            f"extractBits({text}, 0u, {8 * dtype.itemsize}u)" if is_narrow else text, dtype
-        )
+        if is_narrow:
+            text = f"extractBits({text}, 0u, {8 * dtype.itemsize}u)"
+        return self.let(text, dtype)
 
     @contextmanager
     def braces(self, header: str) -> Iterator[None]:
@@ -217,8 +217,8 @@ class Function(values.Code):
         if symbol == "%" and dtype.kind == "i":  # Vulkan leaves that of a negative number undefined
             return a - a // b * b
         b = b.convert(U32) if symbol in ("<<", ">>") else b
-        may_grow = symbol in ("+", "-", "*", "<<")
-        return (self.wrap if may_grow else self.let)(f"{a} {symbol} {b}", result)
+        text, may_grow = f"{a} {symbol} {b}", symbol in ("+", "-", "*", "<<")
+        return self.wrap(text, result) if may_grow else self.let(text, result)
 
     def _of_floats(self, symbol: str, a: Value, b: Value) -> Value:
         if symbol == "/":
@@ -243,10 +243,11 @@ class Function(values.Code):
 
     def _compare(self, symbol: str, a: Value, b: Value) -> Value:
         doubtful = dict.fromkeys(x.name for x in (a, b) if x.number is None or math.isnan(x.number))
-        tests = [f"({a} {symbol} {b})"] if a is not b or symbol != "!=" else []
-        if symbol == "!=":
-            return self.let(" | ".join(tests + [f"is_nan({x})" for x in doubtful]), BOOL)
-        return self.let(" & ".join(tests + [f"!is_nan({x})" for x in doubtful]), BOOL)
+        test = f"({a} {symbol} {b})"
+        if symbol != "!=":
+            return self.let(" & ".join([test, *(f"!is_nan({x})" for x in doubtful)]), BOOL)
+        nans = [f"is_nan({x})" for x in doubtful]
+        return self.let(" | ".join(nans if a is b else [test, *nans]), BOOL)
 
     def call(self, name: str, *args: Value) -> Value:
         """A function of WGSL's or of the library's, whose result has its first operand's type."""
@@ -312,7 +313,9 @@ def _library() -> dict[str, str]:
 def library_for(text: str) -> list[str]:
     """The functions of `library.wgsl` that some text calls, and those that they call."""
     needed: set[str] = set()
-    while new := _library().keys() & set(re.findall(r"(\w+)\(", text)) - needed:
+    while text:
+        called = set(re.findall(r"(\w+)\(", text))
+        new = (called & _library().keys()) - needed
         needed |= new
         text = "".join(_library()[name] for name in new)
     return [source for name, source in _library().items() if name in needed]

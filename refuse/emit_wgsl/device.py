@@ -100,7 +100,7 @@ class Device:
                 f"an array takes {nbytes:,} B, and {self.name} binds at most {self.max_bytes:,} B",
                 hint="work on the arrays in parts",
             )
-        step = max(256, 1 << nbytes.bit_length() >> 4)  # so that near sizes share buffers
+        step = max(256, 2 ** nbytes.bit_length() // 16)  # so that near sizes share buffers
         size = min(max(1, ceil_div(nbytes, step)) * step, self.max_bytes)
         with self._using():
             while self._freed:
@@ -132,7 +132,8 @@ class Device:
         buffer = self.device.create_buffer(
             size=size, usage=usage.STORAGE | usage.COPY_SRC | usage.COPY_DST
         )
-        self._buffers[address := next(self._addresses)] = buffer
+        address = next(self._addresses)
+        self._buffers[address] = buffer
         self._all_bytes += size
         return address
 
@@ -184,16 +185,15 @@ class Device:
         if bound is None or (bound.data != data and bound.batch == self._batch):
             usage = self.wgpu.BufferUsage.UNIFORM | self.wgpu.BufferUsage.COPY_DST
             uniforms = self.device.create_buffer(size=len(data) + -len(data) % 16, usage=usage)
-            buffers = [
-                uniforms,
-                *(self._buffers[x >> OFFSET_BITS << OFFSET_BITS] for x in addresses),
-            ]
+            starts = (address - address % 2**OFFSET_BITS for address in addresses)
+            buffers = [uniforms, *(self._buffers[start] for start in starts)]
             entries = [{"binding": k, "resource": {"buffer": x}} for k, x in enumerate(buffers)]
             group = self.device.create_bind_group(layout=layout, entries=entries)
             bound = _Bound(group, uniforms, b"", self._batch)
         if bound.data != data:
             self.queue.write_buffer(bound.uniforms, 0, data)
-        bound.data, bound.batch, self._bound[key] = data, self._batch, bound
+        bound.data, bound.batch = data, self._batch
+        self._bound[key] = bound  # last, as the most recently used
         if len(self._bound) > MAX_BIND_GROUPS:
             del self._bound[next(iter(self._bound))]
         return bound.group
@@ -205,7 +205,8 @@ class Device:
 
     def _commands(self) -> Any:
         launches, self._launches = self._launches, []
-        self._batch, self._has_writes = self._batch + 1, False
+        self._batch += 1
+        self._has_writes = False
         encoder = self.device.create_command_encoder()
         compute = encoder.begin_compute_pass()
         for pipeline, group, grid in launches:

@@ -59,12 +59,12 @@ class _Lowering:
         parts = [*map("\n".join, (launch, bindings, main)), *code.definitions.values()]
         return "\n\n".join(parts + library_for("".join(parts))) + "\n"
 
-    def lanes(self, value: st.Value, count: int = 0) -> Lanes:
+    def lanes(self, value: st.Value, count: int = 1) -> Lanes:
         """A scalar is spread over `count` lanes."""
         if isinstance(value, st.Const):
-            return [self.code.constant(value.number, value.dtype)] * (count or 1)
+            return [self.code.constant(value.number, value.dtype)] * count
         lanes = self.values[value]
-        return lanes * count if len(lanes) == 1 and count else lanes
+        return lanes * count if len(lanes) == 1 else lanes
 
     def scalar(self, value: st.Value) -> Value:
         return self.lanes(value)[0]

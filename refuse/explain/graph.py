@@ -60,7 +60,8 @@ def _rows(launch: KernelReport, stores: dict[Buffer, list[_Row]]) -> Iterator[_R
     yield from resumed
     for node in launch.nodes:
         is_loop = isinstance(node, LOOPS)
-        operands = dict.fromkeys(() if is_loop and launch.scheduled.is_final else node.operands)
+        merges_partial_results = is_loop and launch.scheduled.is_final
+        operands = {} if merges_partial_results else dict.fromkeys(node.operands)
         for x in operands:
             if x not in rows and x in bindings and bindings[x].buffer in kernel.buffers:
                 rows[x] = load(bindings[x].buffer, x)
@@ -69,8 +70,7 @@ def _rows(launch: KernelReport, stores: dict[Buffer, list[_Row]]) -> Iterator[_R
         if taken and words.is_plumbing(node):
             rows[node] = taken[0]
         else:
-            kind = "loop" if is_loop else "view" if _moves(node) else "op"
-            rows[node] = _Row(kind, _label(node), node, taken)
+            rows[node] = _Row(_kind(node), _label(node), node, taken)
             yield rows[node]
         if node in launch.scheduled.stored:
             yield store([bindings[node].buffer], node, [rows[node]])
@@ -80,8 +80,10 @@ def _rows(launch: KernelReport, stores: dict[Buffer, list[_Row]]) -> Iterator[_R
         yield store(unfinished, None, [row for row in loops if row not in used])
 
 
-def _moves(node: Node) -> bool:
-    return isinstance(node, ir.View | ir.Copy | ir.Pad | ir.Concat)
+def _kind(node: Node) -> str:
+    if isinstance(node, LOOPS):
+        return "loop"
+    return "view" if isinstance(node, ir.View | ir.Copy | ir.Pad | ir.Concat) else "op"
 
 
 def _label(node: Node) -> str:
@@ -129,7 +131,8 @@ class _Drawing:
             for line in lines:
                 y += ROW * 0.85
                 parts.append(tag("text.cut", line, x=self.label_x, y=y))
-            y += 12 if lines else 0
+            if lines:
+                y += 12
             for k, row in enumerate(rows):
                 row.y = y + ROW * (k + 2)
             height = ROW * (len(rows) + 2) - 4

@@ -123,7 +123,8 @@ class KernelReport:
         target = self.report.target
         memory, arithmetic = roofline(self.scheduled, target)
         bytes_take = f"At {amount(target.bandwidth)}/s that takes {duration(memory)}"
-        flops, winner = self.scheduled.flops, "arithmetic" if arithmetic > memory else "memory"
+        flops = self.scheduled.flops
+        winner = "arithmetic" if arithmetic > memory else "memory"
         if not flops and winner == "memory":
             return f"{bytes_take}."
         work = words.work(flops) if flops else f"{self.scheduled.instructions:.2g} instructions"
@@ -166,14 +167,18 @@ class Report:
         if not self.launches:
             return "There is nothing to compute, so no kernel runs."
         moved, least = self.bytes_moved, self.min_bytes
-        verdict = "which is the minimum" if moved <= least else "within 0.5% of the minimum"
-        if moved > least * NEAR:
+        if moved <= least:
+            verdict = "which is the minimum"
+        elif moved <= least * NEAR:
+            verdict = "within 0.5% of the minimum"
+        else:
             verdict = f"{moved / least:.2f} times the minimum of {amount(least)}"
         count = len(self.launches)
         kernels = "1 kernel moves" if count == 1 else f"{count:,} kernels move"
-        guess = ", at a nominal speed: the device does not tell its own" * self.target.is_nominal
-        bound = f"The roofline is {duration(self.seconds)}{guess}."
-        return f"{kernels} {amount(moved)}, {verdict}. {bound}"
+        bound = f"The roofline is {duration(self.seconds)}"
+        if self.target.is_nominal:
+            bound += ", at a nominal speed: the device does not tell its own"
+        return f"{kernels} {amount(moved)}, {verdict}. {bound}."
 
     @cached_property
     def repeats(self) -> dict[KernelReport, KernelReport]:

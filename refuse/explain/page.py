@@ -169,7 +169,12 @@ def _around(origin: Origin) -> Iterator[Origin]:
 def _listing(text: str, accesses: re.Pattern[str]) -> Iterator[Content]:
     lines = [line for line in text.expandtabs(2).splitlines() if not line.endswith("inline asm")]
     for line in lines[:MAX_LISTING]:
-        kind = "memory" if accesses.search(line) else "waits" if _WAITS.search(line) else None
-        yield (tag(f"mark.{kind}", line) if kind else line), "\n"
+        if accesses.search(line):
+            yield tag("mark.memory", line)
+        elif _WAITS.search(line):
+            yield tag("mark.waits", line)
+        else:
+            yield line
+        yield "\n"
     if len(lines) > MAX_LISTING:
         yield tag("span.soft", f"and {len(lines) - MAX_LISTING:,} more lines")

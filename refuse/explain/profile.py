@@ -63,18 +63,19 @@ def profile(
     name: str, schedule: Schedule, device: str, given: list[Any], scalars: list[Any], dynamic: bool
 ) -> Profile:
     """Run the kernels one by one, on copies of the arrays that are `given` for the inputs."""
-    target, kernels = schedule.target, schedule.kernels
+    graph, target, kernels = schedule.graph, schedule.target, schedule.kernels
     simulator = Simulator(target, counting=True) if device == "sim" else None
-    emitter, graph = simulator or backends.emitter(device, target), schedule.graph
+    emitter = simulator or backends.emitter(device, target)
     inputs = dict(zip((schedule.bindings[x].buffer for x in graph.inputs), given, strict=True))
     numbers = {x: rounder(x.dtype)(n) for x, n in zip(graph.scalars, scalars, strict=True)}
 
     def contents(buffer: Buffer) -> Any:
         return library_of(inputs[buffer]).memory(inputs[buffer]) if buffer in inputs else None
 
-    bench, records = Harness(emitter, device, contents, numbers), []
+    harness = Harness(emitter, device, contents, numbers)
+    records = []
     for k, scheduled in enumerate(kernels):
-        work = bench.bind([scheduled], emit_all(emitter, dynamic, [scheduled]))
+        work = harness.bind([scheduled], emit_all(emitter, dynamic, [scheduled]))
         least = max(roofline(scheduled, target))
         record = KernelProfile(scheduled.kernel.name, scheduled.bytes_moved, least)
         if simulator:
@@ -82,7 +83,7 @@ def profile(
             counts = simulator.counts[-1]
             record = replace(record, sectors=counts.sectors, bank_conflicts=counts.bank_conflicts)
         else:
-            record = replace(record, seconds=bench.seconds(work))
+            record = replace(record, seconds=harness.seconds(work))
         records.append(record)
-        bench.keep_only(buffer for later in kernels[k + 1 :] for buffer in later.kernel.buffers)
+        harness.keep_only(buffer for later in kernels[k + 1 :] for buffer in later.kernel.buffers)
     return Profile(name, device, records, target.is_nominal)

@@ -62,11 +62,10 @@ def pictures(launch: KernelReport) -> list[Picture]:
 
 
 def _title(group: list[_Pattern]) -> str:
-    first, written = group[0], group[0].launch.scheduled.kernel.written
+    first = group[0]
     names: dict[str, dict[str, None]] = {}
     for each in group:
-        verb = "fills" if each.buffer.shared else "writes" if each.buffer in written else "reads"
-        names.setdefault(verb, {})[each.name] = None
+        names.setdefault(each.verb(), {})[each.name] = None
     deeds = " and ".join(f"{verb} {words.listed(list(own))}" for verb, own in names.items())
     title = f"How block {first.block} {deeds}"
     return f"{title}, in shared memory" if first.buffer.shared else title
@@ -81,7 +80,7 @@ def _patterns(launch: KernelReport) -> list[_Pattern]:
     for block in dict.fromkeys((0, kernel.grid // 2, kernel.grid - 1)):
         for buffer, made in requests(kernel, block, LINES, launch.scheduled.sizes).items():
             is_tile = buffer.shared and buffer.nbytes >= LINES * BANK_ROW
-            if buffer not in found and (buffer in wanted or (is_tile and not block)):
+            if buffer not in found and (buffer in wanted or (is_tile and block == 0)):
                 found[buffer] = _Pattern(launch, block, buffer, made)
         if wanted <= found.keys():
             break
@@ -137,8 +136,9 @@ class _Pattern:
                     lines.append((start, []))
                 lines[-1][1].append(cell._replace(offset=start - lines[-1][0]))
             shown = lines[: most // len(runs)]
-            for start, cells in shown:
-                yield Line(start, tuple(cells), start == shown[-1][0] != lines[-1][0])
+            is_cut_short = len(shown) < len(lines)
+            for k, (start, cells) in enumerate(shown, 1):
+                yield Line(start, tuple(cells), goes_on=is_cut_short and k == len(shown))
 
     def index_of(self, address: int) -> list[int] | None:
         """The array's element at an address, if its strides make that plain."""
@@ -159,6 +159,11 @@ class _Pattern:
         steps = self.strides(self.node) if self.node else ()
         long_enough = [step for step in steps if step >= self.span // 2]
         return address // min(long_enough) if long_enough else 0
+
+    def verb(self) -> str:
+        if self.buffer.shared:
+            return "fills"
+        return "writes" if self.buffer in self.launch.scheduled.kernel.written else "reads"
 
     def label(self, address: int) -> str:
         index = self.index_of(address)

@@ -46,7 +46,9 @@ def listed(items: Sequence[object], conjunction: str = "and") -> str:
     names = list(map(str, items))
     if len(names) > MAX_LISTED:
         names[MAX_LISTED - 1 :] = [f"{len(names) - MAX_LISTED + 1} more"]
-    return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    if len(names) <= 1:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} {conjunction} {names[-1]}"
 
 
 def printable(text: str) -> str:

@@ -3,7 +3,7 @@
 import math
 from fractions import Fraction
 
-from refuse.dtypes import F32, I32, U32, U64
+from refuse.dtypes import F32, I32, unsigned
 from refuse.maths import coefficients, floats
 from refuse.maths.control import in_f64, out_of_line, patched
 from refuse.maths.exponential import approx_exp, exp_by_series, exp_of_pair
@@ -29,8 +29,8 @@ def reduce(x: Value) -> tuple[Value, Value, Value]:
 
 def with_special_values(x: Value, result: Value) -> Value:
     """Put the logarithms of zero, infinity, NaN and negative numbers into `result`."""
-    unsigned = U32 if x.dtype == F32 else U64
-    is_special = x.view(unsigned) >= x.code.constant(math.inf, x.dtype).view(unsigned)
+    bits = unsigned(x.dtype)
+    is_special = x.view(bits) >= x.code.constant(math.inf, x.dtype).view(bits)
     result = is_special.select(fma(x, math.inf, math.inf), result)  # NaN unless x is +inf
     return x.equals(0.0).select(-math.inf, result)
 

@@ -115,7 +115,8 @@ def power(x: Value, y: Value) -> Value:
         return _has_no_roots(x).select(math.nan, _by_roots(fabs(x), y.number))
     if _is_fraction(y, 3) and exponential.has_instruction(x):
         return _has_no_roots(x).select(math.nan, _small_power(fabs(x), y.number))
-    if y.number and y.number in range(-64, 65) and x.dtype == F32 and x.code.machine.has_f64:
+    is_small_and_whole = y.number != 0 and y.number in range(-64, 65)
+    if is_small_and_whole and x.dtype == F32 and x.code.machine.has_f64:
         return in_f64(partial(_by_squaring, n=int(y.number)))(x)
     return _any_power(x, y)
 
