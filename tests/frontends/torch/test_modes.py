@@ -170,3 +170,10 @@ def test_transformers_generates_with_a_static_cache():
     )
     assert actual.tolist() == expected.tolist()
     assert replays(report) >= 8
+
+
+def test_a_recording_is_found_by_the_sign_of_a_zero_or_a_nan():
+    from refuse.frontends.torch.cuda_graphs import _number_key
+
+    numbers = [0.0, -0.0, float("nan"), -float("nan")]
+    assert len({_number_key(torch.tensor(x)) for x in numbers}) == 4

@@ -17,6 +17,7 @@ from refuse.errors import warn
 from refuse.frontends.torch import nodes
 from refuse.frontends.torch.cuda_graphs.obstacles import why_not_record
 from refuse.frontends.torch.cuda_graphs.recording import Arena, Recording, free_arena
+from refuse.frontends.torch.signs import signed
 from refuse.frontends.torch.writer import Boxed
 from refuse.runtime.lru import LRUCache
 
@@ -68,7 +69,8 @@ def _warn(node: fx.Node, reason: str) -> None:
 
 
 def _number_key(value: Any) -> str:
-    return repr(value.item() if isinstance(value, Tensor) else value)
+    """A recording has the number frozen in, and `repr` alone would drop the sign of a NaN."""
+    return repr(signed(value.item() if isinstance(value, Tensor) else value))
 
 
 class _Replayer:
