@@ -590,10 +590,11 @@ class Graph:
         return users_of(self.live)
 
 
-def rewrite(
-    graph: Graph, rule: Callable[[Node, Callable[[Node], Node]], Node], order: Sequence[Node] = ()
-) -> Graph:
-    """The graph with `rule(node, new)` for each node. `new` gives what an operand has become."""
+New = Callable[[Node], Node]  # what an operand has become, in a rewrite
+
+
+def rewrite(graph: Graph, rule: Callable[[Node, New], Node], order: Sequence[Node] = ()) -> Graph:
+    """The graph with `rule(node, new)` in place of each node."""
     done: dict[Node, Node] = {}
     with located(None):  # which resets it at the end: a block for each node would be slow
         for node in order or graph.nodes:
@@ -602,7 +603,7 @@ def rewrite(
     return replace(graph, outputs=tuple(replace(o, node=done[o.node]) for o in graph.outputs))
 
 
-def arguments(node: Node, new: Callable[[Node], Node]) -> list[Any]:
+def arguments(node: Node, new: New) -> list[Any]:
     """What the node was constructed from, with `new` operands."""
 
     def renew(value: Any) -> Any:
@@ -614,7 +615,7 @@ def arguments(node: Node, new: Callable[[Node], Node]) -> list[Any]:
     return [renew(getattr(node, name)) for name in names]
 
 
-def rebuilt(node: Node, new: Callable[[Node], Node]) -> Node:
+def rebuilt(node: Node, new: New) -> Node:
     return type(node)(*arguments(node, new), origin=node.origin) if node.operands else node
 
 

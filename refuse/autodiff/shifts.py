@@ -13,7 +13,7 @@ from refuse import index as ix, ir, sizes as sz
 from refuse.autodiff.tape import CONVERSIONS, Tape
 from refuse.index import Index
 from refuse.ir import Node
-from refuse.passes.chains.rows import number_of
+from refuse.passes.markers import number_of
 
 MOST_NODES = 128  # that the effect is followed through
 

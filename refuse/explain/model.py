@@ -212,7 +212,8 @@ class Report:
             nodes, written = set(launch.scheduled.segment_nodes), launch.scheduled.kernel.written
             for buffer in launch.arrays:
                 own = [cut for cut in cuts[buffer] if cut.user in nodes]
-                route = f"from kernel {listed(writers[buffer])} to kernel {launch.number}"
+                kernels = "kernels" if len(writers[buffer]) > 1 else "kernel"
+                route = f"from {kernels} {listed(writers[buffer])} to kernel {launch.number}"
                 if own and writers[buffer]:
                     value, user = own[0].value, own[0].user
                     what = f"{words.mention(value)}, {words.array_type(value)}"

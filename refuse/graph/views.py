@@ -1,5 +1,6 @@
 """Builders that move elements and change none: views, joins, pads and gathers."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -12,6 +13,21 @@ from refuse.graph.build import Axes, expand, iota, replaced, reshape, where
 from refuse.ir import Node, Operand, Shape, broadcast_shape, pointwise
 
 # Views
+
+
+def source_axis(view: Node, axis: int) -> int | None:
+    """The axis of a view's source that it shows whole as `axis`, if there is one."""
+    if isinstance(view, ir.Permute):
+        return view.axes[axis]
+    if not isinstance(view, ir.Reshape | ir.Expand):
+        return None
+    shape = view.source.shape
+    if isinstance(view, ir.Expand):
+        own = axis - view.ndim + len(shape)
+        return own if own >= 0 and sz.same(shape[own], view.shape[axis]) else None
+    wanted = view.shape[axis], math.prod(view.shape[axis:])
+    same = (k for k, n in enumerate(shape) if sz.same((n, math.prod(shape[k:])), wanted))
+    return next(same, None)
 
 
 def broadcast_in_dim(x: Node, shape: Sequence[int], axes: Sequence[int]) -> Node:

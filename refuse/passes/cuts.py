@@ -1,10 +1,8 @@
 """Cuts that the user forces, to see what a fusion is worth."""
 
-from collections.abc import Callable
-
 from refuse import ir
 from refuse.errors import ArgumentError
-from refuse.ir import Node
+from refuse.ir import New, Node
 
 
 def cut_after(graph: ir.Graph, where: object) -> ir.Graph:
@@ -23,7 +21,7 @@ def cut_after(graph: ir.Graph, where: object) -> ir.Graph:
         raise ArgumentError(message, hint=hint)
     stored: dict[Node, Node] = {}  # for users on the other side of the cut
 
-    def rule(node: Node, new: Callable[[Node], Node]) -> Node:
+    def rule(node: Node, new: New) -> Node:
         rebuilt = ir.rebuilt(node, new if node in inside else stored.__getitem__)
         stored[node] = ir.Copy(rebuilt, boundary=True) if node in ends else rebuilt
         return rebuilt

@@ -15,7 +15,7 @@ from refuse import ir, sizes as sz
 from refuse.dtypes import BOOL, F32, F64, holds_exactly, is_float, is_half
 from refuse.errors import DTypeError
 from refuse.graph.build import cast
-from refuse.ir import Node, is_op
+from refuse.ir import New, Node, is_op
 from refuse.ops import DISCONTINUOUS
 
 EXACT = 2**24  # f32 holds every integer up to here
@@ -35,7 +35,7 @@ def undo_accidental_float64(graph: ir.Graph) -> ir.Graph:
     twins: dict[Node, Node] = {}  # in f32, for the float64 values that can have one
     accidents: set[Node] = set()
 
-    def rule(node: Node, new: Callable[[Node], Node]) -> Node:
+    def rule(node: Node, new: New) -> Node:
         if is_op(node, "coerce"):
             return cast(new(node.operands[0]), F64)
         if is_op(node, "promote"):
@@ -84,7 +84,7 @@ def without_float64(graph: ir.Graph, device: str) -> ir.Graph:
     twins: dict[Node, Node] = {}  # in f32, for each accident
     causes: dict[Node, Node] = {}  # of each true float64
 
-    def rule(node: Node, new: Callable[[Node], Node]) -> Node:
+    def rule(node: Node, new: New) -> Node:
         wide = [x for x in node.operands if x.dtype == F64]
         if not wide and node.dtype != F64:
             return ir.rebuilt(node, new)
@@ -110,7 +110,7 @@ def without_float64(graph: ir.Graph, device: str) -> ir.Graph:
     return ir.rewrite(graph, rule)
 
 
-def _accident(node: Node, new: Callable[[Node], Node]) -> Node | None:
+def _accident(node: Node, new: New) -> Node | None:
     """The f32 twin of a float64 that is made from no other, unless the user has asked for that."""
     if isinstance(node, ir.Constant):
         return _f32_literal(node)

@@ -4,14 +4,14 @@ A thin product becomes a sum. An operand that TMA, the engine that copies tiles 
 cannot address is copied first, and so is a large one that every tile of float32 would transpose.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from refuse import index as ix, ir, sizes as sz
 from refuse.dtypes import F32, I8, U8, DType, is_float, is_half
 from refuse.graph import build
 from refuse.index import Digit, Index, Var, step_of
-from refuse.ir import Node, is_widening
+from refuse.ir import New, Node, is_widening
 from refuse.kernel import Target
 from refuse.kernel.target import SECTOR
 from refuse.kernel.tensor import ROW_BYTES
@@ -32,7 +32,7 @@ def legalize_matmuls(graph: ir.Graph, target: Target, chains: Chains = NO_CHAINS
     if not any(isinstance(node, ir.Matmul) for node in graph.nodes):
         return graph
 
-    def rule(old: Node, new: Callable[[Node], Node]) -> Node:
+    def rule(old: Node, new: New) -> Node:
         node = ir.rebuilt(old, new)
         if not (isinstance(node, ir.Matmul) and node.size):
             return node

@@ -14,9 +14,9 @@ from typing import Any
 from refuse import index as ix, ir, sizes as sz
 from refuse.graph import build, views
 from refuse.index import Var
-from refuse.ir import Node
+from refuse.ir import New, Node
 from refuse.passes.chains.find import WIDEST_FOLD, products_behind
-from refuse.passes.chains.rows import DEEPEST, New
+from refuse.passes.chains.rows import DEEPEST
 
 MOST_PARTS = 8
 FEW_COLUMNS = 8  # beside a product's, such as the logit of an attention sink

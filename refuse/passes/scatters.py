@@ -17,10 +17,10 @@ from refuse.graph import build, scatters, sorting, views
 from refuse.graph.build import cast, equal, iota, reshape, unsqueeze, where
 from refuse.graph.scatters import Footprint
 from refuse.index import dense_strides, unflatten
-from refuse.ir import Node, pointwise
+from refuse.ir import New, Node, pointwise
 from refuse.kernel import Target
 from refuse.ops import OPS, identity
-from refuse.passes.chains.rows import number_of
+from refuse.passes.markers import number_of
 
 FEW_STEPS = 32  # that a thread takes sooner than a sort is launched
 # Comparisons that take as long as a sort, in all and for each index, and as long as an atomic.
@@ -34,7 +34,7 @@ def legalize_scatters(graph: ir.Graph, target: Target) -> ir.Graph:
         return graph
     writes = {x for output in graph.outputs for x in scatters.into_argument(output)}
 
-    def rule(old: Node, new: Callable[[Node], Node]) -> Node:
+    def rule(old: Node, new: New) -> Node:
         node = ir.rebuilt(old, new)
         if not isinstance(node, ir.Scatter):
             return node

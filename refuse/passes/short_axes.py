@@ -19,7 +19,7 @@ from refuse.errors import ORIGIN
 from refuse.graph import build, views
 from refuse.graph.backing import VIRTUAL, Backing
 from refuse.index import variables_of
-from refuse.ir import Element, Node
+from refuse.ir import Element, New, Node
 from refuse.kernel import Target
 from refuse.ops import OPS, Trait, identity
 from refuse.passes.chains.find import Chains, find_chains, fold_width
@@ -71,7 +71,7 @@ def unroll_short_axes(graph: ir.Graph, target: Target) -> ir.Graph:
 
 
 def _rewritten(graph: ir.Graph, rules: Rules) -> ir.Graph:
-    def rule(old: Node, new: Callable[[Node], Node]) -> Node:
+    def rule(old: Node, new: New) -> Node:
         return rules[old](ir.rebuilt(old, new)) if old in rules else ir.rebuilt(old, new)
 
     return simplify(ir.rewrite(graph, rule))

@@ -5,7 +5,7 @@ from typing import Any
 
 from refuse import ir, sizes as sz
 from refuse.dtypes import exact_text, is_float
-from refuse.ir import Node
+from refuse.ir import New, Node
 from refuse.ops import COMMUTATIVE, OPS, Trait, identity
 
 Make = Callable[..., Node]
@@ -22,7 +22,7 @@ def simplify(graph: ir.Graph) -> ir.Graph:
             known[key] = _simpler(built, make) or built
         return known[key]
 
-    def rule(node: Node, new: Callable[[Node], Node]) -> Node:
+    def rule(node: Node, new: New) -> Node:
         is_argument = isinstance(node, ir.Input | ir.Scalar)
         return node if is_argument else make(type(node), *ir.arguments(node, new))
 

@@ -1,11 +1,10 @@
 """Finding the part of an argument that a function changes, so that the rest is left alone."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from refuse import ir, sizes as sz
 from refuse.graph import scatters, views
-from refuse.ir import Node
+from refuse.ir import New, Node
 
 Box = tuple[range, ...]
 
@@ -16,7 +15,7 @@ def trim_writes(graph: ir.Graph) -> ir.Graph:
     mixed = (chain for chain in writes if any(isinstance(x, ir.Scatter) for x in chain))
     if slices := {x for chain in mixed for x in chain if not isinstance(x, ir.Scatter)}:
 
-        def rule(old: Node, new: Callable[[Node], Node]) -> Node:
+        def rule(old: Node, new: New) -> Node:
             node = ir.rebuilt(old, new)
             return _as_scatter(node) if old in slices else node
 

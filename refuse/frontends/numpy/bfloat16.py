@@ -15,7 +15,7 @@ from refuse import ir
 from refuse.dtypes import BF16, F16, F32, DType, holds_exactly
 from refuse.errors import ORIGIN
 from refuse.frontends.numpy.recording import Recording, active
-from refuse.ir import Node
+from refuse.ir import New, Node
 
 
 def promotion(ask: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,7 +67,7 @@ def mark_promoted_products(graph: ir.Graph, recording: Recording) -> ir.Graph:
             promoted.add(node)
     products = {node for node in promoted - meant if isinstance(node, ir.Matmul)}
 
-    def rule(old: Node, new: Callable[[Node], Node]) -> Node:
+    def rule(old: Node, new: New) -> Node:
         if old in products and old.origin:
             return ir.Matmul(*map(new, old.operands), origin=replace(old.origin, is_promoted=True))
         return ir.rebuilt(old, new)

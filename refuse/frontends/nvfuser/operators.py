@@ -22,7 +22,7 @@ class Operators:
     def __getattr__(self, name: str) -> Any:
         if name in TABLE:
             return functools.partial(self._program.call, name)
-        why = f"refuse has no {MISSING[name]}" if name in MISSING else "refuse knows no such op"
+        why = f"this front end has no {MISSING.get(name, 'such op')}"
         hint = "compute it in PyTorch, and pass the result as an input"
         raise _MissingOpError(f"fd.ops.{name} is not supported: {why}", hint=hint)
 

@@ -13,11 +13,13 @@ from typing import NamedTuple
 from refuse import ir
 from refuse.dtypes import F16, F64, is_float, is_half
 from refuse.graph import build
-from refuse.ir import Node, is_op
+from refuse.graph.views import source_axis
+from refuse.ir import New, Node, is_op
 from refuse.passes.chains import rows
 from refuse.passes.chains.find import Chains
 from refuse.passes.chains.powers import MOST_SCALE, Shifted, bare, find_shifted
-from refuse.passes.chains.rows import DEEPEST, Factor, New, number_of, row_constant, viewed
+from refuse.passes.chains.rows import DEEPEST, Factor, row_constant, viewed
+from refuse.passes.markers import number_of
 
 
 class _Term(NamedTuple):
@@ -112,7 +114,7 @@ class _Factoring:
         if node in self.shifted and self.shifted[node].axis == axis:
             power, factors = self.shifted[node].split(self.new)
             return _Term(build.narrow(power, node.dtype), factors, has_power=True, is_power=True)
-        if isinstance(node, ir.View) and (own := rows.source_axis(node, axis)) is not None:
+        if isinstance(node, ir.View) and (own := source_axis(node, axis)) is not None:
             term = self.of(node.source, own, depth)
             factors = tuple(x._replace(value=viewed(node, x.value, axis, 1)) for x in term.factors)
             return term._replace(

@@ -15,10 +15,10 @@ from refuse import ir, sizes as sz
 from refuse.dtypes import is_float, is_half
 from refuse.graph import build
 from refuse.index import variables_of
-from refuse.ir import Element, Node, is_op
+from refuse.ir import Element, New, Node, is_op
 from refuse.kernel import Target
 from refuse.passes.chains.find import MOST_PRODUCTS, WIDEST_FOLD, Chains, find_chains, fold_width
-from refuse.passes.chains.rows import New, number_of
+from refuse.passes.markers import number_of
 from refuse.passes.matmul_operands import stored_base
 from refuse.passes.simplify import simplify
 

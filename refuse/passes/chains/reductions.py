@@ -13,9 +13,9 @@ from refuse import index as ix, ir, ops, sizes as sz
 from refuse.dtypes import I32
 from refuse.graph import build, views
 from refuse.index import Index, Var
-from refuse.ir import Node
+from refuse.ir import New, Node
 from refuse.passes.chains.find import Chains, spans_rows
-from refuse.passes.chains.rows import DEEPEST, New, row_constant, waiting_values
+from refuse.passes.chains.rows import DEEPEST, row_constant, waiting_values
 
 
 class _Pick(NamedTuple):

@@ -1,16 +1,12 @@
 """What the rewrites of a chain ask about its rows."""
 
-import math
-from collections.abc import Callable
 from typing import NamedTuple
 
-from refuse import ir, sizes as sz
+from refuse import ir
 from refuse.graph import build
-from refuse.ir import Node
+from refuse.graph.views import source_axis
+from refuse.ir import New, Node
 from refuse.passes.chains.find import Chains
-from refuse.passes.markers import is_marker
-
-New = Callable[[Node], Node]  # what an operand has become, in a rewrite
 
 DEEPEST = 12  # ops through which a rewrite looks
 
@@ -42,21 +38,6 @@ def waiting_values(graph: ir.Graph, chains: Chains) -> set[Node]:
     return found
 
 
-def source_axis(view: Node, axis: int) -> int | None:
-    """The axis of a view's source that it shows whole as `axis`, if there is one."""
-    if isinstance(view, ir.Permute):
-        return view.axes[axis]
-    if not isinstance(view, ir.Reshape | ir.Expand):
-        return None
-    shape = view.source.shape
-    if isinstance(view, ir.Expand):
-        own = axis - view.ndim + len(shape)
-        return own if own >= 0 and sz.same(shape[own], view.shape[axis]) else None
-    wanted = view.shape[axis], math.prod(view.shape[axis:])
-    same = (k for k, n in enumerate(shape) if sz.same((n, math.prod(shape[k:])), wanted))
-    return next(same, None)
-
-
 def viewed(view: Node, source: Node, axis: int, length: int) -> Node:
     """The same view of another source, which has this `length` along the view's `axis`."""
     shape = build.replaced(view.shape, axis, length)
@@ -83,10 +64,3 @@ def row_constant(node: Node, axis: int, new: New, depth: int = DEEPEST // 3) -> 
         if len(args) == len(node.args):
             return ir.Pointwise(node.op, tuple(args), node.dtype)
     return None
-
-
-def number_of(node: Node) -> float | None:
-    """The literal that fills the node, if one does. What is differentiated by is none."""
-    while (isinstance(node, ir.View) and not is_marker(node)) or ir.is_widening(node):
-        node = node.operands[0]
-    return node.value if isinstance(node, ir.Constant) and not sz.varies(node.value) else None

@@ -13,7 +13,7 @@ from refuse.index import Var
 from refuse.ir import Element, Indices
 from refuse.kernel.builder import Builder
 from refuse.kernel.statements import AtomicAdd, Value
-from refuse.passes.chains.rows import number_of
+from refuse.passes.markers import number_of
 from refuse.sched.common import memory
 from refuse.sched.common.accesses import AccessPattern, traffic
 from refuse.sched.common.evaluate import Coordinates, Evaluator
