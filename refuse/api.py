@@ -100,9 +100,8 @@ class Jitted:
         self._by_object: dict[int, Jitted] = {}  # as a method, it has a copy for each object
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            # A graph break: torch.compile must not trace our compiler.
-            return sys.modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
+        if "torch._dynamo" in sys.modules and _is_in_dynamo():
+            return _graph_break(self.__call__)(*args, **kwargs)
         if ACTIVE.get():  # called by a function that is being traced, so it joins that one's graph
             return self._fn(*args, **kwargs)
         return self._dispatcher.run(args, kwargs)
@@ -138,6 +137,8 @@ class Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self
+        if "torch._dynamo" in sys.modules and _is_in_dynamo():
+            return _graph_break(self.__get__)(instance, owner)
         return _Method(self._by_object.get(id(instance)) or self._copy_for(instance), instance)
 
     def __reduce__(self) -> Any:
@@ -197,6 +198,15 @@ class _Method(partial):
                 if isinstance(member, Jitted) and member._fn is jitted._fn:
                     return _method, (base, name, instance, jitted._forced)
         return Jitted.__get__, (jitted, instance)
+
+
+def _is_in_dynamo() -> bool:
+    return bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
+def _graph_break(function: Callable[..., Any]) -> Any:
+    """torch.compile must not trace our compiler."""
+    return sys.modules["torch"].compiler.disable(function)
 
 
 def _method(owner: type, name: str, instance: object, forced: dict[str, Any] | None) -> _Method:

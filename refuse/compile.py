@@ -21,13 +21,12 @@ from refuse.passes.chains.recompute import Sizes, recompute_frames, sizes_of
 from refuse.passes.chains.reductions import as_row_reductions
 from refuse.passes.cuts import cut_after
 from refuse.passes.float64 import undo_accidental_float64, without_float64
-from refuse.passes.markers import drop_markers
 from refuse.passes.matmul_operands import legalize_matmuls
 from refuse.passes.precision import decide_precision
 from refuse.passes.product_parts import distribute_over_parts, split_products, trim_products
 from refuse.passes.scatters import legalize_scatters
 from refuse.passes.short_axes import unroll_short_axes
-from refuse.passes.simplify import simplify
+from refuse.passes.simplify import drop_markers, simplify
 from refuse.passes.writes import trim_writes
 from refuse.runtime.executable import LONG, Executable, KernelLaunch
 from refuse.sched import Tuner, chains_to_break, check_topics, schedule_segment

@@ -15,8 +15,7 @@ from refuse.frontends.numpy.operands import as_node
 from refuse.frontends.numpy.pullback import Pullback, call_watched
 from refuse.frontends.numpy.recording import ACTIVE
 from refuse.frontends.numpy.tracer import Tracer, fresh
-from refuse.graph import build
-from refuse.passes import markers
+from refuse.graph import build, markers
 from refuse.runtime import arrays, trees
 
 Function = Callable[..., Any]

@@ -11,8 +11,8 @@ from refuse import ir
 from refuse.autodiff.tape import CONVERSIONS
 from refuse.graph.build import equal, less, where
 from refuse.graph.formulas import exp, is_nan, literal_power, log, rsqrt, sigmoid, sign
+from refuse.graph.views import number_of
 from refuse.ir import Node, pointwise
-from refuse.passes.markers import number_of
 
 LN2, LN10, ERF_SLOPE = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 

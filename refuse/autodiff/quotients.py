@@ -14,9 +14,8 @@ from refuse.autodiff.tape import CONVERSIONS, Tape, summed_to
 from refuse.dtypes import BF16, F32, is_float
 from refuse.graph import build, views
 from refuse.graph.build import widen
-from refuse.graph.views import source_axis
+from refuse.graph.views import number_of, source_axis
 from refuse.ir import Node, is_op
-from refuse.passes.markers import number_of
 from refuse.passes.matmul_operands import stored_base
 
 

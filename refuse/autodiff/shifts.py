@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from refuse import index as ix, ir, sizes as sz
 from refuse.autodiff.tape import CONVERSIONS, Tape
+from refuse.graph.views import number_of
 from refuse.index import Index
 from refuse.ir import Node
-from refuse.passes.markers import number_of
 
 MOST_NODES = 128  # that the effect is followed through
 

@@ -10,6 +10,7 @@ from refuse.dtypes import BOOL, I64, U64
 from refuse.errors import ArgumentError, BoundsError, ShapeError
 from refuse.graph import build
 from refuse.graph.build import Axes, expand, iota, replaced, reshape, where
+from refuse.graph.markers import is_marker
 from refuse.ir import Node, Operand, Shape, broadcast_shape, pointwise
 
 # Views
@@ -28,6 +29,13 @@ def source_axis(view: Node, axis: int) -> int | None:
     wanted = view.shape[axis], math.prod(view.shape[axis:])
     same = (k for k, n in enumerate(shape) if sz.same((n, math.prod(shape[k:])), wanted))
     return next(same, None)
+
+
+def number_of(node: Node) -> float | None:
+    """The literal that fills the node, if one does. What is differentiated by is none."""
+    while (isinstance(node, ir.View) and not is_marker(node)) or ir.is_widening(node):
+        node = node.operands[0]
+    return node.value if isinstance(node, ir.Constant) and not sz.varies(node.value) else None
 
 
 def broadcast_in_dim(x: Node, shape: Sequence[int], axes: Sequence[int]) -> Node:

@@ -136,7 +136,7 @@ class Target:
     def on_chip_bytes(self) -> int:
         """The longest row that a cluster keeps in shared memory."""
         halves = self.max_cluster * self.shared_bytes // 2  # so that an SM's other block can load
-        return halves * 10 // 11  # the rest is for the all-reduce and the driver
+        return halves * 10 // 11  # a margin, for the all-reduce's scratch among other things
 
     @property
     def column_results(self) -> int:

@@ -16,11 +16,11 @@ from refuse.dtypes import I32, is_float
 from refuse.graph import build, scatters, sorting, views
 from refuse.graph.build import cast, equal, iota, reshape, unsqueeze, where
 from refuse.graph.scatters import Footprint
+from refuse.graph.views import number_of
 from refuse.index import dense_strides, unflatten
 from refuse.ir import New, Node, pointwise
 from refuse.kernel import Target
 from refuse.ops import OPS, identity
-from refuse.passes.markers import number_of
 
 FEW_STEPS = 32  # that a thread takes sooner than a sort is launched
 # Comparisons that take as long as a sort, in all and for each index, and as long as an atomic.

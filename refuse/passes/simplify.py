@@ -5,6 +5,7 @@ from typing import Any
 
 from refuse import ir, sizes as sz
 from refuse.dtypes import exact_text, is_float
+from refuse.graph.markers import is_marker
 from refuse.ir import New, Node
 from refuse.ops import COMMUTATIVE, OPS, Trait, identity
 
@@ -27,6 +28,13 @@ def simplify(graph: ir.Graph) -> ir.Graph:
         return node if is_argument else make(type(node), *ir.arguments(node, new))
 
     return ir.rewrite(graph, rule)
+
+
+def drop_markers(graph: ir.Graph) -> ir.Graph:
+    def rule(old: Node, new: New) -> Node:
+        return new(old.operands[0]) if is_marker(old) else ir.rebuilt(old, new)
+
+    return ir.rewrite(graph, rule) if any(map(is_marker, graph.nodes)) else graph
 
 
 def _key(kind: type[Node], fields: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -85,12 +85,31 @@ def operand(value: Any, is_multiplied: bool = False) -> Any:
     if type(value) in (bool, int, float):  # a subclass, such as an IntEnum, is not weak
         return ir.constant(value, BOOL) if type(value) is bool else value
     if holds_tracer(value):
-        parts = [as_node(part) for part in value]
-        dtype = functools.reduce(common_dtype, (part.dtype for part in parts))  # as np.array does
-        return views.stack([build.cast(part, dtype) for part in parts], 0)
+        return _stacked(value)
     array = to_host(value)
     checked_dtype(array.dtype)
     return deliberate(active().capture(array, is_multiplied))
+
+
+def _stacked(nest: Sequence[Any]) -> Node:
+    """As `np.array` does, it promotes element by element in order, however they are nested."""
+    dtypes = []
+
+    def as_nodes(part: Any) -> Any:
+        if isinstance(part, list | tuple) and holds_tracer(part):
+            return [as_nodes(each) for each in part]
+        node = as_node(part)
+        dtypes.append(node.dtype)
+        return node
+
+    def stack(part: Any) -> Node:
+        if isinstance(part, Node):
+            return build.cast(part, dtype)
+        return views.stack([stack(each) for each in part], 0)
+
+    nodes = [as_nodes(part) for part in nest]
+    dtype = functools.reduce(common_dtype, dtypes)
+    return stack(nodes)
 
 
 def kind_of(value: Any) -> Kind:

@@ -14,8 +14,8 @@ from refuse.errors import ORIGIN, ArgumentError, DTypeError, ShapeError, located
 from refuse.frontends.numpy.calls import is_array_or_spec
 from refuse.frontends.numpy.operands import as_node
 from refuse.frontends.numpy.tracer import Tracer, fresh, unsupported
+from refuse.graph import markers
 from refuse.ir import Node
-from refuse.passes import markers
 from refuse.runtime import trees
 
 

@@ -13,13 +13,12 @@ from typing import NamedTuple
 from refuse import ir
 from refuse.dtypes import F16, F64, is_float, is_half
 from refuse.graph import build
-from refuse.graph.views import source_axis
+from refuse.graph.views import number_of, source_axis
 from refuse.ir import New, Node, is_op
 from refuse.passes.chains import rows
 from refuse.passes.chains.find import Chains
 from refuse.passes.chains.powers import MOST_SCALE, Shifted, bare, find_shifted
 from refuse.passes.chains.rows import DEEPEST, Factor, row_constant, viewed
-from refuse.passes.markers import number_of
 
 
 class _Term(NamedTuple):

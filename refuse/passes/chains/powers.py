@@ -18,10 +18,10 @@ import numpy as np
 from refuse import ir, sizes as sz
 from refuse.dtypes import BOOL, F64, is_float, is_half
 from refuse.graph import build, formulas
+from refuse.graph.views import number_of
 from refuse.ir import New, Node, is_op
 from refuse.passes.chains.find import Chains
 from refuse.passes.chains.rows import DEEPEST, Factor, row_constant, waiting_values
-from refuse.passes.markers import number_of
 from refuse.passes.matmul_operands import stored_base
 
 MOST_SCALE = 2.0**10  # so that a dozen of them multiply within the range of f32

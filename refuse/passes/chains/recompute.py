@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 from refuse import ir, sizes as sz
 from refuse.dtypes import is_float, is_half
 from refuse.graph import build
+from refuse.graph.views import number_of
 from refuse.index import variables_of
 from refuse.ir import Element, New, Node, is_op
 from refuse.kernel import Target
 from refuse.passes.chains.find import MOST_PRODUCTS, WIDEST_FOLD, Chains, find_chains, fold_width
-from refuse.passes.markers import number_of
 from refuse.passes.matmul_operands import stored_base
 from refuse.passes.simplify import simplify
 

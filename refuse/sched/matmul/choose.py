@@ -273,4 +273,6 @@ def _wgmma_tile(
     limit = "a tile has 64 or 128 rows, and its products up to 256 columns in all"
     tile = options[chooser.decide("tile", str(best), reason, options, limit)]
     reason = f"there are {tile.count(problem.extents):,} tiles for {sms} SMs"
+    if splits[tile] == 1 and not _may_grow(problem) and 2 * tile.count(hint) <= sms:
+        reason += ", but a split would gain less than its second launch costs"
     return tile, _decide_split_k(chooser, splits[tile], model.steps, reason)

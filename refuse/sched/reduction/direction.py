@@ -46,12 +46,8 @@ def turned_for_a_cpu(problem: Problem, chooser: Chooser) -> IterationSpace | Non
 
 def orient(problem: Problem, chooser: Chooser) -> tuple[Layout, tuple[Access, ...]]:
     """A layout with the fewest rows of threads that coalesce, and the accesses to pack."""
-    row, col, target, pattern = (
-        problem.space.row,
-        problem.space.col,
-        problem.target,
-        problem.pattern,
-    )
+    target, pattern = problem.target, problem.pattern
+    row, col = problem.space.row, problem.space.col
     main = pattern.largest
     along_row, along_col = steps_of(main, problem.space)
     if not along_row and along_col > 1:  # it is the same for neighbouring rows: ask the others
@@ -118,12 +114,8 @@ def _outer(
 
 def _in_slabs(problem: Problem, chooser: Chooser, layout: Layout, main: Access) -> Layout:
     """Several rows side by side in a warp, where one row alone would waste sectors."""
-    row, col, target, pattern = (
-        problem.space.row,
-        problem.space.col,
-        problem.target,
-        problem.pattern,
-    )
+    target, pattern = problem.target, problem.pattern
+    row, col = problem.space.row, problem.space.col
     (along_row, along_col), size = steps_of(main, problem.space), main.buffer.dtype.itemsize
     turned = [a for a in pattern.stores if a in pattern.major and a.address.has_stride(row, 1)]
     if turned and along_row > 1:

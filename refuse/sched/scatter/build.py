@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from refuse import index as ix, ir, sizes as sz
 from refuse.dtypes import I32, widened
 from refuse.fusion.placement import IterationSpace
+from refuse.graph.views import number_of
 from refuse.index import Var
 from refuse.ir import Element, Indices
 from refuse.kernel.builder import Builder
 from refuse.kernel.statements import AtomicAdd, Value
-from refuse.passes.markers import number_of
 from refuse.sched.common import memory
 from refuse.sched.common.accesses import AccessPattern, traffic
 from refuse.sched.common.evaluate import Coordinates, Evaluator

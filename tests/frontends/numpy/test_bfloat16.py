@@ -38,7 +38,8 @@ def arrays(dtype):
 def test_joining_promotes_in_numpys_order():
     def fn(double, long, brain, unsigned, signed, half):
         stacked = np.stack([double, double, long, brain])
-        return stacked, np.array([unsigned, signed, half], like=half)
+        nested = np.array([[half, half], [unsigned, signed]], like=half)
+        return stacked, nested, np.array([unsigned, signed, half], like=half)
 
     args = [np.ones(2, dtype) for dtype in ("f8", "i8", BF16, "u1", "i1", "f2")]
     assert_same(refuse.jit(fn, "sim")(*args), fn(*args))

@@ -45,6 +45,20 @@ def test_a_jitted_function_is_a_graph_break():
     assert_close(torch.compile(lambda x: jitted(x * 2) * 3, backend="eager")(x), x * 9)
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_a_jitted_method_is_a_graph_break():
+    class Layer(nn.Module):
+        @refuse.jit(device="sim")
+        def shifted(self, x):
+            return x + 1
+
+        def forward(self, x):
+            return self.shifted(x * 2) * 3
+
+    torch.compiler.reset()
+    assert_close(torch.compile(Layer(), backend="eager")(torch.ones(4)), torch.ones(4) * 9)
+
+
 def test_dropout_draws_the_same_numbers_as_in_eager(place):
     model = nn.Sequential(nn.Tanh(), nn.Dropout(0.3), nn.GELU())
     report = check_training(model, torch.randn(8, 16, device=place))
