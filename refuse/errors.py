@@ -1,17 +1,18 @@
 """The errors and warnings that users see, and the line of theirs that each names."""
 
+import contextlib
 import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
 
 import numpy as np
 
-_LIBRARIES = (*(os.path.dirname(file) + os.sep for file in (__file__, np.__file__)), "<frozen ")
+_PACKAGES = [os.path.dirname(file) + os.sep for file in (__file__, np.__file__)]
+_LIBRARIES = (*_PACKAGES, contextlib.__file__, "<frozen ")
 
 
 @dataclass(frozen=True, order=True)
@@ -30,7 +31,7 @@ class Origin:
 ORIGIN: ContextVar[Origin | None] = ContextVar("origin", default=None)
 
 
-@contextmanager
+@contextlib.contextmanager
 def located(origin: Origin | None) -> Iterator[None]:
     """The nodes and errors that are made in this block come from `origin`."""
     token = ORIGIN.set(origin)

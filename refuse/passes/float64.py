@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from refuse import ir, sizes as sz
-from refuse.dtypes import BOOL, F32, F64, holds_exactly, is_float, is_half
+from refuse.dtypes import BOOL, F32, F64, U32, holds_exactly, is_float, is_half
 from refuse.errors import DTypeError
 from refuse.graph.build import cast
 from refuse.ir import New, Node, is_op
@@ -180,6 +180,9 @@ def _refusal(node: Node, cause: Node, device: str) -> DTypeError:
         why, hint = f"{name} is float64", "convert it first, with .astype(np.float32)"
     elif isinstance(cause, ir.Constant):
         why, hint = f"{cause.value} is beyond float32's range", "use a number that np.float32 holds"
+    elif source == U32 and any(is_op(x, "philox") for x in ir.ancestors([cause])):
+        why = "a random draw is float64"
+        hint = "use random or standard_normal, with dtype=np.float32"
     elif _is_filled(cause):
         why, hint = "a filled array, such as np.zeros, is float64", "give it dtype=np.float32"
     else:

@@ -90,3 +90,17 @@ def test_a_write_that_a_reduction_reads_shifted(device):
     table, column = np.zeros((31, 8), np.int32), np.arange(1, 31, dtype=np.int32)
     assert refuse.jit(fn, device=device)(table, column).tolist() == list(range(30))
     assert table[:, 0].tolist() == list(range(31))
+
+
+def test_a_lost_write_to_an_attribute_names_a_line_of_the_users():
+    class Model:
+        def __init__(self):
+            self.weight = np.ones(4)
+
+        @refuse.jit
+        def step(self, x):
+            self.weight = self.weight - x
+
+    with pytest.raises(refuse.RefuseError, match="would be lost") as caught:
+        Model().step(np.ones(4))
+    assert caught.value.where.file == __file__

@@ -86,6 +86,12 @@ MEANT = {
 }
 
 
+def test_a_random_draw_is_told_to_be_float32():
+    noisy = refuse.jit(lambda x, rng: x + rng.random(x.shape))
+    with pytest.raises(DTypeError, match="(?s)a random draw is float64.*dtype=np.float32"):
+        noisy.plan(X, np.random.default_rng(0), arch="webgpu")
+
+
 @pytest.mark.parametrize("why", MEANT)
 def test_true_float64_is_refused_with_its_line_and_a_cast(why):
     fn, x = MEANT[why]

@@ -28,8 +28,7 @@ def kind_of(arch: str) -> str:
 def check_device(path: Path, manifest: dict[str, Any], device: str) -> None:
     arch = manifest["arch"]
     if device.partition(":")[0] != kind_of(arch):
-        fitting = f'"{device}"' if device in ("cpu", "webgpu") else "that device's"
-        hint = f"run it on a device of its own kind, or export it with {fitting} as arch"
+        hint = f'load it for the device "{kind_of(arch)}", or export it for another arch'
         raise DeviceError(f"{path} was exported for {arch}, and cannot run on {device}", hint=hint)
     if arch == "cpu":
         _check_processor(path, manifest)

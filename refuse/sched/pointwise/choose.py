@@ -133,10 +133,7 @@ def _unroll(
         return most, "with more, there would be too few threads to fill the GPU"
     if not each:
         return unroll, "there is no large load to issue early"
-    return (
-        unroll,
-        f"{wanted} B of loads per thread hide latency, and a vector of each array is {each} B",
-    )
+    return unroll, f"{wanted} B of loads hide latency, and one vector of each array is {each} B"
 
 
 def _best_width(
