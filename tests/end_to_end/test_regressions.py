@@ -703,3 +703,19 @@ def test_scans_whose_only_result_overwrites_their_argument(device):
     x = np.ones(4, f32)
     refuse.jit(function, device=device)(x)
     assert x.tolist() == [1, 3, 6, 10]
+
+
+PEELED_ROWS = {
+    "sums": lambda x, w: (x * w).sum(1),
+    "scans": lambda x, w: (x * w).cumsum(1),
+    "both ways": lambda x, w: ((x * w).sum(1), x.sum(0)),
+    "tiled": lambda x, w: np.concatenate([w[:3], np.tile(w, 2), x[0].cumsum(), w, w]),
+}
+
+
+@pytest.mark.parametrize("name", PEELED_ROWS)
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_threads_past_the_last_peeled_row_stay_inside_a_shared_operand(name, dtype, device):
+    x = (np.arange(667) % 3).astype(dtype)[1:].reshape(2, 333)
+    w, function = (np.arange(333) % 2).astype(dtype), PEELED_ROWS[name]
+    assert_same(refuse.jit(function, device=device)(x, w), function(x, w), rtol=0)

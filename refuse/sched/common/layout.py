@@ -66,12 +66,15 @@ class Layout:
             return 1
         return ceil_div(self.row.extent, self.rows_per_block * self.max_groups)
 
-    @property
-    def first_column(self) -> Index:
-        """Where a row's first vector starts."""
+    def first_column(self, row: Coordinates) -> Index:
+        """Where a row's first vector starts: within a vector of 0, even past the last row.
+
+        `head` and `lead` were simplified for the rows that exist. A thread that has none still
+        loads what all rows share, guarded only by its column.
+        """
         if self.head is not None:
-            return self.head
-        return ZERO if self.lead is None else self.lead * -1
+            return self.head.substitute(row.values) % self.lanes
+        return ZERO if self.lead is None else self.lead.substitute(row.values) % self.lanes * -1
 
     @property
     def vectors(self) -> int:
@@ -153,7 +156,7 @@ class Threads:
         layout, col, cols = self.layout, self.layout.col, ZERO + self.layout.col.extent
         stride = layout.threads_per_row * layout.cluster
         start = self.cluster_rank * layout.threads_per_row + self.in_row
-        head = layout.first_column.substitute(row.values)
+        head = layout.first_column(row)
         lanes = 1 if layout.outer else layout.lanes
         run = layout.unroll if layout.adjacent else 1
 
